@@ -1,0 +1,1 @@
+"""Number formats, schemes and scale rules: records and shape algebra, with no arrays."""

@@ -1,0 +1,83 @@
+"""Schemes: what is stored for a weight, whichever layout names it and whichever rule chose it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from qconvert.errors import InputError
+from qconvert.schemes.formats import E2M1, E4M3, E5M2, E8M0, INT4, INT8, Format
+
+Block = tuple[int | None, int | None]  # rows and columns under one scale; None is the whole axis
+
+TENSOR: Block = (None, None)
+ROW: Block = (1, None)
+COLUMN: Block = (None, 1)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    element: Format
+    block: Block
+    scale_format: Format | None = None  # None leaves the scale's dtype to the layout
+    global_scale: bool = False
+    zero_point: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def name(self) -> str:
+        """Derived, so that schemes met only in other tools' files are named like ours."""
+        element, (rows, columns) = self.element, self.block
+        if self.global_scale and (element, self.block) == (E2M1, (1, 16)):
+            return "nvfp4"
+        family = element.name if element.is_integer else f"fp{element.bits}"
+        variant = "" if element.is_integer or element in (E4M3, E2M1) else f"-{element.name}"
+        if self.scale_format == E8M0 and self.block == (1, 32):
+            return f"mx{family}{variant}"
+        shapes = {TENSOR: "tensor", COLUMN: "column", ROW: "token" if family == "fp8" else "row"}
+        blocked = f"group{columns}" if rows == 1 else f"block{rows}" if rows == columns else f"block{rows}x{columns}"
+        return f"{family}{variant}-{shapes.get(self.block, blocked)}{'-asym' if self.zero_point else ''}"
+
+    @cached_property
+    def shares_scale(self) -> bool:
+        """Whether one number covers the whole weight, and so must be measured first and shared with fused layers."""
+        return self.global_scale or self.block == TENSOR
+
+    def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return self.block[0] or max(rows, 1), self.block[1] or max(columns, 1)
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """The shape of the scales. It is rounded up: the last block of an axis may be short."""
+        height, width = self.block
+        return -(-rows // height) if height else 1, -(-columns // width) if width else 1
+
+    def is_ragged(self, columns: int) -> bool:
+        return columns % (self.block[1] or 1) != 0
+
+
+NVFP4 = Scheme(E2M1, (1, 16), E4M3, global_scale=True)
+MXFP4 = Scheme(E2M1, (1, 32), E8M0)
+MXFP8 = Scheme(E4M3, (1, 32), E8M0)
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme(INT8, ROW),
+        Scheme(INT8, ROW, zero_point=True),
+        Scheme(INT8, (1, 128)),
+        *(Scheme(fp8, block) for fp8 in (E4M3, E5M2) for block in (TENSOR, ROW, (1, 128), (128, 128))),
+        *(Scheme(INT4, (1, size), zero_point=asym) for asym in (False, True) for size in (32, 64, 128)),
+        NVFP4,
+        MXFP4,
+        MXFP8,
+    )
+}
+ALIASES = {"fp8-row": "fp8-token", "fp8-e5m2-row": "fp8-e5m2-token"}
+
+
+def scheme_named(name: str) -> Scheme:
+    key = name.strip().lower()
+    try:
+        return SCHEMES[ALIASES.get(key, key)]
+    except KeyError:
+        raise InputError(f"There is no scheme {name!r}. Choose from {', '.join(SCHEMES)}.") from None
