@@ -34,7 +34,7 @@ class Coded:
     element: Format
     columns: int
     codes: Bytes  # C-contiguous. 4-bit codes go two to a byte, even column low; others take a byte each
-    block: tuple[int, int]  # its width is a multiple of 16 or covers the row
+    block: tuple[int, int]  # its width is a power of two from 16 up, or covers the row
     scales: Dense
     zeros: Bytes | None = None
     global_scale: float = 1.0
@@ -144,3 +144,8 @@ def step_grid(candidate: Tile) -> tuple[int, int]:
     if isinstance(candidate, Coded):
         return candidate.element.mantissa_bits, candidate.element.min_exponent
     return 7, -17 if candidate.format == F16 else -100
+
+
+def overflow_threshold(format: Format) -> float:
+    """The least magnitude that rounds to infinity."""
+    return format.largest + math.ldexp(1, math.frexp(format.largest)[1] - format.mantissa_bits - 2)

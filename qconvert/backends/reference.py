@@ -106,7 +106,8 @@ def _search(x: Tensor, scales: Tensor, zeros: Tensor, scaling: Scaling, importan
 
     best, least = scales, cost(scales) - block[0] * block[1]
     for offset in scaling.offsets[1:]:
-        candidate = narrow((scales.view(torch.int32) + offset).view(torch.float32).nan_to_num(), scaling.scale_format)
+        bits = (scales.view(torch.int32) + offset).clamp(max=0x7F7FFFFF)
+        candidate = narrow(bits.view(torch.float32), scaling.scale_format)
         price = cost(candidate)
         best, least = torch.where(price < least, candidate, best), torch.minimum(price, least)
     return best

@@ -1,0 +1,1 @@
+"""Numba kernels, which run without torch and without the GIL."""

@@ -1,0 +1,185 @@
+"""The CPU backend: lays tiles out for the kernels and calls them."""
+
+import math
+import struct
+
+import numpy as np
+
+from qconvert.backends.base import (
+    Array,
+    Backend,
+    Bytes,
+    Coded,
+    Dense,
+    Errors,
+    NonFiniteError,
+    Tile,
+    carrier,
+    code_bytes,
+    overflow_threshold,
+    step_grid,
+)
+from qconvert.backends.cpu import kernels
+from qconvert.backends.cpu.operands import Operand, grid_of, rule_of
+from qconvert.backends.cpu.simd import LANES
+from qconvert.schemes.formats import F32, Format
+from qconvert.schemes.scaling import Scaling
+
+SLACK = 4 * LANES
+_ONE = np.ones(1, np.float32)
+
+
+class CpuBackend(Backend):
+    def amax(self, tile: Tile) -> float:
+        peak = np.zeros(1, np.int32)
+        return _float(kernels.block_maxima(self._input(tile, "a"), tile.shape, tile.shape, kernels.MAGNITUDE, 0, peak))
+
+    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
+        scheme, (rows, columns) = scaling.scheme, tile.shape
+        element, block, grid = scheme.element, scheme.block_shape(rows, columns), scheme.grid(rows, columns)
+        source, count = self._input(tile, "a"), grid[0] * grid[1]
+        zeros = None
+        if scheme.zero_point:
+            below = self._maxima("below", source, tile.shape, block, count, -1, kernels.SIGN)
+            scales = self._maxima("scales", source, tile.shape, block, count, -1, 0)
+            with np.errstate(over="ignore", invalid="ignore"):  # the slack past `count` holds zeros
+                scales += below
+                kernels.choose_scales(scales, count, rule_of(scaling))
+                zeros = np.minimum(np.rint(below / scales), np.float32(element.top_code))
+        else:
+            if scaling.amax is None:
+                scales = self._maxima("scales", source, tile.shape, block, count, kernels.MAGNITUDE, 0)
+            else:
+                scales = np.full(count + LANES, scaling.amax, np.float32)
+            kernels.choose_scales(scales, count, rule_of(scaling))
+        if len(scaling.offsets) > 1:
+            self._search(source, tile.shape, scaling, importance, scales, zeros)
+        stored = self._cast(_dense(scales.view(np.uint8), 0, F32), (1, count), scaling.scale_format, "stored")[0]
+        stride = code_bytes(element, columns)
+        codes = self.buffer("codes", rows * stride + SLACK)
+        steps = _combine(scales, scaling.global_scale, scaling.global_divides)
+        target = _coded(codes, stride, element, steps, zeros, block, columns)
+        if not math.isfinite(_float(kernels.transcode(source, target, tile.shape))):
+            raise NonFiniteError
+        matrix = codes[:-SLACK].reshape(rows, stride)
+        if element.bits == 4 and columns % 2:
+            matrix[:, -1] &= 15
+        return Coded(
+            element,
+            columns,
+            matrix,
+            block,
+            Dense(stored.reshape(grid), scaling.scale_format),
+            None if zeros is None else zeros[:count].astype(np.uint8).reshape(grid),
+            scaling.global_scale,
+            scaling.global_divides,
+        )
+
+    def decode(self, tile: Tile, format: Format) -> Dense:
+        bits, amax = self._cast(self._input(tile, "a"), tile.shape, format, "decoded")
+        if not amax < overflow_threshold(format):
+            raise NonFiniteError
+        return Dense(bits, format)
+
+    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
+        rows, columns = reference.shape
+        xx, xe, ee, largest, steps, clipped, flushed = kernels.compare(
+            self._input(reference, "a"), self._input(candidate, "b"), (rows, columns), step_grid(candidate), gain
+        )
+        return Errors(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
+
+    def _input(self, tile: Tile, slot: str) -> Operand:
+        matrix = tile.bits if isinstance(tile, Dense) else tile.codes
+        data, stride = matrix.reshape(-1).view(np.uint8), matrix.shape[1] * matrix.itemsize
+        if tile.shape[1] % LANES or not data.flags.writeable:  # Numba would compile afresh for a read-only array
+            roomy = self.buffer(f"{slot}.roomy", data.size + SLACK)
+            roomy[: data.size] = data
+            data = roomy
+        if isinstance(tile, Dense):
+            return _dense(data, stride, tile.format)
+        flat = Dense(tile.scales.bits.reshape(1, -1), tile.scales.format)
+        if flat.format == F32:
+            scales = np.require(flat.bits, requirements="CW")
+        else:
+            scales = self._cast(self._input(flat, f"{slot}.scales"), flat.shape, F32, f"{slot}.wide")[0]
+        steps = _combine(scales.reshape(-1).view(np.float32), tile.global_scale, tile.global_divides)
+        zeros = None if tile.zeros is None else tile.zeros.reshape(-1).astype(np.float32)
+        return _coded(data, stride, tile.element, steps, zeros, tile.block, tile.columns)
+
+    def _cast(self, source: Operand, shape: tuple[int, int], format: Format, slot: str) -> tuple[Array, float]:
+        stride = shape[1] * format.bits // 8
+        data = self.buffer(slot, shape[0] * stride + SLACK)
+        peak = kernels.transcode(source, _dense(data, stride, format), shape)
+        return data[:-SLACK].view(carrier(format)).reshape(shape), _float(peak)
+
+    def _maxima(
+        self,
+        slot: str,
+        source: Operand,
+        shape: tuple[int, int],
+        block: tuple[int, int],
+        count: int,
+        mask: int,
+        flip: int,
+    ) -> Array:
+        out = self.buffer(slot, 4 * count + SLACK).view(np.int32)
+        out.fill(0)
+        if not math.isfinite(_float(kernels.block_maxima(source, shape, block, mask, flip, out))):
+            raise NonFiniteError
+        return out.view(np.float32)
+
+    def _search(
+        self,
+        source: Operand,
+        shape: tuple[int, int],
+        scaling: Scaling,
+        importance: Array | None,
+        scales: Array,
+        zeros: Array | None,
+    ) -> None:
+        element, block = scaling.scheme.element, scaling.scheme.block_shape(*shape)
+        size = -(-block[0] * block[1] // LANES) * LANES
+        kernels.search(
+            self._cast(source, shape, F32, "searched")[0].view(np.float32),
+            np.ones(shape[1], np.float32) if importance is None else np.require(importance, np.float32, "CW"),
+            block,
+            grid_of(element),
+            rule_of(scaling),
+            np.array(scaling.offsets, np.int32),
+            scales,
+            np.full_like(scales, element.midpoint) if zeros is None else zeros,
+            self.buffer("turned", 2 * size * LANES * 4).view(np.float32),
+        )
+
+
+def _float(bits: int) -> float:
+    value: float = struct.unpack("f", struct.pack("i", bits))[0]
+    return value
+
+
+def _combine(scales: Array, global_scale: float, divides: bool) -> Array:
+    if global_scale == 1:
+        return scales
+    with np.errstate(all="ignore"):  # a broken file's scales are reported by the checks, not by a warning
+        return scales / np.float32(global_scale) if divides else scales * np.float32(global_scale)
+
+
+def _dense(data: Bytes, stride: int, format: Format) -> Operand:
+    return Operand(data, stride, grid_of(format), False, _ONE, _ONE, 0, 1, 62, 0)
+
+
+def _coded(
+    data: Bytes, stride: int, element: Format, scales: Array, zeros: Array | None, block: tuple[int, int], columns: int
+) -> Operand:
+    return Operand(
+        data,
+        stride,
+        grid_of(element),
+        True,
+        scales,
+        np.array([element.midpoint], np.float32) if zeros is None else zeros,
+        0 if zeros is None else -1,
+        block[0],
+        62 if block[1] >= columns else block[1].bit_length() - 1,
+        -(-columns // block[1]),
+    )
