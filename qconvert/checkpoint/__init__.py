@@ -1,0 +1,1 @@
+"""Checkpoint files: headers, indexes and the places that their bytes come from."""

@@ -1,0 +1,119 @@
+"""Origins: places that hold a checkpoint's files. This one is a local folder."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from qconvert.checkpoint import limits
+from qconvert.checkpoint.store import Extent, Place, Store
+from qconvert.errors import InputError
+
+
+class Origin(ABC):
+    """File names are relative and use `/`. An origin can be pickled, to be read on another machine."""
+
+    name: str  # of the folder or repository
+    revision: str | None = None
+
+    @abstractmethod
+    def label(self, file: str) -> str:
+        """The file as a message names it."""
+
+    @property
+    @abstractmethod
+    def files(self) -> Mapping[str, int]:
+        """Every file's size."""
+
+    def size(self, file: str) -> int | None:
+        return self.files.get(file)
+
+    def leads_outside(self, file: str) -> bool:
+        return False
+
+    @abstractmethod
+    def stamp(self, file: str) -> str:
+        """Text that changes whenever the file does."""
+
+    @abstractmethod
+    def read(self, file: str, offset: int, count: int) -> bytes: ...
+
+    @abstractmethod
+    def copy(self, file: str, destination: Path) -> None: ...
+
+    @abstractmethod
+    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+        """A store for each batch in turn, good until the next is asked for. `scratch` is a folder for spooling."""
+
+
+class Folder(Origin):
+    def __init__(self, path: Path) -> None:
+        self.shown, self.path = path, path.resolve()
+        self.name = self.path.name
+        # A snapshot in the Hub cache is named by its commit.
+        repository = self.path.parent.parent.name.split("--")
+        if self.path.parent.name == "snapshots" and repository[0] == "models":
+            self.name, self.revision = "/".join(repository[1:]), self.path.name
+
+    def label(self, file: str) -> str:
+        return str(self.shown / file)
+
+    @cached_property
+    def files(self) -> Mapping[str, int]:
+        found = {}
+        for parent, folders, names in os.walk(self.path):
+            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
+            for name in sorted(names):
+                file = Path(parent, name).relative_to(self.path).as_posix()
+                if (size := self.size(file)) is not None:
+                    found[file] = size
+            if len(found) > limits.FILES:
+                raise InputError(f"{self.shown} holds more than {limits.FILES:,} files. Name the model's own folder.")
+        return found
+
+    def size(self, file: str) -> int | None:
+        path = self.path / file
+        return path.stat().st_size if os.path.isfile(path) else None
+
+    def leads_outside(self, file: str) -> bool:
+        """Whether it is a link out of the folder, other than the Hub cache's links to its blobs."""
+        target = (self.path / file).resolve()
+        return not target.is_relative_to(self.path) and "blobs" not in target.parts[-3:-1]
+
+    def stamp(self, file: str) -> str:
+        # The change time catches an edit that restores the modification time.
+        status = (self.path / file).stat()
+        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+    def read(self, file: str, offset: int, count: int) -> bytes:
+        with open(self._open(file), "rb") as handle:
+            handle.seek(offset)
+            return handle.read(count)
+
+    def copy(self, file: str, destination: Path) -> None:
+        shutil.copyfile(self.path / file, destination)
+
+    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+        for batch in batches:
+            with self.store(batch) as store:
+                yield store
+
+    @contextmanager
+    def store(self, extents: Iterable[Extent]) -> Generator[Store]:
+        with ExitStack() as stack:
+            opened, places = {}, {}
+            for name, file, offset, size in extents:
+                if file not in opened:
+                    opened[file] = self._open(file), self.label(file)
+                    stack.callback(os.close, opened[file][0])
+                places[name] = Place(opened[file][0], offset, size, opened[file][1])
+            yield Store(places)
+
+    def _open(self, file: str) -> int:
+        try:
+            return os.open(self.path / file, os.O_RDONLY)
+        except PermissionError as error:
+            raise InputError(f"{self.label(file)} cannot be read: {error.strerror}.") from None

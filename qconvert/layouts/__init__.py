@@ -1,0 +1,1 @@
+"""On-disk conventions, one file an ecosystem. `registry` lists them."""

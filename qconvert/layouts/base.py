@@ -1,0 +1,197 @@
+"""What a layout provides: a reader and, if we write it, a writer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.models.model import Model
+from qconvert.packing import PLAIN, Packing, Part
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scheme import Scheme
+
+FLOATS = ("F32", "BF16", "F16")
+FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+EXPONENTS = ("U8", "F8_E8M0")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What only the user can know about weight and scale pairs that come with no config."""
+
+    block_size: tuple[int, int] | None = None
+    scale_axis: Literal["row", "column"] | None = None
+    scale_divides: bool = False
+    unscaled: bool = False
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """All that a reader may look at."""
+
+    tensors: Mapping[str, Tensor]
+    quantization: Json  # the config's section on quantization, wherever it was found; may be empty
+    config: Json
+    metadata: Mapping[str, str]  # the shards' header metadata, merged
+    document: Callable[[str], Json | None]  # a JSON file beside the config
+    read: Callable[[str], bytes]  # a small tensor
+    hints: Hints = field(default_factory=Hints)
+    shard_metadata: Sequence[Mapping[str, str]] = ()
+
+    def need(self, name: str, dtypes: Collection[str], rank: int | None = None) -> Tensor:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            problem = "this part of a quantized weight is missing"
+            effect = "The layer loads with an uninitialised part, or not at all"
+            raise BrokenCheckpointError(
+                Finding("missing-part", name, problem, effect, "Restore it, or convert the model again")
+            )
+        if tensor.dtype not in dtypes:
+            raise misfit(name, f"its dtype is {tensor.dtype}, where the layout calls for {' or '.join(dtypes)}")
+        if rank is not None and len(tensor.shape) != rank:
+            raise misfit(name, f"its shape is {list(tensor.shape)}, where the layout calls for {rank} axes")
+        return tensor
+
+    def part(self, name: str, dtypes: Collection[str], shape: Sequence[int], packing: Packing = PLAIN) -> Part:
+        """A tensor of the given shape, give or take axes of length 1."""
+        tensor = self.need(name, dtypes)
+        if tensor.shape != shape and [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+            raise misfit(
+                name, f"its shape is {list(tensor.shape)}, where the weight and its config call for {list(shape)}"
+            )
+        return Part(tensor, packing)
+
+    def extras(self, module: str, kinds: Mapping[str, Any]) -> tuple[Extra, ...]:
+        """Those present among a module's optional companions, given as suffix: kind."""
+        found = ((self.tensors.get(f"{module}.{suffix}"), kind) for suffix, kind in kinds.items())
+        return tuple(
+            Extra(tensor, kind if math.prod(tensor.shape) == 1 else "other") for tensor, kind in found if tensor
+        )
+
+    def modules_with(self, suffixes: Collection[str], weight_dtypes: Collection[str] = ()) -> list[str]:
+        """Modules that have a tensor with one of these last names, or a `weight` of one of these dtypes."""
+        modules = {}
+        for name, tensor in self.tensors.items():
+            module, _, suffix = name.rpartition(".")
+            if suffix in suffixes or (suffix == "weight" and tensor.dtype in weight_dtypes):
+                modules[module] = None
+        return list(modules)
+
+
+def misfit(name: str, problem: str) -> BrokenCheckpointError:
+    effect = "Loading fails, or the weight is decoded wrongly"
+    return BrokenCheckpointError(
+        Finding("misfit-part", name, problem, effect, "Correct the config, or convert the model again")
+    )
+
+
+def bad_config(problem: str) -> BrokenCheckpointError:
+    return BrokenCheckpointError(
+        Finding("bad-config", "quantization_config", problem, "Loading fails", "Correct the config")
+    )
+
+
+def setting(section: Json, key: str, kind: Any, default: Any = None) -> Any:
+    """A config value of the given type, or the default if it is absent or null."""
+    value = section.get(key)
+    if value is None:
+        return default
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
+        raise bad_config(f"{key} is {value!r:.60}, which is the wrong kind of value")
+    return value
+
+
+def names_setting(section: Json, key: str) -> list[str]:
+    names: list[str] = setting(section, key, list, [])
+    if not all(isinstance(name, str) for name in names):
+        raise bad_config(f"{key} must be a list of names")
+    return names
+
+
+def block_setting(section: Json, key: str) -> tuple[int, int] | None:
+    block = setting(section, key, list)
+    if block is not None and (len(block) != 2 or not all(type(n) is int and 0 < n < 1 << 31 for n in block)):
+        raise bad_config(f"{key} is {block!r:.60}, where two positive whole numbers are needed")
+    return None if block is None else (block[0], block[1])
+
+
+class Reader(ABC):
+    """Construction parses the config. It raises InputError for what we cannot read, which is never passed as dense."""
+
+    name: ClassVar[str]
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+
+    @staticmethod
+    @abstractmethod
+    def recognises(catalog: Catalog) -> bool: ...
+
+    @abstractmethod
+    def modules(self) -> Iterable[str]:
+        """A key for each weight that has any quantized part. All its tensors' names start with the key."""
+
+    @abstractmethod
+    def weight(self, module: str) -> Weight:
+        """Raises BrokenCheckpointError if a part is missing or does not fit."""
+
+    def declares(self, module: str) -> bool | None:
+        """Whether the config has loaders expect this linear layer quantized; None if they go by the tensors."""
+        return None
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        """Faults that do not stop us decoding these quantized weights, but would trip a loader."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Description:
+    """What tells a loader about the quantized weights."""
+
+    quantization: Json | None = None  # for the config
+    documents: Mapping[str, Json] = field(default_factory=dict)  # files beside it
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the header of a shard with these weights
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """Facts about the whole conversion that bear on how each weight is stored."""
+
+    model: Model
+    activations: Activations | None  # None leaves it to the layout: what most engines take, with no calibration
+    ragged: bool  # some row does not divide into whole blocks
+    experts: bool
+
+
+class Writer(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, circumstances: Circumstances) -> None:
+        self.circumstances = circumstances
+
+    @classmethod
+    @abstractmethod
+    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+        """Why the layout has no place for this mix of schemes, if so."""
+
+    @staticmethod
+    @abstractmethod
+    def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
+        """Why a layer of this shape must stay dense, if so."""
+
+    @abstractmethod
+    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
+        """The dtype in which this layout's loaders hold a scale that the scheme leaves open."""
+
+    @abstractmethod
+    def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
+        """The tensors to store. Reading them back must give an equal Weight."""
+
+    @abstractmethod
+    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
+        """`kept` names the modules that a loader might take for linear layers, and that stay dense."""

@@ -1,0 +1,138 @@
+"""From a checkpoint's tensors to its logical weights. Every tensor is claimed exactly once."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from qconvert.checkpoint import limits
+from qconvert.checkpoint.checkpoint import Checkpoint
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.layouts.base import Catalog, Hints, Reader, setting
+from qconvert.layouts.registry import READERS
+from qconvert.layouts.stamp import Stamp, read_stamp
+from qconvert.layouts.weight import Weight, dense
+
+# Where a config keeps its section on quantization; multimodal ones may nest it.
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+NESTED_CONFIGS = ("text_config",)
+_PART_NAME = re.compile(
+    r"(?:^|\.)(?:_?weight_(?:scale\w*|packed|global_scale|zero_point|qdata|per_tensor_scale)"
+    r"|scale_weight|qscale_weight|qweight|qzeros|comfy_quant|\w+_proj_(?:blocks|scales|scale_inv))$"
+)
+_RUNTIME_SCALE = re.compile(
+    r"\.(?:[qkv]|kv|prob|input|output|activation)_(?:scale|global_scale|zero_point)$|(?:^|\.)scaled_fp8$"
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    reader: Reader | None  # None for a dense checkpoint
+    weights: Mapping[str, Weight]  # by dense name, in the order of the files
+    loose: Sequence[Tensor]  # companions that belong to no weight, such as a key-value cache's scales
+    faults: Sequence[Finding]  # each keeps a weight from being decoded
+    stamp: Stamp
+
+    @property
+    def layout(self) -> str:
+        return self.reader.name if self.reader else "dense"
+
+    def whole(self) -> "Reading":
+        if self.faults:
+            raise BrokenCheckpointError(self.faults[0])
+        return self
+
+
+def quantization_of(config: Json) -> Json:
+    for section in (config, *(config.get(key) for key in NESTED_CONFIGS)):
+        for key in QUANTIZATION_KEYS:
+            if isinstance(section, dict) and (found := setting(section, key, dict)):
+                return dict(found)
+    return {}
+
+
+def without_quantization(config: Json) -> Json:
+    return {
+        key: without_quantization(value) if key in NESTED_CONFIGS and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }
+
+
+def read_checkpoint(checkpoint: Checkpoint, hints: Hints | None = None) -> Reading:
+    each = [shard.metadata for shard in checkpoint.shards]
+    metadata = {key: value for held in reversed(each) for key, value in held.items()}
+    stamp = read_stamp(metadata, checkpoint.label)
+    quantization = quantization_of(checkpoint.config)
+    # In a folder the config alone counts, as it does to a loader. A file is described by its own header first.
+    if checkpoint.is_file or checkpoint.config_file is None:
+        stamps = (read_stamp(held, checkpoint.label).quantization_config for held in each)
+        if stamp != Stamp():
+            quantization = next(filter(None, stamps), {})
+    catalog = Catalog(
+        checkpoint.tensors,
+        quantization,
+        checkpoint.config,
+        metadata,
+        checkpoint.document,
+        checkpoint.read,
+        hints or Hints(),
+        each,
+    )
+    return replace(read_catalog(catalog), stamp=stamp)
+
+
+def read_catalog(catalog: Catalog) -> Reading:
+    kind = next((kind for kind in READERS if kind.recognises(catalog)), None)
+    if kind is None and catalog.quantization:
+        method = catalog.quantization.get("quant_method", "an unnamed method")
+        raise InputError(
+            f"The config says that this model is quantized with {method!s:.60}, which qconvert does not read."
+        )
+    reader = kind(catalog) if kind else None
+    owners: dict[str, Weight] = {}
+    faults, broken = [], set()
+    for module in reader.modules() if reader else ():
+        assert reader
+        try:
+            weight = _within_limits(reader.weight(module))
+        except BrokenCheckpointError as error:
+            faults.append(error.finding)
+            broken.add(module)
+            continue
+        for tensor in weight.tensors:
+            if owners.setdefault(tensor.name, weight) is not weight:
+                raise InputError(f"{tensor.name} could belong to {owners[tensor.name].name} or to {weight.name}.")
+    weights: dict[str, Weight] = {}
+    loose = []
+    for name, tensor in catalog.tensors.items():
+        owner = owners.get(name)
+        if owner is None:
+            if broken and (name in broken or name.rpartition(".")[0] in broken) and not name.endswith("bias"):
+                continue
+            if reader and _RUNTIME_SCALE.search(name):
+                loose.append(tensor)
+                continue
+            if tensor.dtype.startswith(("F8", "F6", "F4")) or _PART_NAME.search(name):
+                problem = f"it looks like part of a quantized weight ({tensor.dtype}), but belongs to none"
+                mend = "Restore the weight's other parts and its config, or remove it"
+                faults.append(
+                    Finding("orphan-part", name, problem, "A loader drops it, or casts it with no scale", mend)
+                )
+                continue
+            owner = dense(tensor)
+        if owner.data.tensor.name == name and weights.setdefault(owner.name, owner) is not owner:
+            problem = "it is stored both dense and quantized"
+            faults.append(
+                Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
+            )
+    return Reading(reader, weights, loose, faults, Stamp())
+
+
+def _within_limits(weight: Weight) -> Weight:
+    if weight.geometry[2] > limits.COLUMNS:
+        raise InputError(
+            f"{weight.name} has rows of {weight.geometry[2]:,} values, past the limit of {limits.COLUMNS:,}."
+        )
+    return weight

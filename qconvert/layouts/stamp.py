@@ -1,0 +1,41 @@
+"""Our own entry in each shard's header metadata, by which a file describes itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+from qconvert.checkpoint.documents import Json, broken_file, parse_object
+from qconvert.errors import InputError
+from qconvert.schemes.scaling import MAX_MARGIN, RULES
+
+KEY = "qconvert"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stamp:
+    dtype: str = ""  # the model's dense dtype
+    quantization_config: Json = field(default_factory=dict)  # as far as this shard needs it
+    stacked_experts: str = ""  # how the source stacked the experts that are now apart: a `Stacking` name
+    rounded_to: list[str] = field(default_factory=list)  # the schemes whose rounding its dense weights carry
+    scale_rule: str = "max"
+    margin: int = 0
+
+    def text(self) -> str:
+        fields = {key: value for key, value in asdict(self).items() if value}
+        return json.dumps({"version": VERSION, **fields}, separators=(",", ":"))
+
+
+def read_stamp(metadata: Mapping[str, str], label: str) -> Stamp:
+    if KEY not in metadata:
+        return Stamp()
+    document = parse_object(metadata[KEY], f"{label} (header metadata)")
+    if document.get("version") != VERSION:
+        raise InputError(f"{label} has qconvert metadata of version {document.get('version')!r}. Upgrade qconvert.")
+    defaults = asdict(Stamp())
+    fields = {key: document[key] for key in defaults if key in document}
+    stamp = Stamp(**fields)
+    typed = all(type(value) is type(defaults[key]) for key, value in fields.items())
+    if not (typed and stamp.scale_rule in RULES and 0 <= stamp.margin <= MAX_MARGIN):
+        raise broken_file(label, "its qconvert metadata is malformed")
+    return stamp

@@ -1,0 +1,119 @@
+"""A logical weight, and the stored tensors that make it up."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from qconvert.checkpoint.header import Tensor
+from qconvert.packing import PLAIN, TRANSPOSED, Part
+from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
+from qconvert.schemes.scheme import Scheme
+
+Activations = Literal["none", "dynamic", "static"]
+
+
+class Extra(NamedTuple):
+    """A companion tensor that takes no part in decoding.
+
+    An input scale multiplies activation codes, and its inverse divides them. A constant, such as a shape or a format
+    marker, has known `content`. Anything else, such as a key-value cache's scale, is `other`.
+    """
+
+    tensor: Tensor
+    kind: Literal["input_scale", "input_scale_inverse", "constant", "other"]
+    content: bytes | None = None
+
+
+class Weight(NamedTuple):
+    """A batch of matrices whose rows are output channels. No block spans two matrices of a batch."""
+
+    name: str  # the name and shape of the dense tensor that it stands for
+    shape: tuple[int, ...]
+    data: Part  # codes, or dense values
+    scheme: Scheme | None = None
+    scale: Part | None = None  # `scheme.grid` for each matrix, or one number for all; None means 1
+    zero: Part | None = None  # the same grid; fields as wide as the element's
+    global_scale: Part | None = None  # one number for each matrix, or one for all
+    global_divides: bool = False
+    scale_divides: bool = False
+    groups: Part | None = None  # each column's block (GPTQ's g_idx), as I32
+    transposed: bool = False  # the dense tensor's last two axes are (columns, rows); each part has its own packing
+    extras: tuple[Extra, ...] = ()
+    activations: Activations = "none"  # what the config declares
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def geometry(self) -> tuple[int, int, int]:
+        """Batch, rows and columns."""
+        *batch, rows, columns = (1, 1, *self.shape)
+        return (math.prod(batch), columns, rows) if self.transposed else (math.prod(batch), rows, columns)
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        parts = (self.data, self.scale, self.zero, self.global_scale, self.groups)
+        return [part.tensor for part in parts if part] + [extra.tensor for extra in self.extras]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def format(self) -> Format | None:
+        """Of its codes or values; None for a dense tensor of a type that is only ever copied."""
+        return self.scheme.element if self.scheme else BY_DTYPE.get(self.data.tensor.dtype)
+
+    @property
+    def scale_format(self) -> Format | None:
+        if self.scale is None or self.scheme is None:
+            return None
+        # Raw bytes are the scheme's own scale format, or else exponents.
+        return BY_DTYPE.get(self.scale.tensor.dtype) or (E4M3 if self.scheme.scale_format == E4M3 else E8M0)
+
+    @property
+    def scheme_name(self) -> str:
+        return self.scheme.name if self.scheme else "dense"
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Evenly spaced rows of one matrix in a batch: one projection of one of a stack of experts."""
+
+    weight: Weight
+    index: int
+    first: int
+    step: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """The reverse: for each matrix of a batch, the weights whose rows follow, or alternate with, one another."""
+
+    members: tuple[tuple[Weight, ...], ...]
+    interleaved: bool
+
+
+View = Weight | Slice | Stack
+
+
+def weights_in(view: View) -> list[Weight]:
+    if isinstance(view, Stack):
+        return [weight for matrix in view.members for weight in matrix]
+    return [view.weight if isinstance(view, Slice) else view]
+
+
+def geometry_of(view: View) -> tuple[int, int, int]:
+    if isinstance(view, Stack):
+        return len(view.members), sum(weight.geometry[1] for weight in view.members[0]), view.members[0][0].geometry[2]
+    return (1, view.rows, view.weight.geometry[2]) if isinstance(view, Slice) else view.geometry
+
+
+def dense(tensor: Tensor, transposed: bool = False) -> Weight:
+    return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)

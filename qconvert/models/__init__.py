@@ -1,0 +1,1 @@
+"""What headers cannot tell: which tensors are linear layers, and which of them engines fuse."""
