@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
-from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.models.model import Model
 from qconvert.packing import PLAIN, Packing, Part
@@ -60,7 +61,7 @@ class Catalog:
     def part(self, name: str, dtypes: Collection[str], shape: Sequence[int], packing: Packing = PLAIN) -> Part:
         """A tensor of the given shape, give or take axes of length 1."""
         tensor = self.need(name, dtypes)
-        if tensor.shape != shape and [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+        if not fits(tensor.shape, shape):
             raise misfit(
                 name, f"its shape is {list(tensor.shape)}, where the weight and its config call for {list(shape)}"
             )
@@ -68,10 +69,24 @@ class Catalog:
 
     def extras(self, module: str, kinds: Mapping[str, Any]) -> tuple[Extra, ...]:
         """Those present among a module's optional companions, given as suffix: kind."""
-        found = ((self.tensors.get(f"{module}.{suffix}"), kind) for suffix, kind in kinds.items())
-        return tuple(
-            Extra(tensor, kind if math.prod(tensor.shape) == 1 else "other") for tensor, kind in found if tensor
-        )
+        found = []
+        for suffix, kind in kinds.items():
+            if tensor := self.tensors.get(f"{module}.{suffix}" if module else suffix):
+                found.append(
+                    Extra(tensor, kind if math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS else "other")
+                )
+        return tuple(found)
+
+    def first(self, *names: str) -> str | None:
+        return next((name for name in names if name in self.tensors), None)
+
+    @cached_property
+    def last_names(self) -> frozenset[str]:
+        return frozenset(name.rpartition(".")[2] for name in self.tensors)
+
+    @property
+    def method(self) -> str:
+        return str(setting(self.quantization, "quant_method", str, "")).lower()
 
     def modules_with(self, suffixes: Collection[str], weight_dtypes: Collection[str] = ()) -> list[str]:
         """Modules that have a tensor with one of these last names, or a `weight` of one of these dtypes."""
@@ -81,6 +96,13 @@ class Catalog:
             if suffix in suffixes or (suffix == "weight" and tensor.dtype in weight_dtypes):
                 modules[module] = None
         return list(modules)
+
+
+def fits(stored: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Axes of length 1 may come and go, but not change places: a row of scales is not a column of them."""
+    if len(stored) == len(wanted):
+        return tuple(stored) == tuple(wanted)
+    return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
 
 
 def misfit(name: str, problem: str) -> BrokenCheckpointError:
@@ -93,6 +115,13 @@ def misfit(name: str, problem: str) -> BrokenCheckpointError:
 def bad_config(problem: str) -> BrokenCheckpointError:
     return BrokenCheckpointError(
         Finding("bad-config", "quantization_config", problem, "Loading fails", "Correct the config")
+    )
+
+
+def unread(subject: str, what: str) -> InputError:
+    return InputError(
+        f"{subject} {what:.200}, which qconvert does not read. "
+        "Start from the original model, or dequantize this one with the tool that made it."
     )
 
 
@@ -111,6 +140,13 @@ def names_setting(section: Json, key: str) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise bad_config(f"{key} must be a list of names")
     return names
+
+
+def size_setting(section: Json, key: str, default: int | None = None) -> int:
+    size: int | None = setting(section, key, int, default)
+    if size is None or not 0 < size < 1 << 31:
+        raise bad_config(f"{key} is {size!r:.60}, where a positive whole number is needed")
+    return size
 
 
 def block_setting(section: Json, key: str) -> tuple[int, int] | None:
@@ -166,6 +202,7 @@ class Circumstances:
     activations: Activations | None  # None leaves it to the layout: what most engines take, with no calibration
     ragged: bool  # some row does not divide into whole blocks
     experts: bool
+    powers_of_two: bool = False  # every scale is one, whatever dtype holds it
 
 
 class Writer(ABC):

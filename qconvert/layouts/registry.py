@@ -2,10 +2,11 @@
 
 from qconvert.layouts.base import Reader, Writer
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
+from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 
 # The first that recognises a checkpoint reads it.
-READERS: tuple[type[Reader], ...] = (CompressedTensorsReader,)
-WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in (CompressedTensorsWriter,)}
+READERS: tuple[type[Reader], ...] = (CompressedTensorsReader, Fp8Reader)
+WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer)}
 DENSE = "dense"
 
 

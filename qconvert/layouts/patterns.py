@@ -1,0 +1,58 @@
+"""The ways in which configs list modules. Plain names go in sets, since a list may hold every module of a model."""
+
+import fnmatch
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+from qconvert.layouts.base import bad_config
+
+_PLAIN_NAME = re.compile(r"[\w.]+")
+
+
+def compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise bad_config(f"the pattern {pattern!r:.60} is not valid ({error})") from None
+
+
+def _runs(module: str) -> Iterator[str]:
+    """Every run of whole dotted components."""
+    words = module.split(".")
+    return (".".join(words[start:stop]) for start in range(len(words)) for stop in range(start + 1, len(words) + 1))
+
+
+class SkipList:
+    """transformers' `modules_to_not_convert`: a module's parent or last names, or a regular expression or glob."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.names = frozenset(entries)
+        sources = (entry.replace("*", ".*").replace("..*", ".*") for entry in self.names if not _is_plain(entry))
+        self.patterns = [compiled(rf"(?:{source.removeprefix('re:')})(?:(?<=\.)|\.|$)") for source in sources]
+
+    def __contains__(self, module: str) -> bool:
+        if module in self.names or any(pattern.match(module) for pattern in self.patterns):
+            return True
+        dots = (index for index, character in enumerate(module) if character == ".") if self.names else ()
+        return any(not self.names.isdisjoint((module[:dot], module[: dot + 1], module[dot + 1 :])) for dot in dots)
+
+
+class Globs:
+    """ModelOpt's and Quark's exclusions: a module's name, a part of it, or a glob."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.names = frozenset(entries)
+        globs = (entry for entry in self.names if not _is_plain(entry))
+        sources = (entry[3:] if entry.startswith("re:") else fnmatch.translate(entry) for entry in globs)
+        self.patterns = [compiled(source) for source in sources]
+
+    def __contains__(self, module: str) -> bool:
+        if module in self.names or any(pattern.match(module) for pattern in self.patterns):
+            return True
+        return bool(self.names) and not self.names.isdisjoint(_runs(module))
+
+
+def _is_plain(entry: str) -> bool:
+    return _PLAIN_NAME.fullmatch(entry) is not None
