@@ -1,12 +1,30 @@
-"""Choosing where a job runs."""
+"""Choosing where a job runs. Nothing here imports torch until the driver has shown a GPU."""
 
+import math
 import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qconvert.backends.base import Backend
+from qconvert.backends.cuda import driver
 from qconvert.errors import InputError, ResourceError
 
+if TYPE_CHECKING:
+    from qconvert.backends.base import Backend
+
 MAX_THREADS = 1024
+# A CPU worker holds about 12 MB of tiles and the rest of the process about 140 MB, of 300 MB in all.
+DEFAULT_CPU_THREADS = 12
+# A CUDA worker pins about 32 MB. Reading files is the slow part, so one card takes several to keep busy.
+DEFAULT_CUDA_THREADS, THREADS_PER_GPU = 16, 8
+# Under this many dense bytes for each CPU thread, `auto` leaves CUDA alone. An estimate, not a measurement: some
+# seconds to import torch, start CUDA and probe it, at about 1 GB/s a core. benchmarks/gpu.py measures it.
+AUTO_CUDA_BYTES_PER_THREAD = 8 * 10**9
+
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -15,29 +33,107 @@ class Device:
     reason: str
     threads: int
 
-    def backend(self, worker: int) -> Backend:
+    def backend(self, worker: int) -> "Backend":
         """A new backend for worker thread number `worker`."""
         if self.name == "reference":
             from qconvert.backends.reference import ReferenceBackend
 
             return ReferenceBackend()
-        from qconvert.backends.cpu.backend import CpuBackend
+        if self.name == "cpu":
+            from qconvert.backends.cpu.backend import CpuBackend
 
-        return CpuBackend()
+            return CpuBackend()
+        from qconvert.backends.cuda.backend import CudaBackend
+        from qconvert.backends.cuda.card import Card
+
+        indices = _indices(self.name)
+        return CudaBackend(Card(indices[worker % len(indices)]))
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process may run on, or fewer under a container's CPU quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """Under cgroup v2 the process's own group and each above it may set one. A container sees its own as the root."""
+    own = Path()
+    with suppress(OSError):
+        if found := re.search(r"^0::/(.*)$", _OWN_CGROUP.read_text(), re.MULTILINE):
+            own = Path(found[1])
+    version_2 = [[group / "cpu.max"] for group in (own, *own.parents)]
+    for files in (*version_2, [Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")]):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((_CGROUPS / file).read_text() for file in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
 
 
 def choose(device: str, threads: int | None, job_bytes: int) -> Device:
     """`device` is what the user asked for, and `job_bytes` the dense size of what will be computed on."""
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads}. Give a number from 1 to {MAX_THREADS}.")
-    if device.startswith("cuda"):
-        raise ResourceError(f"--device {device}: no CUDA device was found. Use --device cpu.")
-    if device not in ("auto", "cpu", "reference"):
-        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.")
-    if device == "auto":
-        return Device("cpu", "no CUDA device was found", threads or usable_cores())
-    return Device(device, "as asked", threads or usable_cores())
+    name, cpu_threads = "".join(device.lower().split()), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
+    if name in ("cpu", "reference"):
+        return Device(name, "as asked", cpu_threads)
+    if name == "auto":
+        working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()))
+        return _cuda(working, reason, threads) if working else Device("cpu", reason, cpu_threads)
+    if not re.fullmatch(r"cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
+        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or a list such as cuda:0,2.")
+    asked = _indices(name)
+    if len(set(asked)) < len(asked):
+        raise InputError(f"--device {name} names a GPU twice. Name each once; --threads sets the number of workers.")
+    visible, absent = _visible()
+    if not visible:
+        raise ResourceError(f"--device {name}: {absent}. Use --device cpu.")
+    if missing := [index for index in asked if index not in visible]:
+        raise ResourceError(f"--device {name}: there is no cuda:{missing[0]}. Choose from {_name(visible)}.")
+    for index in asked or visible:
+        if failure := _failure(index):
+            raise ResourceError(f"--device {name}: {failure}. Use --device cpu, or see `qconvert devices`.")
+    return _cuda(asked or visible, "as asked", threads)
+
+
+def _worth_using(job_bytes: int, cpu_threads: int) -> tuple[list[int], str]:
+    """The GPUs that `auto` takes, and why. Each check is dearer than the one before."""
+    if driver.load() is None:
+        return [], driver.NONE_FOUND
+    if job_bytes < (least := AUTO_CUDA_BYTES_PER_THREAD * cpu_threads):
+        return [], f"a job under {least / 1e9:.0f} GB is too small to repay starting CUDA"
+    visible, absent = _visible()
+    failures = {index: _failure(index) for index in visible}
+    working = [index for index in visible if failures[index] is None]
+    reasons = [f"{_name(working)} passed the parity probe"] if working else []
+    return working, "; ".join(dict.fromkeys([*reasons, *filter(None, failures.values())])) or absent
+
+
+def _visible() -> tuple[list[int], str]:
+    """The GPUs, and what to say if there are none."""
+    try:
+        return [gpu.index for gpu in driver.gpus()], driver.NONE_FOUND
+    except driver.DriverError as error:
+        return [], str(error)
+
+
+def _failure(index: int) -> str | None:
+    from qconvert.backends.cuda import probe
+
+    return probe.failure(index)
+
+
+def _cuda(indices: Sequence[int], reason: str, threads: int | None) -> Device:
+    # Two workers a card at the least, so that one can copy while the other computes.
+    threads = threads or max(
+        2 * len(indices), min(usable_cores(), THREADS_PER_GPU * len(indices), DEFAULT_CUDA_THREADS)
+    )
+    return Device(_name(indices[:threads]), reason, threads)
+
+
+def _name(indices: Sequence[int]) -> str:
+    return f"cuda:{','.join(map(str, indices))}"
+
+
+def _indices(name: str) -> list[int]:
+    return [int(index) for index in re.findall("[0-9]+", name)]

@@ -1,0 +1,1 @@
+"""The CUDA backend: Triton kernels. Only `driver` can be imported without torch."""

@@ -1,0 +1,124 @@
+"""Number formats inside a kernel. `format` and `element` are `Format` records, fixed when it compiles.
+
+Triton's FP8 casts are missing on sm_80 and round twice on sm_89, and its interpreter rounds FP8 and BF16 wrongly, so
+those formats are handled on the bits. FP32 subnormals must survive: no kernel may be compiled to flush them.
+"""
+
+import triton
+import triton.language as tl
+
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+SIGN = tl.constexpr(-0x80000000)
+EXPONENT = tl.constexpr(0x7F800000)
+WHOLE = tl.constexpr(1.5 * 2**23)  # its last place is 1, so adding it rounds to an integer, ties to even
+
+
+@triton.jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(stored: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    """A float format's bit patterns to FP32. Reserved codes become NaN."""
+    code = stored.to(tl.int32)
+    if format.name == "float32":
+        x = from_bits(code)
+    elif format.name == "bfloat16":
+        x = from_bits(code << 16)
+    elif format.name == "float16":
+        x = stored.to(tl.float16, bitcast=True).to(tl.float32)
+    elif format.name == "e8m0":
+        x = from_bits(tl.where(code == 255, MAGNITUDE, tl.maximum(code << 23, 0x400000)))
+    else:
+        # Lined up with FP32's fields, subnormals land on subnormals, and one multiplication mends the bias.
+        magnitude = code & (format.midpoint - 1)
+        bits = (magnitude << (23 - format.mantissa_bits)) | ((code & format.midpoint) << (32 - format.bits))
+        if format.reserved == "negative-zero":
+            bits = tl.where(code == format.midpoint, MAGNITUDE, bits)
+        elif format.reserved != "none":
+            bits = tl.where(magnitude > format.top_code, MAGNITUDE, bits)
+        x = from_bits(bits) * from_bits(tl.full((), (254 - format.bias) << 23, tl.int32))
+    return x
+
+
+@triton.jit
+def narrow(x: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    """FP32 to a float format's bit patterns, to nearest even. Formats under 16 bits saturate."""
+    bits = bits_of(x)
+    if format.name == "float32":
+        code = bits
+    elif format.name == "bfloat16":
+        code = ((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).to(tl.int16)
+    elif format.name == "float16":
+        code = x.to(tl.float16).to(tl.int16, bitcast=True)
+    elif format.name == "e8m0":  # only ever given powers of two
+        code = (bits >> 23).to(tl.uint8)
+    else:
+        size = tl.minimum(tl.abs(x), format.largest)
+        magic = _magic(size, format)
+        # The sum's low bits count steps from zero; each binade below this one holds 2^mantissa_bits more codes.
+        steps = bits_of(size + from_bits(magic)) - magic
+        binades = (magic >> 23) - (150 + format.min_exponent - format.mantissa_bits)
+        sign = (bits >> (32 - format.bits)) & format.midpoint
+        code = ((steps + (binades << format.mantissa_bits)) | sign).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def _magic(size: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """The bits of the power of two whose last place is the grid's step near `size`. Adding it rounds `size`."""
+    exponent = tl.maximum(bits_of(size) & EXPONENT, (127 + element.min_exponent) << 23)
+    return exponent + ((23 - element.mantissa_bits) << 23)
+
+
+@triton.jit
+def clamp(t: tl.tensor, zero: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    if element.is_integer:
+        t = tl.minimum(tl.maximum(t, 0.0 - zero), element.top_code - zero)
+    else:
+        t = tl.minimum(tl.maximum(t, 0.0 - element.largest), element.largest)
+    return t
+
+
+@triton.jit
+def to_codes(t: tl.tensor, zero: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    if element.is_integer:
+        # The low byte of the sum is the rounded value in two's complement.
+        code = (bits_of(clamp(t, zero, element) + WHOLE) + zero.to(tl.int32)).to(tl.uint8)
+    else:
+        code = narrow(t, element)
+    return code
+
+
+@triton.jit
+def rounding_error(t: tl.tensor, zero: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """From `t` to the nearest value on the grid, with either sign."""
+    if element.is_integer:
+        error = t - ((clamp(t, zero, element) + WHOLE) - WHOLE)
+    else:
+        size = tl.minimum(tl.abs(t), element.largest)
+        magic = from_bits(_magic(size, element))
+        error = tl.abs(t) - ((size + magic) - magic)
+    return error
+
+
+@triton.jit
+def nearest_scale(scale: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    """`reference.narrow`: the nearest positive, finite value of a scale format."""
+    scale = tl.minimum(tl.maximum(scale, format.smallest), format.largest)
+    stored = widen(narrow(scale, format), format)
+    if format.name == "float16":
+        stored = tl.where(stored < scale * (1 - 2.0**-8), stored + format.smallest, stored)
+    return stored
+
+
+@triton.jit
+def combine(scale: tl.tensor, global_scale: tl.tensor, divides: tl.constexpr) -> tl.tensor:
+    # Triton's `/` is an approximation, good to two units in the last place.
+    return tl.div_rn(scale, global_scale) if divides else scale * global_scale

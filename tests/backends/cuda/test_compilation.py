@@ -1,0 +1,114 @@
+"""The kernels compile for real GPUs, from the backend's own arguments, to the instructions that we rely on."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qconvert.backends.cuda.backend import CudaBackend
+from qconvert.schemes.formats import BF16, E4M3FNUZ, E8M0, F16, F32, INT4
+from qconvert.schemes.scheme import SCHEMES
+from tests.backends import parity
+from tests.backends.cuda.interpreter import HostCard
+
+FORBIDDEN = re.compile(
+    r"""\b(?: div\.full | div\.approx | rcp\.approx  # an approximate quotient
+    | fma\. | mad\.r | (?:add|sub|mul)\.f32         # fused, or with no rounding mode and so free to be fused
+    | \S+\.ftz                                      # subnormals flushed to zero
+    | cvt\.\S*(?:e4m3|e5m2|bf16)                    # the casts that round wrongly
+    )\S*""",
+    re.VERBOSE,
+)
+
+
+class Compiled(Exception):
+    pass
+
+
+@pytest.fixture
+def ptx_of(monkeypatch):
+    """Runs a backend method as far as its launch, which is compiled for an architecture in place of being run."""
+
+    def launcher(kernel, grid):
+        def compile_only(*arguments, **options):
+            raise Compiled(kernel.run(*arguments, grid=grid, warmup=True, **options))
+
+        return compile_only
+
+    def compile_for(architecture, method, *arguments):
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{architecture}",
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+        monkeypatch.setattr(sys.modules["triton.runtime.jit"], "driver", SimpleNamespace(active=driver))
+        with pytest.raises(Compiled) as caught:
+            getattr(CudaBackend(HostCard()), method)(*arguments)
+        (kernel,) = caught.value.args
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 48 * 1024
+        assert not kernel.metadata.enable_fp_fusion  # which also keeps the assembler from fusing
+        ptx = re.sub(r"//.*|\.file.*", "", kernel.asm["ptx"])
+        assert f".target sm_{architecture}" in ptx
+        assert not FORBIDDEN.findall(ptx)
+        return ptx
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
+    return compile_for
+
+
+def encoding(name, shape=(256, 512), format=BF16, **options):
+    tile = parity.weights(shape, format)
+    return tile, parity.scaling_for(SCHEMES[name], tile, format, **options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "names"),
+    [
+        (80, ["fp8-block128", "int8-row"]),
+        (89, ["fp8-tensor", "fp8-token"]),
+        (90, ["fp8-group128", "int4-group32-asym"]),
+        (100, ["nvfp4", "mxfp8"]),
+    ],
+    ids=["sm_80", "sm_89", "sm_90", "sm_100"],
+)
+def test_kernels_divide_exactly_and_move_whole_vectors(ptx_of, architecture, names):
+    for name in names:
+        tile, chosen = encoding(name)
+        ptx = ptx_of(architecture, "encode", tile, chosen)
+        assert "div.rn.f32" in ptx
+        # Each thread's 32 values arrive in four loads of 16 bytes: the tile is read once.
+        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.v4.b32"] * 4
+    coded = parity.REFERENCE.encode(tile, chosen)
+    assert ptx_of(architecture, "decode", coded, BF16).count("st.global.v4.b32") == 4
+    assert "div.rn.f32" in ptx_of(architecture, "compare", tile, coded)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "shape", "format"),
+    [
+        (80, "int8-row-asym", (2, 40000), F16),
+        (90, "nvfp4", (32, 512), BF16),
+        (100, "fp8-e5m2-block128", (130, 256), F32),
+    ],
+    ids=str,
+)
+def test_the_search_compiles(ptx_of, architecture, name, shape, format):
+    assert "cvt.rzi.s32.f32" in ptx_of(architecture, "encode", *encoding(name, shape, format, rule="search"))
+
+
+def test_a_single_value_compiles(ptx_of):
+    """Triton makes a constant of any argument that is 1, which its interpreter does not."""
+    tile, chosen = encoding("int4-group32-asym", (1, 1))
+    assert "div.rn.f32" in ptx_of(89, "encode", tile, chosen)
+    assert "div.rn.f32" in ptx_of(89, "compare", tile, parity.REFERENCE.encode(tile, chosen))
+
+
+def test_other_tools_tiles_compile(ptx_of):
+    packed = parity.random_coded(INT4, (8, 512), (1, 128), F16, zeros=True)
+    assert "div.rn.f32" in ptx_of(90, "encode", packed, parity.scaling_for(SCHEMES["nvfp4"], packed))
+    assert "cvt.rn.f16" in ptx_of(90, "decode", packed, F16)
+    assert "st.global.v" not in ptx_of(80, "amax", parity.random_coded(E4M3FNUZ, (8, 512), (1, 32), E8M0))

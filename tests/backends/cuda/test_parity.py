@@ -1,0 +1,129 @@
+"""Every test runs twice: under Triton's interpreter, and on a GPU where there is one."""
+
+import numpy as np
+import pytest
+
+from qconvert.backends.base import Dense, NonFiniteError
+from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
+from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scheme import ROW, SCHEMES, TENSOR, Scheme
+from tests.backends import parity
+
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
+# The interpreter's time goes by programs, not by values. A GPU always runs with the real sizes.
+large_patches = pytest.mark.parametrize("patch_values", [65536], ids=["large"])
+
+
+def importance(columns):
+    return (np.random.default_rng(1).random(columns) ** 4).astype(np.float32)
+
+
+@every_scheme
+def test_ragged_shapes_match_the_reference(backend, scheme):
+    for seed, shape in enumerate(parity.RAGGED_SHAPES):
+        format = (BF16, F16, F32)[seed % 3]
+        tile = parity.weights(shape, format, seed)
+        parity.check_round_trip(backend, tile, parity.scaling_for(scheme, tile, format, divides=seed % 2 == 0))
+
+
+@every_scheme
+@large_patches
+def test_every_bit_pattern_encodes_like_the_reference(backend, scheme):
+    for format, scale_format in ((BF16, BF16), (F16, F16), (BF16, F32)):
+        tile = parity.every_finite_pattern(format)
+        parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, scale_format))
+
+
+@pytest.mark.parametrize("source", [BF16, F16], ids=str)
+@large_patches
+def test_every_bit_pattern_widens_and_comes_back(backend, source):
+    for format in (F32, BF16, source):
+        parity.check_decode(backend, parity.every_finite_pattern(source), format)
+
+
+@pytest.mark.parametrize("element", [E4M3, E5M2, E2M1, INT8, INT4], ids=str)
+def test_ties_round_like_the_reference(backend, element):
+    tile = parity.ties(element)
+    parity.check_encode(backend, tile, parity.scaling_for(Scheme(element, ROW), tile, F32))
+
+
+@pytest.mark.parametrize("element", parity.ELEMENTS, ids=str)
+def test_every_code_decodes_like_the_reference(backend, element):
+    parity.check_every_code(backend, element)
+
+
+@pytest.mark.parametrize("format", [E4M3, E8M0, F16, BF16], ids=str)
+@large_patches
+def test_every_scale_decodes_like_the_reference(backend, format):
+    """Negative and subnormal ones too, which other tools' files may hold."""
+    tile = parity.random_coded(E2M1, (256, 256 * 16 if format.bits == 16 else 16), (1, 16), format)
+    tile.codes[:] &= 0xAA  # at most 1, so that the largest scales do not overflow
+    patterns = np.arange(1 << format.bits)
+    finite = patterns % (format.midpoint if format.signed else 256) <= format.top_code
+    tile.scales.bits[:] = (patterns * finite).reshape(256, -1)
+    parity.check_decode(backend, tile, F32)
+
+
+@every_scheme
+@large_patches
+def test_every_scale_rule_matches_the_reference(backend, scheme):
+    tile = parity.weights((131, 200))
+    for scale_format in {scheme.scale_format or format for format in (BF16, F16, F32)}:
+        chosen = parity.scaling_for(scheme, tile, scale_format, "search")
+        parity.check_encode(backend, tile, chosen, importance(200))
+    parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, margin=2))
+    if not scheme.global_scale:
+        parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, E8M0, "pow2"))
+    extremes = parity.every_finite_pattern(BF16)
+    parity.check_encode(backend, extremes, parity.scaling_for(scheme, extremes, rule="search", divides=False))
+
+
+@every_scheme
+@large_patches
+def test_a_quantized_tile_is_encoded_and_compared_directly(backend, scheme):
+    source = parity.random_coded(E4M3, (130, 300), (128, 128), F32)
+    parity.check_round_trip(backend, source, parity.scaling_for(scheme, source))
+    parity.check_compare(backend, source, parity.REFERENCE.decode(source, BF16))
+
+
+def test_packed_codes_with_an_odd_row_are_encoded_again(backend):
+    source = parity.random_coded(INT4, (5, 301), (1, 32), F16, zeros=True)
+    for name in ("nvfp4", "int4-group64-asym", "fp8-block128"):
+        parity.check_round_trip(backend, source, parity.scaling_for(SCHEMES[name], source))
+
+
+@pytest.mark.parametrize("rule", ["max", "search"])
+@pytest.mark.parametrize(
+    ("scheme", "shape"),
+    [
+        (SCHEMES["int8-row-asym"], (1, 40001)),
+        (SCHEMES["fp8-token"], (2, 16400)),
+        (Scheme(INT4, ROW), (1, 16385)),
+        (Scheme(E4M3, (256, 256)), (100, 260)),
+        (Scheme(INT8, (48, 16)), (50, 40)),
+        (Scheme(INT8, TENSOR, zero_point=True), (70, 300)),
+    ],
+    ids=str,
+)
+def test_blocks_of_any_size_match_the_reference(backend, scheme, shape, rule):
+    tile = parity.weights(shape)
+    chosen = scaling(scheme, BF16, ScaleRule(rule))
+    parity.check_encode(backend, tile, chosen, importance(shape[1]))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_statistics_hold_where_squares_leave_fp32(backend, size):
+    tile = parity.dense(parity.values(parity.weights((4, 64))) * size)
+    parity.check_round_trip(backend, tile, parity.scaling_for(SCHEMES["int8-row"], tile))
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "int8-row-asym", "nvfp4"])
+def test_non_finite_values_are_refused(backend, name):
+    parity.check_refusals(backend, SCHEMES[name])
+
+
+def test_a_nan_at_the_far_end_of_a_long_row_is_refused(backend):
+    bits = np.zeros((1, 20000), np.uint16)
+    bits[0, -1] = 0xFFC0
+    with pytest.raises(NonFiniteError):
+        backend.encode(Dense(bits, BF16), scaling(SCHEMES["int8-row"], BF16, ScaleRule()))
