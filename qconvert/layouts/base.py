@@ -1,6 +1,7 @@
 """What a layout provides: a reader and, if we write it, a writer."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,11 @@ from qconvert.schemes.scheme import Scheme
 FLOATS = ("F32", "BF16", "F16")
 FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 EXPONENTS = ("U8", "F8_E8M0")
+# Names that only a part of a quantized weight has.
+PART_NAME = re.compile(
+    r"(?:^|\.)(?:_?weight_(?:scale\w*|packed|global_scale|zero_point|qdata|per_tensor_scale|g_idx)"
+    r"|scale_weight|qscale_weight|qweight|qzeros|g_idx|comfy_quant|\w+_proj_(?:blocks|scales?|scale_inv|weight_scale\w*))$"
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Catalog:
 
     def modules_with(self, suffixes: Collection[str], weight_dtypes: Collection[str] = ()) -> list[str]:
         """Modules that have a tensor with one of these last names, or a `weight` of one of these dtypes."""
-        modules = {}
+        modules: dict[str, None] = {}
         for name, tensor in self.tensors.items():
             module, _, suffix = name.rpartition(".")
             if suffix in suffixes or (suffix == "weight" and tensor.dtype in weight_dtypes):
@@ -103,6 +109,11 @@ def fits(stored: Sequence[int], wanted: Sequence[int]) -> bool:
     if len(stored) == len(wanted):
         return tuple(stored) == tuple(wanted)
     return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
+
+
+def words(count: int, bits: int) -> int:
+    """How many 32-bit words hold so many fields."""
+    return -(-count * bits // 32)
 
 
 def misfit(name: str, problem: str) -> BrokenCheckpointError:

@@ -9,7 +9,7 @@ from typing import Any
 
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
-from qconvert.errors import Finding, InputError
+from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import (
     EXPONENTS,
     FLOATS,
@@ -23,13 +23,26 @@ from qconvert.layouts.base import (
     misfit,
     names_setting,
     setting,
+    size_setting,
+    unread,
+    words,
 )
+from qconvert.layouts.pairs import narrow_codes, scheme_of, zeros
+from qconvert.layouts.patterns import Targets
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.packing import PLAIN, SIGNED, Packing, Part
-from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E5M2, E8M0, Format, integer
+from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E5M2, E8M0, Format, integer
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 
 NAME = "compressed-tensors"
+MXFP6 = Scheme(E2M3, (1, 32), E8M0)
+FORMATS = (
+    *(
+        f"{kind}-quantized"
+        for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
+    ),
+    *("mixed-precision", ""),
+)
 ACROSS = Packing(across=True)
 COMPANIONS = {
     "input_scale": "input_scale",
@@ -38,34 +51,13 @@ COMPANIONS = {
 }
 
 
-def _words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
-
-
 def _shape_extra(tensor: Tensor, shape: tuple[int, int]) -> Extra:
     return Extra(tensor, "constant", struct.pack("<2q" if tensor.dtype == "I64" else "<2i", *shape))
 
 
-class Patterns:
-    """A list of targets or of exclusions: exact module names, `re:` patterns and class names."""
-
-    def __init__(self, entries: list[str]) -> None:
-        self.names = frozenset(entries)
-        try:
-            self.patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
-        except (re.error, OverflowError, RecursionError) as error:
-            raise bad_config(f"a re: pattern is not valid ({error})") from None
-
-    def rank(self, module: str) -> int:
-        """0 for no match. A name outranks a pattern, and a pattern a class."""
-        if module in self.names:
-            return 3
-        return 2 if any(pattern.match(module) for pattern in self.patterns) else int("Linear" in self.names)
-
-
 @dataclass(frozen=True)
 class Group:
-    targets: Patterns
+    targets: Targets
     scheme: Scheme
     format: str
     activations: Activations
@@ -78,34 +70,35 @@ def _block(weights: Json) -> Block:
         return TENSOR
     if strategy == "channel" or (strategy == "group" and size == -1):
         return ROW
-    if strategy in ("group", "tensor_group") and size is not None and 0 < size < 1 << 31:
-        return 1, size
+    if strategy in ("group", "tensor_group"):
+        return 1, size_setting(weights, "group_size")
+    if spelled := re.fullmatch(r"(\d{1,9})x(\d{1,9})", str(weights.get("block_structure"))):  # as older releases did
+        weights = {"block_structure": [int(spelled[1]), int(spelled[2])]}
     if strategy == "block" and (block := block_setting(weights, "block_structure")):
         return block
-    raise bad_config(f"the strategy {strategy!r} is unknown, or lacks its size")
+    raise bad_config(f"the strategy {strategy!r:.60} is unknown, or lacks its size")
 
 
 def _group(group: Json, default_format: str) -> Group:
     weights, format = setting(group, "weights", dict), setting(group, "format", str, default_format)
-    kind, bits, block = (
-        setting(weights, "type", str, "int").lower(),
-        setting(weights, "num_bits", int, 8),
-        _block(weights),
-    )
-    if kind == "int" and 2 <= bits <= 8:
-        scheme = Scheme(integer(bits), block, zero_point=not setting(weights, "symmetric", bool, True))
-    elif (kind, bits) == ("float", 4) and block in (NVFP4.block, MXFP4.block):
-        scheme = NVFP4 if block == NVFP4.block else MXFP4
-    elif (kind, bits) == ("float", 8):
-        is_mx = format == "mxfp8-quantized" or weights.get("scale_dtype") == "torch.uint8"
+    if format not in FORMATS:
+        raise unread("The config", f"has weights in compressed-tensors' format {format}")
+    kind, bits = setting(weights, "type", str, "int").lower(), setting(weights, "num_bits", int, 8)
+    block, symmetric = _block(weights), setting(weights, "symmetric", bool, True)
+    narrow = {(scheme.element.bits, scheme.block): scheme for scheme in (NVFP4, MXFP4, MXFP6)}
+    if kind == "int" and 2 <= bits <= 8 and str(weights.get("strategy")).lower() != "tensor_group":
+        scheme = Scheme(integer(bits), block, zero_point=not symmetric)
+    elif kind == "float" and (bits, block) in narrow and symmetric:
+        scheme = narrow[bits, block]
+    elif kind == "float" and bits == 8 and symmetric:
+        is_mx = format == "mxfp8-quantized" or weights.get("scale_dtype") in ("torch.uint8", "uint8")
         scheme = Scheme(E4M3, block, E8M0 if is_mx else None)
     else:
-        raise InputError(
-            f"The config has {bits}-bit {kind} weights in the format {format}, which qconvert does not read."
-        )
+        what = f"{bits}-bit {'' if symmetric else 'asymmetric '}{kind} weights with {weights.get('strategy')} scales"
+        raise unread("The config", f"has {what}")
     inputs = setting(group, "input_activations", dict)
     activations: Activations = "none" if not inputs else "dynamic" if inputs.get("dynamic") is True else "static"
-    return Group(Patterns(names_setting(group, "targets")), scheme, format, activations)
+    return Group(Targets(names_setting(group, "targets")), scheme, format, activations)
 
 
 class CompressedTensorsReader(Reader):
@@ -113,19 +106,22 @@ class CompressedTensorsReader(Reader):
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
-        config = catalog.quantization
-        sparsity = setting(setting(config, "sparsity_config", dict, {}), "format", str, "dense")
-        if sparsity != "dense" or config.get("transform_config"):
+        outer = catalog.quantization
+        sparsity = setting(setting(outer, "sparsity_config", dict, {}), "format", str, "dense")
+        if sparsity != "dense" or outer.get("transform_config"):
             what = "rotated by a transform_config" if sparsity == "dense" else f"stored as {sparsity}"
-            raise InputError(f"The config says that the weights are {what}, which qconvert does not read.")
-        groups, format = setting(config, "config_groups", dict, {}), setting(config, "format", str, "")
+            raise unread("The config", f"has weights that are {what}")
+        self.config: Json = setting(outer, "quantization_config", dict, outer)  # the first releases nested it
+        groups, format = setting(self.config, "config_groups", dict, {}), setting(self.config, "format", str, "")
         sections = [setting(groups, key, dict, {}) for key in groups]
         self.groups = [_group(section, format) for section in sections if setting(section, "weights", dict)]
-        self.ignore = Patterns(names_setting(config, "ignore"))
+        self.ignore = Targets(names_setting(self.config, "ignore"))
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        return catalog.quantization.get("quant_method") in (NAME, "compressed_tensors")
+        config = catalog.quantization
+        unnamed = not catalog.method and "quant_algo" not in config and "config_groups" in config
+        return catalog.method in (NAME, "compressed_tensors", "sparseml") or unnamed
 
     def modules(self) -> Iterable[str]:
         return self.catalog.modules_with(("weight_scale", "weight_packed"), (*FP8, "I8"))
@@ -134,89 +130,98 @@ class CompressedTensorsReader(Reader):
         return self.ignore.rank(module) < 2 and any(group.targets.rank(module) for group in self.groups)
 
     def weight(self, module: str) -> Weight:
-        catalog = self.catalog
-        group = max(self.groups, key=lambda group: group.targets.rank(module), default=None)
-        if group is None or (len(self.groups) > 1 and not group.targets.rank(module)):
-            raise misfit(f"{module}.weight", "it is quantized, but no group in the config covers it")
-        scheme, extras = group.scheme, catalog.extras(module, COMPANIONS)
-        bits, packed = scheme.element.bits, f"{module}.weight_packed" in catalog.tensors
-        if scheme.element == E2M1:
-            data = Part(catalog.need(f"{module}.weight_packed", ("U8",), 2))
-            shape = data.tensor.shape[0], data.tensor.shape[1] * 2
-        elif scheme.element.is_integer and (packed or group.format == "pack-quantized"):
-            stored = catalog.part(f"{module}.weight_shape", ("I64", "I32"), (2,)).tensor
-            shape = self._packed_shape(module, scheme, stored)
-            data = catalog.part(f"{module}.weight_packed", ("I32",), (shape[0], _words(shape[1], bits)))
-            extras += (_shape_extra(stored, shape),)
+        if len(self.groups) == 1:
+            return self._weight(module, self.groups[0])
+        ranks = [group.targets.rank(module) for group in self.groups]
+        best = max(ranks, default=0)
+        # Targets use the loader's names, which a file may spell otherwise: then the tensors must settle it.
+        fitting, faults = [], []
+        for group in (group for group, rank in zip(self.groups, ranks, strict=True) if rank == best):
+            try:
+                fitting.append(self._weight(module, group))
+            except BrokenCheckpointError as error:
+                faults.append(error)
+        if fitting and (best or len({weight.scheme for weight in fitting}) == 1):
+            return fitting[0]
+        raise faults[0] if best else misfit(f"{module}.weight", "it is quantized, but no group in the config covers it")
+
+    def _weight(self, module: str, group: Group) -> Weight:
+        catalog, scheme, name = self.catalog, group.scheme, f"{module}.weight"
+        element, extras = scheme.element, catalog.extras(module, COMPANIONS)
+        if element in (E2M1, E2M3):
+            catalog.need(f"{name}_packed", ("U8",), 2)
+            weight = narrow_codes(catalog, f"{name}_packed", element)._replace(name=name)
+        elif element.is_integer and (f"{name}_packed" in catalog.tensors or group.format == "pack-quantized"):
+            weight = self._packed(name, scheme)
         else:
-            tensor = catalog.need(f"{module}.weight", ("I8",) if scheme.element.is_integer else FP8, 2)
-            shape = tensor.shape[0], tensor.shape[1]
-            data = Part(tensor, Packing(signed=True, spread=bits < 8) if scheme.element.is_integer else PLAIN)
+            tensor = catalog.need(name, ("I8",) if element.is_integer else FP8, 2)
+            packing = Packing(signed=True, spread=element.bits < 8) if element.is_integer else PLAIN
+            weight = Weight(name, tensor.shape, Part(tensor, packing))
             if tensor.dtype in FP8 and tensor.dtype != E4M3.dtype:
-                scheme = Scheme(BY_DTYPE[tensor.dtype], scheme.block, scheme.scale_format)
-        grid = scheme.grid(*shape)
+                scheme = scheme_of(BY_DTYPE[tensor.dtype], scheme.block, scheme.scale_format)
+        grid = scheme.grid(*weight.shape)
         dtypes = {E8M0: EXPONENTS, E4M3: ("F8_E4M3",), None: FLOATS}[scheme.scale_format]
-        scale = catalog.part(f"{module}.weight_scale", dtypes, grid)
-        zero, points = None, catalog.tensors.get(f"{module}.weight_zero_point")
-        if scheme.zero_point and packed and scheme.block != TENSOR:
-            zero = catalog.part(f"{module}.weight_zero_point", ("I32",), (_words(grid[0], bits), grid[1]), ACROSS)
+        scale = catalog.part(f"{name}_scale", dtypes, grid)
+        zero, points, extras = None, catalog.tensors.get(f"{name}_zero_point"), extras + weight.extras
+        # Older releases left zero points unpacked, and stored zeros for symmetric weights.
+        if scheme.zero_point and points and points.dtype == "I32" and not weight.data.packing.whole_fields:
+            zero = catalog.part(points.name, ("I32",), (words(grid[0], element.bits), grid[1]), ACROSS)
         elif scheme.zero_point:
-            zero = catalog.part(f"{module}.weight_zero_point", ("I8",), grid, Packing(signed=True, spread=bits < 8))
-        elif points:  # older releases stored zeros for symmetric weights
-            extras += (Extra(points, "constant", bytes(points.nbytes)),)
-        has_groups = f"{module}.weight_g_idx" in catalog.tensors
+            zero = catalog.part(f"{name}_zero_point", ("I8",), grid, Packing(signed=True, spread=element.bits < 8))
+        elif points:
+            extras += (zeros(points),)
+        has_groups = f"{name}_g_idx" in catalog.tensors
         return Weight(
-            f"{module}.weight",
-            shape,
-            data,
+            name,
+            weight.shape,
+            weight.data,
             scheme,
             scale,
             zero,
-            global_scale=catalog.part(f"{module}.weight_global_scale", ("F32",), (1,)) if scheme.global_scale else None,
+            global_scale=catalog.part(f"{name}_global_scale", FLOATS, (1,)) if scheme.global_scale else None,
             global_divides=scheme.global_scale,
-            groups=catalog.part(f"{module}.weight_g_idx", ("I32",), shape[1:]) if has_groups else None,
+            groups=catalog.part(f"{name}_g_idx", ("I32",), weight.shape[1:]) if has_groups else None,
             extras=extras,
             activations=group.activations,
         )
 
-    def _packed_shape(self, module: str, scheme: Scheme, stored: Tensor) -> tuple[int, int]:
-        rows, words = self.catalog.need(f"{module}.weight_packed", ("I32",), 2).shape
-        most, bits = words * 32 // scheme.element.bits, scheme.element.bits
+    def _packed(self, name: str, scheme: Scheme) -> Weight:
+        catalog, bits, group = self.catalog, scheme.element.bits, scheme.block[1]
+        rows, count = catalog.need(f"{name}_packed", ("I32",), 2).shape
+        stored = catalog.part(f"{name}_shape", ("I64", "I32"), (2,)).tensor
         # Groups divide a row exactly, which spares a read; a conversion checks the stored shape all the same.
-        if (group := scheme.block[1]) and group * bits >= 32 and _words(most - most % group, bits) == words:
-            return rows, most - most % group
-        shape: tuple[int, int] = struct.unpack(
-            "<2q" if stored.dtype == "I64" else "<2i", self.catalog.read(stored.name)
-        )
+        if (
+            group
+            and scheme.block[0] == 1
+            and 32 % bits == 0
+            and group * bits >= 32
+            and count * 32 % (group * bits) == 0
+        ):
+            shape = rows, count * 32 // bits
+        else:
+            shape = struct.unpack("<2q" if stored.dtype == "I64" else "<2i", catalog.read(stored.name))
         if min(shape) < 0:
             raise misfit(stored.name, f"it holds the impossible shape {list(shape)}")
-        return shape
+        # Older releases let no field straddle two words.
+        old = count != words(shape[1], bits) and count == -(-shape[1] // (32 // bits))
+        wanted = shape[0], count if old else words(shape[1], bits)
+        data = catalog.part(f"{name}_packed", ("I32",), wanted, Packing(whole_fields=True) if old else PLAIN)
+        return Weight(name, shape, data, extras=(_shape_extra(stored, shape),))
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        if weights and self.catalog.quantization.get("quantization_status") not in ("compressed", "frozen"):
-            problem, mend = "quantization_status is not set to compressed", 'Set it to "compressed"'
-            yield Finding(
-                "bad-config", "quantization_config", problem, "transformers loads it and gives NaN logits", mend
-            )
+        if weights and str(self.config.get("quantization_status")).lower() not in ("compressed", "frozen"):
+            problem, effect = "quantization_status is not set to compressed", "transformers gives NaN logits"
+            yield Finding("bad-config", "quantization_config", problem, effect, 'Set it to "compressed"')
         for weight in weights:
-            assert weight.scheme and weight.scale
-            scale = weight.scale.tensor
-            if scale.dtype == "F8_E8M0":
-                yield Finding(
-                    "misfit-part",
-                    scale.name,
-                    "it is stored as F8_E8M0",
-                    "transformers loads it and gives garbage",
-                    "Store the same bytes as U8",
-                )
-            if weight.scheme.block != TENSOR and scale.shape != (grid := weight.scheme.grid(*weight.shape)):
-                yield Finding(
-                    "misfit-part",
-                    scale.name,
-                    f"its shape is {list(scale.shape)}",
-                    "Loading fails",
-                    f"Reshape it to {list(grid)}",
-                )
+            assert weight.scheme
+            assert weight.scale
+            name, dtype, shape = weight.scale.tensor
+            if dtype == "F8_E8M0":
+                effect = "transformers loads it and gives garbage"
+                yield Finding("misfit-part", name, "it is stored as F8_E8M0", effect, "Store the same bytes as U8")
+            if weight.scheme.block != TENSOR and shape != (grid := weight.scheme.grid(*weight.shape)):
+                problem = f"its shape is {list(shape)}"
+                yield Finding("misfit-part", name, problem, "Loading fails", f"Reshape it to {list(grid)}")
 
 
 class CompressedTensorsWriter(Writer):
@@ -272,12 +277,12 @@ class CompressedTensorsWriter(Writer):
         elif activations != "none":
             data = Part(tensor("weight", "I8", *shape), SIGNED)
         else:
-            data = Part(tensor("weight_packed", "I32", rows, _words(columns, bits)))
+            data = Part(tensor("weight_packed", "I32", rows, words(columns, bits)))
             extras += (_shape_extra(tensor("weight_shape", "I64", 2), shape),)
             if scheme.zero_point and scheme.block == TENSOR:
                 zero = Part(tensor("weight_zero_point", "I8", 1), Packing(signed=True, spread=bits < 8))
             elif scheme.zero_point:
-                zero = Part(tensor("weight_zero_point", "I32", _words(grid[0], bits), grid[1]), ACROSS)
+                zero = Part(tensor("weight_zero_point", "I32", words(grid[0], bits), grid[1]), ACROSS)
         scale_dtype = "U8" if scale_format == E8M0 else scale_format.dtype
         return Weight(
             f"{module}.weight",
@@ -310,6 +315,7 @@ class CompressedTensorsWriter(Writer):
                 "quantization_status": "compressed",
                 "config_groups": groups,
                 "ignore": model.loader_names(kept),
+                **({"dequantize": True} if dequantizes_on_load(model, {*filter(None, by_scheme)}) else {}),
             }
         )
 

@@ -116,7 +116,8 @@ class Fp8Reader(Reader):
             yield Finding("bad-config", "quantization_config", problem, effect, "Set it to [128, 128]")
         expert_dtype = config.get("expert_dtype", self.catalog.config.get("expert_dtype"))
         for weight in weights:
-            assert weight.scheme and weight.scale
+            assert weight.scheme
+            assert weight.scale
             if expert_dtype == "fp8" and weight.scheme.element.bits == 4:
                 problem, effect = "it holds FP4 pairs, but expert_dtype is fp8", "Loading fails"
                 yield Finding("bad-config", weight.name, problem, effect, 'Set expert_dtype to "fp4"')
@@ -148,7 +149,7 @@ class Fp8Writer(Writer):
         return F32
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
-        # vLLM names a per-tensor scale weight_scale, but transformers would load that as garbage where vLLM refuses this.
+        # No name for a per-tensor scale suits both engines. vLLM refuses this one; transformers would drop the other.
         grid = () if scheme.block == TENSOR else scheme.grid(*shape)
         scale = Tensor(f"{module}.weight_scale_inv", "U8" if scheme == MXFP8 else str(scale_format.dtype), grid)
         static = self.circumstances.activations == "static" and scheme.block == TENSOR

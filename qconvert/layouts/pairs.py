@@ -1,13 +1,14 @@
 """What most layouts have in common: a tensor of codes in the weight's own shape, and a grid of scales beside it."""
 
 import math
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, lru_cache
 
+from qconvert.checkpoint.header import Tensor
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, misfit
-from qconvert.layouts.weight import Weight
+from qconvert.layouts.weight import Extra, Weight
 from qconvert.models.model import Model, Stacking
-from qconvert.packing import PLAIN, SIGNED, TRANSPOSED, Packing, Part
+from qconvert.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme
 
@@ -15,6 +16,7 @@ FP4 = ("U8", "I8", "F4")
 SCALES = (*FLOATS, *EXPONENTS)
 # One record for each scheme, however many weights have it.
 scheme_of = cache(Scheme)
+_zero_bytes: Callable[[int], bytes] = lru_cache(maxsize=64)(bytes)
 
 
 def byte_codes(catalog: Catalog, name: str, dtypes: Collection[str] = FP8) -> Weight:
@@ -81,9 +83,29 @@ def global_scale(catalog: Catalog, weight: Weight, name: str) -> Part:
     return Part(tensor)
 
 
+def swizzled_shape(grid: tuple[int, int]) -> tuple[int, int]:
+    return grid[0] + -grid[0] % 128, grid[1] + -grid[1] % 4
+
+
+def swizzled_scales(catalog: Catalog, weight: Weight, name: str, dtypes: Collection[str]) -> Part:
+    """Tools give these bytes various shapes, so only their count is checked."""
+    assert weight.scheme
+    tensor, (batch, rows, columns) = catalog.need(name, dtypes), weight.geometry
+    shape = swizzled_shape(weight.scheme.grid(rows, columns))
+    if tensor.nbytes != batch * math.prod(shape):
+        raise misfit(name, f"its shape is {list(tensor.shape)}, where swizzled scales call for {list(shape)}")
+    return Part(tensor, SWIZZLED)
+
+
+def zeros(tensor: Tensor) -> Extra:
+    """The zero points that some tools store for symmetric weights."""
+    return Extra(tensor, "constant", _zero_bytes(tensor.nbytes))
+
+
 def with_zero_point(catalog: Catalog, weight: Weight, name: str) -> Weight:
     """An I8 zero point for each scale."""
-    assert weight.scheme and weight.scale
+    assert weight.scheme
+    assert weight.scale
     element, block = weight.scheme.element, weight.scheme.block
     zero = catalog.part(name, ("I8",), weight.scale.tensor.shape, Packing(signed=True, spread=element.bits < 8))
     return weight._replace(scheme=scheme_of(element, block, None, False, True), zero=zero)

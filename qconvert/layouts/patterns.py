@@ -24,6 +24,23 @@ def _runs(module: str) -> Iterator[str]:
     return (".".join(words[start:stop]) for start in range(len(words)) for stop in range(start + 1, len(words) + 1))
 
 
+class Targets:
+    """compressed-tensors' targets and exclusions: exact module names, `re:` patterns and class names."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self.names = frozenset(entries)
+        self.patterns = [compiled(entry[3:]) for entry in entries if entry.startswith("re:")]
+
+    def rank(self, module: str) -> int:
+        """0 for no match. A name outranks a pattern, and a pattern a class."""
+        if module in self.names:
+            return 3
+        if any(pattern.match(module) for pattern in self.patterns):
+            return 2
+        embedding = module.endswith(("embed_tokens", "embeddings", "embedding", "wte"))
+        return int(("Embedding" if embedding else "Linear") in self.names)
+
+
 class SkipList:
     """transformers' `modules_to_not_convert`: a module's parent or last names, or a regular expression or glob."""
 

@@ -9,18 +9,16 @@ from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
-from qconvert.layouts.base import Catalog, Hints, Reader, setting
+from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader, setting, unread
 from qconvert.layouts.registry import READERS
 from qconvert.layouts.stamp import Stamp, read_stamp
+from qconvert.layouts.unread import refuse_unread
 from qconvert.layouts.weight import Weight, dense
 
 # Where a config keeps its section on quantization; multimodal ones may nest it.
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 NESTED_CONFIGS = ("text_config",)
-_PART_NAME = re.compile(
-    r"(?:^|\.)(?:_?weight_(?:scale\w*|packed|global_scale|zero_point|qdata|per_tensor_scale)"
-    r"|scale_weight|qscale_weight|qweight|qzeros|comfy_quant|\w+_proj_(?:blocks|scales|scale_inv))$"
-)
+_INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32")
 _RUNTIME_SCALE = re.compile(
     r"\.(?:[qkv]|kv|prob|input|output|activation)_(?:scale|global_scale|zero_point)$|(?:^|\.)scaled_fp8$"
 )
@@ -85,10 +83,15 @@ def read_checkpoint(checkpoint: Checkpoint, hints: Hints | None = None) -> Readi
 
 def read_catalog(catalog: Catalog) -> Reading:
     kind = next((kind for kind in READERS if kind.recognises(catalog)), None)
+    if kind is None and catalog.method:
+        raise unread("The config", f"says that this model is quantized with {catalog.method:.60}")
+    refuse_unread(catalog)
     if kind is None and catalog.quantization:
-        method = catalog.quantization.get("quant_method", "an unnamed method")
-        raise InputError(
-            f"The config says that this model is quantized with {method!s:.60}, which qconvert does not read."
+        method = (
+            "MLX" if {"bits", "group_size"} <= set(catalog.quantization) <= {"bits", "group_size", "mode"} else None
+        )
+        raise unread(
+            "The config", f"says that this model is quantized with {method or 'a method that it does not name'}"
         )
     reader = kind(catalog) if kind else None
     owners: dict[str, Weight] = {}
@@ -109,17 +112,13 @@ def read_catalog(catalog: Catalog) -> Reading:
     for name, tensor in catalog.tensors.items():
         owner = owners.get(name)
         if owner is None:
-            if broken and (name in broken or name.rpartition(".")[0] in broken) and not name.endswith("bias"):
+            if broken and _is_part_of(name, broken):
                 continue
             if reader and _RUNTIME_SCALE.search(name):
                 loose.append(tensor)
                 continue
-            if tensor.dtype.startswith(("F8", "F6", "F4")) or _PART_NAME.search(name):
-                problem = f"it looks like part of a quantized weight ({tensor.dtype}), but belongs to none"
-                mend = "Restore the weight's other parts and its config, or remove it"
-                faults.append(
-                    Finding("orphan-part", name, problem, "A loader drops it, or casts it with no scale", mend)
-                )
+            if orphan := _orphan(tensor):
+                faults.append(orphan)
                 continue
             owner = dense(tensor)
         if owner.data.tensor.name == name and weights.setdefault(owner.name, owner) is not owner:
@@ -128,6 +127,29 @@ def read_catalog(catalog: Catalog) -> Reading:
                 Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
             )
     return Reading(reader, weights, loose, faults, Stamp())
+
+
+def _is_part_of(name: str, keys: set[str]) -> bool:
+    module, dot, last = name.rpartition(".")
+    if last.endswith("bias"):
+        return False
+    words = last.split("_")
+    return module in keys or any(module + dot + "_".join(words[:count]) in keys for count in range(1, len(words) + 1))
+
+
+def _orphan(tensor: Tensor) -> Finding | None:
+    """The fault, if a tensor that no weight claims is not a dense one."""
+    name, dtype, shape = tensor
+    if dtype in _INTEGERS and len(shape) > 1 and name.rpartition(".")[2] == "weight":
+        problem = f"it holds integer codes ({dtype}) with no scale that qconvert knows"
+    elif name.endswith((".qweight", ".qzeros", ".g_idx")):
+        problem = "it is part of a GPTQ or AWQ weight, which cannot be decoded without that config"
+    elif dtype.startswith(("F8", "F6", "F4")) or PART_NAME.search(name):
+        problem = f"it looks like part of a quantized weight ({dtype}), but belongs to none"
+    else:
+        return None
+    mend = "Restore the weight's other parts and its config, or remove it"
+    return Finding("orphan-part", name, problem, "A loader drops it, or casts it with no scale", mend)
 
 
 def _within_limits(weight: Weight) -> Weight:

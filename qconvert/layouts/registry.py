@@ -1,12 +1,33 @@
 """The layouts that we know. A new ecosystem is one file, and its entries here."""
 
+from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Reader, Writer
+from qconvert.layouts.comfyui import ComfyReader, ComfyWriter
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
+from qconvert.layouts.gpt_oss import GptOssReader
+from qconvert.layouts.gptq import AwqReader, GptqReader
+from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
+from qconvert.layouts.quark import QuarkReader
+from qconvert.layouts.torchao import TorchaoReader
 
-# The first that recognises a checkpoint reads it.
-READERS: tuple[type[Reader], ...] = (CompressedTensorsReader, Fp8Reader)
-WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer)}
+# The first that recognises a checkpoint reads it. ComfyUI's markers outrank a side file, since its NVFP4 has
+# ModelOpt's names and another order.
+READERS: tuple[type[Reader], ...] = (
+    CompressedTensorsReader,
+    Fp8Reader,
+    QuarkReader,
+    ComfyReader,
+    ModelOptReader,
+    GptqReader,
+    AwqReader,
+    GptOssReader,
+    TorchaoReader,
+    BareReader,
+)
+WRITERS: dict[str, type[Writer]] = {
+    writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter)
+}
 DENSE = "dense"
 
 

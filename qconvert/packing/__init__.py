@@ -21,6 +21,7 @@ class Packing:
     signed: bool = False  # two's complement, where tiles hold offset binary
     offset: int = 0  # added to the stored field, modulo its range
     spread: bool = False  # each narrow field takes a whole byte
+    whole_fields: bool = False  # no field straddles two 32-bit words, whose top bits are spare
     padded: bool = False  # the 2-D stored tensor has rows to spare
     swizzled: bool = False  # in the 128 × 4 tiles of Blackwell's scale layout
 
@@ -28,6 +29,7 @@ class Packing:
 PLAIN = Packing()
 SIGNED = Packing(signed=True)
 TRANSPOSED = Packing(transposed=True)
+SWIZZLED = Packing(swizzled=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Reading and writing rows of a packed matrix."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from qconvert.checkpoint.header import DTYPE_BITS
 from qconvert.checkpoint.store import Store
+from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.packing import PLAIN, Packing, Part
 
 Bytes = NDArray[np.uint8]
@@ -163,13 +163,18 @@ def _bias(matrix: Matrix) -> int:
 def _unpack(raw: Bytes, matrix: Matrix) -> Bytes:
     """Each line's bytes to its fields, one a byte."""
     packing, bits = matrix.part.packing, matrix.bits
-    if bits == 8 or packing.spread:
+    if bits == 8:
         fields = raw
+    elif packing.spread:
+        fields = raw
+        if raw.size and (raw + np.uint8(_bias(matrix))).max() >> bits:
+            problem = f"it holds values that do not fit the {bits} bits that its config gives them"
+            effect, mend = "The weight is decoded wrongly", "Correct the config, or convert the model again"
+            raise BrokenCheckpointError(Finding("misfit-part", matrix.part.tensor.name, problem, effect, mend))
     elif bits == 4:
         fields = _split(raw)
     else:
-        stream = np.unpackbits(_padded(raw, math.lcm(bits, 8) // 8), axis=1, bitorder="little")
-        fields = np.packbits(stream.reshape(len(raw), -1, bits), axis=2, bitorder="little")[..., 0]
+        fields = _spread(raw, bits, packing.whole_fields)
     if packing.order:
         fields = fields.reshape(len(raw), -1, len(packing.order))[..., packing.order].reshape(len(raw), -1)
     return (fields + np.uint8(_bias(matrix))) & np.uint8((1 << bits) - 1) if _bias(matrix) else fields
@@ -186,8 +191,28 @@ def _pack(fields: Bytes, matrix: Matrix) -> Bytes:
         fields = _reorder(fields, packing.order)
     if bits == 4:
         return _join(fields)
-    stream = np.unpackbits(fields[..., None], axis=2, count=bits, bitorder="little")
-    return np.packbits(stream.reshape(len(fields), -1), axis=1, bitorder="little")
+    return _gather(fields, bits, packing.whole_fields)
+
+
+def _spread(raw: Bytes, bits: int, whole_fields: bool) -> Bytes:
+    """Eight fields fill `bits` bytes exactly, so each such run is widened to one word and shifted apart."""
+    size, count = (4, 32 // bits) if whole_fields else (bits, 8)
+    runs = _padded(raw, size).reshape(len(raw), -1, size)
+    words = np.zeros((*runs.shape[:2], 8), np.uint8)
+    words[..., :size] = runs
+    fields = np.empty((*runs.shape[:2], count), np.uint8)
+    for place in range(count):
+        fields[..., place] = words.view(np.uint64)[..., 0] >> np.uint64(place * bits)
+    return fields.reshape(len(raw), -1) & np.uint8((1 << bits) - 1)
+
+
+def _gather(fields: Bytes, bits: int, whole_fields: bool) -> Bytes:
+    size, count = (4, 32 // bits) if whole_fields else (bits, 8)
+    runs = _padded(fields, count).reshape(len(fields), -1, count)
+    words = np.zeros((*runs.shape[:2], 1), np.uint64)
+    for place in range(count):
+        words[..., 0] |= runs[..., place].astype(np.uint64) << np.uint64(place * bits)
+    return words.view(np.uint8)[..., :size].reshape(len(fields), -1)
 
 
 def _reorder(fields: Bytes, order: tuple[int, ...]) -> Bytes:

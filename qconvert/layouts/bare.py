@@ -1,0 +1,169 @@
+"""Weights and scales with no config. Names and shapes say what they can, and flags must say the rest."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.layouts.base import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit
+from qconvert.layouts.pairs import (
+    SCALES,
+    byte_codes,
+    narrow_codes,
+    oriented,
+    with_nvfp4_scales,
+    with_scale,
+    with_zero_point,
+    zeros,
+)
+from qconvert.layouts.weight import Weight
+from qconvert.schemes.formats import E2M1
+from qconvert.schemes.scheme import COLUMN, MXFP4, ROW, TENSOR, Block
+
+SMALL_FLOATS = (*FP8, "F8_E8M0", "F4")
+BYTES = ("I8", "U8")
+WEIGHT_NAMES = ("weight", "weight_packed")
+SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight", "scale")
+COMPANIONS = {
+    **dict.fromkeys(("input_scale", "scale_input", "activation_scale", "qscale_act", "input_scale_2"), "input_scale"),
+    "input_global_scale": "input_scale_inverse",
+    **dict.fromkeys(("input_zero_point", "output_scale"), "other"),
+}
+
+
+def _open_question(name: str, problem: str, mend: str) -> BrokenCheckpointError:
+    return BrokenCheckpointError(Finding("needs-flag", name, problem, "Only its own loader can decode it", mend))
+
+
+def _scale_names(name: str) -> list[str]:
+    module, dot, last = name.rpartition(".")
+    known = [module + dot + scale for scale in SCALE_NAMES] if last in WEIGHT_NAMES else []
+    return [*known, f"{name}_scale", f"{name}_scale_inv", f"{name}_weight_scale", f"{name}.scale"]
+
+
+def _only_extent(size: int, count: int) -> int | None:
+    """The block size that cuts an axis into `count` blocks, if just one does; 0 for the whole axis."""
+    if count <= 1:
+        return 0
+    least = -(-size // count)
+    return least if least == (size - 1) // (count - 1) else None
+
+
+class BareReader(Reader):
+    name = "bare"
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        return not catalog.quantization and bool(BareReader(catalog).scales)
+
+    @cached_property
+    def scales(self) -> dict[str, str | None]:
+        """Each tensor of codes, and its scale if it has one."""
+        catalog, found = self.catalog, {}
+        for name, tensor in catalog.tensors.items():
+            if tensor.dtype in SMALL_FLOATS or tensor.dtype in BYTES:
+                last = name.rpartition(".")[2]
+                if last not in WEIGHT_NAMES and (last == "scaled_fp8" or PART_NAME.search(name)):
+                    continue
+                scale = catalog.first(*_scale_names(name))
+                if scale or tensor.dtype in SMALL_FLOATS:
+                    found[name] = scale
+        taken = set(found.values())
+        return {name: scale for name, scale in found.items() if name not in taken}
+
+    def modules(self) -> Iterable[str]:
+        return [self._key(name) for name in self.scales]
+
+    def _key(self, name: str) -> str:
+        module, _, last = name.rpartition(".")
+        alone = last == "weight" or f"{module}.weight" not in self.scales
+        return module if module and last in WEIGHT_NAMES and alone and module not in self.scales else name
+
+    def weight(self, module: str) -> Weight:
+        name = next(name for name in (module, f"{module}.weight", f"{module}.weight_packed") if name in self.scales)
+        return self.pair(name, self.scales[name])
+
+    def pair(self, name: str, scale_name: str | None) -> Weight:
+        catalog, hints = self.catalog, self.catalog.hints
+        parent, _, last = name.rpartition(".")
+        stem = name.removesuffix("_packed") if last in WEIGHT_NAMES else name
+        scale = catalog.tensors[scale_name] if scale_name else None
+        weight = self._codes(catalog.tensors[name], scale)._replace(name=stem)
+        if last in WEIGHT_NAMES:
+            extras = catalog.extras(parent, COMPANIONS)
+        else:
+            extras = catalog.extras(parent, {f"{last}_{suffix}": kind for suffix, kind in COMPANIONS.items()})
+        static = any(extra.kind != "other" for extra in extras)
+        weight = weight._replace(extras=extras, activations="static" if static else "none")
+        if scale is None:
+            if hints.unscaled:
+                return weight
+            problem = f"it is {weight.data.tensor.dtype}, and has no scale"
+            mend = "Restore its scale, or pass --unscaled if it truly has none"
+            raise BrokenCheckpointError(Finding("missing-part", name, problem, "A loader casts it as it is", mend))
+        outer = catalog.first(f"{stem}_global_scale", f"{scale.name}_2")
+        if weight.format == E2M1 and (outer or scale.dtype == "F8_E4M3"):
+            outer = outer or (f"{stem}_global_scale" if stem != name else f"{scale.name}_2")
+            return with_nvfp4_scales(catalog, weight, scale.name, outer, divides=outer.endswith("_global_scale"))
+        catalog.need(scale.name, SCALES)
+        block = self._block(weight, scale)
+        # Which way round stacked experts lie matters only to a later quantization, and only blocks can be turned.
+        if block == TENSOR or block[0] == block[1]:
+            weight = oriented(catalog, weight)
+        weight = with_scale(catalog, weight, scale.name, block)._replace(scale_divides=hints.scale_divides)
+        if (points := catalog.tensors.get(f"{stem}_zero_point")) is None:
+            return weight
+        if weight.data.tensor.dtype == "I8":
+            return with_zero_point(catalog, weight, points.name)
+        if weight.data.tensor.dtype == "U8":
+            raise misfit(name, "bytes with a zero point are integers of a width that only a config can tell")
+        return weight._replace(extras=(*extras, zeros(points)))
+
+    def _codes(self, tensor: Tensor, scale: Tensor | None) -> Weight:
+        # DeepSeek-V4 keeps FP4 pairs as I8. Its exponents, one to 16 bytes, tell them from int8.
+        pairs = tensor.dtype == "I8" and scale and scale.dtype in EXPONENTS and tensor.shape
+        if pairs and scale and scale.shape == (*tensor.shape[:-1], tensor.shape[-1] / 16):
+            return narrow_codes(self.catalog, tensor.name)
+        if tensor.dtype in ("U8", "F4"):
+            return narrow_codes(self.catalog, tensor.name)
+        return byte_codes(self.catalog, tensor.name, (*SMALL_FLOATS, "I8"))
+
+    def _block(self, weight: Weight, scale: Tensor) -> Block:
+        hints, batch, (_, rows, columns) = self.catalog.hints, weight.shape[:-2], weight.geometry
+
+        def suits(block: Block) -> bool:
+            height, width = block
+            return fits(
+                scale.shape, (*batch, -(-rows // height) if height else 1, -(-columns // width) if width else 1)
+            )
+
+        if math.prod(scale.shape) == 1 or suits(TENSOR):
+            return TENSOR
+        if hints.block_size and suits(hints.block_size):
+            return hints.block_size
+        if suits(ROW) and suits(COLUMN) and hints.scale_axis is None:
+            problem = f"its {rows} scales could belong to the rows or to the columns of a square weight"
+            raise _open_question(scale.name, problem, "Pass --scale-axis row or --scale-axis column")
+        for block in (COLUMN, ROW) if hints.scale_axis == "column" else (ROW, COLUMN):
+            if suits(block):
+                return block
+        if scale.dtype in EXPONENTS and columns % 32 == 0 and suits(MXFP4.block):
+            return MXFP4.block
+        # DeepSeek's names come with its block, unless blocks that divide the weight evenly would fit as well.
+        rival = any(size > 128 and size % 128 and size % -(-size // 128) == 0 for size in (rows, columns))
+        if scale.name.endswith(("_scale_inv", ".scale")) and suits((128, 128)) and not (rival or hints.block_size):
+            return 128, 128
+        shapes = f"the shape {list(scale.shape)} of these scales, for a weight of {list(weight.shape)},"
+        *_, down, across = (1, 1, *scale.shape)
+        if down > rows or across > columns or not fits(scale.shape, (*batch, down, across)) or not down * across:
+            raise misfit(scale.name, f"{shapes} fits no block")
+        height, width = _only_extent(rows, down), _only_extent(columns, across)
+        if height is not None and width is not None:
+            return height or None, width or None
+        if hints.block_size:
+            problem = "{} does not fit blocks of {}x{}".format(shapes, *hints.block_size)
+            raise _open_question(scale.name, problem, "Pass the right --block-size")
+        likely = next((block for block in ((128, 128), (1, 128), (64, 64), (1, 64), (1, 32)) if suits(block)), None)
+        example = ", such as {}x{}".format(*likely) if likely else ""
+        raise _open_question(scale.name, f"{shapes} does not settle the block size", f"Pass --block-size{example}")

@@ -1,0 +1,251 @@
+"""ComfyUI: a marker for each layer, in a tensor or in the header, or the older `scaled_fp8` for a whole file."""
+
+import json
+import math
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+
+from qconvert.checkpoint.documents import Json, parse_object
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import Finding
+from qconvert.layouts.bare import COMPANIONS, BareReader
+from qconvert.layouts.base import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Writer,
+    bad_config,
+    block_setting,
+    fits,
+    misfit,
+    setting,
+    size_setting,
+    unread,
+)
+from qconvert.layouts.pairs import byte_codes, global_scale, swizzled_scales, swizzled_shape, with_scale
+from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.packing import HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, Packing, Part
+from qconvert.schemes.formats import E4M3, E5M2, F32, INT8, Format
+from qconvert.schemes.scheme import MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+
+NAME = "comfyui"
+HEADER_KEY = "_quantization_metadata"
+MARKER = "comfy_quant"
+OLD_MARKER = "scaled_fp8"
+WRITTEN = {
+    Scheme(E4M3, TENSOR): "float8_e4m3fn",
+    Scheme(E5M2, TENSOR): "float8_e5m2",
+    Scheme(INT8, ROW): "int8_tensorwise",
+    NVFP4: "nvfp4",
+    MXFP8: "mxfp8",
+}
+PLAIN_FORMATS = {
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise", "float8_e4m3fn_blockwise"), FP8),
+    **dict.fromkeys(("int8_tensorwise", "int8_blockwise"), ("I8",)),
+}
+
+
+def _packing(scheme: Scheme, padded: bool) -> Packing:
+    return Packing(order=HIGH_FIRST if scheme == NVFP4 else (), padded=padded)
+
+
+class ComfyReader(BareReader):
+    """Layers with no marker are bare pairs, as all of an old file's are."""
+
+    name = NAME
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        listed: Json = {}
+        for text in dict.fromkeys(held.get(HEADER_KEY) for held in (catalog.metadata, *catalog.shard_metadata)):
+            if text is not None:
+                listed |= setting(parse_object(text, f"The header's {HEADER_KEY}"), "layers", dict, {})
+        # Some tools list layers without the prefix that the file gives them, or the reverse.
+        prefix, self.listed = "model.diffusion_model.", {}
+        self.misnamed: list[str] = []
+        for layer, entry in listed.items():
+            spellings = (layer, prefix + layer, layer.removeprefix(prefix))
+            module = next((name for name in spellings if f"{name}.weight" in catalog.tensors), layer)
+            self.listed[module] = {"format": entry} if isinstance(entry, str) else setting(listed, layer, dict, {})
+            self.misnamed += [layer] * (module != layer and f"{module}.{MARKER}" not in catalog.tensors)
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        marked = HEADER_KEY in catalog.metadata or not catalog.last_names.isdisjoint((MARKER, OLD_MARKER))
+        return marked and not catalog.quantization
+
+    @cached_property
+    def marked(self) -> dict[str, None]:
+        # A shard's header may list the layers of other shards too.
+        tensors = self.catalog.tensors
+        here = (m for m in self.listed if f"{m}.weight" in tensors or f"{m}.weight_scale" in tensors)
+        return dict.fromkeys((*here, *self.catalog.modules_with((MARKER,))))
+
+    @cached_property
+    def old_markers(self) -> dict[str, Tensor]:
+        """Each is carried by the first weight under its prefix, so that a file made like this one has it too."""
+        carriers = {}
+        for name, tensor in self.catalog.tensors.items() if OLD_MARKER in self.catalog.last_names else ():
+            if name.rpartition(".")[2] == OLD_MARKER:
+                prefix = name.removesuffix(OLD_MARKER)
+                carriers[min((n for n, scale in self.scales.items() if scale and n.startswith(prefix)), default="")] = (
+                    tensor
+                )
+        return carriers
+
+    def modules(self) -> Iterable[str]:
+        return dict.fromkeys((*self.marked, *super().modules()))
+
+    def declares(self, module: str) -> bool | None:
+        return True if module in self.marked else None
+
+    def weight(self, module: str) -> Weight:
+        catalog = self.catalog
+        if module not in self.marked:
+            weight = super().weight(module)
+            if weight.global_scale:
+                raise misfit(weight.name, "it has no marker, so the order of its codes and scales is unknown")
+            old = self.old_markers.get(weight.name)
+            return weight._replace(extras=(*weight.extras, self._constant(old))) if old else weight
+        extras, entry = catalog.extras(module, COMPANIONS), self.listed.get(module)
+        static = any(extra.kind == "input_scale" for extra in extras)
+        if f"{module}.{MARKER}" in catalog.tensors:
+            marker = self._constant(catalog.need(f"{module}.{MARKER}", ("U8",)))
+            extras, entry = (*extras, marker), entry or parse_object(marker.content or b"", marker.tensor.name)
+        entry = {**setting(entry or {}, "params", dict, {}), **(entry or {})}
+        format = setting(entry, "format", str)
+        if format is None:
+            raise misfit(f"{module}.weight", "its marker names no format")
+        if entry.get("convrot"):
+            raise unread(module, "is rotated (convrot)")
+        if format in ("nvfp4", "mxfp8"):
+            weight = self._swizzled(module, NVFP4 if format == "nvfp4" else MXFP8, entry)
+        elif format in PLAIN_FORMATS:
+            weight = self._plain(module, format, entry)
+        else:
+            raise unread(module, f"is in ComfyUI's format {format}")
+        activations: Activations = "static" if static else "dynamic"
+        return weight._replace(
+            extras=extras, activations="none" if entry.get("full_precision_matrix_mult") else activations
+        )
+
+    def _constant(self, tensor: Tensor) -> Extra:
+        return Extra(tensor, "constant", self.catalog.read(tensor.name) if tensor.nbytes else b"")
+
+    def _plain(self, module: str, format: str, entry: Json) -> Weight:
+        catalog = self.catalog
+        weight = byte_codes(catalog, f"{module}.weight", PLAIN_FORMATS[format])
+        name = catalog.first(f"{module}.weight_scale", f"{module}.scale_weight")
+        if name is None and weight.data.tensor.dtype in FP8:
+            return self.pair(weight.name, None)
+        scale, (_, rows, columns) = catalog.need(name or f"{module}.weight_scale", FLOATS), weight.geometry
+        block: Block = ROW
+        if math.prod(scale.shape) == 1:
+            block = TENSOR
+        elif format.endswith("blockwise"):
+            block = (size_setting(entry, "group_size", 128 if format == "int8_blockwise" else 64),) * 2
+        elif len(scale.shape) == 3 and 1 < scale.shape[1] <= columns and not fits(scale.shape, (rows,)):
+            block = 1, columns // scale.shape[1]
+        return with_scale(catalog, weight, scale.name, block, FLOATS)
+
+    def _swizzled(self, module: str, scheme: Scheme, entry: Json) -> Weight:
+        catalog, width = self.catalog, scheme.block_shape(1, 1)[1]
+        data = catalog.need(f"{module}.weight", ("U8",) if scheme == NVFP4 else ("F8_E4M3",), 2)
+        stored = data.shape[0], data.shape[1] * 8 // scheme.element.bits
+        shape = block_setting(entry, "orig_shape") or stored
+        if size_setting(entry, "group_size", width) != width:
+            raise bad_config(f"{module} has a group_size that {scheme.name} does not")
+        if stored not in (shape, tuple(size + -size % width for size in shape)):
+            raise misfit(data.name, f"it holds {list(stored)} codes, but its marker's orig_shape is {list(shape)}")
+        weight = Weight(data.name, shape, Part(data, _packing(scheme, stored != shape)), scheme)
+        dtypes = ("F8_E4M3", "U8") if scheme == NVFP4 else EXPONENTS
+        return weight._replace(
+            scale=swizzled_scales(catalog, weight, f"{module}.weight_scale", dtypes),
+            global_scale=global_scale(catalog, weight, f"{module}.weight_scale_2") if scheme == NVFP4 else None,
+        )
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        effect = "ComfyUI casts the codes with no scale"
+        if self.misnamed:
+            problem = f"{len(self.misnamed)} layers are listed under another prefix than their tensors have"
+            yield Finding(
+                "bad-config",
+                HEADER_KEY,
+                problem,
+                f"{effect}, unless its loader strips the prefix",
+                "List their full names",
+                "warning",
+            )
+        for weight in weights:
+            old = weight.scale and weight.scale.tensor.name.endswith("scale_weight") and self.old_markers
+            if weight.scale and weight.module not in self.marked and not (old and not self.listed):
+                yield Finding("bad-config", weight.name, "it has a scale, but no marker", effect, "Add its marker")
+
+
+class ComfyWriter(Writer):
+    name = NAME
+
+    @classmethod
+    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+        for scheme in schemes:
+            if scheme not in WRITTEN:
+                return f"ComfyUI has no format for {scheme.name}, only for {', '.join(s.name for s in WRITTEN)}"
+        return None
+
+    @staticmethod
+    def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
+        # The format would pad them, but ComfyUI tells models apart by their tensors' shapes.
+        if (width := scheme.block[1]) and (rows % width or columns % width):
+            return f"ComfyUI's {scheme.name} needs both sides to divide by {width}, and these are {rows} and {columns}"
+        return None
+
+    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
+        return F32
+
+    def _activations(self, scheme: Scheme) -> Activations:
+        asked = self.circumstances.activations
+        if asked == "static" and scheme.shares_scale:
+            return "static"
+        # With no input scale, ComfyUI would cast an FP8 layer's inputs unscaled.
+        return "none" if asked == "none" or scheme.block == TENSOR else "dynamic"
+
+    def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
+        def tensor(suffix: str, dtype: str | None, *dimensions: int) -> Tensor:
+            return Tensor(f"{module}.{suffix}", str(dtype), dimensions)
+
+        activations, grid = self._activations(scheme), scheme.grid(*shape)
+        entry: Json = {"format": WRITTEN[scheme]}
+        if activations == "none":
+            entry["full_precision_matrix_mult"] = True
+        if scheme == NVFP4:
+            data = Part(tensor("weight", "U8", shape[0], shape[1] // 2), _packing(scheme, False))
+        else:
+            data = Part(
+                tensor("weight", scheme.element.dtype or "I8", *shape), SIGNED if scheme.element == INT8 else PLAIN
+            )
+        if scheme.scale_format:
+            scale = Part(
+                tensor("weight_scale", "U8" if scheme == MXFP8 else E4M3.dtype, *swizzled_shape(grid)), SWIZZLED
+            )
+        else:
+            scale = Part(tensor("weight_scale", scale_format.dtype, *(() if scheme.block == TENSOR else grid)))
+        text = json.dumps(entry).encode()
+        inputs = (Extra(tensor("input_scale", "F32"), "input_scale"),) if activations == "static" else ()
+        return Weight(
+            f"{module}.weight",
+            shape,
+            data,
+            scheme,
+            scale,
+            global_scale=Part(tensor("weight_scale_2", "F32")) if scheme.global_scale else None,
+            extras=(*inputs, Extra(tensor(MARKER, "U8", len(text)), "constant", text)),
+            activations=activations,
+        )
+
+    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
+        layers = {weight.module: json.loads(weight.extras[-1].content or b"") for weight in quantized}
+        return Description(
+            metadata={HEADER_KEY: json.dumps({"format_version": "1.0", "layers": layers})} if layers else {}
+        )

@@ -1,0 +1,54 @@
+"""gpt-oss: stacked MXFP4 experts, as blocks of 16 bytes with an exponent each."""
+
+from collections.abc import Iterable, Sequence
+
+from qconvert.errors import Finding
+from qconvert.layouts.base import EXPONENTS, Catalog, Reader, misfit, names_setting
+from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.weight import Weight
+from qconvert.packing import Part
+from qconvert.schemes.scheme import MXFP4
+
+# transformers' names, and those of OpenAI's own release.
+ENDINGS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
+
+
+def _stacks(catalog: Catalog) -> list[str]:
+    return list(dict.fromkeys(name[: -len("_blocks")] for name in catalog.tensors if name.endswith(ENDINGS)))
+
+
+class GptOssReader(Reader):
+    name = "gpt-oss"
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self.skipped = SkipList(names_setting(catalog.quantization, "modules_to_not_convert"))
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        return catalog.method in ("mxfp4", "gpt_oss_mxfp4") if catalog.quantization else bool(_stacks(catalog))
+
+    def modules(self) -> Iterable[str]:
+        return _stacks(self.catalog)
+
+    def declares(self, module: str) -> bool | None:
+        """Loaders quantize the experts alone, whatever the list leaves out."""
+        return ".experts." in module and module not in self.skipped if self.catalog.quantization else None
+
+    def weight(self, module: str) -> Weight:
+        # Only transformers holds dense experts as [experts, inputs, outputs].
+        transposed = module.endswith("_proj")
+        stem = module + ("_" if transposed else ".")
+        blocks = self.catalog.need(f"{stem}blocks", ("U8",), 4)
+        experts, rows, groups, size = blocks.shape
+        if size != 16:
+            raise misfit(blocks.name, f"its blocks have {size} bytes, where MXFP4's have 16")
+        shape = (experts, groups * 32, rows) if transposed else (experts, rows, groups * 32)
+        scale = self.catalog.part(f"{stem}scales", EXPONENTS, blocks.shape[:3])
+        return Weight(module, shape, Part(blocks), MXFP4, scale, transposed=transposed)
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        catalog = self.catalog
+        if catalog.config.get("model_type") and not catalog.quantization and weights:
+            problem, effect = "it is missing, though the experts are MXFP4", "transformers leaves them uninitialised"
+            yield Finding("bad-config", "quantization_config", problem, effect, 'Add it, with quant_method "mxfp4"')

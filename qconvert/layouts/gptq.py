@@ -1,0 +1,191 @@
+"""GPTQ and AWQ: integers packed into 32-bit words, stored [inputs, outputs], with a zero point for each group."""
+
+import re
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+
+from qconvert.checkpoint.documents import Json
+from qconvert.errors import Finding
+from qconvert.layouts.base import (
+    FLOATS,
+    Catalog,
+    Reader,
+    bad_config,
+    misfit,
+    names_setting,
+    setting,
+    unread,
+    words,
+)
+from qconvert.layouts.pairs import scheme_of
+from qconvert.layouts.patterns import compiled
+from qconvert.layouts.weight import Extra, Weight
+from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
+from qconvert.schemes.formats import integer
+from qconvert.schemes.scheme import Scheme
+
+AWQ_PACKING = Packing(transposed=True, across=True, order=AWQ_ORDER)
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
+
+
+def _scheme(method: str, bits: int | None, size: int, widths: Sequence[int], zero_point: bool) -> Scheme:
+    if bits is None or not (size == -1 or 0 < size < 1 << 31):
+        raise bad_config(f"{method} needs bits, and a group_size that is positive or -1")
+    if bits not in widths:
+        raise unread("The config", f"has {bits}-bit {method} weights")
+    return scheme_of(integer(bits), (1, None if size == -1 else size), None, False, zero_point)
+
+
+@lru_cache(maxsize=64)
+def _groups_in_order(columns: int, size: int) -> bytes:
+    return struct.pack(f"<{columns}i", *(column // size for column in range(columns)))
+
+
+@lru_cache(maxsize=64)
+def _equal_fields(value: int, bits: int, count: int, lines: int) -> bytes:
+    line = value * ((1 << bits * count) - 1) // ((1 << bits) - 1)
+    return line.to_bytes(4 * words(count, bits), "little") * lines
+
+
+class _WordReader(Reader):
+    side_file: str  # where the oldest releases keep their config
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self.config: Json = catalog.quantization or catalog.document(self.side_file) or {}
+
+    def modules(self) -> Iterable[str]:
+        return self.catalog.modules_with(("qweight", "qzeros", "g_idx"))
+
+    @cached_property
+    def stacks(self) -> set[str]:
+        return {_LAYER_NUMBER.split(module)[0] for module in self.modules()}
+
+    def in_quantized_stack(self, module: str) -> bool | None:
+        """Loaders replace the linear layers of the decoder's blocks, and go by the tensors elsewhere."""
+        start, *rest = _LAYER_NUMBER.split(module)
+        return True if rest and start in self.stacks and not module.endswith(("gate", "router")) else None
+
+    def _weight(self, module: str, shape: tuple[int, int], data: Part, scheme: Scheme, zeros: Packing) -> Weight:
+        rows, groups = scheme.grid(*shape)
+        scale = self.catalog.part(f"{module}.scales", FLOATS, (groups, rows), TRANSPOSED)
+        zero = self.catalog.part(f"{module}.qzeros", ("I32",), (groups, words(rows, scheme.element.bits)), zeros)
+        return Weight(f"{module}.weight", shape, data, scheme, scale, zero)
+
+
+class GptqReader(_WordReader):
+    name = "gptq"
+    side_file = "quantize_config.json"
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        config = self.config
+        method = setting(config, "quant_method", str, "gptq").lower()
+        format = setting(config, "checkpoint_format", str, setting(config, "format", str, "gptq")).lower()
+        if method != "gptq" or format not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+            what = "Marlin" if config.get("is_marlin_format") else format if method == "gptq" else method
+            raise unread("The config", f"has weights packed for {what}")
+        if config.get("rotation") or config.get("adapter"):
+            raise unread("The config", "has GPTQ weights that are rotated, or that need an adapter")
+        self.offset = int(format == "gptq")  # version 1 stores each zero point less one
+        self.default = self._settings(config)
+        overrides = setting(config, "dynamic", dict, {})
+        # The first pattern that matches decides; one that starts with "-:" keeps its layers dense.
+        self.overrides = [
+            (
+                compiled(key.removeprefix("-:").removeprefix("+:")),
+                None if key.startswith("-:") else self._settings({**config, **setting(overrides, key, dict, {})}),
+            )
+            for key in overrides
+        ]
+        listed = setting(config, "modules_in_block_to_quantize", list, [])
+        names = [name for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
+        self.listed = tuple(names_setting({"modules_in_block_to_quantize": names}, "modules_in_block_to_quantize"))
+
+    @staticmethod
+    def _settings(config: Json) -> tuple[Scheme, bool]:
+        bits, size = setting(config, "bits", int), setting(config, "group_size", int, -1)
+        scheme = _scheme("GPTQ", bits, size, (2, 3, 4, 8), not setting(config, "sym", bool, False))
+        return scheme, setting(config, "desc_act", bool, True)
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        if catalog.quantization:
+            return catalog.method == "gptq"
+        return "qweight" in catalog.last_names and catalog.document(GptqReader.side_file) is not None
+
+    def _override(self, module: str) -> tuple[Scheme, bool] | None:
+        return next((settings for pattern, settings in self.overrides if pattern.match(module)), self.default)
+
+    def declares(self, module: str) -> bool | None:
+        if module == "lm_head":
+            return bool(self.config.get("lm_head"))
+        if self._override(module) is None or (self.listed and not module.endswith(self.listed)):
+            return False
+        return self.in_quantized_stack(module)
+
+    def weight(self, module: str) -> Weight:
+        catalog, (scheme, reordered) = self.catalog, self._override(module) or self.default
+        data, bits = catalog.need(f"{module}.qweight", ("I32",), 2), scheme.element.bits
+        order = catalog.need(f"{module}.g_idx", ("I32",), 1) if f"{module}.g_idx" in catalog.tensors else None
+        if order is None and self.config.get("desc_act") and reordered and scheme.block[1]:
+            catalog.need(f"{module}.g_idx", ("I32",))
+        rows, columns = data.shape[1], order.shape[0] if order else data.shape[0] * 32 // bits
+        if words(columns, bits) != data.shape[0] or not rows * columns:
+            raise misfit(data.name, f"its shape is {list(data.shape)}, which is not {columns} columns of {bits} bits")
+        zeros = Packing(transposed=True, across=True, offset=self.offset)
+        weight = self._weight(module, (rows, columns), Part(data, TRANSPOSED), scheme, zeros)
+        # Kernels take the config's word for these two, so the stored tensors must hold just what it implies.
+        if order and reordered and scheme.block[1]:
+            weight = weight._replace(groups=Part(order))
+        elif order:
+            content = _groups_in_order(columns, scheme.block[1] or columns)
+            weight = weight._replace(extras=(Extra(order, "constant", content),))
+        if weight.zero and not scheme.zero_point:
+            content = _equal_fields(scheme.element.midpoint - self.offset, bits, rows, scheme.grid(rows, columns)[1])
+            weight = weight._replace(zero=None, extras=(*weight.extras, Extra(weight.zero.tensor, "constant", content)))
+        return weight
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        if weights and self.catalog.config and not self.catalog.quantization:
+            problem, effect = f"it is only in {self.side_file}", "transformers takes the model for a dense one"
+            yield Finding("bad-config", "quantization_config", problem, effect, "Copy it into config.json", "warning")
+
+
+class AwqReader(_WordReader):
+    name = "awq"
+    side_file = "quant_config.json"
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        config = self.config
+        for key in ("version", "format", "checkpoint_format"):
+            if (version := setting(config, key, str, "gemm").lower()) != "gemm":
+                raise unread("The config", f"has AWQ weights packed for {version}")
+        if setting(config, "backend", str, "").lower() == "llm-awq" or not setting(config, "zero_point", bool, True):
+            raise unread("The config", "has AWQ weights packed for llm-awq, or with no zero points")
+        bits = setting(config, "bits", int, setting(config, "w_bit", int, 4))
+        size = setting(config, "group_size", int, setting(config, "q_group_size", int, 128))
+        self.scheme = _scheme("AWQ", bits, size, (4,), True)
+        self.skipped = names_setting(config, "modules_to_not_convert")
+        self.skipped_exactly = frozenset(self.skipped)
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        if catalog.quantization:
+            return catalog.method == "awq"
+        return "qweight" in catalog.last_names and catalog.document(AwqReader.side_file) is not None
+
+    def declares(self, module: str) -> bool | None:
+        if module in self.skipped_exactly:
+            return False
+        if any(name in module for name in self.skipped):
+            # Loaders differ on whether "gate" also covers gate_proj.
+            return None if f"{module}.qweight" in self.catalog.tensors else False
+        return self.in_quantized_stack(module)
+
+    def weight(self, module: str) -> Weight:
+        data = self.catalog.need(f"{module}.qweight", ("I32",), 2)
+        shape = data.shape[1] * 8, data.shape[0]
+        return self._weight(module, shape, Part(data, AWQ_PACKING), self.scheme, AWQ_PACKING)

@@ -1,0 +1,237 @@
+"""NVIDIA ModelOpt: described in config.json, in hf_quant_config.json, or in both."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import Finding, InputError
+from qconvert.layouts.base import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Reader,
+    Writer,
+    bad_config,
+    names_setting,
+    setting,
+    size_setting,
+    unread,
+)
+from qconvert.layouts.pairs import (
+    byte_codes,
+    global_scale,
+    narrow_codes,
+    oriented,
+    scheme_of,
+    with_nvfp4_scales,
+    with_scale,
+)
+from qconvert.layouts.patterns import Globs
+from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.packing import TRANSPOSED, Part
+from qconvert.schemes.formats import E2M1, E4M3, E8M0, F32, INT8, Format
+from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+
+NAME = "modelopt"
+SIDE_FILE = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+FP8_TENSOR, FP8_BLOCK = Scheme(E4M3, TENSOR), Scheme(E4M3, (128, 128))
+Algorithm = tuple[Scheme, Activations]
+WRITTEN: dict[str, Algorithm] = {
+    "FP8": (FP8_TENSOR, "static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": (Scheme(E4M3, ROW), "dynamic"),
+    "FP8_PB_WO": (FP8_BLOCK, "none"),
+    "W4A16_NVFP4": (NVFP4, "none"),
+    "NVFP4": (NVFP4, "static"),
+    "MXFP8": (MXFP8, "dynamic"),
+    "W4A16_MXFP4": (MXFP4, "none"),
+    "MXFP4": (MXFP4, "dynamic"),
+}
+ALGORITHMS: dict[str, Algorithm] = {
+    **WRITTEN,
+    "NVFP4_AWQ": (NVFP4, "static"),  # readable where its pre_quant_scale was folded into the layer before
+    "W4A8_MXFP4_FP8": (MXFP4, "static"),
+    "W8A16": (Scheme(INT8, ROW), "none"),
+    "W8A8_SQ_PER_CHANNEL": (Scheme(INT8, ROW), "static"),
+}
+COMPANIONS = {"input_scale": "input_scale", "output_scale": "other", "k_bias": "other", "v_bias": "other"}
+
+
+def _algorithm(section: Json) -> Algorithm:
+    name = setting(section, "quant_algo", str, "").upper()
+    if not name:
+        raise bad_config("a layer's quant_algo is missing")
+    if name not in ALGORITHMS:
+        raise unread("The config", f"has weights in ModelOpt's {name}")
+    scheme, activations = ALGORITHMS[name]
+    if scheme == FP8_BLOCK:
+        return scheme_of(E4M3, (size_setting(section, "group_size", 128),) * 2), activations
+    if scheme.block[1] and (size := size_setting(section, "group_size", scheme.block[1])) != scheme.block[1]:
+        raise unread("The config", f"has {name} in groups of {size}")
+    return scheme, activations
+
+
+class ModelOptReader(Reader):
+    name = NAME
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        # As in vLLM, the side file counts only when the config has nothing to say.
+        config = catalog.quantization or catalog.document(SIDE_FILE) or {}
+        self.section: Json = setting(config, "quantization", dict, config)
+        if self.section.get("weight_scale_encoding"):
+            raise unread("The config", "has compressed scales (weight_scale_encoding)")
+        layers = setting(self.section, "quantized_layers", dict, {})
+        self.layers = {layer: _algorithm(setting(layers, layer, dict, {})) for layer in layers}
+        name = setting(self.section, "quant_algo", str, "").upper()
+        # With only the key-value cache quantized, there is no algorithm.
+        self.default = _algorithm(self.section) if name not in ("", MIXED) else None
+        self.excluded = Globs(
+            name for key in ("ignore", "exclude_modules") for name in names_setting(self.section, key)
+        )
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        if catalog.quantization:
+            return catalog.method.startswith(NAME) or (not catalog.method and "quant_algo" in catalog.quantization)
+        return catalog.document(SIDE_FILE) is not None
+
+    def modules(self) -> Iterable[str]:
+        codes = (*FP8, "U8", "I8")
+        stacks = [t.name for t in self.catalog.tensors.values() if t.name.endswith("_proj") and t.dtype in codes]
+        return self.catalog.modules_with(("weight_scale", "weight_scale_2"), codes) + stacks
+
+    def _declared(self, module: str) -> Algorithm | None:
+        """A mixed config may name a layer's experts all at once."""
+        while self.layers and module:
+            if module in self.layers:
+                return self.layers[module]
+            module = module.rpartition(".")[0]
+        return self.default
+
+    def declares(self, module: str) -> bool:
+        return self._declared(module) is not None and module not in self.excluded
+
+    def weight(self, module: str) -> Weight:
+        catalog = self.catalog
+        stacked = module in catalog.tensors
+        name, stem = (module, f"{module}_weight") if stacked else (f"{module}.weight",) * 2
+        tensor = catalog.need(name, (*FP8, "U8", "I8"))
+        scale = catalog.need(f"{stem}_scale", (*FLOATS, *EXPONENTS, "F8_E4M3"))
+        declared, activations = self._declared(module) or (None, "none")
+        # Dtypes tell most schemes apart, so a layer that differs from its config is still decoded, and reported.
+        if tensor.dtype != "U8":
+            weight = oriented(catalog, byte_codes(catalog, name, (*FP8, "I8")))
+            weight = with_scale(catalog, weight, scale.name, self._block(weight, scale, declared))
+        elif scale.dtype in EXPONENTS and f"{stem}_scale_2" not in catalog.tensors and declared != NVFP4:
+            weight = with_scale(catalog, narrow_codes(catalog, name), scale.name, MXFP4.block)
+        elif stacked and len(tensor.shape) == 3 and scale.shape[-1:] == tensor.shape[-1:]:
+            weight = self._turned_nvfp4(tensor, stem)
+        else:
+            weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale.name, f"{stem}_scale_2")
+        parent, _, last = module.rpartition(".")
+        extras = (
+            catalog.extras(parent, {f"{last}_input_scale": "input_scale"})
+            if stacked
+            else catalog.extras(module, COMPANIONS)
+        )
+        return weight._replace(extras=extras, activations=activations)
+
+    def _block(self, weight: Weight, scale: Tensor, declared: Scheme | None) -> Block:
+        if scale.dtype in EXPONENTS:
+            return MXFP8.block
+        if declared and declared.element.bits == 8 and not declared.scale_format:
+            return declared.block
+        if len(scale.shape) == 4:
+            return FP8_BLOCK.block
+        return TENSOR if math.prod(scale.shape) in (1, weight.geometry[0]) else ROW
+
+    def _turned_nvfp4(self, tensor: Tensor, stem: str) -> Weight:
+        """Llama 4's experts: codes and scales are both turned back to [experts, inputs, outputs] after packing."""
+        count, pairs, rows = tensor.shape
+        weight = Weight(tensor.name, (count, 2 * pairs, rows), Part(tensor, TRANSPOSED), NVFP4, transposed=True)
+        return weight._replace(
+            scale=self.catalog.part(f"{stem}_scale", ("F8_E4M3",), (count, -(-pairs // 8), rows), TRANSPOSED),
+            global_scale=global_scale(self.catalog, weight, f"{stem}_scale_2"),
+        )
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        for weight in weights:
+            declared = self._declared(weight.module)
+            if declared and declared[0] != weight.scheme:
+                problem = f"it is stored as {weight.scheme_name}, but the config says {declared[0].name}"
+                yield Finding("bad-config", weight.name, problem, "Loading fails", f"List each layer under {MIXED}")
+        side = self.catalog.document(SIDE_FILE) if self.catalog.quantization else None
+        section = side.get("quantization") if side else None
+        theirs, ours = section.get("quant_algo") if isinstance(section, dict) else None, self.section.get("quant_algo")
+        if theirs and ours and str(theirs).upper() != ours.upper():
+            problem = f"its quant_algo is {theirs!s:.60}, but config.json's is {ours}"
+            yield Finding("bad-config", SIDE_FILE, problem, "Engines differ in which they read", "Make them agree")
+
+
+class ModelOptWriter(Writer):
+    name = NAME
+
+    @classmethod
+    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+        held = dict.fromkeys(scheme for scheme, _ in WRITTEN.values())
+        for scheme in schemes:
+            if scheme not in held:
+                return f"it has no algorithm for {scheme.name}, only for {', '.join(s.name for s in held)}"
+        return None
+
+    @staticmethod
+    def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
+        if scheme.is_ragged(columns):
+            return f"ModelOpt's {scheme.name} needs rows that divide by {scheme.block[1]}, and these hold {columns}"
+        return None
+
+    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
+        return F32
+
+    def _activations(self, scheme: Scheme) -> Activations:
+        asked, offered = self.circumstances.activations, [kind for held, kind in WRITTEN.values() if held == scheme]
+        if asked in offered:
+            return asked or offered[0]
+        if offered[0] == "static":
+            raise InputError(
+                "ModelOpt's per-tensor FP8 needs calibrated input scales. Pass --activations static with "
+                "--calibration, or use --scheme fp8-token, which needs none."
+            )
+        return offered[0]
+
+    def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
+        def part(suffix: str, dtype: str | None, *dimensions: int) -> Part:
+            return Part(Tensor(f"{module}.{suffix}", str(dtype), dimensions))
+
+        (rows, columns), grid, activations = shape, scheme.grid(*shape), self._activations(scheme)
+        shapes: dict[Block, tuple[int, ...]] = {TENSOR: (), ROW: (rows,), FP8_BLOCK.block: (grid[0], 1, grid[1], 1)}
+        scale_dtype = "U8" if scheme.scale_format == E8M0 else scale_format.dtype
+        return Weight(
+            f"{module}.weight",
+            shape,
+            part("weight", "U8", rows, columns // 2) if scheme.element == E2M1 else part("weight", E4M3.dtype, *shape),
+            scheme,
+            part("weight_scale", scale_dtype, *shapes.get(scheme.block, grid)),
+            global_scale=part("weight_scale_2", "F32") if scheme.global_scale else None,
+            extras=(Extra(part("input_scale", "F32").tensor, "input_scale"),) if activations == "static" else (),
+            activations=activations,
+        )
+
+    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
+        entries: dict[tuple[Scheme | None, Activations], Json] = {
+            (scheme, kind): {"quant_algo": name, **({"group_size": scheme.block[1]} if scheme.block[1] else {})}
+            for name, (scheme, kind) in WRITTEN.items()
+        }
+        layers = {weight.module: entries[weight.scheme, weight.activations] for weight in quantized}
+        uniform = len({entry["quant_algo"] for entry in layers.values()}) == 1
+        section = next(iter(layers.values())) if uniform else {"quant_algo": MIXED, "quantized_layers": layers}
+        producer = {"name": "qconvert"}
+        side = {**section, "kv_cache_quant_algo": None, "exclude_modules": list(kept)}
+        return Description(
+            {"quant_method": NAME, **section, "ignore": list(kept), "producer": producer},
+            {SIDE_FILE: {"producer": producer, "quantization": side}},
+        )

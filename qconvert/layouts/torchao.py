@@ -1,0 +1,130 @@
+"""torchao: tensor subclasses flattened into `_weight_qdata` and its siblings, each described in the header."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from qconvert.checkpoint.documents import Json, parse_object
+from qconvert.errors import Finding
+from qconvert.layouts.base import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Reader,
+    misfit,
+    names_setting,
+    setting,
+    size_setting,
+    unread,
+)
+from qconvert.layouts.pairs import (
+    byte_codes,
+    global_scale,
+    narrow_codes,
+    scheme_of,
+    swizzled_scales,
+    with_scale,
+    with_zero_point,
+)
+from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.weight import Activations, Weight
+from qconvert.packing import Packing, Part
+from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, integer
+from qconvert.schemes.scheme import TENSOR
+
+COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}
+INTEGERS = {f"int{bits}": integer(bits) for bits in range(1, 9)}
+SIX_BITS = {"fp6_e2m3": E2M3, "fp6_e3m2": E3M2}
+
+
+def _dtype(value: Any) -> str:
+    return str(value.get("_data") if isinstance(value, dict) else value)
+
+
+class TorchaoReader(Reader):
+    name = "torchao"
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self.skipped = SkipList(names_setting(catalog.quantization, "modules_to_not_convert"))
+
+    @staticmethod
+    def recognises(catalog: Catalog) -> bool:
+        if catalog.quantization:
+            return catalog.method == "torchao"
+        return any(last.startswith("_") and last.endswith("_qdata") for last in catalog.last_names)
+
+    def modules(self) -> Iterable[str]:
+        """A key is what its tensors' names start with, such as `proj._weight`."""
+        ends = (name.removesuffix("_qdata") for name in self.catalog.tensors if name.endswith("_qdata"))
+        return [key for key in ends if key.rpartition(".")[2].startswith("_")]
+
+    def declares(self, module: str) -> bool | None:
+        return False if module in self.skipped else None
+
+    def weight(self, module: str) -> Weight:
+        catalog, (parent, dot, last) = self.catalog, module.rpartition(".")
+        name = parent + dot + last[1:]
+        if name not in catalog.metadata:
+            raise misfit(
+                f"{module}_qdata", f"the header's metadata has no entry for {name}, which says how it is stored"
+            )
+        entry = parse_object(catalog.metadata[name], f"The header's entry for {name}")
+        kind, data = setting(entry, "_type", str), setting(entry, "_data", dict, {})
+        if kind in ("Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor"):
+            weight = self._affine(module, kind, data)
+        elif kind in ("NVFP4Tensor", "MXTensor"):
+            weight = self._microscaled(module, kind, data)
+        else:
+            raise unread(name, f"is torchao's {kind}")
+        parts = names_setting(entry, "_tensor_data_names")
+        scheme = weight.scheme
+        assert scheme
+        if "zero_point" in parts and scheme.element.is_integer:
+            weight = with_zero_point(catalog, weight, f"{module}_zero_point")
+        if "per_tensor_scale" in parts and kind == "NVFP4Tensor":
+            scale = global_scale(catalog, weight, f"{module}_per_tensor_scale")
+            weight = weight._replace(scheme=scheme_of(E2M1, scheme.block, E4M3, True), global_scale=scale)
+        extras = catalog.extras(parent, {f"{last}_{suffix}": role for suffix, role in COMPANIONS.items()})
+        activations: Activations = (
+            "dynamic" if data.get("act_quant_kwargs") or data.get("activation_quantization") else "none"
+        )
+        static = any(extra.kind == "input_scale" for extra in extras)
+        return weight._replace(name=name, extras=extras, activations="static" if static else activations)
+
+    def _affine(self, module: str, kind: str, data: Json) -> Weight:
+        weight = byte_codes(self.catalog, f"{module}_qdata", FP8 if kind == "Float8Tensor" else ("I8",))
+        element = INTEGERS.get(_dtype(data.get("target_dtype"))) if kind.startswith("Intx") else None
+        if element and element.bits < 8:
+            codes = Part(weight.data.tensor, Packing(signed=True, spread=True))
+            weight = weight._replace(data=codes, scheme=scheme_of(element, TENSOR))
+        sizes = setting(data, "block_size", list, [])
+        if len(sizes) != len(weight.shape) or len(sizes) < 2 or not all(type(n) is int and n > 0 for n in sizes):
+            raise misfit(weight.name, f"its block_size is {sizes!r:.60}, which does not fit its shape")
+        height, width = (None if n >= size else n for n, size in zip(sizes[-2:], weight.shape[-2:], strict=True))
+        # A block that is exactly as tall or as wide as a small weight is still a block.
+        block = (sizes[-2], sizes[-1]) if sizes[-2] == sizes[-1] and (height or width) else (height, width)
+        return with_scale(self.catalog, weight, f"{module}_scale", block, FLOATS)
+
+    def _microscaled(self, module: str, kind: str, data: Json) -> Weight:
+        catalog, name, element = self.catalog, f"{module}_qdata", _dtype(data.get("elem_dtype"))
+        if element in SIX_BITS:
+            codes = Part(catalog.need(name, ("U8",)), Packing(spread=True))
+            weight = Weight(name, codes.tensor.shape, codes, scheme_of(SIX_BITS[element], TENSOR))
+        else:
+            weight = byte_codes(catalog, name) if element.startswith("float8") else narrow_codes(catalog, name)
+        assert weight.scheme
+        format, dtypes = (E4M3, ("F8_E4M3",)) if kind == "NVFP4Tensor" else (E8M0, EXPONENTS)
+        scheme = scheme_of(weight.scheme.element, (1, size_setting(data, "block_size")), format)
+        weight = weight._replace(scheme=scheme)
+        if data.get("is_swizzled_scales"):
+            return weight._replace(scale=swizzled_scales(catalog, weight, f"{module}_scale", dtypes))
+        grid = (*weight.shape[:-2], *scheme.grid(*weight.geometry[1:]))
+        return weight._replace(scale=catalog.part(f"{module}_scale", dtypes, grid))
+
+    def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
+        if weights and "tensor_names" not in self.catalog.metadata:
+            effect = "torchao does not recognise the file"
+            yield Finding(
+                "bad-config", "tensor_names", "the header's metadata lacks it", effect, "Save the model again"
+            )
