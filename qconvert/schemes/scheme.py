@@ -72,7 +72,12 @@ SCHEMES = {
         MXFP8,
     )
 }
-ALIASES = {"fp8-row": "fp8-token", "fp8-e5m2-row": "fp8-e5m2-token"}
+ALIASES = {
+    "fp8-row": "fp8-token",
+    "fp8-e5m2-row": "fp8-e5m2-token",
+    "int8-token": "int8-row",
+    "int8-token-asym": "int8-row-asym",
+}
 
 
 def scheme_named(name: str) -> Scheme:
