@@ -1,31 +1,39 @@
 """One model's architecture, as far as its config and its tensors' names and shapes tell it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from qconvert.checkpoint.documents import Json
-from qconvert.models.roles import NAMED_ROLES, Role
+from qconvert.models import roles
+from qconvert.models.census import Architecture, Trait, architectures
+from qconvert.models.renaming import loader_patterns
+from qconvert.models.roles import BLOCK, Role
+from qconvert.models.stacks import STACKS, Stacking, is_stack, stacking_of
 from qconvert.schemes.formats import DENSE, Format
 
-CONV1D_TYPES = frozenset({"gpt2", "openai-gpt", "imagegpt"})
-INTERLEAVED_TYPES = frozenset({"gpt_oss"})
-STACKED_TYPES = {"llama4": "transposed", "llama4_text": "transposed", "gpt_oss": "interleaved"}
-# A stack's last name, and the per-expert projections that it holds.
-STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+__all__ = ["STACKS", "Model", "Stacking"]
 
-
-class Stacking(Enum):
-    PLAIN = "plain"  # [experts, outputs, inputs], the gate's rows first
-    TRANSPOSED = "transposed"  # [experts, inputs, outputs]
-    INTERLEAVED = "interleaved"  # transposed, with the gate's and the up projection's outputs alternating
+CONV1D_TYPES = frozenset({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
+# Roles that only one architecture's source could tell us.
+EXCEPTIONS = {
+    "ibert": (re.compile(r""), Role.OTHER),  # its layers are a class of its own, which loaders do not quantize
+    "inkling_mm_model": (re.compile(r"audio\.encoder$"), Role.EMBEDDING),
+    "wavtokenizer": (re.compile(r"\.(?:scale|shift)$"), Role.EMBEDDING),
+}
+# Config keys that count the rows of an embedding.
+VOCABULARIES = ("vocab_size", "padded_vocab_size", "src_vocab_size", "tgt_vocab_size", "entity_vocab_size")
+POSITIONS = ("max_position_embeddings", "n_positions", "max_source_positions", "max_target_positions")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 
 
 @dataclass(frozen=True)
 class Model:
     config: Json
     shapes: Mapping[str, tuple[int, ...]]  # of every weight, by its dense name
+    # Repeated layers and experts are judged once.
+    _roles: dict[tuple[str, tuple[int, ...], bool], Role] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def type(self) -> str:
@@ -34,55 +42,204 @@ class Model:
     @cached_property
     def format(self) -> Format | None:
         """The dtype in which loaders hold the model, if its config says."""
-        nested = self.config.get("text_config")
-        sections = (self.config, nested if isinstance(nested, dict) else {})
-        names = (str(section.get(key)) for section in sections for key in ("dtype", "torch_dtype"))
+        names = (str(name) for name in self._settings("dtype", "torch_dtype"))
         return next((DENSE[name] for name in names if name in DENSE), None)
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        return architectures().get(self.type)
+
+    def has(self, trait: Trait) -> bool:
+        """Whether the model, or a model inside it, has this trait."""
+        return any(trait in part.traits for part in self._parts)
+
+    def count(self, key: str) -> int | None:
+        """A positive whole number from the config, or else from that of a model inside it."""
+        value = next(self._settings(key), None)
+        return value if isinstance(value, int) and value > 0 else None
+
+    @cached_property
+    def expert_form(self) -> str:
+        """`Architecture.experts`, of the model or else of its language model."""
+        return next((part.experts for part in self._parts if part.experts), "")
+
+    @cached_property
+    def is_diffusers(self) -> bool:
+        return "_class_name" in self.config and not self.type
+
+    @cached_property
+    def is_denoiser(self) -> bool:
+        return self.is_diffusers or (not self.type and any(roles.DENOISER.search(name) for name in self._matrices))
+
+    @cached_property
+    def is_plain_decoder(self) -> bool:
+        """Whether transformers is known to load its linear layers as they are, under the names in its files."""
+        return self.architecture is not None and Trait.DECODER in self.architecture.traits
 
     def role(self, name: str) -> Role:
         shape = self.shapes[name]
-        if len(shape) == 3 and name.rpartition(".")[2] in STACKS:
-            return Role.STACKED_EXPERTS
-        if len(shape) != 2 or not name.endswith(".weight"):
+        if len(shape) not in (2, 3):
             return Role.OTHER
-        module = name.removesuffix(".weight")
-        role = next((role for pattern, role in NAMED_ROLES if pattern.search(module)), Role.LINEAR)
-        if role is Role.HEAD and self.config.get("tie_word_embeddings"):
-            return Role.TIED_HEAD
-        return Role.CONV1D if role is Role.LINEAR and self.type in CONV1D_TYPES else role
+        drafts = self._first_draft is not None and _layer(name) >= self._first_draft
+        key = BLOCK.sub(".0.", name), shape, drafts
+        if key not in self._roles:
+            self._roles[key] = self._judge(name, shape, drafts)
+        return self._roles[key]
 
     def stacking(self, name: str) -> Stacking | None:
         """How a tensor of stacked experts lies, or None if nothing settles it."""
-        parent = name.rpartition(".")[0]
-        gate_up, down = self.shapes.get(f"{parent}.gate_up_proj", ()), self.shapes.get(f"{parent}.down_proj", ())
-        if len(gate_up) != 3 or len(down) != 3:
-            return None
-        if gate_up == (down[0], 2 * down[2], down[1]):
-            return Stacking.PLAIN
-        if gate_up == (down[0], down[2], 2 * down[1]):
-            interleaved = self.type in INTERLEAVED_TYPES or f"{parent}.gate_up_proj_bias" in self.shapes
-            return Stacking.INTERLEAVED if interleaved else Stacking.TRANSPOSED
-        return None
+        return stacking_of(name, self.shapes, self.required_stacking)
 
-    @property
+    @cached_property
     def required_stacking(self) -> Stacking | None:
         """The only form in which loaders take this architecture's dense experts, if there is one."""
-        return Stacking(STACKED_TYPES[self.type]) if self.type in STACKED_TYPES else None
+        return next((stacking for stacking in Stacking if stacking.value == self.expert_form), None)
 
-    @property
+    @cached_property
     def absent_heads(self) -> list[str]:
-        """Linear modules that a loader builds, though the files hold no weight for them."""
-        return [] if "lm_head.weight" in self.shapes else ["lm_head"]
+        """Linear modules that a loader may build, though the files hold no weight for them."""
+        stored = any(self.role(name) in (Role.HEAD, Role.TIED_HEAD) for name in self._lm_heads)
+        heads = [*(self.architecture.heads if self.architecture else ()), *([] if stored else ["lm_head"])]
+        return [head for head in dict.fromkeys(heads) if f"{head}.weight" not in self.shapes]
 
-    @property
+    @cached_property
     def needed_heads(self) -> list[str]:
         """Those of them that this model's own class is certain to build."""
-        return self.absent_heads if "ForCausalLM" in str(self.config.get("architectures")) else []
+        classes, known = self.config.get("architectures"), self.architecture
+        if not known or not isinstance(classes, list) or self._lm_heads:
+            return []
+        if known.generator in classes:
+            # Loaders disagree on the full name of a head that is not at the top.
+            return [head for head in known.heads if "." not in head and head in self.absent_heads]
+        return ["lm_head"] if not known.heads and any(str(name).endswith("ForCausalLM") for name in classes) else []
 
     def loader_names(self, modules: Sequence[str]) -> list[str]:
         """Exact names and `re:` patterns that pick out these modules under the names that loaders give them."""
-        return list(modules)
+        if not self.type:
+            return list(modules)
+        listed = set(modules)
+        others = (
+            module
+            for name in self.shapes
+            if (module := name.removesuffix(".weight")) not in listed and self.role(name) in roles.LINEAR_TO_LOADERS
+        )
+        prefix = self.architecture.prefix if self.architecture else ""
+        return list(dict.fromkeys((*modules, *loader_patterns(modules, others, prefix, not self.is_plain_decoder))))
 
     @property
     def notes(self) -> list[str]:
-        return []
+        if not self.type or self.architecture:
+            return []
+        return [
+            f"The architecture {self.type[:60]!r} is unknown, so only layers with the usual names of projections are "
+            "quantized. Check the choice with --dry-run, and add to it with --set."
+        ]
+
+    def _judge(self, name: str, shape: tuple[int, ...], drafts: bool) -> Role:
+        module = name.removesuffix(".weight")
+        drafts = drafts or bool(roles.DRAFT.search(module))
+        if is_stack(name, shape):
+            return Role.DRAFT if drafts else Role.STACKED_EXPERTS
+        if len(shape) != 2 or module == name or roles.NORM.search(module):
+            return Role.OTHER
+        if (exception := EXCEPTIONS.get(self.type)) and exception[0].search(module):
+            return exception[1]
+        # An embedding has no bias.
+        in_block, biased = bool(BLOCK.search(module)), f"{module}.bias" in self.shapes
+        if roles.EMBEDDING.search(module) and not biased:
+            return Role.EMBEDDING
+        if roles.LM_HEAD.search(module) and (not in_block or drafts):
+            return Role.TIED_HEAD if self._tied else Role.HEAD
+        if roles.ROUTER.search(module):
+            return Role.ROUTER
+        if drafts:
+            return Role.DRAFT
+        if self._has_towers and roles.TOWER.search(module):
+            return Role.VISION
+        if self.is_denoiser and roles.BUNDLED.search(module):
+            return Role.BUNDLED
+        if self._has_conv1d and roles.CONV1D.search(module):
+            return Role.CONV1D
+        if roles.SENSITIVE.search(module):
+            return Role.SENSITIVE
+        if not in_block and (outer := self._judge_outer(module, shape[0], biased)):
+            return outer
+        trusted = self.architecture or not self.type or roles.PROJECTION.search(module)
+        return Role.LINEAR if trusted else Role.UNKNOWN
+
+    def _judge_outer(self, module: str, rows: int, biased: bool) -> Role | None:
+        if roles.TASK_HEAD.search(module):
+            return Role.HEAD
+        if not roles.PROJECTION.search(module):
+            if rows in self._settings(*VOCABULARIES):
+                is_head = biased or re.search("decoder|logit|out|lm", module.rpartition(".")[2])
+                return (Role.TIED_HEAD if self._tied else Role.HEAD) if is_head else Role.EMBEDDING
+            if rows in self._settings(*POSITIONS) and not biased:
+                return Role.EMBEDDING
+        return Role.OUTER if (self.type or self.is_denoiser) and self._blocks else None
+
+    @cached_property
+    def _sections(self) -> list[Json]:
+        """The config, its language model's, and those of any other model inside it."""
+        sections = [self.config]
+        for section in sections:
+            keys = sorted((key for key in section if isinstance(section[key], dict)), key="text_config".__ne__)
+            sections += [section[key] for key in keys if key in ("encoder", "decoder") or _is_subconfig(key)]
+        return sections
+
+    def _settings(self, *keys: str) -> Iterator[object]:
+        return (section[key] for section in self._sections for key in keys if section.get(key) is not None)
+
+    @cached_property
+    def _parts(self) -> list[Architecture]:
+        return [architectures()[name] for name in map(str, self._settings("model_type")) if name in architectures()]
+
+    @cached_property
+    def _tied(self) -> bool:
+        # Configs omit a key that has its default, which for models with their own code is to tie.
+        default = Trait.TIED in self.architecture.traits if self.architecture else bool(self.type)
+        return bool(next(self._settings("tie_word_embeddings"), default))
+
+    @cached_property
+    def _first_draft(self) -> int | None:
+        """DeepSeek and its kin number their draft layers on from the model's own."""
+        return self.count("num_hidden_layers") if self.count("num_nextn_predict_layers") else None
+
+    @cached_property
+    def _matrices(self) -> list[str]:
+        """Modules that have a matrix, less the experts, which are many and tell nothing more."""
+        named = (name for name, shape in self.shapes.items() if len(shape) == 2 and ".experts." not in name)
+        return [name.removesuffix(".weight") for name in named if name.endswith(".weight")]
+
+    @cached_property
+    def _blocks(self) -> list[str]:
+        return [module for module in self._matrices if BLOCK.search(module)]
+
+    @cached_property
+    def _lm_heads(self) -> list[str]:
+        outer = (module for module in self._matrices if not BLOCK.search(module))
+        return [f"{module}.weight" for module in outer if roles.LM_HEAD.search(module)]
+
+    @cached_property
+    def _has_towers(self) -> bool:
+        """Not if the towers are the whole model, as in an image encoder or in CLIP."""
+        if not self.type:
+            return not self.is_denoiser
+        return "logit_scale" not in self.shapes and not all(map(roles.TOWER.search, self._blocks))
+
+    @cached_property
+    def _has_conv1d(self) -> bool:
+        if not CONV1D_TYPES.isdisjoint(map(str, self._settings("model_type"))):
+            return True
+        # Attention makes three outputs of each input, so this one shape shows which axis is which.
+        shapes = (self.shapes[f"{module}.weight"] for module in self._matrices if module.endswith("c_attn"))
+        return any(columns == 3 * rows for rows, columns in shapes)
+
+
+def _is_subconfig(key: str) -> bool:
+    return key.endswith("_config") and key not in ("quantization_config", "compression_config")
+
+
+def _layer(name: str) -> int:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else -1

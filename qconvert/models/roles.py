@@ -16,25 +16,82 @@ class Role(Enum):
     ROUTER = "router"
     VISION = "vision or audio tower"
     DRAFT = "draft (MTP) layer"
+    BUNDLED = "text encoder or autoencoder beside the denoiser"
     SENSITIVE = "small or sensitive projection"
+    OUTER = "projection outside the repeated layers"
     UNKNOWN = "not known to be a linear layer"
     OTHER = "not a matrix of a linear layer"
 
 
 # Kept by default, but linear layers to a loader, so a rule that names them may quantize them.
-OPTIONAL = frozenset({Role.HEAD, Role.VISION, Role.DRAFT, Role.SENSITIVE, Role.UNKNOWN})
+OPTIONAL = frozenset({Role.HEAD, Role.VISION, Role.DRAFT, Role.BUNDLED, Role.SENSITIVE, Role.OUTER, Role.UNKNOWN})
 # What a config must exclude by name when it stays dense.
 LINEAR_TO_LOADERS = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.TIED_HEAD, Role.ROUTER}
 
-# Searched for in a module's name; the first that is found decides.
-NAMED_ROLES = tuple(
-    (re.compile(pattern), role)
-    for pattern, role in (
-        (r"(?:norm|(?:^|\.)ln)[^.]*$", Role.OTHER),
-        (r"(?:^|\.)(?:lm_head|embed_out|proj_out|output_layer|classifier|score)$|^(?:output|head)$", Role.HEAD),
-        (r"emb[^.]*$|(?:^|\.)(?:wte|wpe|shared|relative_attention_bias)$", Role.EMBEDDING),
-        (r"(?:^|\.)(?:gate|router|shared_expert_gate)(?:\.|$)", Role.ROUTER),
-        (r"(?:^|\.)mtp", Role.DRAFT),
-        (r"(?:^|\.)(?:vis(?:ion|ual)|audio_tower|multi_modal_projector)", Role.VISION),
-    )
+
+def _last(*names: str) -> re.Pattern[str]:
+    """Finds a module whose own name is one of these."""
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})$")
+
+
+def _within(*names: str) -> re.Pattern[str]:
+    """Finds a module that has one of these names, or lies inside one that has."""
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?=\.|$)")
+
+
+BLOCK = re.compile(r"\.\d+\.")  # a member of a list of layers or experts
+NORM = _last(r"\w*[nN]orm\w*", r"ln(?:_\w+|\d*)")
+EMBEDDING = _last(
+    r"(?!\w*(?:proj|dense|linear|mapping|transformation|unembed|embed_out|patch_embed))\w*[eE]mb\w*(?:\.\d+)?",
+    *("wte", "wpe", "shared", r"\w*codebook", r"\w*_tokens?", r"\w*_table", r"\w*relative_attention_bias"),
+    *(r"\w*relative_bias", "bias_values", "pe_k", "reference_points", "query_feat", "queries_features"),
+)
+# What projects onto the vocabulary, and so may be tied to the embedding.
+LM_HEAD = re.compile(
+    r"(?:^|\.)(?:\w*lm_head(?:s\.\d+|\.decoder|\.out_proj)?|embed_out|unembed|output_layer|shared_head\.head"
+    r"|predictions\.decoder|vocab_projector|output_projection)$|^(?:output|head|proj_out)$"
+)
+TASK_HEAD = _within("classifier", "score", "qa_outputs", r"\w*_head", "head", "cls")
+ROUTER = _within("gate", r"\w*router", "shared_expert_gate", "gate_weight")
+DRAFT = _within(r"mtp\w*", r"nextn\w*")
+TOWER = _within(
+    *(r"\w*vis(?:ion|ual)\w*", "vit", "vpm", "apm", "sam_model", r"(?:image|video|audio|speech|sound)_(?:tower|embed)"),
+    *(
+        r"(?:image|audio|speech|sound)_(?:encoder|model|adapter)",
+        r"embed_audio",
+        "perception",
+        "codec_model",
+        "vqmodel",
+    ),
+    *(r"\w*tokenizer\w*", r"\w*projector", "connector", r"\w*aligner", r"\w*resampler\w*", r"\w*merger\w*", "qformer"),
+    *("^mlp1", "^vte"),
+)
+BUNDLED = re.compile(r"^(?:first_stage_model|cond_stage_model|conditioner|text_encoders?|vae)(?=\.)")
+SENSITIVE = _within(
+    *("dt_proj", "x_proj", "in_proj_a", "in_proj_b", "in_proj_ba", r"[if]gate_preact"),  # a recurrence's step and decay
+    *(r"indexer\.wk", "weights_proj", "compressor"),  # sparse attention picks tokens by them
+    *(r"input_mix_weight_\w+", "block_inject_weight", "altup", "controllers"),  # they mix residual streams
+    *(r"lora_(?:[AB]|up|down)", r"\w*adapter_list"),
+    *(r"(?<=\.)\w*norm\w*", r"\w*modulation\w*", r"(?:img|txt)_mod", "time_emb_proj", "emb_layers"),  # gains and shifts
+)
+CONV1D = _last("c_attn", "q_attn", "c_proj", "c_fc")
+# In an architecture that we do not know, only these names pass for linear layers.
+PROJECTION = _last(
+    r"\w*(?:proj|linear|dense|qkv)\w*",
+    *(
+        r"fc\w*",
+        r"\w+_fc\d?",
+        r"w[\d_]+",
+        r"[wW]?[qkvo]",
+        r"w(?:q|kv|o)_[ab]\w*",
+        "wkv",
+        r"[wW]i(?:_\d)?",
+        r"to_\w+(?:\.0)?",
+    ),
+    *("query", "key", "value", "query_key_value", "c_attn", "W_pack", "layer", "up", "down"),
+)
+# Names by which a file with no config shows that it holds a diffusion model.
+DENOISER = re.compile(
+    r"^(?:model\.)?diffusion_model\.|(?:^|\.)(?:double_blocks|joint_blocks|input_blocks|t_embedder|time_embedding"
+    r"|time_text_embed|time_in|adaln_single)\."
 )

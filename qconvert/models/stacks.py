@@ -1,0 +1,47 @@
+"""Experts that are stored together in one tensor, and which way round they lie."""
+
+import re
+from collections.abc import Mapping
+from enum import Enum
+
+# A stack's last name, and the per-expert projections that it holds.
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# The stack of gate and up projections, and its down projections: the usual pair, Granite's and JetMoE's, and Aria's.
+_PAIRS = (
+    (".gate_up_proj", ".down_proj"),
+    (".input_linear.weight", ".output_linear.weight"),
+    (".fc1.weight", ".fc2.weight"),
+)
+# Stacks that have no agreed names apart: those just above, Step's and Inkling's.
+_OTHER_STACKS = re.compile(
+    r"(?:\.(?:in|out)put_linear\.weight|experts\.(?:fc\d\.weight|\w+_proj|\w*w\d+(?:_weight)?)|moe\.\w+_proj\.weight)$"
+)
+_FLATTENED = (".experts.mlp.w1", ".experts.mlp.v1", ".experts.mlp.w2")  # DBRX's, with the experts' rows end to end
+
+
+class Stacking(Enum):
+    PLAIN = "plain"  # [experts, outputs, inputs], the gate's rows first
+    TRANSPOSED = "transposed"  # [experts, inputs, outputs]
+    INTERLEAVED = "interleaved"  # transposed, with the gate's and the up projection's outputs alternating
+
+
+def is_stack(name: str, shape: tuple[int, ...]) -> bool:
+    if len(shape) == 2:
+        return name.endswith(_FLATTENED)
+    return len(shape) == 3 and (name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name)))
+
+
+def stacking_of(name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stacking | None) -> Stacking | None:
+    """The two stacks of a layer fit each other only one way round, even if one of them is square."""
+    for pair in _PAIRS:
+        if name.endswith(pair):
+            parent = name.removesuffix(pair[name.endswith(pair[1])])
+            gate_up, down = (shapes.get(parent + last, ()) for last in pair)
+            if len(gate_up) != 3 or len(down) != 3:
+                return None
+            if gate_up == (down[0], 2 * down[2], down[1]):
+                return Stacking.PLAIN
+            if gate_up == (down[0], down[2], 2 * down[1]):
+                interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
+                return Stacking.INTERLEAVED if interleaved else Stacking.TRANSPOSED
+    return None
