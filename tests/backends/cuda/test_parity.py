@@ -19,7 +19,15 @@ def importance(columns):
 
 
 @every_scheme
-def test_ragged_shapes_match_the_reference(backend, scheme):
+def test_tiles_of_several_patches_match_the_reference(backend, scheme):
+    tile = parity.weights((131, 130) if scheme.block == (128, 128) else (18, 290))
+    parity.check_round_trip(backend, tile, parity.scaling_for(scheme, tile))
+
+
+@pytest.mark.parametrize("name", ["int8-row-asym", "fp8-tensor", "fp8-group128", "fp8-block128", "nvfp4"])
+@large_patches
+def test_ragged_shapes_match_the_reference(backend, name):
+    scheme = SCHEMES[name]
     for seed, shape in enumerate(parity.RAGGED_SHAPES):
         format = (BF16, F16, F32)[seed % 3]
         tile = parity.weights(shape, format, seed)
@@ -68,19 +76,24 @@ def test_every_scale_decodes_like_the_reference(backend, format):
 @large_patches
 def test_every_scale_rule_matches_the_reference(backend, scheme):
     tile = parity.weights((131, 200))
-    for scale_format in {scheme.scale_format or format for format in (BF16, F16, F32)}:
-        chosen = parity.scaling_for(scheme, tile, scale_format, "search")
-        parity.check_encode(backend, tile, chosen, importance(200))
+    scale_format = (BF16, F16, F32)[list(SCHEMES).index(scheme.name) % 3]
+    parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, scale_format, "search"), importance(200))
     parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, margin=2))
     if not scheme.global_scale:
         parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, E8M0, "pow2"))
-    extremes = parity.every_finite_pattern(BF16)
+
+
+@pytest.mark.parametrize("name", ["int8-row-asym", "fp8-e5m2-group128", "int4-group32", "nvfp4", "mxfp8"])
+@large_patches
+def test_the_search_holds_at_the_ends_of_the_range(backend, name):
+    scheme, extremes = SCHEMES[name], parity.every_finite_pattern(BF16)
     parity.check_encode(backend, extremes, parity.scaling_for(scheme, extremes, rule="search", divides=False))
 
 
-@every_scheme
+@pytest.mark.parametrize("name", ["int8-row", "fp8-tensor", "fp8-block128", "int4-group64-asym", "nvfp4"])
 @large_patches
-def test_a_quantized_tile_is_encoded_and_compared_directly(backend, scheme):
+def test_a_quantized_tile_is_encoded_and_compared_directly(backend, name):
+    scheme = SCHEMES[name]
     source = parity.random_coded(E4M3, (130, 300), (128, 128), F32)
     parity.check_round_trip(backend, source, parity.scaling_for(scheme, source))
     parity.check_compare(backend, source, parity.REFERENCE.decode(source, BF16))

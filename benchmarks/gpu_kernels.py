@@ -1,0 +1,96 @@
+"""Kernel bandwidth on device tensors, beside a plain copy and the same job in torch. `benchmarks.gpu` runs it."""
+
+import statistics
+import time
+
+import torch
+
+from qconvert.backends.cuda import launch
+from qconvert.schemes.formats import BF16, E2M1, E4M3
+from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scheme import SCHEMES
+
+CORE = ["int8-row", "fp8-tensor", "fp8-token", "fp8-group128", "fp8-block128", "nvfp4"]
+
+
+def seconds(work, calls=10, rounds=5):
+    """Calls are queued back to back, so that the device never waits for Python. The first round compiles."""
+    times = []
+    for _ in range(rounds + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times[1:])
+
+
+def in_torch(chosen, shape, device):
+    """Encode and decode as one would write them in torch. They do the same work, but do not give the same bytes."""
+    element, (height, width) = chosen.scheme.element, chosen.scheme.block_shape(*shape)
+    divisor, overall, amax = chosen.divisor, chosen.global_scale, chosen.amax
+    integer, nibbles = element.is_integer, element == E2M1
+    scale_dtype = torch.float8_e4m3fn if chosen.scale_format == E4M3 else torch.bfloat16
+    e2m1 = torch.tensor([E2M1.value(code) for code in range(16)], device=device)
+    middles = [(E2M1.value(code) + E2M1.value(code + 1)) / 2 for code in range(7)]
+
+    def encode(x):
+        blocks = x.view(shape[0] // height, height, shape[1] // width, width).float()
+        extent = blocks.abs().amax((1, 3), keepdim=True) if amax is None else blocks.new_full((1, 1, 1, 1), amax)
+        scales = (extent * (overall / divisor)).clamp(min=2.0**-9 if nibbles else 1e-10).to(scale_dtype)
+        t = blocks / (scales.float() / overall)
+        if nibbles:
+            codes = sum((t.abs() > middle).byte() for middle in middles) | (t < 0).byte() << 3
+            return codes[..., 0::2] | codes[..., 1::2] << 4, scales
+        return t.round().clamp(-128, 127).char() if integer else t.clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+    def decode(codes, scales):
+        values = e2m1[torch.stack((codes & 15, codes >> 4), -1).flatten(-2).int()] if nibbles else codes.float()
+        return (values * (scales.float() / overall)).bfloat16().view(shape)
+
+    return encode, decode
+
+
+def report(device, shape):
+    x = torch.randn(shape, dtype=torch.bfloat16, device=device).mul_(0.02)
+    spare = torch.empty_like(x)
+    copy = 2 * x.nbytes / seconds(lambda: spare.copy_(x))
+    print(
+        f"{shape[0]} × {shape[1]} BF16 values. A device-to-device copy moves {copy / 1e9:.0f} GB/s, read plus written."
+    )
+    print(
+        "\n| Kernel | GB/s | Of the copy (goal: 85%) | Eager torch, GB/s | torch.compile, GB/s |\n|---|---|---|---|---|"
+    )
+    for name in CORE:
+        for job, moved, ours, theirs, arguments in _jobs(name, x):
+            rate = moved / seconds(ours)
+            torch.compiler.reset()  # or its limit on recompilations would leave later rows eager
+            peers = [_rate(moved, peer, arguments) for peer in (theirs, torch.compile(theirs, dynamic=False))]
+            print(f"| {job} {name} | {rate / 1e9:.0f} | {rate / copy:.0%} | {' | '.join(peers)} |")
+
+
+def _jobs(name, x):
+    scheme, source = SCHEMES[name], launch.dense(x.view(torch.int16), BF16)
+    amax = x.abs().max().item() if scheme.shares_scale else None
+    chosen = scaling(scheme, scheme.scale_format or BF16, ScaleRule(), amax, True)
+    coded, _ = launch.encode(source, chosen)
+    moved = x.nbytes + coded.operand.data.nbytes + coded.operand.scales.nbytes
+    encode, decode = in_torch(chosen, tuple(x.shape), x.device)
+    yield "encode", moved, lambda: launch.encode(source, chosen), encode, (x,)
+    yield "decode", moved, lambda: launch.decode(coded, BF16), decode, encode(x)
+
+
+def _rate(moved, function, arguments):
+    try:
+        return f"{moved / seconds(lambda: function(*arguments)) / 1e9:.0f}"
+    except RuntimeError as error:  # such as FP8 under torch.compile before sm_89
+        return f"failed ({type(error).__name__})"
+
+
+def link_rates(device, size=1 << 28):
+    """Bytes a second between pinned memory and the device: up, then down."""
+    host, held = torch.zeros(size, dtype=torch.uint8).pin_memory(), torch.zeros(size, dtype=torch.uint8, device=device)
+    return [
+        size / seconds(lambda to=to, of=of: to.copy_(of, non_blocking=True)) for to, of in ((held, host), (host, held))
+    ]
