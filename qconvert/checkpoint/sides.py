@@ -60,7 +60,7 @@ def _is_weights(file: str) -> bool:
 def _components(checkpoint: Checkpoint) -> set[str]:
     """Subfolders that a diffusers or sentence-transformers pipeline loads."""
     origin = checkpoint.origin
-    names = list(read_document(origin, "model_index.json") or ())
+    names: list[object] = list(read_document(origin, "model_index.json") or ())
     if size := origin.size("modules.json"):
         modules = parse_json(
             origin.read("modules.json", 0, min(size, limits.CONFIG_BYTES)), origin.label("modules.json")

@@ -77,6 +77,13 @@ class Weight(NamedTuple):
         return BY_DTYPE.get(self.scale.tensor.dtype) or (E4M3 if self.scheme.scale_format == E4M3 else E8M0)
 
     @property
+    def is_regular(self) -> bool:
+        """Whether kernels can apply its scales: they multiply, in blocks as wide as the row or a power of two from 16."""
+        width = self.scheme and self.scheme.block[1]
+        aligned = not width or width >= self.geometry[2] or (width >= 16 and width.bit_count() == 1)
+        return aligned and not self.scale_divides and self.groups is None
+
+    @property
     def scheme_name(self) -> str:
         return self.scheme.name if self.scheme else "dense"
 

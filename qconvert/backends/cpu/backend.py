@@ -99,7 +99,7 @@ class CpuBackend(Backend):
             return _dense(data, stride, tile.format)
         flat = Dense(tile.scales.bits.reshape(1, -1), tile.scales.format)
         if flat.format == F32:
-            scales = np.require(flat.bits, requirements="CW")
+            scales = np.require(flat.bits, requirements=["C", "W"])
         else:
             scales = self._cast(self._input(flat, f"{slot}.scales"), flat.shape, F32, f"{slot}.wide")[0]
         steps = _combine(scales.reshape(-1).view(np.float32), tile.global_scale, tile.global_divides)
@@ -141,7 +141,7 @@ class CpuBackend(Backend):
         size = -(-block[0] * block[1] // LANES) * LANES
         kernels.search(
             self._cast(source, shape, F32, "searched")[0].view(np.float32),
-            np.ones(shape[1], np.float32) if importance is None else np.require(importance, np.float32, "CW"),
+            np.ones(shape[1], np.float32) if importance is None else np.require(importance, np.float32, ["C", "W"]),
             block,
             grid_of(element),
             rule_of(scaling),

@@ -1,0 +1,1 @@
+"""The verbs as functions. Each returns the record that `--json` prints."""

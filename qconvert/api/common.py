@@ -1,0 +1,162 @@
+"""What the verbs share: option types, opening a source, and the translation of system errors."""
+
+import errno
+import gc
+import os
+import re
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypedDict, TypeVar
+
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.locate import Source, open_checkpoint
+from qconvert.errors import InputError, ResourceError
+from qconvert.layouts.base import Hints
+from qconvert.layouts.reading import read_checkpoint
+from qconvert.plan.source import Opened
+from qconvert.report.gates import Gates
+from qconvert.targets import ENGINES
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+class ReadOptions(TypedDict, total=False):
+    """For every verb that reads a checkpoint."""
+
+    revision: str | None
+    block_size: int | tuple[int, int] | None
+    scale_axis: Literal["row", "column"] | None
+    scale_divides: bool
+    unscaled: bool
+    device: str
+    threads: int | None
+    progress: Progress | None
+
+
+class GateOptions(ReadOptions, total=False):
+    """For quantize, dequantize and verify."""
+
+    max_error: float | None
+    max_block_error: float | None
+    min_quantized: float | None
+    max_size: int | str | None
+    report: Source | Sequence[Source]
+    ray: str | None
+
+
+class WriteOptions(GateOptions, total=False):
+    """For quantize and dequantize."""
+
+    output: Source | None
+    overwrite: bool
+    dry_run: bool
+    max_shard_size: int | str | None
+    push_to_hub: str | None
+
+
+@contextmanager
+def verb(name: str, options: Iterable[str], allowed: Any) -> Generator[None]:
+    """Keeps the set of errors closed, and pauses the cycle collector.
+
+    A plan is millions of small records with no cycles, and collecting as they pile up doubles the time that it takes.
+    """
+    for unknown in sorted(set(options) - set(allowed.__annotations__)):
+        raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 1000)
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise InputError(f"{where}{error.strerror}.") from error
+        way_out = (
+            " Make room and run the same command again: it resumes."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else ""
+        )
+        raise ResourceError(f"{where}{error.strerror or error}.{way_out}") from error
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def hints_of(options: ReadOptions) -> Hints:
+    block = options.get("block_size")
+    block = (block, block) if isinstance(block, int) else block
+    if block is not None and (len(block) != 2 or min(block) < 1):
+        raise InputError(f"--block-size is {block}. Give positive numbers, such as 128 or 1x32.")
+    axis = options.get("scale_axis")
+    if axis is not None:
+        one_of("--scale-axis", axis, ("row", "column"))
+    return Hints(
+        block and (block[0], block[1]), axis, options.get("scale_divides", False), options.get("unscaled", False)
+    )
+
+
+def open_source(source: Source, revision: str | None, hints: Hints) -> Opened:
+    checkpoint = open_checkpoint(source, revision)
+    return Opened(checkpoint, read_checkpoint(checkpoint, hints))
+
+
+def open_whole(source: Source, options: ReadOptions) -> Opened:
+    opened = open_source(source, options.get("revision"), hints_of(options))
+    opened.reading.whole()
+    return opened
+
+
+def gates_of(options: GateOptions, max_kl: float | None = None) -> Gates:
+    size = size_of("--max-size", options.get("max_size"))
+    return Gates(options.get("max_error"), options.get("max_block_error"), options.get("min_quantized"), size, max_kl)
+
+
+def size_of(flag: str, size: int | str | None) -> int | None:
+    """Bytes, from a number or from text such as 5GB (powers of 1000) or 4.5GiB (powers of 1024)."""
+    if size is None:
+        return None
+    found = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    count = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    if not count:
+        raise InputError(f"{flag} is {size!r}. Give a size such as 5GB, 500MiB or 1000000.")
+    return count
+
+
+def one_of(flag: str, value: T, choices: Iterable[str]) -> T:
+    if value not in (choices := list(choices)):
+        raise InputError(f"{flag} is {value!r}. Choose from {', '.join(choices)}.")
+    return value
+
+
+def targets_of(target: str | Sequence[str], tensor_parallel: int) -> list[str]:
+    if tensor_parallel < 1:
+        raise InputError(f"--tensor-parallel is {tensor_parallel}. Give 1 or more.")
+    return [one_of("--target", name, ENGINES) for name in ([target] if isinstance(target, str) else target)]
+
+
+def path_of(path: Source) -> Path:
+    return Path(path).expanduser()
+
+
+def reports_of(options: GateOptions) -> list[Path]:
+    report = options.get("report") or ()
+    return [path_of(path) for path in ([report] if isinstance(report, str | os.PathLike) else report)]
+
+
+def advancing(progress: Progress | None, total: int, done: int = 0) -> Callable[[int], None] | None:
+    if progress is None:
+        return None
+    progress(done, total)
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(done, total)
+
+    return advance
+
+
+def versions() -> Json:
+    from importlib.metadata import version
+
+    return {name: version(name) for name in ("qconvert", "numba", "numpy", "safetensors")}

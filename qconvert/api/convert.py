@@ -1,0 +1,129 @@
+"""quantize and dequantize: from options to a plan."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Unpack, cast
+
+from qconvert.api.common import (
+    WriteOptions,
+    gates_of,
+    hints_of,
+    one_of,
+    open_source,
+    open_whole,
+    path_of,
+    size_of,
+    targets_of,
+    verb,
+)
+from qconvert.api.execute import Conversion, execute
+from qconvert.checkpoint.calibration import read_calibration
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.sides import RECIPE_FILE
+from qconvert.errors import InputError
+from qconvert.plan.dequantize import plan_dequantize
+from qconvert.plan.like import plan_like
+from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.recipe.recipe import Recipe, make_recipe, read_recipe
+from qconvert.schemes.formats import DENSE
+from qconvert.schemes.scaling import ScaleRule
+
+SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def quantize(
+    source: Source = ".",
+    scheme: str | None = None,
+    *,
+    skip: Iterable[str] = (),
+    set: Mapping[str, str] | None = None,
+    recipe: Source | None = None,
+    like: Source | None = None,
+    budget: float | None = None,
+    layout: str | None = None,
+    target: str | Sequence[str] = (),
+    tensor_parallel: int = 1,
+    scale_rule: str | None = None,
+    margin: int | None = None,
+    scale_dtype: str | None = None,
+    activations: str | None = None,
+    calibration: Source | None = None,
+    **options: Unpack[WriteOptions],
+) -> Json:
+    """Quantize a checkpoint, verify the result and publish it. The arguments are the command's flags.
+
+    A failed gate is not an exception: the record's `passed` is False, and nothing is published.
+    """
+    with verb("quantize", options, WriteOptions):
+        started, gates = time.monotonic(), gates_of(options)
+        chosen = (Recipe() if recipe is None else read_recipe(path_of(recipe))).then(
+            make_recipe(scheme, skip, set, scale_rule, margin)
+        )
+        request = Request(
+            recipe=chosen,
+            rule=ScaleRule(cast(Any, chosen.scale_rule or "max"), chosen.margin or 0),
+            layout=layout,
+            scale_format=DENSE[one_of("--scale-dtype", scale_dtype, DENSE)] if scale_dtype else None,
+            activations=activations and cast(Any, one_of("--activations", activations, ("none", "dynamic", "static"))),
+            calibration=None if calibration is None else read_calibration(path_of(calibration)),
+            targets=targets_of(target, tensor_parallel),
+            tensor_parallel=tensor_parallel,
+            max_shard_size=size_of("--max-shard-size", options.get("max_shard_size")),
+        )
+        opened = open_whole(source, options)
+        inputs = [path_of(path).resolve() for path in (recipe, calibration) if path]
+        template, documents = None, {}
+        if like is not None:
+            if chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations:
+                raise InputError(
+                    "--like takes the schemes, skips and layout from its checkpoint. Drop the flags that set them."
+                )
+            template = open_source(like, None, hints_of(options))
+            template.reading.whole()
+            plan = plan_like(opened, template, request)
+        else:
+            if not (chosen.scheme or chosen.rules or opened.reading.reader):
+                raise InputError("Name a scheme with --scheme, such as fp8-block128, or give --recipe or --like.")
+            if budget is not None:
+                from qconvert.api.budget import within_budget
+
+                request = replace(request, recipe=within_budget(opened, request, budget, options))
+                documents = {RECIPE_FILE: request.recipe.toml().encode()}
+            plan = plan_quantize(opened, request)
+        settings = {
+            "scheme": chosen.scheme and chosen.scheme.name,
+            "skip": list(chosen.skip),
+            "set": {pattern: scheme.name if scheme else "dense" for pattern, scheme in chosen.rules},
+            "like": template and template.checkpoint.origin.name,
+            "budget": budget,
+            "layout": layout,
+            "target": list(request.targets),
+            "tensor_parallel": tensor_parallel,
+            "scale_rule": request.rule.name,
+            "margin": request.rule.margin,
+            "scale_dtype": scale_dtype,
+            "activations": activations,
+            "calibration": request.calibration and request.calibration.digest,
+            "max_shard_size": request.max_shard_size,
+        }
+        schemes = {task.scheme.name for task in plan.tasks if task.scheme and (task.target.scheme or task.scale_format)}
+        name = schemes.pop() if len(schemes) == 1 else f"{chosen.scheme.name}-mixed" if chosen.scheme else "mixed"
+        name = f"{name}-{layout}" if layout == "dense" or (layout and not chosen.scheme) else name
+        plan = replace(plan, documents={**plan.documents, **documents})
+        others = [template.checkpoint] if template else []
+        return execute(Conversion("quantize", plan, name, settings, gates, started, inputs, others), options)
+
+
+def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:
+    """Decode a quantized checkpoint exactly, into `dtype` or else the model's own, verify it and publish it."""
+    with verb("dequantize", options, WriteOptions):
+        started, gates = time.monotonic(), gates_of(options)
+        max_shard_size = size_of("--max-shard-size", options.get("max_shard_size"))
+        asked = DENSE[one_of("--dtype", dtype, DENSE)] if dtype else None
+        opened = open_whole(source, options)
+        format = asked or opened.model_format()
+        plan = plan_dequantize(opened, format, max_shard_size)
+        settings = {"dtype": format.name, "max_shard_size": max_shard_size}
+        return execute(Conversion("dequantize", plan, SHORT_NAMES[format.name], settings, gates, started), options)

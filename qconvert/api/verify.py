@@ -1,0 +1,145 @@
+"""verify: audit a checkpoint, and hold it against its source."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Unpack
+
+from qconvert.api.common import (
+    GateOptions,
+    advancing,
+    gates_of,
+    hints_of,
+    open_source,
+    reports_of,
+    targets_of,
+    verb,
+    versions,
+)
+from qconvert.audit import audit_files, audit_weights
+from qconvert.backends.select import choose
+from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.locate import Source
+from qconvert.engine.check import work_size
+from qconvert.engine.run import run_rounds
+from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import weights_in
+from qconvert.models.roles import OPTIONAL, Role
+from qconvert.plan.plan import Check
+from qconvert.plan.source import Opened
+from qconvert.plan.verify import plan_verify
+from qconvert.report.files import check_reports, write_reports
+from qconvert.report.gates import Gates, default_max_error, judge_totals
+from qconvert.report.record import identity, make_record, totals, weight_row
+from qconvert.report.results import Results
+from qconvert.schemes.scheme import SCHEMES, Scheme
+from qconvert.targets import verdicts
+
+ROUNDABLE = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS}
+
+
+def verify(
+    checkpoint: Source,
+    against: Source | None = None,
+    *,
+    against_revision: str | None = None,
+    target: str | Sequence[str] = (),
+    tensor_parallel: int = 1,
+    logits: bool = False,
+    text: Source | None = None,
+    max_kl: float | None = None,
+    trust_remote_code: bool = False,
+    **options: Unpack[GateOptions],
+) -> Json:
+    """Audit a checkpoint from any tool and, given its source, measure its error. The arguments are the command's flags.
+
+    A broken checkpoint is not an exception: the record's `passed` is False, and its `findings` say why.
+    """
+    with verb("verify", options, GateOptions):
+        started, gates, hints = time.monotonic(), gates_of(options, max_kl), hints_of(options)
+        targets, reports = targets_of(target, tensor_parallel), reports_of(options)
+        needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error, "--logits": logits or None}
+        for flag in (flag for flag, value in needs.items() if value is not None and against is None):
+            raise InputError(f"{flag} needs --against, to have something to compare with.")
+        if not logits and (text is not None or max_kl is not None):
+            raise InputError("--text and --max-kl need --logits.")
+        reference = None if against is None else open_source(against, against_revision, hints)
+        if reference:
+            reference.reading.whole()
+        sections = {
+            "options": {"target": targets, "tensor_parallel": tensor_parallel, **asdict(gates)},
+            "versions": versions(),
+            "source": reference and identity(reference.checkpoint),
+        }
+        run: Json = {}
+        try:
+            candidate = open_source(checkpoint, options.get("revision"), hints)
+        except BrokenCheckpointError as error:
+            check_reports(reports, [reference.checkpoint] if reference else [])
+            summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
+            record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
+        else:
+            check_reports(reports, [opened.checkpoint for opened in (candidate, reference) if opened])
+            rows, summary, findings = _check(candidate, reference, gates, options, run)
+            found = verdicts(
+                candidate.reading.layout, list(candidate.reading.weights.values()), candidate.model, tensor_parallel
+            )
+            for verdict in found:
+                if verdict.engine in targets and not verdict.loads:
+                    findings.append(
+                        Finding(
+                            "target",
+                            verdict.engine,
+                            verdict.reason.rstrip("."),
+                            f"{verdict.engine} may not load it",
+                            f"Quantize with --target {verdict.engine}",
+                        )
+                    )
+            if logits and reference:
+                from qconvert.evaluate.logits import compare_logits
+
+                summary["logits"] = compare_logits(
+                    candidate, reference, text, options.get("device", "auto"), trust_remote_code
+                )
+            findings += judge_totals(summary, gates)
+            record = make_record(
+                "verify", summary, rows, findings, found, checkpoint=identity(candidate.checkpoint), **sections
+            )
+        record["run"] = run | {"seconds": round(time.monotonic() - started, 3)}
+        write_reports(record, reports)
+        return record
+
+
+def _check(
+    candidate: Opened, reference: Opened | None, gates: Gates, options: GateOptions, run: Json
+) -> tuple[list[Json], Json, list[Finding]]:
+    checkpoint, reading = candidate.checkpoint, candidate.reading
+    rounds, findings = plan_verify(candidate, reference)
+    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, candidate.model), *findings]
+    checks = [check for each in rounds for check in each.checks]
+    size = sum(map(work_size, checks))
+    device = choose(options.get("device", "auto"), options.get("threads"), size)
+    run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
+    advance = advancing(options.get("progress"), size)
+    outcomes = run_rounds(rounds, checkpoint.origin, reference and reference.checkpoint.origin, device, advance)
+    results, rows = Results(gates, reading.stamp), []
+    # Our own dense outputs say which schemes their linear layers have been through.
+    schemes = [SCHEMES[name] for name in map(str, reading.stamp.rounded_to) if name in SCHEMES]
+    coarsest = max(schemes, key=lambda scheme: default_max_error(scheme, reading.stamp), default=None)
+    for check, outcome in zip(checks, outcomes, strict=True):
+        loose = _may_be_rounded(candidate, check) and not outcome.identical
+        rounded: Scheme | None = coarsest if loose else None
+        rows.append(weight_row(check.candidate, rounded))
+        results.add(rows[-1], check, outcome, rounded, loose and gates.max_error is not None)
+    summary = totals(rows, reading.layout, checkpoint.size, len(checkpoint.shards)) | results.summary(rows)
+    if reference:
+        summary["source_bytes"] = reference.checkpoint.size
+    return rows, summary, findings + results.findings
+
+
+def _may_be_rounded(candidate: Opened, check: Check) -> bool:
+    """A linear layer of a dense checkpoint, held against a dense source, may have been quantized in between."""
+    if check.reference is None or candidate.reading.reader or weights_in(check.reference)[0].scheme:
+        return False
+    return candidate.model.role(check.candidate.name) in ROUNDABLE

@@ -1,0 +1,130 @@
+"""Faults that headers and config reveal, in any layout."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from qconvert.checkpoint.checkpoint import STEMS, SUFFIX, Checkpoint
+from qconvert.errors import Finding
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.weight import Weight
+from qconvert.models.fusion import experts_of, scheme_set
+from qconvert.models.model import Model
+from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+
+# Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
+UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.*)")
+
+
+def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
+    for finding in checkpoint.findings:
+        if finding.code == "stray-file" and posixpath.basename(finding.subject).removesuffix(SUFFIX) in STEMS:
+            yield Finding(
+                "stray-file",
+                finding.subject,
+                "it lies beside an index that does not list it",
+                "transformers loads it in place of the shards",
+                "Remove it",
+            )
+        else:
+            yield finding
+    if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
+        yield Finding("missing-file", "config.json", "it is missing", "Loading fails", "Restore it")
+
+
+def audit_weights(reading: Reading, model: Model) -> Iterator[Finding]:
+    yield from reading.faults
+    if reading.reader is None:
+        return
+    quantized = [weight for weight in reading.weights.values() if weight.scheme]
+    yield from reading.reader.findings(quantized)
+    linear = []
+    for weight in reading.weights.values():
+        role = model.role(weight.name)
+        if weight.scheme:
+            yield from _quantized(weight, role, reading.layout, reading.reader.declares(weight.module))
+        elif role in LINEAR_TO_LOADERS and role is not Role.CONV1D and reading.reader.declares(weight.module):
+            yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
+        if weight.scheme or role is Role.LINEAR:
+            linear.append(weight)
+    for module in model.needed_heads:
+        if reading.reader.declares(module):
+            yield _not_ignored(module, "it is tied to the embedding", False)
+    yield from _fused(linear)
+    if not reading.faults:
+        yield from _experts(reading)
+
+
+def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
+    return Finding(
+        "not-ignored",
+        module,
+        f"{why}, but the config declares it quantized",
+        "A loader may look for its scale and fail"
+        if uncertain
+        else "A loader leaves its scale uninitialised, and the logits are NaN",
+        f"Add {module} to the config's ignore list",
+        "warning" if uncertain else "error",
+    )
+
+
+def _quantized(weight: Weight, role: Role, layout: str, declared: bool | None) -> Iterator[Finding]:
+    dropped = "A loader drops its scales and casts the bare codes"
+    if role is Role.EMBEDDING:
+        yield Finding(
+            "quantized-embedding",
+            weight.name,
+            "an embedding is quantized",
+            "Few loaders run that",
+            "Keep it dense",
+            "warning",
+        )
+    elif role is Role.CONV1D and layout == "compressed-tensors":
+        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
+    elif declared is False:
+        yield Finding(
+            "not-declared",
+            weight.name,
+            "it is quantized, but the config ignores it",
+            dropped,
+            "Take it out of the ignore list",
+        )
+    if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
+        problem = "the config declares static activations, but it has no input scale"
+        effect, mend = (
+            "A loader quantizes its inputs with an uninitialised scale",
+            "Label the model weight-only, or calibrate it",
+        )
+        yield Finding("missing-input-scale", weight.name, problem, effect, mend)
+
+
+def _fused(weights: list[Weight]) -> Iterator[Finding]:
+    first: dict[str, Weight | None] = {}
+    for weight in weights:
+        key = scheme_set(weight.module)
+        leader = first.setdefault(key, weight)
+        if leader and leader.scheme_name != weight.scheme_name:
+            first[key] = None  # once a set
+            problem = (
+                f"it is {weight.scheme_name}, but {leader.name}, which engines fuse with it, is {leader.scheme_name}"
+            )
+            yield Finding("fused-scheme", weight.name, problem, "vLLM refuses the model", "Give them one scheme")
+
+
+def _experts(reading: Reading) -> Iterator[Finding]:
+    """Every expert of a layer has the same weights, and none is skipped."""
+    layers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in reading.weights:
+        if experts_of(name) and (member := _EXPERT.fullmatch(name)):
+            layers[member[1]][int(member[2])].add(member[3])
+    for parent, held in layers.items():
+        expected = set().union(*held.values())
+        for index in range(min(held), min(held) + len(held)):
+            for leaf in sorted(expected - held.get(index, set())):
+                problem, effect = (
+                    "the layer's other experts have it, but this one does not",
+                    "The expert is left uninitialised",
+                )
+                yield Finding("missing-part", f"{parent}.{index}.{leaf}", problem, effect, "Convert the model again")

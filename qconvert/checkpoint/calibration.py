@@ -1,0 +1,56 @@
+"""The calibration file: what each linear layer saw at its input.
+
+A safetensors file with two FP32 vectors a module: the mean square of each input column, and a history of maxima.
+"""
+
+import hashlib
+import json
+import math
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.checkpoint.checkpoint import open_file
+from qconvert.checkpoint.documents import Json, parse_object
+from qconvert.checkpoint.origin import Folder
+from qconvert.errors import InputError
+
+KEY = "qconvert_calibration"
+VERSION = 1
+SQUARES, MAXIMA = ".input_mean_square", ".input_amax_history"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    label: str
+    digest: str
+    squares: Mapping[str, bytes]  # by module, as FP32
+    amax: Mapping[str, float]
+
+
+def calibration_metadata(details: Json) -> dict[str, str]:
+    return {"format": "pt", KEY: json.dumps({"version": VERSION, **details})}
+
+
+def read_calibration(path: Path) -> Calibration:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Make it with `qconvert calibrate`.")
+    file = open_file(Folder(path.parent), path.name)
+    text = file.shards[0].metadata.get(KEY)
+    if text is None:
+        raise InputError(f"{path} is not a calibration file. Make one with `qconvert calibrate`.")
+    if (version := parse_object(text, str(path)).get("version")) != VERSION:
+        raise InputError(f"{path} is a calibration file of version {version!r}. Upgrade qconvert.")
+    digest, squares, amax = hashlib.sha256(), {}, {}
+    for name, tensor in file.tensors.items():
+        data = file.read(name)
+        digest.update(name.encode() + data)
+        values = array("f", data) if tensor.dtype == "F32" and len(tensor.shape) == 1 else array("f")
+        if not values or not math.isfinite(sum(values)) or min(values) < 0:
+            raise InputError(f"{path}: {name} must be an F32 vector of finite numbers, none negative. Calibrate again.")
+        if name.endswith(SQUARES):
+            squares[name.removesuffix(SQUARES)] = data
+        elif name.endswith(MAXIMA):
+            amax[name.removesuffix(MAXIMA)] = max(values)
+    return Calibration(str(path), digest.hexdigest(), squares, amax)

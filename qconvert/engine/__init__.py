@@ -1,0 +1,1 @@
+"""Running a plan: tiles, workers, conversion, checking and staging."""

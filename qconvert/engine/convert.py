@@ -1,0 +1,157 @@
+"""Converting one wave of tasks from a source store into an output store."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qconvert.backends.base import Array, Backend, Coded, NonFiniteError, Tile, overflow_threshold
+from qconvert.checkpoint.store import Store
+from qconvert.engine import values
+from qconvert.engine.importance import importances
+from qconvert.engine.pool import Pool
+from qconvert.engine.tiles import Span, is_single, position, read_numbers, read_tile, spans, write_scales, write_tile
+from qconvert.errors import InputError
+from qconvert.layouts.weight import Extra, weights_in
+from qconvert.plan.guidance import input_scale_of
+from qconvert.plan.plan import Task
+from qconvert.schemes.formats import BY_DTYPE
+from qconvert.schemes.scaling import ScaleRule, scaling
+
+Item = tuple[int, Span]  # a task's number, and some of its rows or, for a copy, its bytes
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Encodes tiles of a wave's tasks, with what had to be measured first."""
+
+    source: Store
+    tasks: Sequence[Task]
+    rule: ScaleRule
+    amax: dict[tuple[str, int], float]
+    importance: Sequence[Array | None]
+
+    @classmethod
+    def measure(cls, pool: Pool, source: Store, tasks: Sequence[Task], rule: ScaleRule) -> "Encoder":
+        def peak(backend: Backend, item: Item) -> float:
+            tile = read_tile(backend, source, tasks[item[0]].source, item[1])
+            if not math.isfinite(found := backend.amax(tile)):
+                raise refusal(tasks[item[0]], item[1], tile)
+            return found
+
+        shared = [
+            (number, task)
+            for number, task in enumerate(tasks)
+            if task.scale_set and task.scheme and task.scheme.shares_scale
+        ]
+        items = [(number, span) for number, task in shared for span in spans(task.source, pool.tile_values)]
+        amax: dict[tuple[str, int], float] = defaultdict(float)
+        for (number, span), found in zip(items, pool.map(peak, items), strict=True):
+            key = _scale_key(tasks[number], span)
+            amax[key] = max(amax[key], found)
+        return cls(source, tasks, rule, amax, importances(pool, source, tasks))
+
+    def encode(self, backend: Backend, number: int, span: Span, tile: Tile) -> Coded:
+        task = self.tasks[number]
+        assert task.scheme and task.scale_format
+        amax = self.amax.get(_scale_key(task, span), 0.0) if task.scheme.shares_scale else None
+        divides = task.target.global_divides or task.action == "round"
+        return backend.encode(
+            tile, scaling(task.scheme, task.scale_format, self.rule, amax, divides), self.importance[number]
+        )
+
+
+def _scale_key(task: Task, span: Span) -> tuple[str, int]:
+    shared = task.target.global_scale or task.target.scale
+    return task.scale_set, 0 if shared and is_single(shared) else span.matrix
+
+
+def task_spans(task: Task, tile_values: int) -> list[Span]:
+    if task.action == "copy":
+        return byte_spans(task.target.data.tensor.nbytes, tile_values)
+    block_rows = task.scheme.block[0] if task.scheme and task.action != "decode" else 1
+    return list(spans(task.source, tile_values, task.target, block_rows or 1))
+
+
+def byte_spans(size: int, tile_values: int) -> list[Span]:
+    step = 2 * (tile_values + -tile_values % 8)
+    return [Span(0, start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task], rule: ScaleRule) -> None:
+    encoder = Encoder.measure(pool, source, tasks, rule)
+
+    def run(backend: Backend, item: Item) -> None:
+        number, span = item
+        task = tasks[number]
+        if task.action == "copy":
+            buffer = backend.buffer("source", span.stop - span.start)
+            source.read(task.target.name, span.start, buffer)
+            output.write(task.target.name, span.start, buffer)
+            return
+        result = tile = read_tile(backend, source, task.source, span)
+        try:
+            if task.action in ("encode", "round"):
+                result = encoder.encode(backend, number, span, tile)
+            if task.action in ("decode", "round"):
+                assert task.target.format
+                result = backend.decode(result, task.target.format)
+        except NonFiniteError:
+            raise refusal(task, span, result) from None
+        write_tile(output, task.target, span, result)
+
+    pool.map(run, [(number, span) for number, task in enumerate(tasks) for span in task_spans(task, pool.tile_values)])
+    for number, task in enumerate(tasks):
+        for extra in task.target.extras:
+            output.write(extra.tensor.name, 0, _content(pool.backends[0], source, task, extra))
+        if task.target.scale and not task.target.parameters:
+            _write_empty(pool.backends[0], output, task, rule)
+
+
+def _write_empty(backend: Backend, output: Store, task: Task, rule: ScaleRule) -> None:
+    """A weight with no values may still have scales, and they must be sound."""
+    assert task.scheme and task.scale_format
+    batch, rows, columns = task.target.geometry
+    ones = values.as_tile(np.ones((max(rows, 1), max(columns, 1))))
+    amax = 1.0 if task.scheme.shares_scale else None
+    tile = backend.encode(ones, scaling(task.scheme, task.scale_format, rule, amax, task.target.global_divides))
+    for matrix in range(batch):
+        write_scales(output, task.target, Span(matrix, 0, rows), tile)
+
+
+def _content(backend: Backend, source: Store, task: Task, extra: Extra) -> bytes:
+    if extra.content is not None:
+        return extra.content
+    scale, inverse = task.input_scale, False
+    if scale is None:
+        held = input_scale_of(weights_in(task.source)[0])
+        assert held
+        scale, inverse = float(read_numbers(source, held.tensor)[0]), held.kind == "input_scale_inverse"
+    if not 0 < scale < math.inf:
+        raise InputError(
+            f"{task.target.module} has the input scale {scale}. Calibrate again, or use --activations none."
+        )
+    format = BY_DTYPE[extra.tensor.dtype]
+    value = 1 / scale if inverse != (extra.kind == "input_scale_inverse") else scale
+    stored = backend.decode(values.as_tile(np.array([[min(max(value, format.smallest), format.largest)]])), format)
+    return stored.bits.tobytes() * math.prod(extra.tensor.shape)
+
+
+def refusal(task: Task, span: Span, tile: Tile) -> InputError:
+    found, format = values.decode(tile), task.target.format
+    if place := values.first_beyond(found):
+        way_out = (
+            "Repair the checkpoint"
+            if task.action == "decode"
+            else "Repair the checkpoint; no scale can hold that value"
+        )
+        return InputError(
+            f"{position(task.source, span, *place)} is {'NaN' if np.isnan(found[place]) else 'infinite'}. {way_out}."
+        )
+    assert format
+    place = values.first_beyond(found, overflow_threshold(format)) or (0, 0)
+    return InputError(
+        f"{position(task.source, span, *place)} is {found[place]:.6g}, which overflows {format.name}. Use a wider --dtype."
+    )

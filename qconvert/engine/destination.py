@@ -1,0 +1,80 @@
+"""Whether an output may be written where the user asks."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
+from qconvert.checkpoint.origin import Folder
+from qconvert.checkpoint.sides import REPORT_FILE
+from qconvert.errors import InputError
+
+STAGE_SUFFIX = ".qconvert-partial"
+_CONFIGS = frozenset({"config.json", "params.json", "model_index.json", REPORT_FILE})
+
+
+def default_output(source: Checkpoint, suffix: str) -> Path:
+    """A sibling named after the result; for a Hub id, a folder in the current one."""
+    origin = source.origin
+    if not isinstance(origin, Folder):
+        return Path(f"{origin.name.rpartition('/')[2]}-{suffix}")
+    if source.is_file:
+        return origin.shown / f"{source.shards[0].file.removesuffix(SUFFIX)}-{suffix}{SUFFIX}"
+    folder = origin.path if origin.shown.name in ("", "..") else origin.shown
+    return folder.parent / f"{folder.name}-{suffix}"
+
+
+def inputs_of(checkpoint: Checkpoint) -> set[Path]:
+    """The local paths that reading a checkpoint touches, before and after links."""
+    origin = checkpoint.origin
+    if not isinstance(origin, Folder):
+        return set()
+    if checkpoint.is_file:
+        paths = {origin.path / file for file in (checkpoint.shards[0].file, checkpoint.config_file) if file}
+    else:
+        paths = {origin.path, *(path for file in origin.files if (path := origin.path / file).is_symlink())}
+    return paths | {path.resolve() for path in paths}
+
+
+def refuse_overlap(output: Path, inputs: Iterable[Path], what: str = "The output") -> None:
+    real = Path(os.path.realpath(output))
+    for path in sorted(inputs):
+        if real.is_relative_to(path) or path.is_relative_to(real) or (real.exists() and real.samefile(path)):
+            relation = (
+                "inside"
+                if real.is_relative_to(path) and real != path
+                else "around"
+                if path.is_relative_to(real) and real != path
+                else "the same as"
+            )
+            raise InputError(
+                f"{what} {output} is {relation} the input {path}, which is never written to. Choose another place."
+            )
+
+
+def contents(folder: Path) -> list[str]:
+    """Without what a fresh volume holds, and our own stage."""
+    return sorted(set(os.listdir(folder)) - {STAGE_SUFFIX, "lost+found"})
+
+
+def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
+    if not output.exists():
+        if not next(parent for parent in output.absolute().parents if parent.exists()).is_dir():
+            raise InputError(f"The output {output} lies under a file. Choose another place.")
+        return
+    if not (output.is_file() if is_file else output.is_dir()):
+        raise InputError(
+            f"{output} exists, and is not a {'file' if is_file else 'folder'} as the output will be. Choose another -o."
+        )
+    names = [output.name] if is_file else contents(output)
+    if names and not overwrite:
+        raise InputError(f"{output} exists already. Pass --overwrite to replace it, or choose another -o.")
+    if names and not _is_checkpoint(names):
+        why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
+        raise InputError(f"{output} {why}, so --overwrite will not delete it. Choose another -o.")
+
+
+def _is_checkpoint(names: list[str]) -> bool:
+    has_weights = any(name.endswith(SUFFIX) for name in names) or "model_index.json" in names
+    only_weights = all(SUFFIX in name for name in names)
+    return has_weights and ".git" not in names and (only_weights or not _CONFIGS.isdisjoint(names))

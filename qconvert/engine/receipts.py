@@ -1,0 +1,60 @@
+"""Receipts: proof that a staged shard is whole, synced and checked, by which a later run skips it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import astuple
+from importlib.metadata import version
+from pathlib import Path
+
+from qconvert.backends.base import Errors
+from qconvert.checkpoint.origin import Origin
+from qconvert.engine.check import Outcome
+from qconvert.errors import Finding
+from qconvert.plan.plan import Job
+
+
+def fingerprint(job: Job, origin: Origin) -> str:
+    """Of everything that the shard's bytes depend on. Gates, device and threads are not among that."""
+    digest = hashlib.sha256(job.head + repr((version("qconvert"), origin.name, job.rule)).encode())
+    for wave in job.waves:
+        stamps = [origin.stamp(file) for file in sorted({extent.file for extent in wave.extents})]
+        digest.update(repr((stamps, [task._replace(reason="") for task in wave.tasks], wave.extents)).encode())
+    return digest.hexdigest()
+
+
+def part_path(folder: Path, job: Job) -> Path:
+    """Until the whole output has passed, a shard has a name that no loader opens."""
+    return folder / f"{Path(job.shard.file).name}.part"
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Outcome]) -> None:
+    part = part_path(folder, job)
+    rows = [
+        (o.errors and astuple(o.errors), o.identical, [astuple(f) for f in o.findings], o.shared_scale, o.input_scale)
+        for o in outcomes
+    ]
+    draft = part.with_suffix(f".{os.getpid()}.draft")
+    draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "outcomes": rows}))
+    draft.replace(part.with_suffix(".receipt"))
+
+
+def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Outcome] | None:
+    """None if the shard must be converted: it never was, or something has changed since."""
+    part = part_path(folder, job)
+    try:
+        receipt = json.loads(part.with_suffix(".receipt").read_bytes())
+        if receipt["fingerprint"] != fingerprint or receipt["part"] != _stamp(part):
+            return None
+        return [
+            Outcome(errors and Errors(*errors), identical, [Finding(*finding) for finding in findings], *scales)
+            for errors, identical, findings, *scales in receipt["outcomes"]
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,1 @@
+"""Planning: every output tensor, its place and its origin, from headers alone."""

@@ -1,0 +1,43 @@
+"""Planning a dequantization: each weight under its dense name and shape, with experts stacked as they were."""
+
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import InputError
+from qconvert.layouts.registry import DENSE
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import dense, weights_in
+from qconvert.models.model import Stacking
+from qconvert.plan import experts
+from qconvert.plan.assemble import Draft, assemble
+from qconvert.plan.plan import Plan, Task
+from qconvert.plan.source import Opened
+from qconvert.plan.tasks import keep
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scaling import ScaleRule
+from qconvert.targets import verdicts
+
+
+def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) -> Plan:
+    weights, stamp = source.reading.weights, source.reading.stamp
+    schemes = sorted({weight.scheme.name for weight in weights.values() if weight.scheme})
+    if not schemes:
+        raise InputError(f"{source.checkpoint.label} holds no quantized weight, so there is nothing to dequantize.")
+    stacking = next((how for how in Stacking if how.value == stamp.stacked_experts), source.model.required_stacking)
+    restacked = {}
+    for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():
+        members, transposed = weights_in(stack), stacking is not Stacking.PLAIN
+        target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)
+        restacked |= dict.fromkeys(member.name for member in members)
+        restacked[members[0].name] = Task("decode", stack, target, "experts, stacked again", members[0].scheme)
+    tasks = [
+        task
+        for name, weight in weights.items()
+        if (
+            task := restacked[name]
+            if name in restacked
+            else keep(weight, format, "quantized" if weight.scheme else "dense")
+        )
+    ]
+    new_stamp = Stamp(format.name, rounded_to=schemes, scale_rule=stamp.scale_rule, margin=stamp.margin)
+    draft = Draft(DENSE, tasks, new_stamp, source.dropped_note(), config_dtype=format.name)
+    found = verdicts(DENSE, [task.target for task in tasks], source.model)
+    return assemble(source, draft, ScaleRule(), found, max_shard_size)

@@ -1,0 +1,104 @@
+"""Experts, stacked in one 3-D tensor or apart, and the views that give either form from the other."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from qconvert.errors import InputError
+from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of
+from qconvert.models.model import STACKS, Model, Stacking
+from qconvert.models.roles import Role
+from qconvert.packing import Part
+
+_MEMBER = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
+
+
+def oriented(weight: Weight, transposed: bool) -> Weight:
+    """The same stored tensors, with the matrix taken the given way round."""
+    if weight.transposed == transposed:
+        return weight
+
+    def turn(part: Part, narrow: bool) -> Part:
+        packing = part.packing
+        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=packing.across != narrow))
+
+    scheme = weight.scheme
+    narrow = scheme is not None and scheme.element.bits < 8 and not weight.data.packing.spread
+    return weight._replace(
+        transposed=transposed,
+        data=turn(weight.data, narrow),
+        scheme=scheme and replace(scheme, block=scheme.block[::-1]),
+        scale=weight.scale and turn(weight.scale, False),
+        zero=weight.zero and turn(weight.zero, narrow),
+    )
+
+
+def stacking_of(model: Model, name: str) -> Stacking:
+    stacking = model.stacking(name)
+    if stacking is None:
+        raise InputError(
+            f"{name} {list(model.shapes[name])} looks like stacked experts, but nothing tells which axis holds their "
+            f"inputs. Keep it dense with --skip '{re.sub(r'[0-9]+', '*', name)}'."
+        )
+    return stacking
+
+
+def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
+    """Each expert's projections, by the name of the weight that it would be."""
+    weight = oriented(weight, stacking is not Stacking.PLAIN)
+    parent, _, leaf = weight.name.rpartition(".")
+    experts, rows, _ = weight.geometry
+    projections = STACKS[leaf]
+    each, step = rows // len(projections), len(projections) if stacking is Stacking.INTERLEAVED else 1
+    return {
+        f"{parent}.{index}.{projection}.weight": Slice(weight, index, place if step > 1 else place * each, step, each)
+        for index in range(experts)
+        for place, projection in enumerate(projections)
+    }
+
+
+def stacks(weights: Mapping[str, Weight], stacking: Stacking) -> dict[str, Stack]:
+    """The stacks that these weights add up to, by name."""
+    counts: dict[str, int] = defaultdict(int)
+    for name in weights:
+        if (member := _MEMBER.fullmatch(name)) and member[1].endswith("experts"):
+            counts[member[1]] = max(counts[member[1]], min(int(member[2]) + 1, len(weights)))
+    found = {}
+    for parent, count in counts.items():
+        for leaf, projections in STACKS.items():
+            names = [[f"{parent}.{index}.{projection}.weight" for projection in projections] for index in range(count)]
+            shapes = {weights[name].shape if name in weights else None for group in names for name in group}
+            if len(shapes) == 1 and None not in shapes:
+                members = tuple(tuple(weights[name] for name in group) for group in names)
+                found[f"{parent}.{leaf}"] = Stack(members, stacking is Stacking.INTERLEAVED)
+    return found
+
+
+def dense_shape(view: View, transposed: bool) -> tuple[int, ...]:
+    batch, rows, columns = geometry_of(view)
+    return (batch, columns, rows) if transposed else (batch, rows, columns)
+
+
+class Matcher:
+    """Finds, among one checkpoint's weights, the counterpart of a weight of another."""
+
+    def __init__(self, weights: Mapping[str, Weight], model: Model, other: Model) -> None:
+        self.weights, self.other = weights, other
+        self.slices: dict[str, Slice] = {}
+        for name, weight in weights.items():
+            if name not in other.shapes and model.role(name) is Role.STACKED_EXPERTS and (how := model.stacking(name)):
+                self.slices |= split(weight, how)
+        self.stacks: dict[Stacking, dict[str, Stack]] = {}
+
+    def match(self, wanted: Weight) -> tuple[Weight, View | None]:
+        """`wanted`, turned if need be, and the view that lies the same way round. Shapes are not compared."""
+        if (own := self.weights.get(wanted.name)) is not None:
+            if wanted.scheme is None and own.scheme and own.shape == wanted.shape:
+                return oriented(wanted, own.transposed), own
+            return wanted, oriented(own, wanted.transposed)
+        if self.other.role(wanted.name) is Role.STACKED_EXPERTS and (how := self.other.stacking(wanted.name)):
+            if how not in self.stacks:
+                self.stacks[how] = stacks(self.weights, how)
+            return oriented(wanted, how is not Stacking.PLAIN), self.stacks[how].get(wanted.name)
+        return wanted, self.slices.get(wanted.name)

@@ -1,0 +1,79 @@
+"""Dealing tasks into shards and waves."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SHARD_NUMBER, STEMS, SUFFIX, Checkpoint
+from qconvert.checkpoint.store import Extent
+from qconvert.layouts.weight import Weight, weights_in
+from qconvert.plan.plan import Task
+
+T = TypeVar("T")
+Unit = list[Task]
+
+
+def units_of(tasks: Sequence[Task]) -> list[Unit]:
+    """Tasks that share a scale or read the same matrix stay together.
+
+    So no shard waits on another, and each source byte is fetched by one wave.
+    """
+    leaders: dict[str, str] = {}
+
+    def leader(key: str) -> str:
+        while (above := leaders.get(key, key)) != key:
+            key = above
+        return key
+
+    firsts = []
+    for task in tasks:
+        views = (task.source, *(task.guide.feeders if task.guide else ()))
+        keys = [weight.name for view in views for weight in weights_in(view)]
+        if task.scale_set and task.scheme and task.scheme.shares_scale:
+            keys.append(f"\0{task.scale_set}")
+        firsts.append(keys[0])
+        for key in keys[1:]:
+            leaders[leader(keys[0])] = leader(key)
+    units = defaultdict(list)
+    for task, key in zip(tasks, firsts, strict=True):
+        units[leader(key)].append(task)
+    return list(units.values())
+
+
+def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Runs of items within the limit. An item past it stands alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        needed = size(item)
+        if batch and total + needed > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += needed
+    if batch:
+        yield batch
+
+
+def extents_of(checkpoint: Checkpoint, weights: Iterable[Weight]) -> list[Extent]:
+    names = {tensor.name: None for weight in weights for tensor in weight.tensors}
+    return [checkpoint.extent(name) for name in names]
+
+
+def stored_size(unit: Unit) -> int:
+    """With a generous allowance for each tensor's entry in the header."""
+    return sum(tensor.nbytes + len(tensor.name) + 100 for task in unit for tensor in task.target.tensors)
+
+
+def file_names(source: Checkpoint, count: int, resharded: bool) -> tuple[list[str], str | None]:
+    """The output's shards and its index. The source's names are kept wherever they still fit."""
+    own = [shard.file for shard in source.shards]
+    flat = all(file.endswith(SUFFIX) and "/" not in file.removeprefix(source.root) for file in own)
+    stem = SHARD_NUMBER.sub("", posixpath.basename(own[0])).removesuffix(SUFFIX)
+    stem = source.root + (stem if stem in (*STEMS, "consolidated") else STEMS[0])
+    if source.is_file or (flat and count == len(own) and not resharded):
+        return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 else None)
+    if count == 1:
+        return [stem + SUFFIX], None
+    return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)], stem + INDEX_SUFFIX

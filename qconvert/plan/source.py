@@ -1,0 +1,38 @@
+"""A checkpoint with its weights read and its architecture known."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from qconvert.checkpoint.checkpoint import Checkpoint
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.weight import Weight
+from qconvert.models.model import Model
+from qconvert.schemes.formats import BF16, DENSE, Format
+
+
+@dataclass(frozen=True)
+class Opened:
+    checkpoint: Checkpoint
+    reading: Reading
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(self.checkpoint.config, {name: weight.shape for name, weight in self.reading.weights.items()})
+
+    def model_format(self, weight: Weight | None = None) -> Format:
+        """The dtype in which loaders will hold a weight."""
+        own = weight.format if weight and not weight.scheme else None
+        return self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+
+    def dropped_note(self, kept: frozenset[str] = frozenset()) -> list[str]:
+        """Says which run-time scales have no place in the output; `kept` names weights whose input scale has."""
+        names = [tensor.name for tensor in self.reading.loose]
+        for weight in self.reading.weights.values():
+            carried = ("constant", "input_scale", "input_scale_inverse") if weight.name in kept else ("constant",)
+            names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
+        kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+        return (
+            [f"Dropped {len(names)} activation or cache scales, which the output has no use for: {kinds}."]
+            if names
+            else []
+        )

@@ -1,0 +1,38 @@
+"""The task that takes a view of the source to a target weight."""
+
+from qconvert.checkpoint import limits
+from qconvert.checkpoint.header import Tensor
+from qconvert.errors import InputError
+from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
+from qconvert.models.fusion import scale_set
+from qconvert.plan.plan import Action, Task
+from qconvert.schemes.formats import F32, Format
+from qconvert.schemes.scheme import Scheme
+
+
+def keep(weight: Weight, format: Format, reason: str) -> Task:
+    """A dense weight is copied, and a quantized one decoded."""
+    if weight.scheme is None:
+        return Task("copy", weight, weight, reason)
+    target = dense(Tensor(weight.name, str(format.dtype), weight.shape), weight.transposed)
+    return Task("decode", weight, target, reason, weight.scheme)
+
+
+def keeps_codes(view: View, scheme: Scheme) -> bool:
+    """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
+    weight = weights_in(view)[0]
+    if isinstance(view, Stack) or weight.scheme is None or weight.scheme.name != scheme.name:
+        return False
+    height = scheme.block[0] or 1
+    on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
+    return on_grid and weight.is_regular and weight.scheme.global_scale == scheme.global_scale
+
+
+def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, fresh: bool) -> Task:
+    """`fresh` has scales chosen anew, even where the source's could be kept."""
+    if geometry_of(view)[2] > limits.COLUMNS:
+        raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
+    if not fresh and keeps_codes(view, scheme) and scale_format in (F32, weights_in(view)[0].scale_format):
+        return Task("repack" if target.scheme else "decode", view, target, reason, scheme, scale_format)
+    action: Action = "encode" if target.scheme else "round"
+    return Task(action, view, target, reason, scheme, scale_format, scale_set(target.module))

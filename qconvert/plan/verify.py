@@ -1,0 +1,74 @@
+"""Planning a verification: which weights to scan, and what to hold each against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qconvert.checkpoint.store import Extent
+from qconvert.errors import Finding
+from qconvert.layouts.weight import Weight, geometry_of, weights_in
+from qconvert.plan.experts import Matcher
+from qconvert.plan.plan import WAVE_BYTES, Check
+from qconvert.plan.sharding import batches, extents_of
+from qconvert.plan.source import Opened
+
+
+@dataclass(frozen=True)
+class Round:
+    """A wave of checks. It depends on no other."""
+
+    checks: Sequence[Check]
+    candidate_extents: Sequence[Extent]
+    reference_extents: Sequence[Extent]
+
+
+def plan_verify(candidate: Opened, reference: Opened | None) -> tuple[list[Round], list[Finding]]:
+    checks = [Check(weight, None) for weight in candidate.reading.weights.values()]
+    findings: list[Finding] = []
+    if reference:
+        checks, findings = _paired(candidate, reference)
+    # Slices of one stack are checked together, so that it is fetched once.
+    together: dict[str, list[Check]] = {}
+    for check in checks:
+        together.setdefault(weights_in(check.reference or check.candidate)[0].name, []).append(check)
+    rounds = []
+    for batch in batches(
+        together.values(), lambda group: sum(2 * check.candidate.parameters for check in group), WAVE_BYTES
+    ):
+        wave = [check for group in batch for check in group]
+        references = [weight for check in wave if check.reference for weight in weights_in(check.reference)]
+        own = extents_of(candidate.checkpoint, (check.candidate for check in wave))
+        rounds.append(Round(wave, own, extents_of(reference.checkpoint, references) if reference else []))
+    return rounds, findings
+
+
+def _paired(candidate: Opened, reference: Opened) -> tuple[list[Check], list[Finding]]:
+    matcher = Matcher(reference.reading.weights, reference.model, candidate.model)
+    checks, findings, covered = [], [], dict.fromkeys(reference.reading.weights, 0)
+    for weight in candidate.reading.weights.values():
+        turned, view = matcher.match(weight)
+        if view is None:
+            problem, effect = (
+                "the source has no such tensor, so it is only scanned",
+                "A loader uses it, or calls it unexpected",
+            )
+            findings.append(
+                Finding("extra-tensor", weight.name, problem, effect, "Check that it belongs here", "warning")
+            )
+        else:
+            for member in weights_in(view):
+                covered[member.name] += max(min(member.parameters, turned.parameters), 1)
+            if view.shape != weight.shape if isinstance(view, Weight) else geometry_of(view) != turned.geometry:
+                covered |= {member.name: member.parameters + 1 for member in weights_in(view)}
+                problem = f"its shape, {list(weight.shape)}, is not the source's"
+                findings.append(
+                    Finding("shape-differs", weight.name, problem, "Loading fails", "Convert the model again")
+                )
+                view = None
+        checks.append(Check(turned, view))
+    for name, count in covered.items():
+        if count < max(reference.reading.weights[name].parameters, 1):
+            problem = f"{'part of it' if count else 'it'} is in the source but not in the checkpoint"
+            findings.append(
+                Finding("missing-tensor", name, problem, "The layer is left uninitialised", "Convert the model again")
+            )
+    return checks, findings

@@ -1,0 +1,1 @@
+"""The record of a run, its gates, and one renderer for each kind of report."""

@@ -1,0 +1,114 @@
+"""From what the checks measured to rows of statistics and to findings."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from qconvert.backends.base import Errors
+from qconvert.checkpoint.documents import Json
+from qconvert.engine.check import Outcome
+from qconvert.errors import Finding
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import weights_in
+from qconvert.models.fusion import scale_set
+from qconvert.plan.plan import Check
+from qconvert.report.gates import DENSE_ERROR, Gates, default_max_error, judge_row
+from qconvert.report.record import STATISTICS, finite
+from qconvert.schemes.scheme import Scheme
+
+
+def statistics(errors: Errors | None) -> Json:
+    """Null where a figure was not measured or is not finite, as the SNR of an exact copy is not."""
+    if errors is None or not math.isfinite(errors.ee):
+        return dict.fromkeys(STATISTICS)
+    xx, ee, count = errors.xx, errors.ee, max(errors.count, 1)
+    xy, yy = xx + errors.xe, max(xx + 2 * errors.xe + ee, 0.0)
+    return {
+        "relative_error": math.sqrt(ee / xx) if xx else None if ee else 0.0,
+        "snr_db": 10 * math.log10(xx / ee) if xx and ee else None,
+        "cosine": max(-1.0, min(xy / math.sqrt(xx) / math.sqrt(yy), 1.0)) if xx and yy else float(not ee),
+        "gain": xy / xx if xx else 1.0,
+        "max_abs_error": finite(errors.largest),
+        "block_error": finite(errors.steps),
+        "clipped_share": errors.clipped / count,
+        "flushed_share": errors.flushed / count,
+    }
+
+
+@dataclass
+class Results:
+    """Collects one check at a time."""
+
+    gates: Gates
+    stamp: Stamp
+    findings: list[Finding] = field(default_factory=list)
+    total: Errors | None = None
+    worst: tuple[float, str] | None = None
+    _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
+
+    def add(self, row: Json, check: Check, outcome: Outcome, rounded: Scheme | None, may_differ: bool = False) -> None:
+        """Fill in a row. `rounded` is a scheme that a dense weight has been through; `may_differ` leaves a dense
+        weight to --max-error."""
+        weight, reference = check
+        self.findings += outcome.findings
+        self.findings += self._fused(check, outcome)
+        row |= statistics(Errors() if outcome.identical else outcome.errors)
+        if reference is None or outcome.identical:
+            return
+        source = weights_in(reference)[0]
+        lossy = weight.scheme or rounded
+        if outcome.errors is None or (outcome.identical is False and not (lossy or may_differ)):
+            if not outcome.findings:
+                problem = "it is stored dense, yet differs from the source"
+                self.findings.append(
+                    Finding(
+                        "copy-differs", weight.name, problem, "The model loads with altered weights", "Copy it again"
+                    )
+                )
+            return
+        # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
+        on_grid = weight.is_regular and (weight.scheme is not None or not (rounded or may_differ))
+        if not on_grid:
+            row["block_error"] = None
+        limit = default_max_error(lossy, self.stamp) if lossy else DENSE_ERROR
+        if not any(finding.code == "non-finite" for finding in outcome.findings):
+            self.findings += judge_row(row, self.gates, limit, on_grid)
+        if lossy or source.scheme or may_differ:
+            errors = outcome.errors if on_grid else replace(outcome.errors, steps=0.0)
+            self.total = self.total + errors if self.total else errors
+            if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):
+                self.worst = row["relative_error"], weight.name
+
+    def summary(self, rows: Sequence[Json]) -> Json:
+        """Over the converted weights: copies would only dilute it."""
+        compared = any(row["relative_error"] is not None for row in rows)
+        worst = self.worst or (0.0 if compared else None, None)
+        return {
+            **statistics(self.total or (Errors() if compared else None)),
+            "max_relative_error": worst[0],
+            "worst_tensor": worst[1],
+        }
+
+    def _fused(self, check: Check, outcome: Outcome) -> Iterator[Finding]:
+        weight = check.candidate
+        for kind, value in (("scale", outcome.shared_scale), ("input scale", outcome.input_scale)):
+            if value is None:
+                continue
+            first, leader = self._shared.setdefault((kind, scale_set(weight.module)), (value, weight.name))
+            if math.isclose(first, value, rel_tol=1e-6):
+                continue
+            fatal = kind == "scale" and weight.global_scale is not None
+            problem = f"its {'global ' if fatal else ''}{kind} is {value:.7g}, but {leader}, which engines fuse with it, has {first:.7g}"
+            effect = (
+                "vLLM keeps one of them and decodes the other layer wrongly"
+                if fatal
+                else "vLLM takes the larger, and rounds again"
+            )
+            yield Finding(
+                "fused-scale",
+                weight.name,
+                problem,
+                effect,
+                "Quantize them with one shared scale",
+                "error" if fatal else "warning",
+            )
