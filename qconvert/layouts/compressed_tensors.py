@@ -315,7 +315,7 @@ class CompressedTensorsWriter(Writer):
                 "quantization_status": "compressed",
                 "config_groups": groups,
                 "ignore": model.loader_names(kept),
-                **({"dequantize": True} if dequantizes_on_load(model, {*filter(None, by_scheme)}) else {}),
+                **({"dequantize": True} if model.dequantizes_on_load({*filter(None, by_scheme)}) else {}),
             }
         )
 

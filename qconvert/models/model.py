@@ -1,7 +1,7 @@
 """One model's architecture, as far as its config and its tensors' names and shapes tell it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +11,8 @@ from qconvert.models.census import Architecture, Trait, architectures
 from qconvert.models.renaming import loader_patterns
 from qconvert.models.roles import BLOCK, Role
 from qconvert.models.stacks import STACKS, Stacking, is_stack, stacking_of
-from qconvert.schemes.formats import DENSE, Format
+from qconvert.schemes.formats import BF16, DENSE, Format
+from qconvert.schemes.scheme import Scheme
 
 __all__ = ["STACKS", "Model", "Stacking"]
 
@@ -75,6 +76,17 @@ class Model:
     def is_plain_decoder(self) -> bool:
         """Whether transformers is known to load its linear layers as they are, under the names in its files."""
         return self.architecture is not None and Trait.DECODER in self.architecture.traits
+
+    def dequantizes_on_load(self, schemes: Collection[Scheme]) -> bool:
+        """Whether a compressed-tensors config should have transformers decode each weight as it reads it.
+
+        It can for one scheme only. Otherwise it decodes at the first call of the whole model, which is too late for
+        architectures that read weights while loading or call an encoder first, and gives BF16 from NVFP4 and MX.
+        """
+        if len(schemes) != 1 or not self.type:
+            return False
+        (scheme,) = schemes
+        return not self.is_plain_decoder or (scheme.scale_format is not None and self.format not in (None, BF16))
 
     def role(self, name: str) -> Role:
         shape = self.shapes[name]

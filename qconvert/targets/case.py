@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qconvert.checkpoint.documents import Json
-from qconvert.layouts.compressed_tensors import dequantizes_on_load
 from qconvert.layouts.weight import Activations, Weight
 from qconvert.models.fusion import experts_of, scale_set
 from qconvert.models.model import Model
@@ -108,6 +107,6 @@ def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json |
             if (key := (weight.module.rpartition(".")[2], role, weight.shape)) not in layers:
                 layers[key] = Layer(weight.module, role, *weight.geometry[1:])
     schemes = frozenset(kind[0] for kind in kinds)
-    decoded = dequantizes_on_load(model, schemes) if stored is None else stored.get("dequantize") is True
+    decoded = model.dequantizes_on_load(schemes) if stored is None else stored.get("dequantize") is True
     setting = Setting(model, ranks, schemes, frozenset(expert_schemes), decoded)
     return setting, [Case(setting, *kind, list(layers.values())) for kind, layers in kinds.items()]
