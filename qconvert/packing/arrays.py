@@ -13,6 +13,7 @@ from qconvert.packing import PLAIN, Packing, Part
 Bytes = NDArray[np.uint8]
 # Writes start on multiples of this many rows, which holds whole words of any field width and whole swizzle tiles.
 ROW_ALIGNMENT = 128
+_SIGN = np.uint8(0x80)
 
 
 class Matrix(NamedTuple):
@@ -40,7 +41,7 @@ def read_rows(store: Store, matrix: Matrix, index: int, start: int, stop: int, o
     packing, result = matrix.part.packing, out.reshape(stop - start, matrix.row_bytes)
     if _is_direct(matrix):
         store.read(matrix.part.tensor.name, (index * matrix.rows + start) * matrix.row_bytes, out)
-        return _flip_signs(result, matrix, result) if packing.signed else result
+        return np.bitwise_xor(result, _SIGN, out=result) if packing.signed else result
     first, last = start - start % matrix.alignment, min(stop + -stop % matrix.alignment, matrix.rows)
     window = _window(matrix, index, first, last)
     raw = np.empty((window.lines, window.length), np.uint8)
@@ -64,7 +65,7 @@ def write_rows(store: Store, matrix: Matrix, index: int, start: int, data: Bytes
     """The inverse of `read_rows`. Spare rows are not written: a new file holds zeros there."""
     packing, name = matrix.part.packing, matrix.part.tensor.name
     if _is_direct(matrix):
-        data = _flip_signs(data, matrix, None) if packing.signed else data
+        data = data ^ _SIGN if packing.signed else data
         store.write(name, (index * matrix.rows + start) * matrix.row_bytes, data.reshape(-1))
         return
     window = _window(matrix, index, start, start + len(data))
@@ -116,17 +117,13 @@ def _is_direct(matrix: Matrix) -> bool:
     p = matrix.part.packing
     return (
         not (p.transposed or p.across or p.order or p.offset or p.spread or p.swizzled)
-        and (matrix.bits >= 8 or matrix.nibbles)
+        and (matrix.bits >= 8 or (matrix.nibbles and not p.signed))
         and matrix.part.tensor.nbytes == matrix.batch * matrix.rows * matrix.row_bytes
     )
 
 
 def _item_bytes(matrix: Matrix) -> int:
     return max(DTYPE_BITS[matrix.part.tensor.dtype] // 8, 1)
-
-
-def _flip_signs(data: Bytes, matrix: Matrix, out: Bytes | None) -> Bytes:
-    return np.bitwise_xor(data, np.uint8(0x88 if matrix.nibbles else 0x80), out=out)
 
 
 def _transpose(raw: Bytes, item: int) -> Bytes:
