@@ -46,10 +46,11 @@ def test_rounding_is_the_cpu_kernels(scheme):
 def test_fake_quantize_equals_a_converted_file(scheme, tmp_path):
     """The first two layers are fused by engines, so the converter gives them one scale where a scheme has one."""
     names = [f"model.layers.0.mlp.{layer}_proj.weight" for layer in ("gate", "up", "down")]
-    weights = {name: (random(128, 256, seed=i) * (i + 1) / 50).bfloat16() for i, name in enumerate(names)}
+    dtype = (torch.bfloat16, torch.float16, torch.float32)[list(SCHEMES).index(scheme) % 3]
+    weights = {name: (random(128, 256, seed=i) * (i + 1) / 50).to(dtype) for i, name in enumerate(names)}
     save_file(weights, tmp_path / "dense.safetensors")
     qconvert.quantize(tmp_path / "dense.safetensors", scheme=scheme, output=tmp_path / "small.safetensors")
-    qconvert.dequantize(tmp_path / "small.safetensors", output=tmp_path / "back.safetensors")
+    qconvert.dequantize(tmp_path / "small.safetensors", output=tmp_path / "back.safetensors", dtype=str(dtype)[6:])
     converted = load_file(tmp_path / "back.safetensors")
     fused = max(weights[name].abs().max().item() for name in names[:2]) if SCHEMES[scheme].shares_scale else None
     for name, amax in zip(names, (fused, fused, None), strict=True):
