@@ -48,6 +48,11 @@ def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be."""
     weight = oriented(weight, stacking is not Stacking.PLAIN)
     parent, _, leaf = weight.name.rpartition(".")
+    if leaf not in STACKS:
+        raise InputError(
+            f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
+            f"--layout dense, or keep them with --skip '{re.sub(r'[0-9]+', '*', parent)}'."
+        )
     experts, rows, _ = weight.geometry
     projections = STACKS[leaf]
     each, step = rows // len(projections), len(projections) if stacking is Stacking.INTERLEAVED else 1
@@ -87,7 +92,7 @@ class Matcher:
         self.weights, self.other = weights, other
         self.slices: dict[str, Slice] = {}
         for name, weight in weights.items():
-            if name not in other.shapes and model.role(name) is Role.STACKED_EXPERTS and (how := model.stacking(name)):
+            if name not in other.shapes and name.rpartition(".")[2] in STACKS and (how := model.stacking(name)):
                 self.slices |= split(weight, how)
         self.stacks: dict[Stacking, dict[str, Stack]] = {}
 
