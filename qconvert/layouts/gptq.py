@@ -90,6 +90,7 @@ class GptqReader(_WordReader):
             raise unread("The config", "has GPTQ weights that are rotated, or that need an adapter")
         self.offset = int(format == "gptq")  # version 1 stores each zero point less one
         self.default = self._settings(config)
+        self.first_module = min(self.modules(), default=None)
         overrides = setting(config, "dynamic", dict, {})
         # The first pattern that matches decides; one that starts with "-:" keeps its layers dense.
         self.overrides = [
@@ -145,6 +146,10 @@ class GptqReader(_WordReader):
         if weight.zero and not scheme.zero_point:
             content = _equal_fields(scheme.element.midpoint - self.offset, bits, rows, scheme.grid(rows, columns)[1])
             weight = weight._replace(zero=None, extras=(*weight.extras, Extra(weight.zero.tensor, "constant", content)))
+        # A wrong config is wrong for every layer, so reading one layer's constants is enough to notice.
+        for tensor, _, expected in weight.extras if module == self.first_module else ():
+            if catalog.read(tensor.name) != expected:
+                raise misfit(tensor.name, "its content contradicts the config's sym, desc_act or checkpoint_format")
         return weight
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:

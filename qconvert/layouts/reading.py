@@ -20,7 +20,7 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization"
 NESTED_CONFIGS = ("text_config",)
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32")
 _RUNTIME_SCALE = re.compile(
-    r"\.(?:[qkv]|kv|prob|input|output|activation)_(?:scale|global_scale|zero_point)$|(?:^|\.)scaled_fp8$"
+    r"\.(?:[qkv]|kv|prob|input|output|activation)_(?:scale|global_scale|zero_point)$|(?:^|\.)(?:scaled_fp8|scale_input|qscale_act)$"
 )
 
 

@@ -1,5 +1,7 @@
 """The layouts that we know. A new ecosystem is one file, and its entries here."""
 
+from collections.abc import Container
+
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Reader, Writer
 from qconvert.layouts.comfyui import ComfyReader, ComfyWriter
@@ -31,6 +33,6 @@ WRITERS: dict[str, type[Writer]] = {
 DENSE = "dense"
 
 
-def describes_encoding(metadata_key: str, weight_names: "set[str] | frozenset[str]") -> bool:
+def describes_encoding(metadata_key: str, weight_names: Container[str]) -> bool:
     """Whether an entry of header metadata is about how the weights are stored, and so false of any other form."""
     return metadata_key in ("qconvert", "_quantization_metadata", "tensor_names") or metadata_key in weight_names

@@ -1,0 +1,53 @@
+"""Whatever a writer plans, the readers find again."""
+
+import itertools
+
+import pytest
+
+from qconvert import InputError
+from qconvert.layouts.base import Catalog, Circumstances
+from qconvert.layouts.reading import read_catalog
+from qconvert.layouts.registry import WRITERS
+from qconvert.models.model import Model
+from qconvert.schemes.formats import BF16
+from qconvert.schemes.scheme import SCHEMES
+
+SHAPES = [(256, 384), (64, 128), (130, 576), (32, 32), (3, 7)]
+
+
+def read_back(writer, weights):
+    description = writer.describe(weights, ["lm_head"])
+    tensors = {tensor.name: tensor for weight in weights for tensor in weight.tensors}
+    constants = {extra.tensor.name: extra.content for weight in weights for extra in weight.extras}
+    quantization = description.quantization or {}
+    catalog = Catalog(tensors, quantization, {}, description.metadata, description.documents.get, constants.get)
+    return read_catalog(catalog).whole()
+
+
+@pytest.mark.parametrize("layout", WRITERS)
+@pytest.mark.parametrize("activations", [None, "none", "dynamic", "static"])
+def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activations):
+    kind, count = WRITERS[layout], 0
+    for schemes, shape in itertools.product(itertools.combinations_with_replacement(SCHEMES.values(), 2), SHAPES):
+        if kind.cannot_hold(schemes) or any(kind.cannot_shape(scheme, *shape) for scheme in schemes):
+            continue
+        ragged = any(scheme.is_ragged(shape[1]) for scheme in schemes)
+        writer = kind(Circumstances(Model({}, {}), activations, ragged, experts=False))
+        try:
+            weights = [
+                writer.weight(
+                    f"layers.{n}.o_proj", shape, scheme, scheme.scale_format or writer.scale_format(scheme, BF16)
+                )
+                for n, scheme in enumerate(schemes)
+            ]
+        except InputError:
+            assert layout == "modelopt"
+            assert activations != "static"
+            continue
+        reading = read_back(writer, weights)
+        assert (reading.layout, list(reading.weights.values())) == (layout, weights)
+        assert not list(reading.reader.findings(weights))
+        assert all(reading.reader.declares(weight.module) for weight in weights)
+        assert not reading.reader.declares("lm_head")
+        count += 1
+    assert count > 10
