@@ -6,10 +6,13 @@ A safetensors file with two FP32 vectors a module: the mean square of each input
 import hashlib
 import json
 import math
+import os
+import uuid
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qconvert.checkpoint.checkpoint import open_file
 from qconvert.checkpoint.documents import Json, parse_object
@@ -29,8 +32,33 @@ class Calibration:
     amax: Mapping[str, float]
 
 
-def calibration_metadata(details: Json) -> dict[str, str]:
-    return {"format": "pt", KEY: json.dumps({"version": VERSION, **details})}
+def write_calibration(path: Path, vectors: Mapping[str, tuple[Any, Any]], details: Json) -> None:
+    """`vectors` has each module's mean squares and maxima, as NumPy arrays. The file appears whole or not at all."""
+    from safetensors.numpy import save
+
+    tensors = {
+        module + suffix: vector.astype("float32", order="C")
+        for module, pair in vectors.items()
+        for suffix, vector in zip((SQUARES, MAXIMA), pair, strict=True)
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
+    try:
+        with partial.open("xb") as file:
+            # One key, since the library writes several in any order, and the same run should give the same bytes.
+            file.write(save(tensors, {KEY: json.dumps({"version": VERSION, **details})}))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_calibration(path: Path) -> bool:
+    try:
+        return KEY in open_file(Folder(path.parent), path.name).shards[0].metadata
+    except InputError:
+        return False
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -43,7 +71,7 @@ def read_calibration(path: Path) -> Calibration:
     if (version := parse_object(text, str(path)).get("version")) != VERSION:
         raise InputError(f"{path} is a calibration file of version {version!r}. Upgrade qconvert.")
     digest, squares, amax = hashlib.sha256(), {}, {}
-    for name, tensor in file.tensors.items():
+    for name, tensor in sorted(file.tensors.items()):
         data = file.read(name)
         digest.update(name.encode() + data)
         values = array("f", data) if tensor.dtype == "F32" and len(tensor.shape) == 1 else array("f")

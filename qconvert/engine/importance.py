@@ -18,6 +18,12 @@ FLOOR = 1e-4
 
 def importances(pool: Pool, store: Store, tasks: Sequence[Task]) -> list[Array | None]:
     """For each task, weights of at most 1, or None for equal ones."""
+    found = input_squares(pool, store, tasks)
+    return [None if raw is None else _relative(task, raw) for task, raw in zip(tasks, found, strict=True)]
+
+
+def input_squares(pool: Pool, store: Store, tasks: Sequence[Task]) -> list[Array | None]:
+    """For each task that has a sound guide, the mean square of each input column: measured, or estimated."""
     gains = [_gain(store, task.guide) if task.guide else None for task in tasks]
     work = [
         (number, place, feeder, span)
@@ -39,7 +45,7 @@ def importances(pool: Pool, store: Store, tasks: Sequence[Task]) -> list[Array |
     for (number, place, *_), norms in zip(work, pool.map(row_norms, work), strict=True):
         pieces.setdefault(number, {}).setdefault(place, []).append(norms)
     return [
-        _relative(task, _raw(task, task.guide, gain, list(pieces.get(number, {}).values()))) if task.guide else None
+        _raw(task, task.guide, gain, list(pieces.get(number, {}).values())) if task.guide else None
         for number, (task, gain) in enumerate(zip(tasks, gains, strict=True))
     ]
 
@@ -54,18 +60,22 @@ def _gain(store: Store, guide: Guide) -> Array | None:
 def _raw(task: Task, guide: Guide, gain: Array | None, feeders: list[list[Array]]) -> Array | None:
     if guide.squares is not None:
         return np.frombuffer(guide.squares, np.float32)
-    if not feeders:
-        return gain
-    product: Array = np.prod([np.concatenate(norms) for norms in feeders], axis=0, dtype=np.float64)
-    repeats = geometry_of(task.source)[2] // len(product)
-    return product.reshape(-1, guide.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
+    estimate = gain
+    if feeders:
+        with np.errstate(all="ignore"):
+            product = np.prod([np.concatenate(norms) for norms in feeders], axis=0, dtype=np.float64)
+        repeats = geometry_of(task.source)[2] // len(product)
+        estimate = product.reshape(-1, guide.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
+    if estimate is None or not np.isfinite(estimate).all():  # a NaN is reported by the check of its own tensor
+        return None
+    # A model often gives its largest activations small gains, so a low estimate is no sign of a quiet column.
+    floored: Array = np.maximum(estimate, np.median(estimate))
+    return floored
 
 
-def _relative(task: Task, raw: Array | None) -> Array | None:
+def _relative(task: Task, raw: Array) -> Array:
     """Only ratios inside a block bear on its scale, so each block gets the search's whole range."""
     assert task.scheme
-    if raw is None or not len(raw) or not np.isfinite(raw).all():  # a NaN is reported by the check of its own tensor
-        return None
     width = task.scheme.block[1] or len(raw)
     heaviest = np.maximum.reduceat(raw, np.arange(0, len(raw), width)).repeat(width)[: len(raw)]
     shares = np.divide(raw, heaviest, out=np.ones(len(raw)), where=heaviest > 0)

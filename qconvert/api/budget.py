@@ -1,0 +1,84 @@
+"""--budget: from an average of bits per weight to a recipe that meets it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from qconvert.api.common import ReadOptions
+from qconvert.errors import InputError
+from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
+from qconvert.plan.guidance import guides_for
+from qconvert.plan.plan import Task
+from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.plan.source import Opened
+from qconvert.recipe.recipe import Recipe
+from qconvert.schemes.scheme import SCHEMES, Scheme
+
+# What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
+FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
+Sets = Mapping[str, Sequence[Task]]
+
+
+def within_budget(opened: Opened, request: Request, bits: float, options: ReadOptions) -> Recipe:
+    """The request's recipe, with as many fused sets lifted to 8 bits as the budget allows, the most useful first."""
+    if not 0 < bits < math.inf:
+        raise InputError(f"--budget is {bits}. Give an average of bits per weight, such as 5.")
+    if request.recipe.scheme is None or request.recipe.scheme.element.bits >= 8:
+        raise InputError("--budget lifts layers from 4 bits to 8, so it needs a 4-bit --scheme, such as nvfp4.")
+    plan = plan_quantize(opened, request)
+    sets = fused_sets(opened, plan.tasks)
+    parameters = sum(task.target.parameters for members in sets.values() for task in members)
+    sizes = {key: stored_bits(opened, members) for key, members in sets.items()}
+    if (room := bits * parameters - sum(sizes.values())) < 0:
+        least = math.ceil(1000 * sum(sizes.values()) / max(parameters, 1)) / 1000
+        raise InputError(
+            f"--budget is {bits:g}, but these layers take {least:g} bits per weight, scales included, before any is "
+            "lifted. Give at least that."
+        )
+    # What the user has set stays as it is, and so do codes that are only moved.
+    free = {
+        key: members
+        for key, members in sets.items()
+        if all(task.scale_set and not task.reason.startswith("set by") for task in members)
+    }
+    if not free:
+        return request.recipe
+    finer, lifted = _all_lifted(opened, replace(request, layout=plan.layout), free)
+    costs = {key: stored_bits(opened, lifted[key]) - sizes[key] for key in free}
+    order = list(free)
+    if sum(costs.values()) > room:
+        found = _survey(opened, request, sets, options)
+        order.sort(key=lambda key: -found[key] / max(costs[key], 1))
+    taken = set(fill(order, costs, room))
+    return lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
+
+
+def lifting(recipe: Recipe, sets: Sequence[Sequence[Task]], scheme: Scheme) -> Recipe:
+    return recipe.then(Recipe(rules=tuple((pattern, scheme) for members in sets for pattern in patterns_for(members))))
+
+
+def _all_lifted(opened: Opened, request: Request, free: Sets) -> tuple[Scheme, Sets]:
+    """The finer scheme, and the tasks of each set under it."""
+    sets, refusal = list(free.values()), None
+    for scheme in FINER:
+        try:
+            # A layout may hold either scheme and not their mixture.
+            plan_quantize(opened, replace(request, recipe=lifting(request.recipe, sets[:1], scheme)))
+            plan = plan_quantize(opened, replace(request, recipe=lifting(request.recipe, sets, scheme)))
+        except InputError as error:
+            refusal = refusal or error
+        else:
+            return scheme, fused_sets(opened, plan.tasks)
+    raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusal}")
+
+
+def _survey(opened: Opened, request: Request, sets: Sets, options: ReadOptions) -> dict[str, float]:
+    # Imported here, so that a refusal loads neither NumPy nor a compiler.
+    from qconvert.backends.select import choose
+    from qconvert.engine.survey import survey
+
+    tasks = [task for members in sets.values() for task in members if task.scale_set]
+    guides = guides_for(tasks, opened, request.calibration)
+    tasks = [task._replace(guide=guide) for task, guide in zip(tasks, guides, strict=True)]
+    device = choose(options.get("device", "auto"), options.get("threads"), opened.checkpoint.size)
+    return harms(fused_sets(opened, tasks), survey(opened.checkpoint, tasks, request.rule, device))

@@ -1,0 +1,93 @@
+"""What feeds each linear layer, by architecture: a norm, or other linear layers behind a norm.
+
+A norm's output has about the same size in every column until its gain is applied, so the gains, and the rows of the
+layers that follow them, tell which columns carry large values without running the model.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qconvert.models.model import Model
+
+
+class Inlet(NamedTuple):
+    norm: str  # within the block
+    feeders: tuple[str, ...] = ()  # siblings whose outputs, multiplied together, are the layer's inputs
+
+
+class Wiring(NamedTuple):
+    norm: str  # the name of the gain's tensor
+    gain_offset: float
+    feeders: tuple[str, ...]  # modules
+
+
+Block = Mapping[str, Inlet]  # by a layer's name within its block, less any expert's number
+
+
+def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
+    # Fused projections and latent attention's first ones are fed by the norm too; what follows them is left alone.
+    firsts = ("q_proj", "k_proj", "v_proj", "qkv_proj", "query_key_value", "q_a_proj", "kv_a_proj_with_mqa")
+    return {
+        **{f"{name}.{leaf}": Inlet(norm) for leaf in firsts},
+        f"{name}.{output}": Inlet(norm, ("v_proj",)),
+        f"{name}.q_b_proj": Inlet(f"{name}.q_a_layernorm"),
+        f"{name}.kv_b_proj": Inlet(f"{name}.kv_a_layernorm"),
+    }
+
+
+def _gated(norm: str) -> Block:
+    block = {}
+    for name in ("mlp", "feed_forward", "block_sparse_moe"):
+        for holder in (name, f"{name}.experts", f"{name}.shared_expert", f"{name}.shared_experts"):
+            for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
+                block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
+                block[f"{holder}.{down}"] = Inlet(norm, (gate, up))
+    return block
+
+
+def _plain(norm: str, up: str, down: str) -> Block:
+    return {up: Inlet(norm), down: Inlet(norm, (up.rpartition(".")[2],))}
+
+
+_FIRST, _SECOND = "input_layernorm", "post_attention_layernorm"
+_ATTENTION = _attention("self_attn", _FIRST)
+_LLAMA = {**_ATTENTION, **_gated(_SECOND)}
+# Here `post_attention_layernorm` is what its name says, and the MLP has a norm of its own.
+_SANDWICH = {**_ATTENTION, **_gated("pre_feedforward_layernorm")}
+_HYBRID = {**_LLAMA, **{f"linear_attn.in_proj_{part}": Inlet(_FIRST) for part in ("qkvz", "qkv", "z")}}
+
+# Blocks, what to add to a stored gain, and model types. Models that normalise after a layer (OLMo 2, EXAONE 4, BERT)
+# use the same names for other things, so an architecture that is not listed gets nothing.
+_FAMILIES: tuple[tuple[Block, float, str], ...] = (
+    (
+        _LLAMA,
+        0.0,
+        "llama llama4_text mistral ministral ministral3 mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen2_vl qwen2_vl_text"
+        " qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text smollm3 granite helium seed_oss stablelm phi3 olmoe"
+        " deepseek_v2 deepseek_v3 deepseek_v32 glm glm4 glm4_moe ernie4_5 ernie4_5_moe minimax_m2 gpt_oss",
+    ),
+    (_LLAMA, 1.0, "gemma"),
+    (_HYBRID, 1.0, "qwen3_next qwen3_5_text qwen3_5_moe_text"),
+    (_SANDWICH, 1.0, "gemma2 gemma3_text"),
+    ({**_ATTENTION, **_gated(_FIRST)}, 0.0, "cohere cohere2"),  # one norm feeds attention and the MLP side by side
+    ({**_ATTENTION, **_plain(_SECOND, "mlp.up_proj", "mlp.down_proj")}, 1.0, "nemotron"),
+    ({**_ATTENTION, **_plain(_SECOND, "mlp.c_fc", "mlp.c_proj")}, 0.0, "starcoder2"),
+    ({**_attention("self_attn", _FIRST, "dense"), **_plain(_FIRST, "mlp.fc1", "mlp.fc2")}, 0.0, "phi"),
+    ({**_attention("attention", _FIRST), **_plain(_SECOND, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")}, 0.0, "gpt_neox"),
+    ({"attn.c_attn": Inlet("ln_1"), **_plain("ln_2", "mlp.c_fc", "mlp.c_proj")}, 0.0, "gpt2 gpt_bigcode"),
+)
+ARCHITECTURES = {name: (block, offset) for block, offset, names in _FAMILIES for name in names.split()}
+_PLACE = re.compile(r"((?:.*?\.)?(?:layers|h)\.\d+\.)(.*)")
+_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
+
+
+def wiring(model: Model, module: str) -> Wiring | None:
+    """By names alone: the caller checks that the tensors exist, and that their shapes fit."""
+    inner = model.config.get("text_config")
+    known = ARCHITECTURES.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
+    place = _PLACE.fullmatch(module)
+    if not (known and place and (inlet := known[0].get(_EXPERT_NUMBER.sub("", place[2])))):
+        return None
+    parent = module.rpartition(".")[0]
+    return Wiring(f"{place[1]}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))
