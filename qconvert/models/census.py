@@ -12,8 +12,9 @@ class Trait(StrEnum):
     TIED = "tied"  # the head is tied unless the config says otherwise
     DECODER = "decoder"  # a language model whose linear layers load as they are, under the names in its files
     INIT = "init"  # while it loads, it reads `.weight` of linear layers, which packed ones lack
-    SPLITS = "splits"  # it splits, joins or permutes linear layers as it loads them
-    SPLITS_KEPT = "splits-kept"  # the same, but only layers that we keep by default
+    SPLITS = "splits"  # it splits or joins the rows of linear layers as it loads them
+    CONVERTS = "converts"  # it rearranges layers that we keep dense, and loses them beside packed ones
+    REFUSES = "refuses"  # how it rearranges layers fails with any quantization config
     VLLM = "vllm"  # vLLM has its own code for it
 
 

@@ -11,7 +11,7 @@ from qconvert.models.census import Architecture, Trait, architectures
 from qconvert.models.renaming import loader_patterns
 from qconvert.models.roles import BLOCK, Role
 from qconvert.models.stacks import STACKS, Stacking, is_stack, stacking_of
-from qconvert.schemes.formats import BF16, DENSE, Format
+from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
 
 __all__ = ["STACKS", "Model", "Stacking"]
@@ -80,13 +80,15 @@ class Model:
     def dequantizes_on_load(self, schemes: Collection[Scheme]) -> bool:
         """Whether a compressed-tensors config should have transformers decode each weight as it reads it.
 
-        It can for one scheme only. Otherwise it decodes at the first call of the whole model, which is too late for
-        architectures that read weights while loading or call an encoder first, and gives BF16 from NVFP4 and MX.
+        It can for one scheme only, and not for layers that it splits. Otherwise it decodes at the first call of the whole model, which is too late for
+        architectures that read weights while loading or call an encoder first; that way also casts E5M2 to E4M3, and
+        gives BF16 from NVFP4 and MX whatever the model's dtype.
         """
-        if len(schemes) != 1 or not self.type:
+        if len(schemes) != 1 or not self.type or self.has(Trait.SPLITS):
             return False
         (scheme,) = schemes
-        return not self.is_plain_decoder or (scheme.scale_format is not None and self.format not in (None, BF16))
+        narrows = scheme.scale_format is not None and self.format not in (None, BF16)
+        return not self.is_plain_decoder or narrows or scheme.element == E5M2
 
     def role(self, name: str) -> Role:
         shape = self.shapes[name]

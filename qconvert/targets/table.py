@@ -60,6 +60,11 @@ def _merges(scheme: Scheme) -> bool:
     return scheme == MXFP4 or (scheme.element.bits == 8 and scheme.block in (TENSOR, ROW))
 
 
+def _splits_by_rows(case: Case) -> bool:
+    """Whether each stored tensor has a row for each of the weight's, so that cutting them all alike is right."""
+    return case.scheme.block[0] == 1 and not (case.packed or case.activations == "static")
+
+
 def _short_block(case: Case) -> str | None:
     height, width = (size or 1 for size in case.scheme.block)
     return case.first(lambda at: (at.rows > height and at.rows % height) or (at.columns > width and at.columns % width))
@@ -98,14 +103,19 @@ TRANSFORMERS = Engine(
              "It merges int8 experts only if they are packed; use --activations none.", RAN),
         Rule((CT,), lambda c: _merged(c) and not _merges(c.scheme), False,
              "It cannot merge experts in {scheme}; use a symmetric scheme.", RAN),
-        Rule((CT,), lambda c: c.model.has(Trait.SPLITS), False,
-             "It splits this architecture's layers on load, without their scales; use fp8-block128 or --layout dense.",
-             RAN),
+        Rule((CT, FP8), lambda c: c.model.has(Trait.REFUSES), False,
+             "It rearranges this architecture's layers on load, and cannot with scales; use --layout dense.", RAN),
+        Rule((CT,), lambda c: c.model.has(Trait.SPLITS) and (c.setting.decoded or not _splits_by_rows(c)), False,
+             "It splits this architecture's layers on load, and cannot in {scheme}; use fp8-token.", RAN),
+        Rule((FP8,), lambda c: c.model.has(Trait.SPLITS), False,
+             "It splits this architecture's layers on load, and cannot in this layout; use fp8-token.", RAN),
         Rule((CT,), _with_role(Role.CONV1D), False,
              "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN),
         Rule((CT,), _with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", "ran with transformers 5.21"),
         Rule((CT,), lambda c: c.packed and c.model.has(Trait.INIT) and not c.setting.decoded, False,
              "It reads this architecture's weights before it unpacks them; use one scheme throughout.", RAN),
+        Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.setting.decoded, False,
+             "It casts E5M2 codes to E4M3 unless it decodes on load; use one scheme throughout.", RAN),
         Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.setting.decoded,
              False, "It decodes {scheme} to BF16 only; load the model as bfloat16.", RAN),
         Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.setting.decoded and _ragged(c), False,
@@ -115,15 +125,15 @@ TRANSFORMERS = Engine(
         Rule((FP8,), lambda c: c.scale_name == "weight_scale" and c.scheme.block != ROW, False,
              "It drops scales named weight_scale; use --layout compressed-tensors.", "ran with transformers 5.21"),
         Rule((FP8,), _short_block, False,
-             "It guesses a wrong block size for {layer}, whose last block is short; use fp8-token.", RAN),
+             "Without an FP8 GPU it misreads the short last block of {layer}; use fp8-token.", RAN),
     ),
     models=(
         Rule((CT,), lambda s: None in s.expert_schemes and s.model.expert_form and _unpacks(s), False,
              "It loses dense experts beside packed layers; quantize the experts too, or use an FP8 scheme.", RAN),
         Rule((CT,), lambda s: len(s.expert_schemes - {None}) > 1 and s.model.expert_form, False,
              "It decodes all experts by one scheme; give them the same.", RAN),
-        Rule((CT,), lambda s: s.model.has(Trait.SPLITS_KEPT) and _unpacks(s), False,
-             "It loses dense layers that it splits on load, beside packed ones; use an FP8 scheme.", READ_TF),
+        Rule((CT,), lambda s: s.model.has(Trait.CONVERTS) and _unpacks(s), False,
+             "It loses dense layers that it rearranges on load, beside packed ones; use an FP8 scheme.", READ_TF),
         Rule((CT,), lambda s: s.model.config.get("is_encoder_decoder") and not s.decoded, None,
              "generate() calls the encoder before it is decoded; call the whole model once first.", RAN),
         Rule((MODELOPT,), lambda s: s.model.is_diffusers, None,
