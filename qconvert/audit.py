@@ -32,6 +32,9 @@ def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
             yield finding
     if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
         yield Finding("missing-file", "config.json", "it is missing", "Loading fails", "Restore it")
+    elif not checkpoint.is_file and checkpoint.config_file and reading.layout == "bare":
+        problem, effect = "it does not say that the weights are quantized", "A loader drops the scales, or fails"
+        yield Finding("not-declared", checkpoint.config_file, problem, effect, "Restore its quantization_config")
 
 
 def audit_weights(reading: Reading, model: Model) -> Iterator[Finding]:

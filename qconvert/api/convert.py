@@ -66,7 +66,7 @@ def quantize(
             rule=ScaleRule(cast(Any, chosen.scale_rule or "max"), chosen.margin or 0),
             layout=layout,
             scale_format=DENSE[one_of("--scale-dtype", scale_dtype, DENSE)] if scale_dtype else None,
-            activations=activations and cast(Any, one_of("--activations", activations, ("none", "dynamic", "static"))),
+            activations=cast(Any, activations and one_of("--activations", activations, ("none", "dynamic", "static"))),
             calibration=None if calibration is None else read_calibration(path_of(calibration)),
             targets=targets_of(target, tensor_parallel),
             tensor_parallel=tensor_parallel,

@@ -22,6 +22,7 @@ from qconvert.report.record import STATISTICS, identity, make_record, totals, we
 
 if TYPE_CHECKING:
     from qconvert.engine.check import Outcome
+    from qconvert.engine.cluster import Cluster
     from qconvert.engine.staging import Stage
 
 REPORT_BYTES = 600  # a row
@@ -94,13 +95,23 @@ def _convert(
     run: Json,
 ) -> Json:
     # Imported here, so that a dry run loads neither NumPy nor a compiler.
+    from qconvert.engine.cluster import connect
     from qconvert.engine.receipts import part_path
     from qconvert.engine.staging import Stage
     from qconvert.report.results import Results
 
     plan, origin = conversion.plan, conversion.plan.source.origin
-    with Stage(output, plan.source.is_file, options.get("overwrite", False)) as stage:
-        outcomes = _run(plan, stage, options, run)
+    overwrite, repository = options.get("overwrite", False), options.get("push_to_hub")
+    stage, single = Stage(output, plan.source.is_file, overwrite), output.name if plan.source.is_file else None
+    # The repository and the cluster are checked outside the stage, where a refusal costs no finished shard.
+    if repository is not None:
+        from qconvert.engine.upload import check_push, push
+
+        # With nothing left to convert, the model that is there may be this one. `push` can tell.
+        converted = all(part_path(stage.parts, job).with_suffix(".receipt").exists() for job in plan.jobs)
+        check_push(repository, origin, single, overwrite or converted)
+    with connect(options.get("ray"), options.get("device", "auto"), options.get("threads")) as cluster, stage:
+        outcomes = _run(plan, stage, cluster, options, run)
         results = Results(conversion.gates, read_stamp(plan.jobs[0].shard.metadata, str(output)))
         checks = (check for job in plan.jobs for wave in job.waves for check in wave.checks)
         for row, task, check, outcome in zip(rows, plan.tasks, checks, outcomes, strict=True):
@@ -110,13 +121,17 @@ def _convert(
             # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
             documents = {} if plan.source.is_file else {REPORT_FILE: render_json(record).encode(), **plan.documents}
             shards = {job.shard.file: part_path(stage.parts, job) for job in plan.jobs}
-            stage.assemble(shards, documents, {file: partial(origin.copy, file) for file in plan.copies})
+            ready = stage.assemble(shards, documents, {file: partial(origin.copy, file) for file in plan.copies})
+            if repository is not None:  # before publishing, so that after a failure the same command resumes
+                message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None
+                commit = push(repository, ready, single, overwrite, message, quiet)
+                run["pushed"] = {"repository": repository, "commit": commit}
             stage.publish()
             run["published"] = True
     return record
 
 
-def _run(plan: Plan, stage: "Stage", options: WriteOptions, run: Json) -> list["Outcome"]:
+def _run(plan: Plan, stage: "Stage", cluster: "Cluster | None", options: WriteOptions, run: Json) -> list["Outcome"]:
     from qconvert.backends.select import choose
     from qconvert.engine.check import work_size
     from qconvert.engine.receipts import fingerprint, load_receipt, part_path
@@ -128,17 +143,18 @@ def _run(plan: Plan, stage: "Stage", options: WriteOptions, run: Json) -> list["
     done = [load_receipt(stage.parts, job, mark) for job, mark in zip(plan.jobs, prints, strict=True)]
     pending = [(job, mark) for job, mark, outcomes in zip(plan.jobs, prints, done, strict=True) if outcomes is None]
     sides = sum(map(len, plan.documents.values())) + sum(origin.files[file] for file in plan.copies)
+    scratch = 0 if cluster else origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves])
     stage.reserve(
         {
             part_path(stage.parts, job).stem
             for job, outcomes in zip(plan.jobs, done, strict=True)
             if outcomes is not None
         },
-        sum(job.shard.size for job, _ in pending) + sides + 2 * REPORT_BYTES * len(plan.tasks),
+        sum(job.shard.size for job, _ in pending) + sides + scratch + 2 * REPORT_BYTES * len(plan.tasks),
     )
     total = sum(work_size(check) for job in plan.jobs for wave in job.waves for check in wave.checks)
     left = sum(work_size(check) for job, _ in pending for wave in job.waves for check in wave.checks)
-    device = choose(options.get("device", "auto"), options.get("threads"), left)
+    device = cluster.device if cluster else choose(options.get("device", "auto"), options.get("threads"), left)
     run |= {
         "device": device.name,
         "device_reason": device.reason,
@@ -146,7 +162,10 @@ def _run(plan: Plan, stage: "Stage", options: WriteOptions, run: Json) -> list["
         "resumed_files": len(done) - len(pending),
     }
     advance = advancing(options.get("progress"), total, total - left)
-    fresh = iter(run_jobs(pending, origin, stage.parts, device, advance) if pending else ())
+    if cluster and pending:
+        fresh = iter(cluster.run_jobs(pending, origin, stage.parts, advance))
+    else:
+        fresh = iter(run_jobs(pending, origin, stage.parts, device, advance) if pending else ())
     for file, stamp in stamps.items():
         if origin.stamp(file) != stamp:
             raise ResourceError(f"{origin.label(file)} changed during the run. Run the command again.")

@@ -7,15 +7,16 @@ from qconvert.api.common import ReadOptions, advancing, hints_of, open_source, v
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
 from qconvert.layouts.weight import dense
-from qconvert.report.record import SCHEMA_VERSION, finite, identity, make_record, totals, weight_row
+from qconvert.report import SCHEMA_VERSION
+from qconvert.report.record import finite, identity, make_record, totals, weight_row
 
 
 def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOptions]) -> Json:
-    """Describe a checkpoint from its headers. `stats` also reads every value, for ranges, zeros and non-finite counts."""
+    """Describe a checkpoint from its headers. `stats` reads every value, for ranges, zeros and non-finite counts."""
     with verb("inspect", options, ReadOptions):
         opened = open_source(path, options.get("revision"), hints_of(options))
         checkpoint, reading = opened.checkpoint, opened.reading
-        rows, claimed = [], set()
+        rows, claimed = list[Json](), set[str]()
         for weight in reading.weights.values():
             parts = {tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)} for tensor in weight.tensors}
             rows.append(weight_row(weight) | {"parts": parts})

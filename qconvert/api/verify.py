@@ -21,6 +21,7 @@ from qconvert.backends.select import choose
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
 from qconvert.engine.check import work_size
+from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.stamp import Stamp
@@ -67,10 +68,10 @@ def verify(
         reference = None if against is None else open_source(against, against_revision, hints)
         if reference:
             reference.reading.whole()
-        sections = {
+        sections: Json = {
             "options": {"target": targets, "tensor_parallel": tensor_parallel, **asdict(gates)},
             "versions": versions(),
-            "source": reference and identity(reference.checkpoint),
+            "source": identity(reference.checkpoint) if reference else None,
         }
         run: Json = {}
         try:
@@ -119,10 +120,15 @@ def _check(
     findings = [*audit_files(checkpoint, reading), *audit_weights(reading, candidate.model), *findings]
     checks = [check for each in rounds for check in each.checks]
     size = sum(map(work_size, checks))
-    device = choose(options.get("device", "auto"), options.get("threads"), size)
-    run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
-    advance = advancing(options.get("progress"), size)
-    outcomes = run_rounds(rounds, checkpoint.origin, reference and reference.checkpoint.origin, device, advance)
+    origins = checkpoint.origin, reference.checkpoint.origin if reference else None
+    with connect(options.get("ray"), options.get("device", "auto"), options.get("threads")) as cluster:
+        device = cluster.device if cluster else choose(options.get("device", "auto"), options.get("threads"), size)
+        run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
+        advance = advancing(options.get("progress"), size)
+        if cluster:
+            outcomes = cluster.run_rounds(rounds, *origins, advance)
+        else:
+            outcomes = run_rounds(rounds, *origins, device, advance)
     results, rows = Results(gates, reading.stamp), []
     # Our own dense outputs say which schemes their linear layers have been through.
     schemes = [SCHEMES[name] for name in map(str, reading.stamp.rounded_to) if name in SCHEMES]

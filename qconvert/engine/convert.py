@@ -103,7 +103,7 @@ def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task]
         write_tile(output, task.target, span, result)
 
     pool.map(run, [(number, span) for number, task in enumerate(tasks) for span in task_spans(task, pool.tile_values)])
-    for number, task in enumerate(tasks):
+    for task in tasks:
         for extra in task.target.extras:
             output.write(extra.tensor.name, 0, _content(pool.backends[0], source, task, extra))
         if task.target.scale and not task.target.parameters:
@@ -142,16 +142,9 @@ def _content(backend: Backend, source: Store, task: Task, extra: Extra) -> bytes
 def refusal(task: Task, span: Span, tile: Tile) -> InputError:
     found, format = values.decode(tile), task.target.format
     if place := values.first_beyond(found):
-        way_out = (
-            "Repair the checkpoint"
-            if task.action == "decode"
-            else "Repair the checkpoint; no scale can hold that value"
-        )
-        return InputError(
-            f"{position(task.source, span, *place)} is {'NaN' if np.isnan(found[place]) else 'infinite'}. {way_out}."
-        )
-    assert format
-    place = values.first_beyond(found, overflow_threshold(format)) or (0, 0)
-    return InputError(
-        f"{position(task.source, span, *place)} is {found[place]:.6g}, which overflows {format.name}. Use a wider --dtype."
-    )
+        problem = f"is {'NaN' if np.isnan(found[place]) else 'infinite'}. Repair the checkpoint, or export it again"
+    else:
+        assert format
+        place = values.first_beyond(found, overflow_threshold(format)) or (0, 0)
+        problem = f"is {found[place]:.6g}, which overflows {format.name}. Use a wider --dtype"
+    return InputError(f"{position(task.source, span, *place)} {problem}.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import os
+import uuid
 from collections.abc import Sequence
 from dataclasses import astuple
 from importlib.metadata import version
@@ -40,7 +40,7 @@ def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Ou
         (o.errors and astuple(o.errors), o.identical, [astuple(f) for f in o.findings], o.shared_scale, o.input_scale)
         for o in outcomes
     ]
-    draft = part.with_suffix(f".{os.getpid()}.draft")
+    draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
     draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "outcomes": rows}))
     draft.replace(part.with_suffix(".receipt"))
 

@@ -23,7 +23,12 @@ Advance = Callable[[int], None]
 
 
 def run_jobs(
-    jobs: Sequence[tuple[Job, str]], origin: Origin, folder: Path, device: Device, advance: Advance | None = None
+    jobs: Sequence[tuple[Job, str]],
+    origin: Origin,
+    folder: Path,
+    device: Device,
+    advance: Advance | None = None,
+    scratch: Path | None = None,
 ) -> list[list[Outcome]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
     results = []
@@ -31,7 +36,7 @@ def run_jobs(
     # One more thread waits on the disk, so that syncing overlaps the work that follows.
     with (
         Pool(device, advance) as pool,
-        closing(origin.stream(batches, folder)) as sources,
+        closing(origin.stream(batches, scratch or folder)) as sources,
         ThreadPoolExecutor(1) as disk,
     ):
         waiting: list[Future[None]] = []
@@ -102,9 +107,9 @@ def run_rounds(
     with ExitStack() as stack:
         pool = stack.enter_context(Pool(device, advance))
         own = stack.enter_context(closing(candidate.stream([each.candidate_extents for each in rounds], None)))
-        other = reference and stack.enter_context(
-            closing(reference.stream([each.reference_extents for each in rounds], None))
-        )
+        other = None
+        if reference:
+            other = stack.enter_context(closing(reference.stream([each.reference_extents for each in rounds], None)))
         for each in rounds:
-            outcomes += check_wave(pool, next(own), other and next(other), each.checks)
+            outcomes += check_wave(pool, next(own), next(other) if other else None, each.checks)
     return outcomes

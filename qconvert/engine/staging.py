@@ -83,7 +83,7 @@ class Stage:
         free = shutil.disk_usage(self.folder).free
         if free < size:
             raise ResourceError(
-                f"{self.shown} needs {size:,} more bytes, and its disk has {free:,} free. Make room, or choose another -o."
+                f"{self.shown} needs {size:,} more bytes of disk space, and {free:,} are free. Make room, or move -o."
             )
 
     def assemble(

@@ -123,9 +123,9 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
     scales = _read(backend, store, _grid(weight, weight.scale, format.bits), bands, f"{slot}.scales").view(
         carrier(format)
     )
-    zeros = weight.zero and _read(
-        backend, store, _grid(weight, weight.zero, scheme.element.bits), bands, f"{slot}.zeros"
-    )
+    zeros = None
+    if weight.zero:
+        zeros = _read(backend, store, _grid(weight, weight.zero, scheme.element.bits), bands, f"{slot}.zeros")
     if len(scales) > 1 and span.start % block[0]:  # the tile starts inside a block, so give each row its own
         each = np.arange(span.start, span.stop) // block[0] - bands.start
         scales, zeros, block = scales[each], None if zeros is None else zeros[each], (1, block[1])
@@ -193,7 +193,7 @@ def write_scales(store: Store, weight: Weight, span: Span, tile: Coded) -> None:
             write_rows(store, matrix, span.matrix % matrix.batch, first, tile.zeros[:count])
     if weight.global_scale and span.start == 0:
         value = np.array([tile.global_scale], np.float32)
-        value = value if tile.global_divides == weight.global_divides else 1 / value
+        value = value if tile.global_divides == weight.global_divides else np.reciprocal(value)
         offset = 0 if is_single(weight.global_scale) else 4 * span.matrix
         store.write(weight.global_scale.tensor.name, offset, value.view(np.uint8))
 

@@ -78,7 +78,7 @@ class Weight(NamedTuple):
 
     @property
     def is_regular(self) -> bool:
-        """Whether kernels can apply its scales: they multiply, in blocks as wide as the row or a power of two from 16."""
+        """Whether kernels can apply its scales: they multiply, over whole rows or 16, 32, 64… columns."""
         width = self.scheme and self.scheme.block[1]
         aligned = not width or width >= self.geometry[2] or (width >= 16 and width.bit_count() == 1)
         return aligned and not self.scale_divides and self.groups is None

@@ -140,7 +140,7 @@ def _describe(source: Opened, draft: Draft, tasks: Sequence[Task]) -> Descriptio
             {
                 key: value
                 for key, value in merged.items()
-                if describes_encoding(key, frozenset(draft.template.model.shapes)) and key != stamps.KEY
+                if describes_encoding(key, draft.template.model.shapes) and key != stamps.KEY
             },
         )
     quantized = [task.target for task in tasks if task.target.scheme]
@@ -157,7 +157,7 @@ def _describe(source: Opened, draft: Draft, tasks: Sequence[Task]) -> Descriptio
 
 def _metadata(source: Opened, draft: Draft, description: Description, tasks: Sequence[Task]) -> dict[str, str]:
     homes = {(home := _home(source, task)).file: home for task in tasks}
-    names = source.model.shapes.keys()
+    names = source.model.shapes
     kept = {
         key: value
         for home in homes.values()

@@ -22,7 +22,7 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
     if not schemes:
         raise InputError(f"{source.checkpoint.label} holds no quantized weight, so there is nothing to dequantize.")
     stacking = next((how for how in Stacking if how.value == stamp.stacked_experts), source.model.required_stacking)
-    restacked = {}
+    restacked: dict[str, Task | None] = {}
     for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():
         members, transposed = weights_in(stack), stacking is not Stacking.PLAIN
         target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)

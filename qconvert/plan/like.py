@@ -58,17 +58,13 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
         tasks.append(convert(view, target, "as in --like", target.scheme, target.scale_format, request.fresh))
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
     tasks += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
-    notes = [
-        *(
-            [
-                f"{borrowed} activation or cache scales are copied from {label}. --calibration measures input scales for this model."
-            ]
-            if borrowed
-            else []
-        ),
-        *([f"{len(spare)} tensors that {label} lacks are kept dense, such as {spare[0].name}."] if spare else []),
-        *([f"{len(lacking)} dense tensors of {label} are not in the source, such as {lacking[0]}."] if lacking else []),
-    ]
+    notes = []
+    if borrowed:
+        notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
+    if spare:
+        notes.append(f"{len(spare)} tensors that {label} lacks are kept dense, such as {spare[0].name}.")
+    if lacking:
+        notes.append(f"{len(lacking)} dense tensors of {label} are not in the source, such as {lacking[0]}.")
     layout = template.reading.layout
     draft = Draft(layout, tasks, Stamp(source.model_format().name), notes, template=template)
     return finish(

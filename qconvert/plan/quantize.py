@@ -166,14 +166,12 @@ def _draft(source: Opened, request: Request, layout: str) -> Draft:
         raise InputError(
             f"--activations {request.activations} does not apply to {chosen[0][1].name} in the {layout} layout."
         )
-    forced = [layer.module for layer in layers if decisions[layer.module].forced]
-    notes = (
-        [
-            f"{len(forced)} layers stay dense because the format cannot hold them or a fused partner, such as {forced[0]}: {decisions[forced[0]].reason}."
-        ]
-        if forced
-        else []
-    )
+    notes = []
+    if forced := [layer.module for layer in layers if decisions[layer.module].forced]:
+        notes.append(
+            f"{len(forced)} layers stay dense because the format cannot hold them or a fused partner, "
+            f"such as {forced[0]}: {decisions[forced[0]].reason}."
+        )
     rounded = sorted({scheme.name for _, scheme in chosen}) if kind is None else []
     stamp = Stamp(source.model_format(weights[chosen[0][0].module]).name, stacked_experts=stacked, rounded_to=rounded)
     return Draft(layout, tasks, stamp, notes, writer if kind else None)

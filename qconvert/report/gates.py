@@ -66,7 +66,7 @@ def judge_row(row: Json, gates: Gates, limit: float, on_grid: bool) -> Iterator[
         return
     most = BLOCK_ERROR if gates.max_block_error is None else gates.max_block_error
     if steps is None or not steps <= most:
-        problem = f"a value lies {math.inf if steps is None else steps:.3g} steps of its block's grid from the source's, past the limit of {most:g}"
+        problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
         mend = "Convert the model again; if its method moves values on purpose, as GPTQ does, raise --max-block-error"
         yield Finding("block-error", name, problem, effect, mend)
     # Sound rounding shrinks a large tensor by about its squared error, and leaves no value more than half a step off.

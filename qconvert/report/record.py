@@ -10,10 +10,10 @@ from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.weight import Weight
+from qconvert.report import SCHEMA_VERSION
 from qconvert.schemes.scheme import Scheme
 from qconvert.targets import Verdict
 
-SCHEMA_VERSION = 1
 STATISTICS = (
     "relative_error",
     "snr_db",

@@ -98,7 +98,9 @@ class Results:
             if math.isclose(first, value, rel_tol=1e-6):
                 continue
             fatal = kind == "scale" and weight.global_scale is not None
-            problem = f"its {'global ' if fatal else ''}{kind} is {value:.7g}, but {leader}, which engines fuse with it, has {first:.7g}"
+            problem = (
+                f"its {'global ' if fatal else ''}{kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
+            )
             effect = (
                 "vLLM keeps one of them and decodes the other layer wrongly"
                 if fatal

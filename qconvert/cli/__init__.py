@@ -1,0 +1,50 @@
+"""The command line: flags in, a record out, and an exit status. The work is all in `qconvert.api`."""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import click
+
+from qconvert.cli.commands import cli
+from qconvert.errors import InputError, QconvertError
+from qconvert.report import SCHEMA_VERSION
+from qconvert.report.text import printable
+
+BAD_INPUT, FAILURE, INTERRUPTED = 2, 3, 130
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: tidily, and able to resume
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, which we never use
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        return cli.main(arguments, "qconvert", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        status, message = BAD_INPUT, error.format_message()
+    except (Exception, KeyboardInterrupt) as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        status, message = _explain(error)
+        click.echo(f"qconvert: {printable(message)}", err=True)
+    if "--json" in arguments:
+        failure = {"error": {"status": status, "message": message}, "summary": {}, "tensors": []}
+        click.echo(json.dumps({"schema_version": SCHEMA_VERSION, "passed": False, **failure}, indent=2))
+    return status
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, click.Abort | KeyboardInterrupt):
+        return INTERRUPTED, "interrupted. Run the same command again to resume."
+    if isinstance(error, QconvertError):
+        return BAD_INPUT if isinstance(error, InputError) else FAILURE, f"error: {error}"
+    if isinstance(error, MemoryError):
+        return FAILURE, "error: out of memory. Try fewer --threads."
+    return FAILURE, f"unexpected error: {type(error).__name__}: {error}. Run again with --debug, and report it."

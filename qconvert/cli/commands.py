@@ -1,0 +1,205 @@
+"""The commands. Each passes its flags to the function of the same name."""
+
+import textwrap
+from typing import Any
+
+import click
+
+from qconvert.cli import options as flags
+from qconvert.cli.options import PATH, offering
+from qconvert.schemes.scheme import ALIASES, SCHEMES
+
+_SCHEME_LIST = textwrap.fill(
+    ", ".join(SCHEMES), 76, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+)
+
+
+def _run(command: str, as_json: bool, quiet: bool = False, **arguments: Any) -> int:
+    from qconvert.cli.session import run_command
+
+    return run_command(command, arguments, as_json, quiet)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="qconvert")
+@click.option("--debug", is_flag=True, expose_value=False, hidden=True)
+def cli() -> None:
+    """Quantize, dequantize and verify safetensors checkpoints.
+
+    \b
+    Examples:
+      qconvert quantize model/ --scheme fp8-block128
+      qconvert verify model-fp8-block128/ --against model/
+      qconvert inspect model-fp8-block128/
+
+    Exit status: 0 done and verified, 1 a gate failed, 2 bad usage or input, 3 disk, network or device failure,
+    130 interrupted.
+    """
+
+
+@cli.command(epilog=f"\b\nSchemes:\n{_SCHEME_LIST}")
+@click.argument("source", default=".", type=PATH)
+@click.option(
+    "-s",
+    "--scheme",
+    metavar="SCHEME",
+    shell_complete=offering((*SCHEMES, *ALIASES)),
+    help="For every linear layer; listed below.",
+)
+@flags.write_flags
+@click.option("--skip", multiple=True, metavar="PATTERN", help="Keep matching modules dense: a glob. Repeatable.")
+@click.option(
+    "--set",
+    "rules",
+    multiple=True,
+    type=flags.assignment,
+    metavar="PATTERN=SCHEME",
+    help="Give matching modules another scheme. Repeatable; the last match wins.",
+)
+@click.option("--recipe", type=PATH, metavar="FILE", help="Take --scheme, --skip and --set from a TOML file.")
+@click.option(
+    "--like", type=PATH, metavar="CHECKPOINT", help="Take schemes, skips, names and config from a checkpoint."
+)
+@click.option(
+    "--budget", type=float, metavar="BITS", help="Lift the layers that gain most to 8 bits, up to this average."
+)
+@click.option(
+    "--layout",
+    type=click.Choice(("compressed-tensors", "fp8", "modelopt", "comfyui", "dense")),
+    help="Default: one that transformers and vLLM both load.",
+)
+@flags.target_flags
+@click.option("--scale-rule", type=click.Choice(("max", "search", "pow2")), help="How scales are chosen. Default: max.")
+@click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
+@click.option(
+    "--scale-dtype",
+    type=click.Choice(("float32", "bfloat16", "float16")),
+    help="Default: the dtype in which the layout's loaders hold scales.",
+)
+@click.option(
+    "--activations",
+    type=click.Choice(("none", "dynamic", "static")),
+    help="How engines treat inputs. Default: what most engines load.",
+)
+@click.option("--calibration", type=PATH, metavar="FILE", help="Statistics from `qconvert calibrate`.")
+@flags.gate_flags
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
+    """Quantize a checkpoint, verify it and publish it.
+
+    SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id. It may be quantized
+    already. Embeddings, heads, norms and routers are recognised and kept.
+
+    \b
+    Examples:
+      qconvert quantize --scheme fp8-block128
+      qconvert quantize org/model --scheme nvfp4 --scale-rule search -o model-nvfp4
+      qconvert quantize model/ --scheme nvfp4 --set '*.down_proj=fp8-token' --dry-run
+      qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
+    """
+    # A pattern that is given twice counts where it came last.
+    return _run(
+        "quantize",
+        set=dict(reversed({pattern: dict(rules)[pattern] for pattern, _ in reversed(rules)}.items())),
+        **arguments,
+    )
+
+
+@cli.command()
+@click.argument("source", default=".", type=PATH)
+@click.option(
+    "--dtype",
+    type=click.Choice(("bfloat16", "float16", "float32")),
+    help="Of the decoded weights. Default: the model's own.",
+)
+@flags.write_flags
+@flags.gate_flags
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def dequantize(**arguments: Any) -> int:
+    """Decode a quantized checkpoint exactly, whichever tool made it.
+
+    \b
+    Examples:
+      qconvert dequantize model/
+      qconvert dequantize pairs.safetensors --block-size 128 --dtype float32
+    """
+    return _run("dequantize", **arguments)
+
+
+@cli.command()
+@click.argument("path", default=".", type=PATH)
+@click.option("--stats", is_flag=True, help="Read every value too: ranges, zeros and non-finite counts.")
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def inspect(**arguments: Any) -> int:
+    """Show a checkpoint's layout, schemes, shapes and sizes, from its headers.
+
+    \b
+    Examples:
+      qconvert inspect shard.safetensors
+      qconvert inspect org/model --json
+    """
+    return _run("inspect", **arguments)
+
+
+@cli.command()
+@click.argument("checkpoint", type=PATH)
+@click.option("--against", type=PATH, metavar="SOURCE", help="Also measure its error against this checkpoint.")
+@click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id.")
+@flags.target_flags
+@click.option("--logits", is_flag=True, help="Also run both in transformers, and compare their predictions.")
+@click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
+@flags.model_flags
+@flags.gate_flags
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def verify(**arguments: Any) -> int:
+    """Audit a checkpoint from any tool, and gate a release on it.
+
+    \b
+    Examples:
+      qconvert verify model-nvfp4/ --target vllm
+      qconvert verify model-nvfp4/ --against model/ --report report.html --report junit.xml
+      qconvert verify model-nvfp4/ --against model/ --logits --max-kl 0.2
+    """
+    return _run("verify", **arguments)
+
+
+@cli.command()
+@click.argument("source", default=".", type=PATH)
+@click.option(
+    "-o", "--output", required=True, type=PATH, metavar="FILE", help="The statistics, as a .safetensors file."
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier calibration file.")
+@flags.model_flags
+@click.option("--tokens", type=int, metavar="N", help="How many tokens to run.")
+@click.option("--seed", type=int, default=0, metavar="N", help="For the sampled text.")
+@flags.machine_flags
+@flags.output_flags
+def calibrate(tokens: int | None, **arguments: Any) -> int:
+    """Run a model and record what each linear layer sees. Needs the extra `eval`.
+
+    \b
+    Example:
+      qconvert calibrate model/ -o stats.safetensors
+      qconvert quantize model/ --scheme nvfp4 --scale-rule search --calibration stats.safetensors
+    """
+    return _run("calibrate", **(arguments if tokens is None else arguments | {"tokens": tokens}))
+
+
+@cli.command()
+@flags.output_flags
+def devices(**arguments: Any) -> int:
+    """List the devices, and the dtypes that each can multiply.
+
+    \b
+    Example:
+      qconvert devices --json
+    """
+    return _run("devices", **arguments)

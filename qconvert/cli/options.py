@@ -1,0 +1,113 @@
+"""Flags that several commands share, and their types."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def offering(names: Iterable[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Shell completion for a value that the library checks, with a fuller message than click's."""
+    return lambda _context, _parameter, typed: [name for name in names if name.startswith(typed)]
+
+
+def share(text: str) -> float:
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number such as 0.05 or 5%.") from None
+
+
+def block(text: str) -> tuple[int, int]:
+    sides = text.lower().replace("×", "x").replace(",", "x").split("x")
+    if len(sides) > 2 or not all(side.strip().isdecimal() for side in sides):
+        raise ValueError(f"{text!r} is not a size such as 128 or 1x32.")
+    return int(sides[0]), int(sides[-1])
+
+
+def assignment(text: str) -> tuple[str, str]:
+    pattern, _, scheme = text.rpartition("=")
+    if not pattern:
+        raise ValueError(f"{text!r} is not PATTERN=SCHEME, such as '*.down_proj=fp8-token'.")
+    return pattern, scheme
+
+
+PATH = click.Path(readable=False)
+
+output_flags = together(
+    click.option("--json", "as_json", is_flag=True, help="Print the record as one JSON document."),
+    click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary, only failures."),
+    click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on an error."),
+)
+machine_flags = together(
+    click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id."),
+    click.option(
+        "--device",
+        default="auto",
+        metavar="DEVICE",
+        shell_complete=offering(("auto", "cpu", "cuda")),
+        help="auto (the default), cpu, cuda for every GPU, or cuda:0,2.",
+    ),
+    click.option("--threads", type=int, metavar="N", help="Worker threads. Default: the cores that it may use."),
+)
+bare_pair_flags = together(
+    click.option("--block-size", type=block, metavar="N|RxC", help="For a source with no config: its scales' block."),
+    click.option(
+        "--scale-axis", type=click.Choice(("row", "column")), help="…what one scale of a square weight covers."
+    ),
+    click.option("--scale-divides", is_flag=True, help="…its scales divide."),
+    click.option("--unscaled", is_flag=True, help="…its FP8 weights truly have no scale."),
+)
+gate_flags = together(
+    click.option(
+        "--max-error", type=share, metavar="X", help="Fail a tensor past this relative error. Default: by scheme."
+    ),
+    click.option(
+        "--max-block-error", type=float, metavar="STEPS", help="Fail a value this far off its grid. Default: 1.5."
+    ),
+    click.option(
+        "--min-quantized", type=share, metavar="SHARE", help="Fail under this share of parameters: 0.8 or 80%."
+    ),
+    click.option("--max-size", metavar="SIZE", help="Fail if the shards take more: 40GB or 38GiB."),
+    click.option(
+        "--report",
+        multiple=True,
+        type=PATH,
+        metavar="FILE",
+        help="Write a .json, .md, .xml, .csv or .html report. Repeatable.",
+    ),
+    click.option("--ray", metavar="ADDRESS|local", help="Spread the shards over a Ray cluster."),
+)
+write_flags = together(
+    click.option("-o", "--output", type=PATH, metavar="OUT", help="Default: a sibling named after the result."),
+    click.option(
+        "--overwrite", is_flag=True, help="Replace an earlier checkpoint at OUT, once the new one has passed."
+    ),
+    click.option("--dry-run", is_flag=True, help="Show each decision and the output's size, from headers alone."),
+    click.option("--max-shard-size", metavar="SIZE", help="Reshard: 5GB. Default: follow the source's shards."),
+    click.option("--push-to-hub", metavar="REPO", help="Upload the verified result; a new repo is private."),
+)
+target_flags = together(
+    click.option(
+        "--target",
+        multiple=True,
+        type=click.Choice(("transformers", "vllm", "comfyui")),
+        help="Require that this engine loads it. Repeatable.",
+    ),
+    click.option("--tensor-parallel", type=int, default=1, metavar="N", help="Check vLLM's splits over N GPUs too."),
+)
+model_flags = together(
+    click.option("--text", type=PATH, metavar="FILE", help="UTF-8 text to run. Default: text that the model samples."),
+    click.option("--trust-remote-code", is_flag=True, help="Let transformers run code that came with the checkpoint."),
+)

@@ -1,0 +1,59 @@
+"""One command's run: progress on stderr while it works, then its result on stdout."""
+
+import os
+import sys
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+import qconvert
+from qconvert.checkpoint.documents import Json
+from qconvert.report import json_file
+
+GATE_FAILED = 1
+
+
+def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
+    with _progress_bar(command) as progress, redirect_stdout(sys.stderr):  # whatever a library prints is not a result
+        if command != "devices" and not quiet:
+            arguments["progress"] = progress
+        record = getattr(qconvert, command)(**arguments)
+    try:
+        _show(record, as_json, quiet)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; the exit status must still be the gate's
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0 if record.get("passed", True) else GATE_FAILED
+
+
+def _show(record: Json, as_json: bool, quiet: bool) -> None:
+    if as_json:
+        sys.stdout.writelines(json_file.lines(record))
+    if record.get("findings") or not as_json:
+        from qconvert.cli import summary
+
+        summary.show_findings(record, errors_only=quiet)
+        if not as_json and (not quiet or record["command"] in ("inspect", "devices")):
+            summary.show(record)
+
+
+@contextmanager
+def _progress_bar(command: str) -> Generator[Callable[[int, int], None]]:
+    """The bar appears with the first progress, so a command that only reads headers shows none."""
+    bar: Any = None
+
+    def update(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:
+            from tqdm import tqdm
+
+            unit = "tok" if command == "calibrate" else "B"
+            interval = 0.1 if sys.stderr.isatty() else 10  # a CI log keeps every update
+            bar = stack.enter_context(
+                tqdm(desc=command, total=total, initial=done, unit=unit, unit_scale=True, mininterval=interval)
+            )
+        bar.total = total
+        bar.update(done - bar.n)
+
+    with ExitStack() as stack:
+        yield update

@@ -1,0 +1,33 @@
+"""The record as CSV: a row for each tensor, and for anything else that a finding names."""
+
+import csv
+import io
+
+from qconvert.checkpoint.documents import Json
+from qconvert.report import text
+from qconvert.report.record import STATISTICS
+
+COLUMNS = ("name", "scheme", "shape", "dtype", "parameters", "bytes", *STATISTICS, "passed", "findings")
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
+    if not isinstance(value, str):
+        return value
+    shown = text.printable(value)
+    return f"'{shown}" if shown.lstrip().startswith(("=", "+", "-", "@")) else shown
+
+
+def render(record: Json) -> str:
+    rows = {row["name"]: row | {"shape": text.shape(row["shape"]).replace("×", "x")} for row in record["tensors"]}
+    for finding in record["findings"]:
+        row = rows.setdefault(finding["subject"], {"name": finding["subject"]})
+        row["findings"] = f"{row.get('findings', '')} {finding['severity']}: {finding['problem']}.".lstrip()
+        row["passed"] = row.get("passed", True) and finding["severity"] != "error"
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerow(COLUMNS)
+    writer.writerows(
+        [_cell(row.get(key, True if key == "passed" else None)) for key in COLUMNS] for row in rows.values()
+    )
+    return out.getvalue()

@@ -1,0 +1,32 @@
+"""The record as JUnit XML: a test case for each tensor, and for anything else that a finding names."""
+
+from xml.etree import ElementTree
+
+from qconvert.checkpoint.documents import Json
+from qconvert.report import text
+from qconvert.report.text import printable
+
+
+def render(record: Json) -> str:
+    cases: dict[str, list[Json]] = {"checkpoint": [], **{row["name"]: [] for row in record["tensors"]}}
+    for finding in record["findings"]:
+        cases.setdefault(finding["subject"], []).append(finding)
+    name, failures = f"qconvert.{record['command']}", 0
+    suite = ElementTree.Element("testsuite", name=name)
+    for subject, findings in cases.items():
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=printable(subject))
+        errors = [finding for finding in findings if finding["severity"] == "error"]
+        lines = "\n".join(printable(f"{finding['severity']}: {text.finding(finding)}") for finding in findings)
+        if errors:
+            failures += 1
+            ElementTree.SubElement(
+                case, "failure", type=errors[0]["code"], message=printable(errors[0]["problem"])
+            ).text = lines
+        elif findings:
+            ElementTree.SubElement(case, "system-out").text = lines
+    counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0", "time": str(record["run"]["seconds"])}
+    suite.attrib |= counts
+    root = ElementTree.Element("testsuites", counts)
+    root.append(suite)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

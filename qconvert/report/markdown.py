@@ -1,0 +1,43 @@
+"""The record as Markdown, for a job summary or a model card."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+from qconvert.checkpoint.documents import Json
+from qconvert.report import text
+
+MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
+# Markup, maths, and the starts of what a site would turn into a link or a mention.
+_ACTIVE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+
+def _plain(words: str) -> str:
+    escaped = html.escape(text.printable(words), quote=False)
+    return _ACTIVE.sub(lambda found: f"&#{ord(found[0])};", escaped)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> list[str]:
+    rule = ["---" if number < words else "--:" for number in range(len(headings))]
+    return ["", *(f"| {' | '.join(cells)} |" for cells in (headings, rule, *(list(map(_plain, row)) for row in rows)))]
+
+
+def render(record: Json) -> str:
+    verdict, detail = text.headline(record)
+    lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {_plain(detail)}", ""]
+    facts = [*text.facts(record), *text.loads(record)]
+    lines += [
+        f"- **{label}**: {_plain(fact)}" for label, fact in (*facts, *(("note", note) for note in record["notes"]))
+    ]
+    if findings := record["findings"]:
+        keys = ("severity", "subject", "problem", "effect", "mend")
+        lines += [
+            "",
+            "### Findings",
+            *_table(keys, ([entry[key] for key in keys] for entry in findings[:MOST_FINDINGS]), 5),
+        ]
+        if len(findings) > MOST_FINDINGS:
+            lines += ["", f"{len(findings) - MOST_FINDINGS:,} more are in the JSON report."]
+    if worst := text.worst(record, 10):
+        lines += ["", "### Worst tensors", *_table(text.STATISTIC_HEADINGS, map(text.statistics_row, worst), 2)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,122 @@
+"""The words and figures that every rendering shares."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+Json = dict[str, Any]
+STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
+
+
+def printable(text: str) -> str:
+    """Control and direction characters spelled out, so that a name from a checkpoint can do nothing but be read."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "–"
+    for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):
+        if count >= 0.9995 * 10**power:
+            return f"{count / 10**power:.3g} {unit}" if count < 9.995e14 else f"{count / 1e12:,.0f} TB"
+    return f"{count} B"
+
+
+def number(value: float | None, form: str = ".3g") -> str:
+    return "–" if value is None else format(value, form)
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:.3g}%" if value < 9 else f"{100 * value:,.0f}%"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return "×".join(map(str, sizes)) or "scalar"
+
+
+def finding(entry: Json) -> str:
+    return f"{entry['subject']}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
+
+
+def loads(record: Json) -> Iterator[tuple[str, str]]:
+    """ComfyUI is left out for a layout that was never meant for it; the record has its verdict all the same."""
+    for entry in record["loads"]:
+        if entry["engine"] != "comfyui" or entry["loads"] or record["summary"]["layout"] == "comfyui":
+            verdict = {True: "loads", False: "does not load", None: "not known to load"}[entry["loads"]]
+            yield entry["engine"], f"{verdict} ({entry['evidence']}). {entry['reason']}"
+
+
+def headline(record: Json) -> tuple[str, str]:
+    run, errors = record.get("run", {}), sum(entry["severity"] == "error" for entry in record["findings"])
+    if not record["passed"]:
+        return "Failed", f"{errors:,} error{'s' * (errors != 1)}" + (
+            "; nothing was published" if "output" in run else ""
+        )
+    if run.get("dry_run"):
+        return "Dry run", f"would write {run['output']}"
+    if "output" in run:
+        return "Verified", run["output"]
+    return "Passed", (record.get("checkpoint") or record["source"])["name"]
+
+
+def facts(record: Json) -> Iterator[tuple[str, str]]:
+    summary, run = record["summary"], record.get("run", {})
+    if not summary["files"]:
+        return
+    yield "layout", summary["layout"]
+    tensors = f"{summary['tensors']:,} with {summary['parameters']:,} parameters"
+    if schemes := ", ".join(f"{count:,} {name}" for name, count in summary["schemes"].items()):
+        tensors += f"; {'' if summary['quantized_tensors'] else 'decoded from '}{schemes}"
+        tensors += f" ({percent(summary['quantized_share'])} of parameters)"
+    yield "tensors", tensors
+    before = f"{size(summary['source_bytes'])} → " if "source_bytes" in summary else ""
+    files = f"{summary['files']:,} file{'s' * (summary['files'] != 1)}"
+    yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
+    if summary.get("relative_error") is not None:
+        yield (
+            "error",
+            (
+                f"{percent(summary['relative_error'])}, SNR {number(summary['snr_db'], '.1f')} dB, "
+                f"cosine {number(summary['cosine'], '.5f')}, "
+                f"max abs {number(summary['max_abs_error'])}, {percent(summary['clipped_share'])} clipped, "
+                f"{percent(summary['flushed_share'])} flushed to zero"
+            ),
+        )
+    if logits := summary.get("logits"):
+        yield (
+            "logits",
+            (
+                f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, perplexity "
+                f"{number(logits['source_perplexity'], '.4g')} → {number(logits['perplexity'], '.4g')}, "
+                f"on {logits['tokens']:,} tokens"
+            ),
+        )
+    if "device" in run:
+        resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
+        yield "ran", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
+    if pushed := run.get("pushed"):
+        yield "pushed", f"{pushed['repo']} at {pushed['commit']}"
+
+
+def measured(record: Json) -> list[Json]:
+    """The rows that carry some rounding, and whose error is known."""
+    rows = (row for row in record["tensors"] if row.get("relative_error") is not None)
+    return [row for row in rows if row["relative_error"] or row["scheme"] != "dense"]
+
+
+def worst(record: Json, count: int) -> list[Json]:
+    return heapq.nlargest(count, measured(record), lambda row: row["relative_error"])
+
+
+def statistics_row(row: Json) -> list[str]:
+    return [
+        row["name"],
+        row["scheme"],
+        percent(row["relative_error"]),
+        number(row["snr_db"], ".1f"),
+        number(row["cosine"], ".5f"),
+        number(row["max_abs_error"]),
+        number(row["block_error"], ".2f"),
+        percent(row["clipped_share"]),
+        percent(row["flushed_share"]),
+    ]
