@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test install lint
+
+demo: $(VENV)/.demo
+	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
+	$(BIN)/qconvert verify .demo/tiny-llama-fp8 --against fixtures/tiny-llama --report .demo/report.html
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+install: $(VENV)/.development
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e . $$(grep '^torch==' requirements-dev.txt)
+	touch $@
+
+$(VENV)/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@ $(VENV)/.demo
