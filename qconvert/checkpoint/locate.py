@@ -1,6 +1,7 @@
 """From what a user typed to a checkpoint."""
 
 import os
+import re
 from pathlib import Path
 
 from qconvert.checkpoint.checkpoint import Checkpoint, open_file, open_folder
@@ -8,10 +9,22 @@ from qconvert.checkpoint.origin import Folder
 from qconvert.errors import InputError
 
 Source = str | os.PathLike[str]
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+
+
+def is_hub_id(text: str) -> bool:
+    """By the Hub's rules for org/name, less what is plainly a file's name."""
+    well_formed = re.fullmatch(f"{_NAME}/{_NAME}", text, re.ASCII) and not re.search(r"--|\.\.", text)
+    return bool(well_formed) and not text.endswith((".git", ".json", ".safetensors"))
 
 
 def open_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
     path = Path(source).expanduser()
+    # A Path has lost any leading "./", so only text can be a Hub id.
+    if isinstance(source, str) and is_hub_id(source) and not os.path.lexists(path):
+        from qconvert.checkpoint.hub import open_repository
+
+        return open_repository(source, revision)
     if not os.path.exists(path):
         raise InputError(f"{source} does not exist. Name a model folder, a .safetensors file, an index or a Hub id.")
     if revision is not None:

@@ -44,6 +44,10 @@ class Origin(ABC):
     @abstractmethod
     def copy(self, file: str, destination: Path) -> None: ...
 
+    def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
+        """The most disk that streaming these takes."""
+        return 0
+
     @abstractmethod
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         """A store for each batch in turn, good until the next is asked for. `scratch` is a folder for spooling."""

@@ -1,0 +1,142 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import qconvert
+from qconvert import InputError, ResourceError
+from tests.checkpoints import INDEX, contents, llama, normal, one_weight
+from tests.hub import READ_TOKEN, REPO, TOKEN, Reply, Repo, serving
+
+TARGET = "org/result"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "home") as hub:
+        os.environ["HF_TOKEN"] = TOKEN
+        yield hub
+        os.environ.pop("HF_TOKEN", None)
+
+
+def push(source, target=TARGET, **options):
+    return qconvert.quantize(source, "fp8-block128", **{"output": "out", "push_to_hub": target, **options})
+
+
+def holding(hub, files):
+    hub.repos[TARGET] = Repo()
+    hub.repos[TARGET].commit(files)
+    return hub.repos[TARGET]
+
+
+def test_a_new_repository_is_private_and_gets_the_whole_model_in_one_commit(hub, model):
+    record = push(model)
+    repo = hub.repos[TARGET]
+    assert repo.private
+    assert list(repo.commits.values()) == [{".gitattributes": b""}, {".gitattributes": b"", **contents(Path("out"))}]
+    assert record["run"]["pushed"] == {"repository": TARGET, "commit": repo.refs["main"]}
+    assert not any(request.token for request in hub.requests if request.storage)
+    assert qconvert.verify(TARGET, model)["passed"]
+
+
+@pytest.mark.parametrize("options", [{"max_error": 1e-6}, {"dry_run": True}])
+def test_only_a_verified_result_is_uploaded(hub, model, options):
+    assert "pushed" not in push(model, **options)["run"]
+    assert not hub.repos and all(request.method == "GET" for request in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("token", "target", "message"),
+    [
+        ("", TARGET, "needs a token"),
+        ("mistyped", TARGET, "HTTP 401"),
+        (READ_TOKEN, TARGET, "read-only"),
+        (TOKEN, "other/new", "cannot create repositories under other"),
+        (TOKEN, "other/model", "HTTP 403"),
+        (TOKEN, "result", "as org/name"),
+    ],
+)
+def test_credentials_are_checked_before_any_work(hub, model, token, target, message):
+    os.environ["HF_TOKEN"] = token
+    hub.add(model, "other/model")
+    with pytest.raises(InputError, match=message):
+        push(model, target, progress=lambda *_: pytest.fail("it converted"))
+    assert os.listdir() == ["model"]
+
+
+def test_the_source_is_never_the_target(hub, model):
+    hub.add(model)
+    with pytest.raises(InputError, match="is the source"):
+        push(REPO, REPO, overwrite=True)
+
+
+def test_replacing_a_model_needs_overwrite_and_leaves_none_of_its_files(hub, model):
+    stale = ["model.safetensors", "pytorch_model.bin.index.json", "onnx/model.onnx", "chat_template.jinja"]
+    own = {".gitattributes": b"", "LICENSE": b"terms", "chart.png": b"picture"}
+    repo = holding(hub, dict.fromkeys([*stale, "recipe.yaml", INDEX], b"old") | own)
+    with pytest.raises(InputError, match=r"holds a model already\. Pass --overwrite"):
+        push(model, progress=lambda *_: pytest.fail("it converted"))
+    push(model, overwrite=True)
+    assert repo.files == own | contents(Path("out"))
+    assert (len(repo.commits), repo.private) == (2, False)
+
+
+def test_a_model_card_that_is_there_is_kept(hub, model):
+    (model / "README.md").write_text("The source's card")
+    repo = holding(hub, {"README.md": b"Written for the release"})
+    push(model)
+    assert repo.files == contents(Path("out")) | {"README.md": b"Written for the release"}
+
+
+def test_a_single_file_goes_up_under_its_own_name_beside_others(hub, tmp_path):
+    repo = holding(hub, {"other.safetensors": b"kept"})
+    push(one_weight(tmp_path, normal(128, 128)), output="small.safetensors")
+    assert repo.files == {"other.safetensors": b"kept", "small.safetensors": Path("small.safetensors").read_bytes()}
+
+
+@pytest.mark.parametrize("step", ["/repos/create", "/preupload/", "/objects/batch", "/upload", "/commit/"])
+def test_after_a_failed_upload_the_same_command_uploads_without_converting(hub, model, step):
+    hub.refuse = lambda request: Reply(403) if step in request.path else None
+    with pytest.raises(ResourceError, match="upload to org/result failed: HTTP 403"):
+        push(model)
+    assert all(list(repo.files) == [".gitattributes"] for repo in hub.repos.values())
+    hub.refuse = lambda _: None
+    assert push(model)["run"]["resumed_files"] == 2
+    assert contents(Path("out")).items() <= hub.repos[TARGET].files.items()
+
+
+def test_a_commit_that_fails_for_a_while_is_retried(hub, model):
+    failures = [Reply(503), Reply(cut=-1), Reply(429)]
+    hub.refuse = lambda request: failures.pop() if failures and "/commit/" in request.path else None
+    push(model)
+    assert (failures, len(hub.repos[TARGET].commits)) == ([], 2)
+    assert sum(request.method == "PUT" for request in hub.requests) == 2
+
+
+def test_a_commit_whose_answer_is_lost_is_recognised(hub, model):
+    hub.fault = lambda request, reply: replace(reply, cut=-1) if "/commit/" in request.path else None
+    assert push(model)["run"]["pushed"]["commit"] == hub.repos[TARGET].refs["main"]
+    assert len(hub.repos[TARGET].commits) == 2
+
+
+def test_a_run_that_ended_just_after_its_commit_finishes_without_overwrite(hub, model):
+    hub.fault = lambda request, reply: Reply(400) if "/commit/" in request.path else None
+    with pytest.raises(ResourceError):
+        push(model)
+    assert push(model)["run"]["published"]
+    assert len(hub.repos[TARGET].commits) == 2
+
+
+def test_a_model_that_someone_commits_meanwhile_is_not_replaced(hub, model, tmp_path):
+    theirs = contents(llama(tmp_path / "theirs", seed=50))
+
+    def race(request):
+        if "/commit/" in request.path:
+            hub.repos[TARGET].commit(theirs)
+
+    hub.refuse = race
+    with pytest.raises(ResourceError, match="holds a model already"):
+        push(model)
+    assert hub.repos[TARGET].files == theirs
