@@ -1,7 +1,7 @@
 """Weights and scales with no config. Names and shapes say what they can, and flags must say the rest."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from qconvert.checkpoint.header import Tensor
@@ -9,6 +9,7 @@ from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit
 from qconvert.layouts.pairs import (
     SCALES,
+    batch_axes,
     byte_codes,
     narrow_codes,
     oriented,
@@ -42,6 +43,16 @@ def _scale_names(name: str) -> list[str]:
     return [*known, f"{name}_scale", f"{name}_scale_inv", f"{name}_weight_scale", f"{name}.scale"]
 
 
+def _pairs(catalog: Catalog) -> Iterator[tuple[str, str | None]]:
+    for name, tensor in catalog.tensors.items():
+        if tensor.dtype in SMALL_FLOATS or tensor.dtype in BYTES:
+            last = name.rpartition(".")[2]
+            if last in WEIGHT_NAMES or not (last == "scaled_fp8" or PART_NAME.fullmatch(last)):
+                scale = catalog.first(*_scale_names(name))
+                if scale or tensor.dtype in SMALL_FLOATS:
+                    yield name, scale
+
+
 def _only_extent(size: int, count: int) -> int | None:
     """The block size that cuts an axis into `count` blocks, if just one does; 0 for the whole axis."""
     if count <= 1:
@@ -55,20 +66,12 @@ class BareReader(Reader):
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        return not catalog.quantization and bool(BareReader(catalog).scales)
+        return not catalog.quantization and any(_pairs(catalog))
 
     @cached_property
     def scales(self) -> dict[str, str | None]:
         """Each tensor of codes, and its scale if it has one."""
-        catalog, found = self.catalog, {}
-        for name, tensor in catalog.tensors.items():
-            if tensor.dtype in SMALL_FLOATS or tensor.dtype in BYTES:
-                last = name.rpartition(".")[2]
-                if last not in WEIGHT_NAMES and (last == "scaled_fp8" or PART_NAME.search(name)):
-                    continue
-                scale = catalog.first(*_scale_names(name))
-                if scale or tensor.dtype in SMALL_FLOATS:
-                    found[name] = scale
+        found = dict(_pairs(self.catalog))
         taken = set(found.values())
         return {name: scale for name, scale in found.items() if name not in taken}
 
@@ -130,7 +133,7 @@ class BareReader(Reader):
         return byte_codes(self.catalog, tensor.name, (*SMALL_FLOATS, "I8"))
 
     def _block(self, weight: Weight, scale: Tensor) -> Block:
-        hints, batch, (_, rows, columns) = self.catalog.hints, weight.shape[:-2], weight.geometry
+        hints, batch, (_, rows, columns) = self.catalog.hints, batch_axes(weight), weight.geometry
 
         def suits(block: Block) -> bool:
             height, width = block

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.documents import Json, parse_object
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.weight import Activations, Extra, Weight
@@ -20,10 +20,11 @@ from qconvert.schemes.scheme import Scheme
 FLOATS = ("F32", "BF16", "F16")
 FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 EXPONENTS = ("U8", "F8_E8M0")
-# Names that only a part of a quantized weight has.
+# Last names that only a part of a quantized weight has.
 PART_NAME = re.compile(
-    r"(?:^|\.)(?:_?weight_(?:scale\w*|packed|global_scale|zero_point|qdata|per_tensor_scale|g_idx)"
-    r"|scale_weight|qscale_weight|qweight|qzeros|g_idx|comfy_quant|\w+_proj_(?:blocks|scales?|scale_inv|weight_scale\w*))$"
+    r"_?weight_(?:scale\w*|packed|global_scale|zero_point|qdata|per_tensor_scale|g_idx)"
+    r"|scale_weight|qscale_weight|qweight|qzeros|g_idx|comfy_quant"
+    r"|\w+_proj_(?:blocks|scales?|scale_inv|weight_scale\w*)"
 )
 
 
@@ -67,7 +68,7 @@ class Catalog:
     def part(self, name: str, dtypes: Collection[str], shape: Sequence[int], packing: Packing = PLAIN) -> Part:
         """A tensor of the given shape, give or take axes of length 1."""
         tensor = self.need(name, dtypes)
-        if not fits(tensor.shape, shape):
+        if tensor.shape != shape and not fits(tensor.shape, shape):
             raise misfit(
                 name, f"its shape is {list(tensor.shape)}, where the weight and its config call for {list(shape)}"
             )
@@ -76,15 +77,24 @@ class Catalog:
     def extras(self, module: str, kinds: Mapping[str, Any]) -> tuple[Extra, ...]:
         """Those present among a module's optional companions, given as suffix: kind."""
         found = []
-        for suffix, kind in kinds.items():
+        for suffix in filter(self.last_names.__contains__, kinds):
             if tensor := self.tensors.get(f"{module}.{suffix}" if module else suffix):
-                found.append(
-                    Extra(tensor, kind if math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS else "other")
-                )
+                is_number = math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS
+                found.append(Extra(tensor, kinds[suffix] if is_number else "other"))
         return tuple(found)
 
+    def parse(self, text: bytes | str, label: str) -> Json:
+        """A layer's own description. Most layers share theirs, so each text is parsed once."""
+        if text not in self._parsed:
+            self._parsed[text] = parse_object(text, label)
+        return self._parsed[text]
+
+    @cached_property
+    def _parsed(self) -> dict[bytes | str, Json]:
+        return {}
+
     def first(self, *names: str) -> str | None:
-        return next((name for name in names if name in self.tensors), None)
+        return next(filter(self.tensors.__contains__, names), None)
 
     @cached_property
     def last_names(self) -> frozenset[str]:

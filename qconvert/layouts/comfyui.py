@@ -113,7 +113,7 @@ class ComfyReader(BareReader):
         static = any(extra.kind == "input_scale" for extra in extras)
         if f"{module}.{MARKER}" in catalog.tensors:
             marker = self._constant(catalog.need(f"{module}.{MARKER}", ("U8",)))
-            extras, entry = (*extras, marker), entry or parse_object(marker.content or b"", marker.tensor.name)
+            extras, entry = (*extras, marker), entry or catalog.parse(marker.content or b"", marker.tensor.name)
         entry = {**setting(entry or {}, "params", dict, {}), **(entry or {})}
         format = setting(entry, "format", str)
         if format is None:

@@ -19,6 +19,10 @@ scheme_of = cache(Scheme)
 _zero_bytes: Callable[[int], bytes] = lru_cache(maxsize=64)(bytes)
 
 
+def batch_axes(weight: Weight) -> tuple[int, ...]:
+    return () if weight.geometry[0] == 1 else weight.shape[:-2]
+
+
 def byte_codes(catalog: Catalog, name: str, dtypes: Collection[str] = FP8) -> Weight:
     """FP8 or int8 codes, as yet with no scale."""
     tensor = catalog.need(name, dtypes)
@@ -61,16 +65,16 @@ def with_scale(catalog: Catalog, weight: Weight, name: str, block: Block, dtypes
         return weight._replace(scheme=scheme, scale=Part(tensor))
     grid = scheme.grid(*weight.geometry[1:])
     if not weight.transposed:
-        scale = catalog.part(name, dtypes, (*weight.shape[:-2], *grid))
+        scale = catalog.part(name, dtypes, (*batch_axes(weight), *grid))
     elif grid[1] == 1:  # the same bytes either way round, and stored both ways
-        scale = catalog.part(name, dtypes, (*weight.shape[:-2], grid[0]))
+        scale = catalog.part(name, dtypes, (*batch_axes(weight), grid[0]))
     else:
-        scale = catalog.part(name, dtypes, (*weight.shape[:-2], *grid[::-1]), TRANSPOSED)
+        scale = catalog.part(name, dtypes, (*batch_axes(weight), *grid[::-1]), TRANSPOSED)
     return weight._replace(scheme=scheme, scale=scale)
 
 
 def with_nvfp4_scales(catalog: Catalog, weight: Weight, name: str, global_name: str, divides: bool = False) -> Weight:
-    scale = catalog.part(name, (str(E4M3.dtype), "U8"), (*weight.shape[:-2], *NVFP4.grid(*weight.geometry[1:])))
+    scale = catalog.part(name, (str(E4M3.dtype), "U8"), (*batch_axes(weight), *NVFP4.grid(*weight.geometry[1:])))
     return weight._replace(
         scheme=NVFP4, scale=scale, global_scale=global_scale(catalog, weight, global_name), global_divides=divides
     )

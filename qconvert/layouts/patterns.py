@@ -42,12 +42,13 @@ class Targets:
 
 
 class SkipList:
-    """transformers' `modules_to_not_convert`: a module's parent or last names, or a regular expression or glob."""
+    """transformers' `modules_to_not_convert`: a module's parent or last names, or a regular expression."""
 
     def __init__(self, entries: Iterable[str]) -> None:
         self.names = frozenset(entries)
-        sources = (entry.replace("*", ".*").replace("..*", ".*") for entry in self.names if not _is_plain(entry))
-        self.patterns = [compiled(rf"(?:{source.removeprefix('re:')})(?:(?<=\.)|\.|$)") for source in sources]
+        sources = (entry.removeprefix("re:") for entry in self.names if not _is_plain(entry))
+        sources = (f".{source}" if source.startswith("*") else source for source in sources)
+        self.patterns = [compiled(rf"(?:{source})(?:(?<=\.)|\.|$)") for source in sources]
 
     def __contains__(self, module: str) -> bool:
         if module in self.names or any(pattern.match(module) for pattern in self.patterns):
@@ -61,6 +62,7 @@ class Globs:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self.names = frozenset(entries)
+        self.last_words = frozenset(name.rpartition(".")[2] for name in self.names)
         globs = (entry for entry in self.names if not _is_plain(entry))
         sources = (entry[3:] if entry.startswith("re:") else fnmatch.translate(entry) for entry in globs)
         self.patterns = [compiled(source) for source in sources]
@@ -68,7 +70,7 @@ class Globs:
     def __contains__(self, module: str) -> bool:
         if module in self.names or any(pattern.match(module) for pattern in self.patterns):
             return True
-        return bool(self.names) and not self.names.isdisjoint(_runs(module))
+        return not self.last_words.isdisjoint(module.split(".")) and not self.names.isdisjoint(_runs(module))
 
 
 def _is_plain(entry: str) -> bool:

@@ -76,8 +76,10 @@ def _spec(section: Json) -> Spec | None:
     dtype = setting(stages[0], "dtype", str) if stages else None
     if not stages or dtype in ("bfloat16", "float16"):
         return None
-    if dtype not in DTYPES or stages[0].get("scale_format") == "e5m3" or section.get("bias"):
-        raise unread("The config", f"has Quark's {dtype} weights, or their scales or biases, in a form")
+    if dtype not in DTYPES:
+        raise unread("The config", f"has Quark's {dtype} weights")
+    if stages[0].get("scale_format") == "e5m3" or section.get("bias"):
+        raise unread("The config", "has Quark's E5M3 scales or quantized biases")
     block = _block(stages[0])
     if len(stages) > 1 and (dtype, block, len(stages)) != ("fp4", NVFP4.block, 2):
         raise unread("The config", f"has Quark's {dtype} weights quantized in {len(stages)} stages")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qconvert.checkpoint.documents import Json, parse_object
+from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.base import (
     EXPONENTS,
@@ -18,6 +18,7 @@ from qconvert.layouts.base import (
     unread,
 )
 from qconvert.layouts.pairs import (
+    batch_axes,
     byte_codes,
     global_scale,
     narrow_codes,
@@ -69,7 +70,7 @@ class TorchaoReader(Reader):
             raise misfit(
                 f"{module}_qdata", f"the header's metadata has no entry for {name}, which says how it is stored"
             )
-        entry = parse_object(catalog.metadata[name], f"The header's entry for {name}")
+        entry = catalog.parse(catalog.metadata[name], f"The header's entry for {name}")
         kind, data = setting(entry, "_type", str), setting(entry, "_data", dict, {})
         if kind in ("Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor"):
             weight = self._affine(module, kind, data)
@@ -119,7 +120,7 @@ class TorchaoReader(Reader):
         weight = weight._replace(scheme=scheme)
         if data.get("is_swizzled_scales"):
             return weight._replace(scale=swizzled_scales(catalog, weight, f"{module}_scale", dtypes))
-        grid = (*weight.shape[:-2], *scheme.grid(*weight.geometry[1:]))
+        grid = (*batch_axes(weight), *scheme.grid(*weight.geometry[1:]))
         return weight._replace(scale=catalog.part(f"{module}_scale", dtypes, grid))
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:

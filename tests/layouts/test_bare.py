@@ -135,10 +135,17 @@ def test_a_part_that_is_missing_or_spare_is_an_error_yet_the_file_can_be_inspect
 def test_fp8_nvfp4_under_both_names_and_dense_layers_are_resolved_one_by_one(tmp_path):
     pairs, grid = raw(8, 16), scales(8, 2).to(E4M3)
     tensors = {
-        "ct.weight_packed": pairs, "ct.weight_scale": grid, "ct.weight_global_scale": torch.tensor([3584.0]),
-        "mo.weight": pairs, "mo.weight_scale": grid, "mo.weight_scale_2": torch.tensor(1 / 3584),
-        "fp8.weight": fp8(4, 8), "fp8.weight_scale": torch.tensor(2.0), "dense.weight": scales(4, 8).bfloat16(),
-        "mask": raw(4, 4), "norm.scale": scales(4),
+        "ct.weight_packed": pairs,
+        "ct.weight_scale": grid,
+        "ct.weight_global_scale": torch.tensor([3584.0]),
+        "mo.weight": pairs,
+        "mo.weight_scale": grid,
+        "mo.weight_scale_2": torch.tensor(1 / 3584),
+        "fp8.weight": fp8(4, 8),
+        "fp8.weight_scale": torch.tensor(2.0),
+        "dense.weight": scales(4, 8).bfloat16(),
+        "mask": raw(4, 4),
+        "norm.scale": scales(4),
     }
     found = decode(save(tmp_path, tensors))
     for name in ("ct.weight", "mo.weight"):
