@@ -144,7 +144,7 @@ def _orphan(tensor: Tensor) -> Finding | None:
         problem = f"it holds integer codes ({dtype}) with no scale that qconvert knows"
     elif name.endswith((".qweight", ".qzeros", ".g_idx")):
         problem = "it is part of a GPTQ or AWQ weight, which cannot be decoded without that config"
-    elif dtype.startswith(("F8", "F6", "F4")) or PART_NAME.fullmatch(name.rpartition(".")[2]):
+    elif dtype.startswith(("F8", "F6_", "F4")) or PART_NAME.fullmatch(name.rpartition(".")[2]):
         problem = f"it looks like part of a quantized weight ({dtype}), but belongs to none"
     else:
         return None
