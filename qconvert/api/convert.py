@@ -113,7 +113,12 @@ def quantize(
         name = f"{name}-{layout}" if layout == "dense" or (layout and not chosen.scheme) else name
         plan = replace(plan, documents={**plan.documents, **documents})
         others = [template.checkpoint] if template else []
-        return execute(Conversion("quantize", plan, name, settings, gates, started, inputs, others), options)
+        record = execute(Conversion("quantize", plan, name, settings, gates, started, inputs, others), options)
+        if documents and opened.checkpoint.is_file and record["run"]["published"]:  # no folder to hold the recipe
+            beside = path_of(record["run"]["output"]).with_suffix(f".{RECIPE_FILE}")
+            beside.write_bytes(documents[RECIPE_FILE])
+            record["notes"].append(f"The budget's choice is saved as {beside}.")
+        return record
 
 
 def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:

@@ -64,8 +64,8 @@ class Checkpoint:
         return None if self.is_file and self.config_file is None else read_document(self.origin, self.root + file)
 
 
-def read_document(origin: Origin, file: str, limit: int = limits.CONFIG_BYTES) -> Json | None:
-    size = origin.size(file)
+def read_document(origin: Origin, file: str, is_index: bool = False) -> Json | None:
+    size, limit = origin.size(file), limits.INDEX_BYTES if is_index else limits.CONFIG_BYTES
     if size is None:
         return None
     if size > limit:
@@ -138,7 +138,7 @@ def _find_index(origin: Origin, root: str, present: list[str]) -> str | None:
 
 def _read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
     label = origin.label(file)
-    listed = (read_document(origin, file, limits.INDEX_BYTES) or {}).get("weight_map")
+    listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
     if not isinstance(listed, dict) or not listed or not all(isinstance(shard, str) for shard in listed.values()):
         raise broken_file(label, "it needs a weight_map from tensor names to file names")
     if len(listed) > limits.TENSORS:

@@ -69,9 +69,14 @@ def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
     names = [output.name] if is_file else contents(output)
     if names and not overwrite:
         raise InputError(f"{output} exists already. Pass --overwrite to replace it, or choose another -o.")
-    if names and not _is_checkpoint(names):
+    if names and not (_is_shard(output) if is_file else _is_checkpoint(names)):
         why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
         raise InputError(f"{output} {why}, so --overwrite will not delete it. Choose another -o.")
+
+
+def _is_shard(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.name.endswith(SUFFIX) or file.read(10)[4:] == b'\0\0\0\0{"'
 
 
 def _is_checkpoint(names: list[str]) -> bool:

@@ -31,6 +31,7 @@ class Stage:
         self.folder = inner if self.inside else self.output.with_name(f".{self.output.name}{STAGE_SUFFIX}")
         self.parts, self.new, self.old = (self.folder / name for name in ("parts", "new", "old"))
         self._moving = self.folder / "moving"  # the earlier output is wholly in old/, and the new one is moving in
+        self._ready, self._spent = self.folder / "ready", self.folder / "spent"  # never read again after a fault
         self._published = False
 
     def __enter__(self) -> Self:
@@ -38,18 +39,18 @@ class Stage:
             refuse_occupied(self.shown, self.is_file, self.overwrite)
         self._lock = self._take_lock()
         try:
-            self._roll_back()
+            self._settle()
             refuse_occupied(self.shown, self.is_file, self.overwrite)
-        except BaseException as error:
-            self.__exit__(None, error if self._published else None)
+        except BaseException:
+            self.__exit__(None, None)
             raise
         return self
 
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         """Finished shards are left for a later run, unless the input itself was bad."""
         try:
-            self._roll_back()
-            sealed = {receipt.stem for receipt in self.parts.glob("*.receipt")}
+            self._settle()
+            sealed = {part.stem for part in self.parts.glob("*.part") if part.with_suffix(".receipt").exists()}
             if self._published or isinstance(error, InputError) or not sealed:
                 shutil.rmtree(self.folder)
             else:
@@ -116,32 +117,31 @@ class Stage:
         elif not self.output.exists():
             self.new.rename(self.output)
         else:
-            # From here `new/` may hold the earlier output, whose shards must never be taken back as ours.
-            ready = self.new.rename(self.folder / "ready")
-            if not _exchange(ready, self.output):
+            # The exchange puts the earlier output here, and in `new/` its shards would be taken back as ours.
+            self.new.rename(self._ready)
+            if not _exchange(self._ready, self.output):
                 self.output.rename(self.old)
-                ready.rename(self.output)
+                self._ready.rename(self.output)
         self._published = True
         _sync(self.output if self.inside else self.output.parent)
 
-    def _roll_back(self) -> None:
-        """Undo a publication that was cut short, by an error just now or by a kill in an earlier run."""
-        if self._published:
-            return
-        if self.inside and self._moving.exists():
-            if not (self.new.exists() and os.listdir(self.new)):
-                self._published = True  # every file had arrived
-                return
+    def _settle(self) -> None:
+        """Finish a publication whose every file has arrived, or else undo it. Each step can be cut short in turn."""
+        if self._moving.exists() and not os.listdir(self.new):
+            if self.old.exists():
+                self.old.rename(self._spent)
+            self._moving.unlink()
+        elif self._moving.exists():
             _move(self.output, contents(self.output), self.new, leaving=True)
             self._moving.unlink()
-        if self.inside and self.old.exists():
+        if self.old.exists() and self.inside:
             _move(self.old, os.listdir(self.old), self.output, leaving=False)
-        elif self.old.exists() and not self.output.exists():
-            self.old.rename(self.output)
+        elif self.old.exists():
+            self.old.rename(self._spent if self.output.exists() else self.output)
         for shard in self.new.rglob("*"):
             if (self.parts / f"{shard.name}.receipt").exists() and not (self.parts / f"{shard.name}.part").exists():
                 shard.rename(self.parts / f"{shard.name}.part")
-        for path in (self.new, self.old, self.folder / "ready"):
+        for path in (self.new, self.old, self._ready, self._spent):
             _remove(path)
 
 

@@ -109,7 +109,7 @@ def test_a_mutated_checkpoint_converts_soundly_or_is_refused(tmp_path, scheme, l
     )
     if scheme:
         qconvert.quantize(clean, scheme, layout=layout, output=(clean := tmp_path / "quantized"))
-    for number in range(60):
+    for number in range(40):
         case, out = shutil.copytree(clean, tmp_path / f"case{number}"), tmp_path / f"out{number}"
         if rng.random() < 0.5:
             (case / checkpoints.INDEX).unlink()

@@ -139,7 +139,7 @@ def edit_in_place(path):
 @pytest.mark.parametrize(
     ("change", "options", "resumed"),
     [
-        (None, {"device": "reference"}, 1),
+        (None, {"max_error": 0.5}, 1),
         (None, {"margin": 1}, 0),
         (None, {"scheme": "fp8-tensor"}, 0),
         ("source", {}, 0),
