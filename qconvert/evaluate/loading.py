@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ def pretrained(checkpoint: Checkpoint, trust_remote_code: bool) -> Json:
     origin, entry = checkpoint.origin, checkpoint.index_file or checkpoint.shards[0].file
     if checkpoint.config_file != "config.json" or entry not in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}"):
         raise InputError(
-            f"transformers cannot run {checkpoint.label}. Name a folder with config.json, and model{SUFFIX} or its index."
+            f"transformers cannot run {checkpoint.label}. Name a folder with config.json and model{SUFFIX}."
         )
     local = isinstance(origin, Folder) and str(origin.path)
     return {
@@ -121,8 +122,9 @@ def load(
             with torch.no_grad(), _WideProducts():
                 yield loaded
         finally:
-            loaded.model = None
-            gc.collect()
+            remains, loaded.model = weakref.ref(loaded.model), None
+            if remains() is not None:  # hooks tie a model into cycles
+                gc.collect()
             torch.cuda.empty_cache()
 
 

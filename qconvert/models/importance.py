@@ -64,8 +64,8 @@ _FAMILIES: tuple[tuple[Block, float, str], ...] = (
         _LLAMA,
         0.0,
         "llama llama4_text mistral ministral ministral3 mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen2_vl qwen2_vl_text"
-        " qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text smollm3 granite helium seed_oss stablelm phi3 olmoe"
-        " deepseek_v2 deepseek_v3 deepseek_v32 glm glm4 glm4_moe ernie4_5 ernie4_5_moe minimax_m2 gpt_oss",
+        " qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text smollm3 granite helium seed_oss stablelm phi3"
+        " olmoe deepseek_v2 deepseek_v3 deepseek_v32 glm glm4 glm4_moe ernie4_5 ernie4_5_moe minimax_m2 gpt_oss",
     ),
     (_LLAMA, 1.0, "gemma"),
     (_HYBRID, 1.0, "qwen3_next qwen3_5_text qwen3_5_moe_text"),

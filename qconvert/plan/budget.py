@@ -45,7 +45,7 @@ def patterns_for(members: Sequence[Task]) -> list[str]:
 
 def stored_bits(source: Opened, members: Iterable[Task]) -> int:
     """Scales included. The dense layout counts as the compressed-tensors file whose values it holds."""
-    writer, size = CompressedTensorsWriter(Circumstances(source.model)), 0
+    writer, size = CompressedTensorsWriter(Circumstances(source.model, None, ragged=False, experts=False)), 0
     for task in members:
         assert task.scheme and task.scale_format
         batch, rows, columns = geometry_of(task.source)
