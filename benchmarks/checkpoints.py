@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qconvert.checkpoint.header import Tensor, lay_out
+from qconvert.checkpoint.header import Tensor, write_header
 
 POOL_VALUES = 1 << 24
 
@@ -25,15 +25,16 @@ def write(folder: Path, shapes: dict[str, tuple[int, ...]], config: dict, shard_
     folder.mkdir(parents=True, exist_ok=True)
     weight_map = {}
     for number, tensors in enumerate(groups, 1):
-        shard, head = lay_out(f"model-{number:05}-of-{len(groups):05}.safetensors", tensors, {"format": "pt"})
-        with open(folder / shard.file, "wb") as file:
+        name = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        head, size = write_header(name, tensors, {"format": "pt"})
+        weight_map |= {tensor.name: name for tensor in tensors}
+        with open(folder / name, "wb") as file:
             file.write(head)
-            for name, tensor in shard.tensors.items():
-                weight_map[name], left = shard.file, math.prod(tensor.shape)
-                while left:
-                    piece = pool[rng.integers(POOL_VALUES // 2) :][:left]
-                    file.write(piece)
-                    left -= len(piece)
+            left = (size - len(head)) // 2
+            while left:
+                piece = pool[rng.integers(POOL_VALUES // 2) :][:left]
+                file.write(piece)
+                left -= len(piece)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16", "tie_word_embeddings": False}))
     return folder

@@ -9,7 +9,8 @@ from qconvert.errors import InputError
 from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
 from qconvert.plan.guidance import guides_for
 from qconvert.plan.plan import Task
-from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.recipe.recipe import Recipe
 from qconvert.schemes.scheme import SCHEMES, Scheme

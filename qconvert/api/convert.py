@@ -25,7 +25,8 @@ from qconvert.checkpoint.sides import RECIPE_FILE
 from qconvert.errors import InputError
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.like import plan_like
-from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.request import Request
 from qconvert.recipe.recipe import Recipe, make_recipe, read_recipe
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ScaleRule
@@ -111,9 +112,10 @@ def quantize(
         schemes = {task.scheme.name for task in plan.tasks if task.scheme and (task.target.scheme or task.scale_format)}
         name = schemes.pop() if len(schemes) == 1 else f"{chosen.scheme.name}-mixed" if chosen.scheme else "mixed"
         name = f"{name}-{layout}" if layout == "dense" or (layout and not chosen.scheme) else name
-        plan = replace(plan, documents={**plan.documents, **documents})
         others = [template.checkpoint] if template else []
-        record = execute(Conversion("quantize", plan, name, settings, gates, started, inputs, others), options)
+        record = execute(
+            Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents), options
+        )
         if documents and opened.checkpoint.is_file and record["run"]["published"]:  # no folder to hold the recipe
             beside = path_of(record["run"]["output"]).with_suffix(f".{RECIPE_FILE}")
             beside.write_bytes(documents[RECIPE_FILE])

@@ -6,8 +6,10 @@ this one guards local and remote input alike. The library checks every file that
 
 import json
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from qconvert.checkpoint import limits
@@ -99,25 +101,30 @@ def _entry(name: str, entry: Any, label: str) -> tuple[int, int, Tensor]:
         raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
     if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (end - begin):
         raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
-    return begin, end, Tensor(name, dtype, tuple(shape))
+    return begin, end, Tensor(name, sys.intern(dtype), _shared(*shape))
 
 
-def lay_out(file: str, tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> tuple[Shard, bytes]:
-    """A new shard and its first bytes. Widest dtype first, after a header padded to 8 bytes, aligns every tensor."""
-    ordered = sorted(tensors, key=lambda tensor: (-DTYPE_BITS[tensor.dtype], tensor.name))
-    entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
-    begins, position = {}, 0
-    for tensor in ordered:
-        begins[tensor.name], position = position, position + tensor.nbytes
-        entries[tensor.name] = {
-            "dtype": tensor.dtype,
-            "shape": tensor.shape,
-            "data_offsets": (begins[tensor.name], position),
-        }
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+def write_header(file: str, tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, int]:
+    """A new file's first bytes, and its size. Widest dtype first, after a header padded to 8, aligns every tensor."""
+    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True).encode
+    entries, position = [f'"__metadata__":{encode(metadata)}'], 0
+    for name, dtype, shape in sorted(sorted(tensors), key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
+        form, size = _form(dtype, shape)
+        entries.append(f'{encode(name)}:{{{form},"data_offsets":[{position},{position + size}]}}')
+        position += size
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > limits.HEADER_BYTES:
         raise InputError(f"{file}: its header would pass safetensors' limit. Use a smaller --max-shard-size.")
-    head = len(text).to_bytes(8, "little") + text
-    offsets = {name: len(head) + begin for name, begin in begins.items()}
-    return Shard(file, metadata, {tensor.name: tensor for tensor in ordered}, offsets, len(head) + position), head
+    return len(text).to_bytes(8, "little") + text, 8 + len(text) + position
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', Tensor("", dtype, shape).nbytes
+
+
+@lru_cache(maxsize=1024)
+def _shared(*sizes: int) -> tuple[int, ...]:
+    """One tuple for all the tensors of a shape, which may be hundreds of thousands."""
+    return sizes

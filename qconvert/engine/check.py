@@ -9,9 +9,20 @@ import numpy as np
 from qconvert.backends.base import Array, Backend, Coded, Dense, Errors, Tile, carrier
 from qconvert.checkpoint.store import Store
 from qconvert.engine import values
-from qconvert.engine.convert import Item, byte_spans
 from qconvert.engine.pool import Pool
-from qconvert.engine.tiles import Span, is_single, position, read_numbers, read_stored, read_tile, regular, spans
+from qconvert.engine.tiles import (
+    Item,
+    Span,
+    byte_spans,
+    is_single,
+    position,
+    read_numbers,
+    read_stored,
+    read_tile,
+    regular,
+    spans,
+    wrong_constants,
+)
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.plan.plan import Check
@@ -21,7 +32,7 @@ from qconvert.schemes.scheme import TENSOR
 AGAIN = "Convert the model again from a sound source"
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     errors: Errors | None = None  # None if nothing was compared by value
     identical: bool | None = None  # None unless both sides are dense tensors of one dtype
@@ -194,19 +205,9 @@ def _small_parts(store: Store, weight: Weight, outcome: Outcome) -> Iterator[Fin
             yield Finding(
                 "bad-scale", shared.tensor.name, f"it is {numbers.min()}", "The whole weight decodes wrongly", AGAIN
             )
+    yield from wrong_constants(store, weight)
     for tensor, kind, content in weight.extras:
-        if content is not None:
-            held = bytearray(tensor.nbytes)
-            store.read(tensor.name, 0, held)
-            if held != content:
-                yield Finding(
-                    "misfit-part",
-                    tensor.name,
-                    "its content does not fit the weight",
-                    "Loading fails, or the weight is decoded wrongly",
-                    AGAIN,
-                )
-        elif tensor.dtype in ("F32", "BF16", "F16") and tensor.nbytes:
+        if content is None and tensor.dtype in ("F32", "BF16", "F16") and tensor.nbytes:
             numbers = read_numbers(store, tensor)
             if not np.isfinite(numbers).all() or (kind != "other" and numbers[0] <= 0):
                 yield Finding(

@@ -12,15 +12,25 @@ from qconvert.checkpoint.store import Store
 from qconvert.engine import values
 from qconvert.engine.importance import importances
 from qconvert.engine.pool import Pool
-from qconvert.engine.tiles import Span, is_single, position, read_numbers, read_tile, spans, write_scales, write_tile
-from qconvert.errors import InputError
+from qconvert.engine.tiles import (
+    Item,
+    Span,
+    byte_spans,
+    is_single,
+    position,
+    read_numbers,
+    read_tile,
+    spans,
+    write_scales,
+    write_tile,
+    wrong_constants,
+)
+from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.weight import Extra, weights_in
 from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Task
 from qconvert.schemes.formats import BY_DTYPE
 from qconvert.schemes.scaling import ScaleRule, scaling
-
-Item = tuple[int, Span]  # a task's number, and some of its rows or, for a copy, its bytes
 
 
 @dataclass(frozen=True)
@@ -75,12 +85,10 @@ def task_spans(task: Task, tile_values: int) -> list[Span]:
     return list(spans(task.source, tile_values, task.target, block_rows or 1))
 
 
-def byte_spans(size: int, tile_values: int) -> list[Span]:
-    step = 2 * (tile_values + -tile_values % 8)
-    return [Span(0, start, min(start + step, size)) for start in range(0, size, step)]
-
-
 def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task], rule: ScaleRule) -> None:
+    for weight in {weight.name: weight for task in tasks for weight in weights_in(task.source)}.values():
+        for finding in wrong_constants(source, weight):
+            raise BrokenCheckpointError(finding)
     encoder = Encoder.measure(pool, source, tasks, rule)
 
     def run(backend: Backend, item: Item) -> None:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 
 from qconvert.backends.base import Errors
@@ -14,10 +15,12 @@ from qconvert.engine.check import Outcome
 from qconvert.errors import Finding
 from qconvert.plan.plan import Job
 
+_ERROR_FIELDS = attrgetter(*(field.name for field in fields(Errors)))  # `astuple` would copy each, slowly
+
 
 def fingerprint(job: Job, origin: Origin) -> str:
     """Of everything that the shard's bytes depend on. Gates, device and threads are not among that."""
-    digest = hashlib.sha256(job.head + repr((version("qconvert"), origin.name, job.rule)).encode())
+    digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name, job.rule)).encode())
     for wave in job.waves:
         stamps = [origin.stamp(file) for file in sorted({extent.file for extent in wave.extents})]
         digest.update(repr((stamps, [task._replace(reason="") for task in wave.tasks], wave.extents)).encode())
@@ -37,7 +40,13 @@ def _stamp(path: Path) -> list[int]:
 def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Outcome]) -> None:
     part = part_path(folder, job)
     rows = [
-        (o.errors and astuple(o.errors), o.identical, [astuple(f) for f in o.findings], o.shared_scale, o.input_scale)
+        (
+            o.errors and _ERROR_FIELDS(o.errors),
+            o.identical,
+            [astuple(f) for f in o.findings],
+            o.shared_scale,
+            o.input_scale,
+        )
         for o in outcomes
     ]
     draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id

@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from qconvert.backends.select import Device
+from qconvert.checkpoint.header import read_header
 from qconvert.checkpoint.origin import Origin
 from qconvert.checkpoint.store import Place, Store, write_at
 from qconvert.engine.check import Outcome, check_wave
@@ -67,14 +68,12 @@ def _run_job(
     disk: ThreadPoolExecutor,
     waiting: list[Future[None]],
 ) -> list[Outcome]:
-    shard, outcomes = job.shard, []
-    os.ftruncate(descriptor, shard.size)
-    write_at(descriptor, job.head, 0)
+    file, size, outcomes = job.shard.file, job.shard.size, []
+    os.ftruncate(descriptor, size)
+    write_at(descriptor, job.shard.head, 0)
+    shard = read_header(file, file, size, lambda offset, count: os.pread(descriptor, count, offset))
     output = Store(
-        {
-            name: Place(descriptor, shard.offsets[name], tensor.nbytes, shard.file)
-            for name, tensor in shard.tensors.items()
-        }
+        {name: Place(descriptor, shard.offsets[name], tensor.nbytes, file) for name, tensor in shard.tensors.items()}
     )
     for wave in job.waves:
         source = next(sources)
@@ -94,7 +93,9 @@ def _seal(
         future.result()  # the kernel reports a lost write once only
     os.fsync(descriptor)
     path = part_path(folder, job)
-    if os.pread(descriptor, len(job.head), 0) != job.head or not os.path.samestat(os.fstat(descriptor), path.stat()):
+    if os.pread(descriptor, len(job.shard.head), 0) != job.shard.head or not os.path.samestat(
+        os.fstat(descriptor), path.stat()
+    ):
         raise ResourceError(f"{path} changed while it was being written. Run the command again.")
     with safe_open(path, "numpy"):
         save_receipt(folder, job, fingerprint, outcomes)

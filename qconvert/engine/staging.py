@@ -9,7 +9,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -88,7 +88,10 @@ class Stage:
             )
 
     def assemble(
-        self, shards: Mapping[str, Path], documents: Mapping[str, bytes], copies: Mapping[str, Callable[[Path], None]]
+        self,
+        shards: Mapping[str, Path],
+        documents: Mapping[str, Iterable[bytes]],
+        copies: Mapping[str, Callable[[Path], None]],
     ) -> Path:
         """Give every file its name, in `new/`, and return what will be published."""
         for file in (*shards, *documents, *copies):
@@ -99,7 +102,8 @@ class Stage:
         for file, part in shards.items():
             part.rename(self.new / file)
         for file, content in documents.items():  # last, so that no loader takes `new/` for a model before it is one
-            (self.new / file).write_bytes(content)
+            with (self.new / file).open("wb") as handle:
+                handle.writelines(content)
             _sync(self.new / file)
         for parent, _, _ in os.walk(self.new):
             _sync(Path(parent))

@@ -8,10 +8,9 @@ import numpy as np
 from qconvert.backends.base import Backend
 from qconvert.backends.select import Device
 from qconvert.engine import values
-from qconvert.engine.convert import Item
 from qconvert.engine.pool import Pool
 from qconvert.engine.run import Advance
-from qconvert.engine.tiles import read_tile, spans
+from qconvert.engine.tiles import Item, read_tile, spans
 from qconvert.plan.source import Opened
 from qconvert.plan.verify import plan_verify
 

@@ -10,10 +10,10 @@ from qconvert.backends.select import Device
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.store import Store
 from qconvert.engine import values
-from qconvert.engine.convert import Encoder, Item, refusal, task_spans
+from qconvert.engine.convert import Encoder, refusal, task_spans
 from qconvert.engine.importance import input_squares
 from qconvert.engine.pool import Pool
-from qconvert.engine.tiles import read_tile
+from qconvert.engine.tiles import Item, read_tile
 from qconvert.layouts.weight import weights_in
 from qconvert.plan.budget import Noise
 from qconvert.plan.plan import WAVE_BYTES, Task

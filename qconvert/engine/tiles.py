@@ -10,6 +10,7 @@ from qconvert.backends.base import Array, Backend, Coded, Dense, Tile, carrier
 from qconvert.checkpoint.header import Tensor
 from qconvert.checkpoint.store import Store
 from qconvert.engine import values
+from qconvert.errors import Finding
 from qconvert.layouts.base import misfit
 from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, weights_in
 from qconvert.packing import Part
@@ -26,6 +27,14 @@ class Span(NamedTuple):
     matrix: int
     start: int
     stop: int
+
+
+Item = tuple[int, Span]  # a task's number, and some of its rows or, for a copy, its bytes
+
+
+def byte_spans(size: int, tile_values: int) -> list[Span]:
+    step = 2 * (tile_values + -tile_values % 8)
+    return [Span(0, start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def spans(view: View, tile_values: int, other: View | None = None, block_rows: int = 1) -> Iterator[Span]:
@@ -85,6 +94,15 @@ def read_numbers(store: Store, tensor: Tensor) -> Array:
     raw, format = np.empty(tensor.nbytes, np.uint8), BY_DTYPE[tensor.dtype]
     store.read(tensor.name, 0, raw)
     return values.widen(Dense(raw.view(carrier(format)), format))
+
+
+def wrong_constants(store: Store, weight: Weight) -> Iterator[Finding]:
+    """Companions, such as a stored shape, that do not hold what the weight was read as having."""
+    for tensor, _, content in weight.extras:
+        if content is not None:
+            store.read(tensor.name, 0, held := bytearray(tensor.nbytes))
+            if held != content:
+                yield misfit(tensor.name, "its content does not fit the weight").finding
 
 
 def _data(weight: Weight) -> Matrix:

@@ -47,7 +47,11 @@ class Weight(NamedTuple):
 
     @property
     def geometry(self) -> tuple[int, int, int]:
-        """Batch, rows and columns."""
+        """Batch, rows and columns. A convolution's kernel is one row for each output channel."""
+        if len(self.shape) == 2 and not self.transposed:
+            return 1, *self.shape
+        if len(self.shape) > 3 and not self.transposed:
+            return 1, self.shape[0], math.prod(self.shape[1:])
         *batch, rows, columns = (1, 1, *self.shape)
         return (math.prod(batch), columns, rows) if self.transposed else (math.prod(batch), rows, columns)
 
@@ -57,8 +61,8 @@ class Weight(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        parts = (self.data, self.scale, self.zero, self.global_scale, self.groups)
-        return [part.tensor for part in parts if part] + [extra.tensor for extra in self.extras]
+        parts = (self.data, self.scale, self.zero, self.global_scale, self.groups, *self.extras)
+        return [part.tensor for part in parts if part is not None]
 
     @property
     def nbytes(self) -> int:

@@ -1,50 +1,32 @@
-"""From tasks to a whole plan: shards, headers, config and index, read back as a loader would read them."""
+"""From tasks to a whole plan: shards, headers, config and index."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from qconvert.audit import audit_weights
 from qconvert.checkpoint.documents import Json, dump_json
-from qconvert.checkpoint.header import Shard, lay_out
+from qconvert.checkpoint.header import Shard, write_header
 from qconvert.checkpoint.sides import QUANTIZATION_FILES, RECIPE_FILE, REPORT_FILE, side_files
 from qconvert.errors import Finding, InputError
 from qconvert.layouts import stamp as stamps
-from qconvert.layouts.base import Catalog, Description, Hints, Writer
+from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.reading import (
     NESTED_CONFIGS,
     QUANTIZATION_KEYS,
-    Reading,
     quantization_of,
-    read_catalog,
     without_quantization,
 )
 from qconvert.layouts.registry import describes_encoding
-from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Extra, weights_in
-from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS
-from qconvert.plan.experts import oriented
-from qconvert.plan.plan import WAVE_BYTES, Check, Job, Plan, Task, Wave
-from qconvert.plan.sharding import Unit, batches, extents_of, file_names, stored_size, units_of
+from qconvert.plan.plan import Draft, Output, Plan, Task
+from qconvert.plan.sharding import Unit, batches, file_names, stored_size, units_of
 from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import Verdict
 
 HEADER_ALLOWANCE = 4096  # for a shard's metadata, under --max-shard-size
-
-
-@dataclass(frozen=True)
-class Draft:
-    """Its weights are described by a writer, or by a template's own config, or are dense."""
-
-    layout: str
-    tasks: Sequence[Task]
-    stamp: Stamp
-    notes: Sequence[str]
-    writer: Writer | None = None
-    template: Opened | None = None
-    config_dtype: str | None = None
 
 
 def assemble(
@@ -57,40 +39,36 @@ def assemble(
     dealt = _deal(source, units_of(tasks), max_shard_size)
     files, index_file = file_names(checkpoint, len(dealt), bool(max_shard_size))
     whole = _describe(source, draft, tasks)
-    laid_out = []
+    _refuse_clashes(tasks)
+    shards = []
     for file, units in zip(files, dealt, strict=True):
         own = [task for unit in units for task in unit]
         description = whole if len(dealt) == 1 or draft.template else _describe(source, draft, own)
-        tensors = [tensor for task in own for tensor in task.target.tensors]
-        laid_out.append(lay_out(file, tensors, _metadata(source, draft, description, own)))
-    shards = [shard for shard, _ in laid_out]
-    config = _config(source, draft, whole)
-    written = _read_back(source, draft, tasks, shards, config, whole)
-    jobs = [
-        Job(shard, head, [_wave(source, wave, written) for wave in batches(units, _source_size, WAVE_BYTES)], rule)
-        for (shard, head), units in zip(laid_out, dealt, strict=True)
-    ]
-    documents = {}
-    if not checkpoint.is_file:
-        documents = {checkpoint.root + name: dump_json(document) for name, document in whole.documents.items()}
-        if config:
-            documents[checkpoint.config_file or f"{checkpoint.root}config.json"] = dump_json(config)
-        if index_file:
-            documents[index_file] = dump_json(_index(shards, checkpoint.root))
+        metadata = _metadata(source, draft, description, own)
+        head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
+        shards.append(Output(file, head, size, metadata, units))
     copies, left_out = side_files(checkpoint)
-    notes = [*draft.notes, *([f"Not copied: {_some(left_out)}."] if left_out else [])]
-    findings = [*checkpoint.findings, *_linked_out(source, copies)]
-    findings += audit_weights(written, Model(config, {name: weight.shape for name, weight in written.weights.items()}))
+    reader = draft.template.reading.reader if draft.template else None
     return Plan(
-        checkpoint,
-        draft.layout,
-        jobs,
-        documents,
-        [file for file in copies if file not in documents],
-        verdicts,
-        findings,
-        notes,
+        source=checkpoint,
+        layout=draft.layout,
+        rule=rule,
+        shards=shards,
+        index_file=index_file,
+        config=_config(source, draft, whole),
+        side_configs={} if checkpoint.is_file else whole.documents,
+        hints=reader.catalog.hints if reader else Hints(),
+        copies=copies,
+        verdicts=verdicts,
+        findings=[*checkpoint.findings, *_linked_out(source, copies)],
+        notes=[*draft.notes, *([f"Not copied: {_some(left_out)}."] if left_out else [])],
     )
+
+
+def _refuse_clashes(tasks: Sequence[Task]) -> None:
+    for name, count in Counter(tensor.name for task in tasks for tensor in task.target.tensors).most_common(1):
+        if count > 1:
+            raise InputError(f"The output needs the name {name}, which the source uses for something else.")
 
 
 def _some(files: list[str]) -> str:
@@ -184,37 +162,22 @@ def _config(source: Opened, draft: Draft, description: Description) -> Json:
     return config
 
 
-def _index(shards: Sequence[Shard], root: str) -> Json:
-    files = {name: shard.file.removeprefix(root) for shard in shards for name in shard.tensors}
-    size = sum(tensor.nbytes for shard in shards for tensor in shard.tensors.values())
-    return {"metadata": {"total_size": size}, "weight_map": dict(sorted(files.items()))}
-
-
-def _read_back(
-    source: Opened, draft: Draft, tasks: Sequence[Task], shards: Sequence[Shard], config: Json, whole: Description
-) -> Reading:
-    """Verification decodes the output as its layout's reader finds it, not as the writer meant it."""
-    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
-    if len(tensors) != sum(len(task.target.tensors) for task in tasks):
-        names = [tensor.name for task in tasks for tensor in task.target.tensors]
-        twice = next(name for name, after in zip(sorted(names), sorted(names)[1:], strict=False) if name == after)
-        raise InputError(f"The output needs the name {twice}, which the source uses for something else.")
-    constants = {extra.tensor.name: extra.content or b"" for task in tasks for extra in task.target.extras}
-    documents: Mapping[str, Json] = {} if source.checkpoint.is_file else whole.documents
-    each = [shard.metadata for shard in shards]
-    metadata = {key: value for held in reversed(each) for key, value in held.items()}
-    hints = draft.template.reading.reader.catalog.hints if draft.template and draft.template.reading.reader else Hints()
-    catalog = Catalog(
-        tensors, quantization_of(config), config, metadata, documents.get, constants.__getitem__, hints, each
-    )
-    return read_catalog(catalog).whole()
-
-
-def _source_size(unit: Unit) -> int:
-    return sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
-
-
-def _wave(source: Opened, units: Sequence[Unit], written: Reading) -> Wave:
-    tasks = [task for unit in units for task in unit]
-    checks = [Check(oriented(written.weights[task.target.name], task.target.transposed), task.source) for task in tasks]
-    return Wave(tasks, checks, extents_of(source.checkpoint, (weight for task in tasks for weight in task.needs)))
+def documents_of(plan: Plan) -> dict[str, bytes]:
+    """The config, the index and the like, by file name."""
+    source = plan.source
+    if source.is_file:
+        return {}
+    documents = {source.root + name: dump_json(document) for name, document in plan.side_configs.items()}
+    if plan.config:
+        documents[source.config_file or f"{source.root}config.json"] = dump_json(plan.config)
+    if plan.index_file:
+        files: dict[str, str] = {}
+        for shard in plan.shards:
+            names = (tensor.name for unit in shard.units for task in unit for tensor in task.target.tensors)
+            files |= dict.fromkeys(names, shard.file.removeprefix(source.root))
+        size = plan.size - sum(len(shard.head) for shard in plan.shards)
+        # The layout that `indent` would give, from the much faster encoder that it rules out.
+        entries = json.dumps(files, sort_keys=True, separators=(",\n    ", ": "))[1:-1]
+        text = f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{\n    {entries}\n  }}\n}}\n'
+        documents[plan.index_file] = text.encode()
+    return documents

@@ -7,8 +7,8 @@ from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
 from qconvert.models.model import Stacking
 from qconvert.plan import experts
-from qconvert.plan.assemble import Draft, assemble
-from qconvert.plan.plan import Plan, Task
+from qconvert.plan.assemble import assemble
+from qconvert.plan.plan import Draft, Plan, Task
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import keep
 from qconvert.schemes.formats import Format

@@ -4,10 +4,10 @@ from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
-from qconvert.plan.assemble import Draft
 from qconvert.plan.experts import Matcher
-from qconvert.plan.plan import Plan, Task
-from qconvert.plan.quantize import Request, finish
+from qconvert.plan.plan import Draft, Plan, Task
+from qconvert.plan.quantize import finish
+from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import convert, keep
 from qconvert.targets import verdicts
@@ -36,11 +36,7 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
             raise InputError(
                 f"--like {label}: {weight.name} is {list(weight.shape)} there, and has another shape in the source."
             )
-        if (
-            not target.is_regular
-            or target.scale_format is None
-            or (target.scheme.block[0] is None and target.scheme.block[1])
-        ):
+        if not _choosable(target):
             raise InputError(f"--like {label}: {weight.name} has scales that qconvert reads but does not choose.")
         # What only calibration can give is borrowed, unless there is one.
         measured = ("input_scale", "input_scale_inverse") if request.calibration else ()
@@ -81,3 +77,10 @@ def _dense(source: Opened, view: View, target: Weight) -> Task:
         raise InputError(f"--like: {target.name} is {list(target.shape)} there, and has another shape in the source.")
     tensor = Tensor(target.name, str(source.model_format(first).dtype), target.shape)
     return Task("decode", view, dense(tensor, target.transposed), reason, first.scheme)
+
+
+def _choosable(target: Weight) -> bool:
+    assert target.scheme
+    by_column = target.scheme.block[0] is None and target.scheme.block[1] is not None
+    narrow_global = target.global_scale is not None and target.global_scale.tensor.dtype != "F32"
+    return target.is_regular and target.scale is not None and not (by_column or narrow_global)

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.header import Shard
+from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.store import Extent
 from qconvert.errors import Finding
+from qconvert.layouts.base import Hints, Writer
+from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.plan.source import Opened
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
@@ -16,6 +20,7 @@ from qconvert.targets import Verdict
 
 # Work goes in waves of about this many source bytes: measured, converted and verified while still in the page cache.
 WAVE_BYTES = 128 << 20
+WAVE_TASKS = 2048
 
 # copy: the same bytes. repack: the same codes in another layout. round: encode, then decode to dense.
 Action = Literal["copy", "repack", "encode", "round", "decode"]
@@ -44,8 +49,10 @@ class Task(NamedTuple):
 
     @property
     def needs(self) -> list[Weight]:
-        guide = self.guide or Guide()
-        return [weight for view in (self.source, *guide.feeders, guide.gain) if view for weight in weights_in(view)]
+        if self.guide is None:
+            return weights_in(self.source)
+        views = (self.source, *self.guide.feeders, self.guide.gain)
+        return [weight for view in views if view for weight in weights_in(view)]
 
 
 class Check(NamedTuple):
@@ -53,6 +60,54 @@ class Check(NamedTuple):
 
     candidate: Weight
     reference: View | None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Its weights are described by a writer, or by a template's own config, or are dense."""
+
+    layout: str
+    tasks: Sequence[Task]
+    stamp: Stamp
+    notes: Sequence[str]
+    writer: Writer | None = None
+    template: Opened | None = None
+    config_dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """A shard to be written."""
+
+    file: str
+    head: bytes
+    size: int
+    metadata: Mapping[str, str]
+    units: Sequence[list[Task]]  # tasks that must run together
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Checkpoint
+    layout: str
+    rule: ScaleRule
+    shards: Sequence[Output]
+    index_file: str | None
+    config: Json
+    side_configs: Mapping[str, Json]
+    hints: Hints  # for reading the output back
+    copies: Sequence[str]  # side files
+    verdicts: Sequence[Verdict]
+    findings: Sequence[Finding]
+    notes: Sequence[str]
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return [task for shard in self.shards for unit in shard.units for task in unit]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
 
 
 @dataclass(frozen=True)
@@ -64,33 +119,8 @@ class Wave:
 
 @dataclass(frozen=True)
 class Job:
-    """One output shard. It depends on no other."""
+    """The making of one shard. It depends on no other."""
 
-    shard: Shard
-    head: bytes
+    shard: Output
     waves: Sequence[Wave]
     rule: ScaleRule
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for wave in self.waves for task in wave.tasks]
-
-
-@dataclass(frozen=True)
-class Plan:
-    source: Checkpoint
-    layout: str
-    jobs: Sequence[Job]
-    documents: Mapping[str, bytes]  # config, index and the like, by file name
-    copies: Sequence[str]  # side files
-    verdicts: Sequence[Verdict]
-    findings: Sequence[Finding]
-    notes: Sequence[str]
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for job in self.jobs for task in job.tasks]
-
-    @property
-    def size(self) -> int:
-        return sum(job.shard.size for job in self.jobs)

@@ -20,8 +20,8 @@ def keep(weight: Weight, format: Format, reason: str) -> Task:
 
 def keeps_codes(view: View, scheme: Scheme) -> bool:
     """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
-    weight = weights_in(view)[0]
-    if isinstance(view, Stack) or weight.scheme is None or weight.scheme.name != scheme.name:
+    weight = view.weight if isinstance(view, Slice) else view
+    if isinstance(weight, Stack) or weight.scheme is None or weight.scheme.name != scheme.name:
         return False
     height = scheme.block[0] or 1
     on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)

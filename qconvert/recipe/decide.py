@@ -14,6 +14,7 @@ from qconvert.schemes.scheme import Scheme
 
 class Layer(NamedTuple):
     module: str
+    name: str  # of its weight
     role: Role
     fused: str  # equal for layers that need one scheme
     held: Scheme | None  # in the source

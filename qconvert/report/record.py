@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from qconvert.checkpoint.checkpoint import Checkpoint
@@ -45,18 +45,23 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
     }
 
 
-def totals(rows: Sequence[Json], layout: str, size: int, files: int) -> Json:
-    parameters, rounded = sum(row["parameters"] for row in rows), [row for row in rows if row["scheme"] != "dense"]
+def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
+    schemes, parameters = Counter[str](), Counter[bool]()
+    quantized = stored = 0
+    for row in rows:
+        schemes[row["scheme"]] += 1
+        parameters[row["scheme"] != "dense"] += row["parameters"]
+        quantized, stored = quantized + row["quantized"], stored + row["bytes"]
     return {
         "layout": layout,
-        "schemes": dict(Counter(row["scheme"] for row in rounded).most_common()),
-        "tensors": len(rows),
-        "quantized_tensors": sum(row["quantized"] for row in rows),
-        "parameters": parameters,
-        "quantized_share": sum(row["parameters"] for row in rounded) / max(parameters, 1),
+        "schemes": {name: count for name, count in schemes.most_common() if name != "dense"},
+        "tensors": schemes.total(),
+        "quantized_tensors": quantized,
+        "parameters": parameters.total(),
+        "quantized_share": parameters[True] / max(parameters.total(), 1),
         "files": files,
         "bytes": size,
-        "bits_per_weight": 8 * sum(row["bytes"] for row in rows) / max(parameters, 1),
+        "bits_per_weight": 8 * stored / max(parameters.total(), 1),
     }
 
 

@@ -95,7 +95,7 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
         resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
         yield "ran", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
     if pushed := run.get("pushed"):
-        yield "pushed", f"{pushed['repo']} at {pushed['commit']}"
+        yield "pushed", f"{pushed['repository']} at {pushed['commit']}"
 
 
 def measured(record: Json) -> list[Json]:

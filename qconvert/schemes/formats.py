@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Literal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A float format, or with no exponent bits an integer one.
 
@@ -25,8 +25,13 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """Each format exists once and is compared by identity, so it is pickled as the way to find it."""
+        return (
+            (integer, (self.bits,))
+            if self.is_integer
+            else {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}.get(self.name, self.name.upper())
+        )
 
     @cached_property
     def is_integer(self) -> bool:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import qconvert
 from qconvert.backends.base import Backend
-from qconvert.plan import assemble
+from qconvert.plan import schedule
 from qconvert.schemes.scheme import SCHEMES
 from tests import checkpoints
 from tests.checkpoints import (
@@ -94,7 +94,7 @@ def test_bytes_do_not_depend_on_backend_threads_or_tiles(tmp_path, monkeypatch, 
     rule = "search" if len(scheme) % 2 else "max"
     qconvert.quantize(model, scheme, output=tmp_path / "a", device="reference", threads=1, scale_rule=rule)
     monkeypatch.setattr(Backend, "tile_values", 9000)
-    monkeypatch.setattr(assemble, "WAVE_BYTES", 100_000)
+    monkeypatch.setattr(schedule, "WAVE_BYTES", 100_000)
     qconvert.quantize(model, scheme, output=tmp_path / "b", device="cpu", threads=3, scale_rule=rule)
     assert shard_bytes(tmp_path / "a") == shard_bytes(tmp_path / "b") != {}
 
@@ -196,6 +196,14 @@ def test_commands_import_only_what_they_need(tmp_path, arguments, absent):
     script = "import sys; from qconvert.cli import run; assert not run(sys.argv[1:])"
     script += f"; assert not {set(absent.split())} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True)
+
+
+def test_a_source_whose_stored_shape_is_wrong_is_refused(tmp_path, model):
+    qconvert.quantize(model, "int4-group32", output=tmp_path / "q")
+    with editing(tmp_path / "q") as tensors:
+        tensors[f"{DOWN}.weight_shape"][1] -= 1
+    with pytest.raises(qconvert.InputError, match=f"{DOWN}.weight_shape"):
+        qconvert.dequantize(tmp_path / "q")
 
 
 def test_a_misspelled_argument_is_not_ignored(model):

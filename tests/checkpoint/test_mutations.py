@@ -76,9 +76,8 @@ def test_our_header_reader_agrees_with_the_library(tmp_path, model):
         damage(path, rng)
         try:
             with safe_open(path, "numpy") as file:
-                theirs = {
-                    name: (file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()) for name in file.keys()
-                }
+                slices = {name: file.get_slice(name) for name in file.offset_keys()}
+                theirs = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
         except SafetensorError:
             theirs = None
         try:

@@ -116,6 +116,12 @@ def test_names_from_a_checkpoint_stay_text(tmp_path, cli, monkeypatch):
     assert len(names) == len(NAMES) and not any(name.startswith(("=", "@")) for name in names)
 
 
+def test_a_report_inside_the_output_appears_only_with_it(tmp_path, model):
+    options = {"output": tmp_path / "q", "report": tmp_path / "q/card.md"}
+    assert "not written" in qconvert.quantize(model, "nvfp4", max_error=0.01, **options)["notes"][-1]
+    assert qconvert.quantize(model, "nvfp4", **options)["passed"] and (tmp_path / "q/card.md").exists()
+
+
 @pytest.mark.parametrize("report", ["r.pdf", "model/config.json", "q/config.json", "model/config.json/r.md"])
 def test_a_bad_report_path_is_refused_before_any_work(tmp_path, model, report):
     with pytest.raises(qconvert.InputError, match="--report"):

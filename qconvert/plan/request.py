@@ -1,0 +1,29 @@
+"""What the user asks of a quantization."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from qconvert.checkpoint.calibration import Calibration
+from qconvert.layouts.weight import Activations
+from qconvert.recipe.recipe import Recipe
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scaling import ScaleRule
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    rule: ScaleRule
+    layout: str | None = None
+    scale_format: Format | None = None
+    activations: Activations | None = None
+    calibration: Calibration | None = None
+    targets: Sequence[str] = ()
+    tensor_parallel: int = 1
+    max_shard_size: int | None = None
+
+    @cached_property
+    def fresh(self) -> bool:
+        """Whether scales must be chosen anew, even for a source that has the scheme already."""
+        return self.rule != ScaleRule()

@@ -1,0 +1,49 @@
+"""From a plan to jobs. The planned output is first read back as a loader would read it, and audited.
+
+Verification then decodes each weight as its layout's reader finds it, not as the writer meant it.
+"""
+
+from collections.abc import Sequence
+
+from qconvert.audit import audit_weights
+from qconvert.errors import Finding
+from qconvert.layouts.base import Catalog
+from qconvert.layouts.reading import Reading, quantization_of, read_catalog
+from qconvert.layouts.weight import weights_in
+from qconvert.models.model import Model
+from qconvert.plan.experts import oriented
+from qconvert.plan.plan import WAVE_BYTES, WAVE_TASKS, Check, Job, Plan, Wave
+from qconvert.plan.sharding import Unit, batches, extents_of
+
+
+def schedule(plan: Plan) -> tuple[list[Job], list[Finding]]:
+    written = _read_back(plan)
+    jobs = [
+        Job(shard, [_wave(plan, units, written) for units in batches(shard.units, _cost, WAVE_BYTES)], plan.rule)
+        for shard in plan.shards
+    ]
+    model = Model(plan.config, {name: weight.shape for name, weight in written.weights.items()})
+    return jobs, list(audit_weights(written, model))
+
+
+def _read_back(plan: Plan) -> Reading:
+    tensors = {tensor.name: tensor for task in plan.tasks for tensor in task.target.tensors}
+    constants = {extra.tensor.name: extra.content or b"" for task in plan.tasks for extra in task.target.extras}
+    each = [shard.metadata for shard in plan.shards]
+    metadata = {key: value for held in reversed(each) for key, value in held.items()}
+    quantization, document = quantization_of(plan.config), plan.side_configs.get
+    catalog = Catalog(tensors, quantization, plan.config, metadata, document, constants.__getitem__, plan.hints, each)
+    return read_catalog(catalog).whole()
+
+
+def _cost(unit: Unit) -> int:
+    size = sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
+    return max(size, len(unit) * WAVE_BYTES // WAVE_TASKS)
+
+
+def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Wave:
+    tasks, checks = [task for unit in units for task in unit], []
+    for task in tasks:
+        found = oriented(written.weights[task.target.name], task.target.transposed)
+        checks.append(Check(task.target if found == task.target else found, task.source))  # one copy is enough to keep
+    return Wave(tasks, checks, extents_of(plan.source, (weight for task in tasks for weight in task.needs)))
