@@ -28,7 +28,7 @@ FAMILIES = {
     "Mixture of experts": "mixtral qwen2_moe qwen3_moe olmoe deepseek_v3 glm4_moe phimoe llama4_text gpt_oss"
     " granitemoe dbrx",
     "Multimodal": "llava paligemma gemma3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 mistral3 idefics3 llama4"
-    " molmo2 clip",
+    " gemma4 internvl clip",
     "Encoder": "bert roberta distilbert albert deberta-v2 mpnet modernbert nomic_bert vit dinov2 wav2vec2",
     "Encoder-decoder": "t5 mt5 bart marian whisper switch_transformers",
     "State-space, hybrid": "mamba mamba2 falcon_mamba jamba bamba falcon_h1 qwen3_next lfm2 rwkv",

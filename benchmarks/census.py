@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.utils.match import match_name
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
@@ -23,6 +24,8 @@ from qconvert.models.roles import LINEAR_TO_LOADERS, OPTIONAL, Role
 
 # transformers takes these either way round, so saving does not show how their checkpoints lie.
 STACKINGS = dict.fromkeys(("qwen3_vl_moe", "qwen3_vl_moe_text"), "transposed")
+# It replaces a buffer as it runs, which compressed-tensors' hooks undo.
+NOT_PLAIN = {"ctrl"}
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,26 @@ def rearrangements(model, ours, stored):
     return traits
 
 
+def escapes(ours, modules, loaded):
+    """Whether our list of these modules misses any of the names that they are loaded under."""
+    entries = ours.loader_names(modules)
+    return not all(any(match_name(name, entry) for entry in entries[::-1]) for name in loaded)
+
+
+def renamings(model, ours, stored):
+    linear = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
+    quantized = {name: tensor for name, tensor in stored.items() if ours.role(name) is Role.LINEAR and tensor.linear}
+    kept = [name for name in stored if ours.role(name) in LINEAR_TO_LOADERS - {Role.LINEAR}]
+    loaded = {tensor.loaded_as.removesuffix(".weight") for tensor in quantized.values()}
+    # A layer that is split has several names, of which we know the first.
+    parents = {tensor.loaded_as.rsplit(".", 2)[0] for tensor in quantized.values() if tensor.converter}
+    dense = {name for name in linear - loaded if name.rpartition(".")[0] not in parents}
+    return {
+        Trait.RENAMES: escapes(ours, [name.removesuffix(".weight") for name in quantized], loaded),
+        Trait.RENAMES_KEPT: escapes(ours, [name.removesuffix(".weight") for name in kept] + ours.absent_heads, dense),
+    }
+
+
 def expert_form(ours, stored):
     if ours.type in STACKINGS:
         return STACKINGS[ours.type]
@@ -113,22 +136,32 @@ def expert_form(ours, stored):
     return next((name.split(".")[-2] for name in merged if experts_of(name)), "")
 
 
-def row(model, ours, stored, vllm_classes):
+def tied_heads(model):
     modules = dict(model.named_modules(remove_duplicate=False))
-    tied = [name.removesuffix(".weight") for name in model.all_tied_weights_keys]
-    tied = [name for name in tied if isinstance(modules.get(name), nn.Linear)]
-    heads = [name for name in tied if not re.search(r"\.\d+(\.|$)", name)]
+    tied = (name.removesuffix(".weight") for name in model.all_tied_weights_keys)
+    return tuple(name for name in tied if isinstance(modules.get(name), nn.Linear) and not re.search(r"\.\d", name))
+
+
+def row(model, ours, stored, vllm_classes):
+    heads = ours.architecture.heads
     same_names = all(tensor.loaded_as == name for name, tensor in stored.items() if tensor.linear)
     causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) and not hasattr(model.config, "text_config")
     classes = {name for task in TASKS if isinstance(name := task.get(ours.type), str)}
     quantized = {tensor.loaded_as for name, tensor in stored.items() if ours.role(name) is Role.LINEAR}
     init = reads_weights_at_load(model, quantized)
     rearranges = rearrangements(model, ours, stored)
+    renamed = renamings(model, ours, stored)
     traits = {
         Trait.TIED: getattr(model.config, "tie_word_embeddings", False),
-        Trait.DECODER: causal and same_names and not init and not rearranges and tied == heads,
+        Trait.DECODER: causal
+        and ours.type not in NOT_PLAIN
+        and same_names
+        and not init
+        and not rearranges
+        and not any(renamed.values()),
         Trait.INIT: init,
         **dict.fromkeys(sorted(rearranges), True),
+        **renamed,
         Trait.VLLM: classes & vllm_classes,
     }
     names = " ".join(trait for trait, present in traits.items() if present)
@@ -150,7 +183,8 @@ def main(registry):
         except Exception as error:
             print(f"{model_type}: left out, as it does not build ({type(error).__name__})")
             continue
-        architectures().setdefault(model_type, Architecture())  # judged by the rules for known types
+        # Judged by the rules for known types, and not by what an older table says.
+        architectures()[model_type] = Architecture(prefix=model.base_model_prefix, heads=tied_heads(model))
         config = model.config.to_dict() | {"model_type": model_type}
         ours = Model(config, {name: tensor.shape for name, tensor in stored.items()})
         if found := list(mistakes(ours, stored)):

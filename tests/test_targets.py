@@ -110,6 +110,8 @@ def test_a_dense_file_with_no_config_is_no_model_to_load():
         ("qwen3_moe", "int4-group32-asym", {}, False),
         ("qwen3_moe", "int4-group32", {"skip": ["*experts*"]}, False),
         ("qwen3_moe", "fp8-token", {"skip": ["*experts*"]}, True),
+        ("llama4_text", "fp8-token", {"skip": ["*experts*"]}, False),
+        ("gpt_oss", "nvfp4", {"skip": ["*experts*"]}, True),
         ("llava", "nvfp4", {"set": {"*down_proj": "fp8-token"}}, True),
         ("t5", "nvfp4", {"set": {"*.wo": "fp8-token"}}, False),
     ],

@@ -15,6 +15,8 @@ class Trait(StrEnum):
     SPLITS = "splits"  # it splits or joins the rows of linear layers as it loads them
     CONVERTS = "converts"  # it rearranges layers that we keep dense, and loses them beside packed ones
     REFUSES = "refuses"  # how it rearranges layers fails with any quantization config
+    RENAMES = "renames"  # it gives linear layers names that our lists of them do not match
+    RENAMES_KEPT = "renames-kept"  # the same, for layers that are dense by default
     VLLM = "vllm"  # vLLM has its own code for it
 
 

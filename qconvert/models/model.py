@@ -33,8 +33,8 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 class Model:
     config: Json
     shapes: Mapping[str, tuple[int, ...]]  # of every weight, by its dense name
-    # Repeated layers and experts are judged once.
-    _roles: dict[tuple[str, tuple[int, ...], bool], Role] = field(default_factory=dict, compare=False, repr=False)
+    # By name, and by kind, so that repeated layers and experts are judged once.
+    _roles: dict[object, Role] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def type(self) -> str:
@@ -91,14 +91,13 @@ class Model:
         return not self.is_plain_decoder or narrows or scheme.element == E5M2
 
     def role(self, name: str) -> Role:
-        shape = self.shapes[name]
-        if len(shape) not in (2, 3):
-            return Role.OTHER
-        drafts = self._first_draft is not None and _layer(name) >= self._first_draft
-        key = BLOCK.sub(".0.", name), shape, drafts
-        if key not in self._roles:
-            self._roles[key] = self._judge(name, shape, drafts)
-        return self._roles[key]
+        if name not in self._roles:
+            shape, drafts = self.shapes[name], self._first_draft is not None and _layer(name) >= self._first_draft
+            kind = BLOCK.sub(".0.", name), shape, drafts
+            if kind not in self._roles:
+                self._roles[kind] = self._judge(name, shape, drafts)
+            self._roles[name] = self._roles[kind]
+        return self._roles[name]
 
     def stacking(self, name: str) -> Stacking | None:
         """How a tensor of stacked experts lies, or None if nothing settles it."""
@@ -178,6 +177,8 @@ class Model:
             return Role.SENSITIVE
         if not in_block and (outer := self._judge_outer(module, shape[0], biased)):
             return outer
+        if roles.EMBEDDING.search(module):  # a linear layer that does an embedding's job
+            return Role.SENSITIVE
         trusted = self.architecture or not self.type or roles.PROJECTION.search(module)
         return Role.LINEAR if trusted else Role.UNKNOWN
 

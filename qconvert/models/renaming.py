@@ -36,8 +36,8 @@ def loader_patterns(modules: Sequence[str], others: Iterable[str], prefix: str, 
         part = None if (experts := experts_of(tail)) else TOWER.search(tail) or DRAFT.search(tail)
         parts.pop(tail[: part.end()] if part else experts or "", None)
     whole = tuple(f"{part}." for part in parts)
-    choices = [re.escape(part) for part in whole] + [
-        re.escape(tail) + "$" for tail in tails if not tail.startswith(whole)
-    ]
+    choices = [re.escape(part) for part in whole]
+    # The brackets keep transformers from taking a pattern for shared experts as the routed experts' own.
+    choices += [re.escape(tail).replace("experts", "expert[s]") + "$" for tail in tails if not tail.startswith(whole)]
     # One pattern, since loaders try each on every module.
     return names + ([f"re:{wrappers}(?:{'|'.join(choices)})"] if choices else [])

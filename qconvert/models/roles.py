@@ -91,7 +91,7 @@ PROJECTION = _last(
     *("query", "key", "value", "query_key_value", "c_attn", "W_pack", "layer", "up", "down"),
 )
 # Names by which a file with no config shows that it holds a diffusion model.
-DENOISER = re.compile(
-    r"^(?:model\.)?diffusion_model\.|(?:^|\.)(?:double_blocks|joint_blocks|input_blocks|t_embedder|time_embedding"
-    r"|time_text_embed|time_in|adaln_single)\."
+DENOISER = _within(
+    *("diffusion_model", "double_blocks", "joint_blocks", "input_blocks"),
+    *("t_embedder", r"time(?:step|_text|_guidance)?_embed\w*", "time_in", "adaln_single"),
 )

@@ -50,6 +50,8 @@ class Setting:
     ranks: int
     schemes: frozenset[Scheme]
     expert_schemes: frozenset[Scheme | None]  # None for experts that stay dense
+    skips: bool  # some linear layer that is quantized by default stays dense
+    stacks: bool  # some experts are stored stacked
     decoded: bool  # the config has transformers decode each weight as it reads it
 
 
@@ -94,13 +96,15 @@ class Case:
 
 def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json | None) -> tuple[Setting, list[Case]]:
     kinds: dict[tuple[Scheme, Activations, bool, bool, str], dict[object, Layer]] = defaultdict(dict)
-    expert_schemes = set()
+    expert_schemes, skips, stacks = set(), False, False
     for weight in weights:
         name, scheme = weight.name, weight.scheme
         role = model.role(name) if name in model.shapes else Role.LINEAR  # else it was split from a stack
         experts = role is Role.LINEAR and experts_of(name) is not None
         if experts:
             expert_schemes.add(scheme)
+        skips |= role is Role.LINEAR and scheme is None
+        stacks |= role is Role.STACKED_EXPERTS
         if scheme:
             scale_name = weight.scale.tensor.name.rpartition(".")[2] if weight.scale else ""
             layers = kinds[scheme, weight.activations, experts, weight.data.tensor.name != name, scale_name]
@@ -108,5 +112,5 @@ def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json |
                 layers[key] = Layer(weight.module, role, *weight.geometry[1:])
     schemes = frozenset(kind[0] for kind in kinds)
     decoded = model.dequantizes_on_load(schemes) if stored is None else stored.get("dequantize") is True
-    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), decoded)
+    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded)
     return setting, [Case(setting, *kind, list(layers.values())) for kind, layers in kinds.items()]

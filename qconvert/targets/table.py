@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from qconvert.models.census import Trait
+from qconvert.models.model import Model
 from qconvert.models.roles import Role
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, INT8
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Scheme
 from qconvert.targets.case import Case, Setting
 
 RAN, READ_TF = "ran with transformers 5.27", "read in transformers 5.27"
-READ_VLLM, READ_DIFFUSERS = "read in vLLM 0.35", "read in diffusers 0.43"
+RAN_EARLIER, READ_VLLM = "ran with transformers 5.21", "read in vLLM 0.35"
+RAN_DIFFUSERS, READ_DIFFUSERS = "ran with diffusers 0.43", "read in diffusers 0.43"
 READ_COMFY = "read in convert-to-quant 1.3.4 and an undated copy of ComfyUI"
 
 CT, FP8, MODELOPT, COMFYUI, DENSE = "compressed-tensors", "fp8", "modelopt", "comfyui", "dense"
@@ -42,9 +44,13 @@ def _with_role(*roles: Role) -> Callable[[Case], object]:
     return lambda case: case.first(lambda layer: layer.role in roles)
 
 
+def _merges_experts(model: Model) -> bool:
+    """Whether transformers merges experts into stacks, by code that knows few formats. For most architectures it does."""
+    return model.expert_form != "transposed" if model.expert_form else bool(model.type) and not model.architecture
+
+
 def _merged(case: Case) -> bool:
-    """Whether transformers merges these experts into stacks, by code that knows few formats."""
-    return case.experts and case.model.expert_form not in ("", "transposed")
+    return case.experts and _merges_experts(case.model)
 
 
 def _needs_stacks(case: Case) -> bool:
@@ -53,7 +59,7 @@ def _needs_stacks(case: Case) -> bool:
     return case.experts and form != "" and all(layer.leaf != form for layer in case.layers)
 
 
-def _merges(scheme: Scheme) -> bool:
+def _mergeable(scheme: Scheme) -> bool:
     """Whether that code decodes a compressed-tensors scheme."""
     if scheme.element.is_integer:
         return not scheme.zero_point
@@ -74,8 +80,15 @@ def _ragged(case: Case) -> str | None:
     return case.first(lambda layer: case.scheme.is_ragged(layer.columns))
 
 
-def _unpacks(setting: Setting) -> bool:
+def _has_packed(setting: Setting) -> bool:
     return any(scheme.element.is_integer or scheme.element == E2M1 for scheme in setting.schemes)
+
+
+def _misses_names(setting: Setting) -> bool:
+    """Names matter only to a model that is built quantized, and for most layers only if the config lists them."""
+    listed = setting.skips or len(setting.schemes) > 1
+    renamed = setting.model.has(Trait.RENAMES_KEPT) or (listed and setting.model.has(Trait.RENAMES))
+    return renamed and not setting.decoded
 
 
 def _outside_vllm(setting: Setting) -> bool:
@@ -97,12 +110,12 @@ TRANSFORMERS = Engine(
              "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme == NVFP4, False,
              "It drops the global scales of NVFP4 experts; use mxfp4 or int4-group32.", RAN),
-        Rule((CT,), lambda c: _merged(c) and c.scheme.element.bits == 8 and c.scheme.block[1] and not c.packed, False,
+        Rule((CT,), lambda c: _merged(c) and c.scheme.element == E4M3 and c.scheme.block[1], False,
              "It cannot merge experts in {scheme}; use --layout fp8.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme.element.is_integer and not c.packed, False,
              "It merges int8 experts only if they are packed; use --activations none.", RAN),
-        Rule((CT,), lambda c: _merged(c) and not _merges(c.scheme), False,
-             "It cannot merge experts in {scheme}; use a symmetric scheme.", RAN),
+        Rule((CT,), lambda c: _merged(c) and not _mergeable(c.scheme), False,
+             "It cannot merge experts in {scheme}; use fp8-token, or a symmetric integer scheme.", RAN),
         Rule((CT, FP8), lambda c: c.model.has(Trait.REFUSES), False,
              "It rearranges this architecture's layers on load, and cannot with scales; use --layout dense.", RAN),
         Rule((CT,), lambda c: c.model.has(Trait.SPLITS) and (c.setting.decoded or not _splits_by_rows(c)), False,
@@ -110,8 +123,8 @@ TRANSFORMERS = Engine(
         Rule((FP8,), lambda c: c.model.has(Trait.SPLITS), False,
              "It splits this architecture's layers on load, and cannot in this layout; use fp8-token.", RAN),
         Rule((CT,), _with_role(Role.CONV1D), False,
-             "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN),
-        Rule((CT,), _with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", "ran with transformers 5.21"),
+             "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN_EARLIER),
+        Rule((CT,), _with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", RAN_EARLIER),
         Rule((CT,), lambda c: c.packed and c.model.has(Trait.INIT) and not c.setting.decoded, False,
              "It reads this architecture's weights before it unpacks them; use one scheme throughout.", RAN),
         Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.setting.decoded, False,
@@ -123,24 +136,30 @@ TRANSFORMERS = Engine(
         Rule((FP8,), lambda c: c.scale_name == "weight_scale" and c.scheme.block == ROW, None,
              "It loads fbgemm checkpoints only on a GPU.", READ_TF),
         Rule((FP8,), lambda c: c.scale_name == "weight_scale" and c.scheme.block != ROW, False,
-             "It drops scales named weight_scale; use --layout compressed-tensors.", "ran with transformers 5.21"),
+             "It drops scales named weight_scale; use --layout compressed-tensors.", RAN_EARLIER),
         Rule((FP8,), _short_block, False,
              "Without an FP8 GPU it misreads the short last block of {layer}; use fp8-token.", RAN),
     ),
     models=(
-        Rule((CT,), lambda s: None in s.expert_schemes and s.model.expert_form and _unpacks(s), False,
+        Rule((CT,), lambda s: None in s.expert_schemes and _merges_experts(s.model) and _has_packed(s), False,
              "It loses dense experts beside packed layers; quantize the experts too, or use an FP8 scheme.", RAN),
-        Rule((CT,), lambda s: len(s.expert_schemes - {None}) > 1 and s.model.expert_form, False,
+        Rule((CT,), lambda s: len(s.expert_schemes - {None}) > 1 and _merges_experts(s.model), False,
              "It decodes all experts by one scheme; give them the same.", RAN),
-        Rule((CT,), lambda s: s.model.has(Trait.CONVERTS) and _unpacks(s), False,
-             "It loses dense layers that it rearranges on load, beside packed ones; use an FP8 scheme.", READ_TF),
+        Rule((CT,), lambda s: s.model.has(Trait.CONVERTS) and _has_packed(s), False,
+             "It loses dense layers that it rearranges on load, beside packed ones; use an FP8 scheme.", RAN),
+        Rule((CT,), lambda s: s.stacks and s.model.type.startswith("llama4"), False,
+             "In this layout it takes Llama 4's experts only one by one; quantize them too.", RAN),
+        Rule((CT,), _misses_names, False,
+             "It renames layers, which then miss their entries in the config; use one scheme, or --layout dense.", RAN),
         Rule((CT,), lambda s: s.model.config.get("is_encoder_decoder") and not s.decoded, None,
              "generate() calls the encoder before it is decoded; call the whole model once first.", RAN),
         Rule((MODELOPT,), lambda s: s.model.is_diffusers, None,
              "diffusers needs NVIDIA's modelopt package for it.", READ_DIFFUSERS),
-        Rule(set(SERVED) - {MODELOPT} | {COMFYUI}, lambda s: s.model.is_diffusers, False,
-             "diffusers does not read this layout; use --layout dense.", READ_DIFFUSERS),
-        Rule((DENSE,), lambda s: s.model.is_diffusers, True, "diffusers loads it.", "ran with diffusers 0.43"),
+        Rule((CT, FP8, COMFYUI), lambda s: s.model.is_diffusers, False,
+             "diffusers does not read this layout; use --layout dense.", RAN_DIFFUSERS),
+        Rule((DENSE,), lambda s: s.model.is_diffusers, True, "diffusers loads it.", RAN_DIFFUSERS),
+        Rule(EVERY, lambda s: s.model.is_denoiser and not s.model.is_diffusers, False,
+             "It is a single-file diffusion model, which --layout comfyui suits.", READ_TF),
         Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False,
              "No config.json names its architecture; convert the whole model folder.", READ_TF),
         Rule((CT, FP8), lambda s: not s.model.architecture, True,

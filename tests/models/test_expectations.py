@@ -158,3 +158,19 @@ def test_weight_only_nvfp4_is_w4a16_to_modelopt(convert):
 def test_a_pattern_that_matches_nothing_or_everything_is_an_error(convert, pattern, complaint):
     with pytest.raises(qconvert.InputError, match=complaint):
         convert({f"{UP}.weight": matrix()}, skip=[pattern])
+
+
+def test_a_diffusers_pipeline_has_its_denoiser_rounded_and_the_rest_copied(tmp_path):
+    source, out = tmp_path / "pipeline", tmp_path / "out"
+    tensors = {"transformer_blocks.0.attn.to_q.weight": matrix(), "x_embedder.weight": matrix()}
+    for part, name in (("transformer", "FluxTransformer2DModel"), ("vae", "AutoencoderKL")):
+        (source / part).mkdir(parents=True)
+        (source / part / "config.json").write_text(json.dumps({"_class_name": name}))
+        save_file(tensors, source / part / "diffusion_pytorch_model.safetensors")
+    (source / "model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    planned = qconvert.quantize(source, "fp8-token", output=out, dry_run=True)["loads"][0]
+    assert (planned["loads"], "--layout dense" in planned["reason"]) == (False, True)
+    assert qconvert.quantize(source, "fp8-token", output=out, layout="dense", device="cpu")["loads"][0]["loads"]
+    for part, changed in (("transformer", [True, False]), ("vae", [False, False])):
+        stored = load_file(out / part / "diffusion_pytorch_model.safetensors")
+        assert [not torch.equal(stored[name], tensor) for name, tensor in tensors.items()] == changed
