@@ -1,6 +1,7 @@
 """Running jobs and rounds as Ray tasks. Ray schedules and retries; the engine is the one that a single machine uses."""
 
 import math
+import time
 import uuid
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ RETRIES = 3
 CPU_THREADS = 4  # of a task: a process for every core would multiply memory, scratch and connections
 ROUNDS = 16  # of a task, at the most: about a shard's worth
 POLL_SECONDS, CANCEL_SECONDS, SURVEY_SECONDS = 0.2, 10, 120
+VACANT_SECONDS = 600  # time for an autoscaler to replace the last node; Ray itself would wait for ever
 
 
 class Tally:
@@ -56,17 +58,20 @@ def connect(address: str | None, device: str, threads: int | None) -> Generator[
     name = "cpu" if name == "auto" else name
     choose("cpu" if name == "cuda" else name, threads, 0)
     with ray_session(address) as ray:
-        needs = ("CPU", "GPU") if name == "cuda" else ("CPU",)
-        nodes = [each for each in ray.nodes() if each["Alive"] and all(each["Resources"].get(n, 0) >= 1 for n in needs)]
-        if not nodes:
-            way_out = "Add one, or use --device cpu" if name == "cuda" else "Add one"
-            raise ResourceError(f"--ray {address}: no node has a {' and a '.join(needs)} to run tasks on. {way_out}.")
+        if not (nodes := _able_nodes(ray, name, 1)):
+            lack = "a CPU and a GPU. Add one, or use --device cpu" if name == "cuda" else "a CPU. Add one"
+            raise ResourceError(f"--ray {address}: no node has {lack}.")
         # A task asks for no more than the smallest node can give, so that every node takes part.
         room = min(each["Resources"]["CPU"] / (each["Resources"]["GPU"] if name == "cuda" else 1) for each in nodes)
         wanted = threads or (THREADS_PER_GPU if name == "cuda" else CPU_THREADS)
         cpus = max(1, min(wanted, int(room)))
         reason = f"Ray tasks on {len(nodes)} node{'s' * (len(nodes) > 1)}"
         yield Cluster(ray, nodes, Device(name, reason, threads or max(cpus, 2 * (name == "cuda"))), cpus)
+
+
+def _able_nodes(ray: Any, device: str, cpus: int) -> list[dict[str, Any]]:
+    needs = {"CPU": cpus, "GPU": int(device == "cuda")}.items()
+    return [each for each in ray.nodes() if each["Alive"] and all(each["Resources"].get(k, 0) >= n for k, n in needs)]
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Cluster:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.
             job, fingerprint = jobs[number]
             with part_path(folder, job).open("rb") as part:
-                if part.read(len(job.head)) != job.head or part.seek(0, 2) != job.shard.size:
+                if part.read(len(job.shard.head)) != job.shard.head or part.seek(0, 2) != job.shard.size:
                     raise ResourceError(f"{part.name} is not here as its node wrote it. Check the shared storage.")
             save_receipt(folder, job, fingerprint, outcomes)
 
@@ -161,7 +166,9 @@ class Cluster:
             common = [ray.put(value) for value in (Order(expected, self.device, tally), *shared)]
             for number, item in enumerate(items):
                 running[task.remote(number, item, *common)] = number
+            seen = time.monotonic()
             while running:
+                seen = self._check_nodes(seen)
                 for finished in ray.wait(list(running), timeout=POLL_SECONDS)[0]:
                     number = running.pop(finished)
                     results[number], counts[number] = self._result(finished), sizes[number]
@@ -176,6 +183,19 @@ class Cluster:
             if tally:
                 ray.kill(tally)
         return [results[number] for number in range(len(items))]
+
+    def _check_nodes(self, seen: float) -> float:
+        """When a node that can run a task was last seen. Ray is asked only once that is some time ago."""
+        now = time.monotonic()
+        if now - seen < VACANT_SECONDS / 60:
+            return seen
+        if _able_nodes(self.ray, self.device.name, self.cpus):
+            return now
+        if now - seen >= VACANT_SECONDS:
+            raise ResourceError(
+                f"Ray has had no node to run tasks on for {VACANT_SECONDS} s. Add one, and run the same command again."
+            )
+        return seen
 
     def _read_tally(self, tally: Any, reading: Any, counts: list[int]) -> Any:
         """Never waits. If the tally's node is lost, progress goes on by whole tasks."""

@@ -71,7 +71,7 @@ def _knock(address: str) -> None:
 
 
 def _init(ray: Any, address: str) -> None:
-    # Ray would print workers' messages on stdout, where the results go.
+    # Or else Ray prints its workers' output. It still prints a worker's death, which the command line sends to stderr.
     options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
     with ExitStack() as stack:
         # Under `uv run` Ray would upload the current folder, which is often the model.

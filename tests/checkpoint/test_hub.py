@@ -54,7 +54,7 @@ def cache(**options):
 
 
 def test_a_conversion_fetches_each_byte_once_and_equals_a_local_one(hub, monkeypatch):
-    monkeypatch.setattr("qconvert.plan.assemble.WAVE_BYTES", 1)
+    monkeypatch.setattr("qconvert.plan.schedule.WAVE_BYTES", 1)
     monkeypatch.setattr(spool, "PIECE_BYTES", 20_000)
     record = qconvert.quantize(REPO, "nvfp4")
     assert record["source"]["revision"] == hub.repos[REPO].refs["main"]
@@ -65,7 +65,7 @@ def test_a_conversion_fetches_each_byte_once_and_equals_a_local_one(hub, monkeyp
 
 
 def test_norms_that_guide_a_search_in_several_waves_are_fetched_once(hub, monkeypatch, tmp_path):
-    monkeypatch.setattr("qconvert.plan.assemble.WAVE_BYTES", 1)
+    monkeypatch.setattr("qconvert.plan.schedule.WAVE_BYTES", 1)
     tensors = {f"model.layers.0.self_attn.{n}_proj.weight": normal(64, 256, seed=i) for i, n in enumerate("qkv")}
     guided = save_folder(tmp_path / "guided", [tensors | {"model.layers.0.input_layernorm.weight": normal(256)}])
     hub.add(guided)

@@ -9,16 +9,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
+from qconvert.api.common import open_whole
 from qconvert.checkpoint.origin import Folder
 from qconvert.engine import node
 from qconvert.engine.cluster import connect
 from qconvert.engine.ray_session import on_loopback
+from qconvert.plan.verify import plan_verify
 from tests.checkpoints import DOWN, codes_of, contents, editing, normal, save_folder, shard_bytes
 from tests.hub import REPO, TOKEN, serving
 
@@ -148,6 +151,17 @@ class TestTwoNodes:
         convert(source, "local")
         assert shard_bytes(Path("out")) == shard_bytes(Path("local"))
 
+    def test_progress_advances_inside_a_shard(self, address, hub, monkeypatch):
+        monkeypatch.setattr("qconvert.plan.schedule.WAVE_BYTES", 1)
+
+        def hold_the_last_wave(request, reply):
+            if reply.served and reply.served[0] == SHARDS[3] and reply.served[1] > 8:
+                eventually(lambda: any(steps))
+
+        hub.fault, steps = hold_the_last_wave, []
+        record = convert(REPO, ray=address, max_shard_size="1GB", progress=lambda done, _: steps.append(done))
+        assert record["summary"]["files"] == 1 and 0 < steps[1] < steps[-1]
+
     def test_a_node_that_cannot_see_the_files_is_reported_before_work(self, address, source, monkeypatch):
         # The nodes share this disk, so a path is made the driver's own by going through its working folder.
         private = Path("/proc/self/cwd")
@@ -158,6 +172,14 @@ class TestTwoNodes:
         with pytest.raises(ResourceError, match=rf"The Ray node 127.0.0.1 \(\w+\) cannot read .*{SHARDS[0]}"):
             convert(source, ray=address)
         assert os.listdir() == ["source"]
+
+    def test_a_cluster_with_no_node_left_for_a_task_is_given_up_on(self, address, source, monkeypatch):
+        monkeypatch.setattr("qconvert.engine.cluster.VACANT_SECONDS", 0)
+        rounds, _ = plan_verify(open_whole(source, {}), None)
+        with connect(address, "cpu", None) as cluster, pytest.raises(ResourceError, match="no node to run tasks on"):
+            replace(cluster, cpus=2, nodes=[cluster.nodes[0] | {"Resources": {"CPU": 2}}]).run_rounds(
+                rounds, Folder(source), None, None
+            )
 
     def test_gpus_and_the_cluster_must_be_the_ones_asked_for(self, address, source):
         with pytest.raises(ResourceError, match="no node has a CPU and a GPU"):
