@@ -22,7 +22,8 @@ from qconvert.api.budget import FINER
 from qconvert.api.common import open_whole
 from qconvert.evaluate.logits import baseline, hold_against
 from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
-from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.request import Request
 from qconvert.recipe.recipe import make_recipe
 from qconvert.schemes.scaling import ScaleRule
 
@@ -103,7 +104,7 @@ class Bench:
     def peer(self, python, unit):
         def make(output):
             theirs = self.work / "peer"
-            if not (theirs / "config.json").exists():
+            if not any(theirs.glob("*.safetensors")):
                 subprocess.run(
                     [python, "-c", PEER, self.source, theirs, OBSERVER], check=True, stdout=subprocess.DEVNULL
                 )

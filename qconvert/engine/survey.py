@@ -29,7 +29,7 @@ def survey(checkpoint: Checkpoint, tasks: Sequence[Task], rule: ScaleRule, devic
 
     waves = [[task for unit in units for task in unit] for units in batches(units_of(tasks), size, WAVE_BYTES)]
     extents = [extents_of(checkpoint, (weight for task in wave for weight in task.needs)) for wave in waves]
-    found = {}
+    found: dict[str, Noise] = {}
     with Pool(device) as pool, closing(checkpoint.origin.stream(extents, None)) as stores:
         for wave in waves:
             found |= _survey_wave(pool, next(stores), wave, rule)

@@ -87,10 +87,10 @@ def sample(
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         firsts = torch.randint(common, (-(-tokens // length),))
-        for batch in firsts.split(SAMPLES_AT_ONCE):
+        for batch in torch.split(firsts, SAMPLES_AT_ONCE):
             ids = torch.tensor([[*opening, first] for first in batch.tolist()], device=input_device(model))
             drawn += model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[step]).cpu()
-    return list(torch.cat(drawn)[:tokens].split(length))
+    return list(torch.split(torch.cat(drawn)[:tokens], length))
 
 
 def input_device(model: Any) -> torch.device:

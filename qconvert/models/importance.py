@@ -37,7 +37,7 @@ def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
 
 
 def _gated(norm: str) -> Block:
-    block = {}
+    block: dict[str, Inlet] = {}
     for name in ("mlp", "feed_forward", "block_sparse_moe"):
         for holder in (name, f"{name}.experts", f"{name}.shared_expert", f"{name}.shared_experts"):
             for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):

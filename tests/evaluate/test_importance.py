@@ -17,7 +17,9 @@ from qconvert.engine.pool import Pool
 from qconvert.engine.values import as_tile, decode
 from qconvert.models.importance import wiring
 from qconvert.models.model import Model
-from qconvert.plan.quantize import Request, plan_quantize
+from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.request import Request
+from qconvert.plan.schedule import schedule
 from qconvert.recipe.recipe import make_recipe
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import ScaleRule, scaling
@@ -33,7 +35,7 @@ def estimates(folder):
     plan = plan_quantize(opened, Request(make_recipe("fp8-token"), ScaleRule("search")))
     found = {}
     with Pool(choose("cpu", 1, 0)) as pool:
-        for wave in (wave for job in plan.jobs for wave in job.waves):
+        for wave in (wave for job in schedule(plan)[0] for wave in job.waves):
             with opened.checkpoint.origin.store(wave.extents) as store:
                 pairs = zip(wave.tasks, input_squares(pool, store, wave.tasks), strict=True)
                 found |= {task.target.module: squares for task, squares in pairs if task.scale_set}
