@@ -1,21 +1,23 @@
 """A conversion's steps: stage, convert what is not there yet, judge, publish."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.api.common import WriteOptions, advancing
 from qconvert.backends.select import choose
+from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.sides import REPORT_FILE
 from qconvert.engine.check import Outcome, work_size
-from qconvert.engine.cluster import Cluster, connect
+from qconvert.engine.cluster import connect
 from qconvert.engine.receipts import fingerprint, load_receipt, part_path
 from qconvert.engine.run import run_jobs
 from qconvert.engine.staging import Stage
-from qconvert.errors import ResourceError
+from qconvert.errors import Finding, ResourceError
 from qconvert.layouts.stamp import read_stamp
 from qconvert.plan.assemble import documents_of
 from qconvert.plan.plan import Job, Plan
@@ -38,23 +40,30 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     overwrite, repository = options.get("overwrite", False), options.get("push_to_hub")
     stage, single = Stage(output, source.is_file, overwrite), output.name if source.is_file else None
     parts = {job.shard.file: part_path(stage.parts, job) for job in jobs}
-    # The repository and the cluster are checked outside the stage, where a refusal costs no finished shard.
+    # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if repository is not None:
         from qconvert.engine.upload import check_push, push
 
         # With nothing left to convert, the model that is there may be this one. `push` can tell.
         converted = all(part.with_suffix(".receipt").exists() for part in parts.values())
         check_push(repository, source.origin, single, overwrite or converted)
-    with connect(options.get("ray"), options.get("device", "auto"), options.get("threads")) as cluster, stage:
-        outcomes = _convert(plan, jobs, stage, cluster, options, run)
-        results, rows = Results(conversion.gates, read_stamp(plan.shards[0].metadata, str(output))), []
-        checks = (check for job in jobs for wave in job.waves for check in wave.checks)
-        for row, task, check in zip(conversion.rows(), plan.tasks, checks, strict=True):
-            results.add(row, check, outcomes.popleft(), task.scheme if task.action == "round" else None)
-            rows.append(row)
-        record = conversion.record(rows, findings + results.findings, results.summary(rows))
+    work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
+    asked = options.get("device", "auto"), options.get("threads")
+    with connect(options.get("ray"), *asked) as cluster, ExitStack() as stack:
+        device = cluster.device if cluster else choose(*asked, sum(work.values()))
+        run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
+        stack.enter_context(stage)
+        finished, pending = _resume(plan, jobs, stage, spools=cluster is None)
+        run["resumed_files"] = len(finished)
+        advance = advancing(options.get("progress"), sum(work.values()), sum(work[file] for file in finished))
+        if pending:
+            runner = cluster.run_jobs if cluster else partial(run_jobs, device=device)
+            with _unchanging(source):
+                fresh = map(deque, runner(pending, source.origin, stage.parts, advance=advance))
+            finished |= zip((job.shard.file for job, _ in pending), fresh, strict=True)
+        record = _judge(conversion, jobs, finished, findings)
         if record["passed"]:
-            documents = {file: [content] for file, content in (documents_of(plan) | dict(conversion.documents)).items()}
+            documents = {**{file: [text] for file, text in conversion.documents.items()}, **documents_of(plan)}
             # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
             report = map(str.encode, json_file.lines(record))
             copies = {file: partial(source.origin.copy, file) for file in plan.copies if file not in documents}
@@ -70,38 +79,43 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     return record
 
 
-def _convert(
-    plan: Plan, jobs: Sequence[Job], stage: Stage, cluster: Cluster | None, options: WriteOptions, run: Json
-) -> deque[Outcome]:
-    origin = plan.source.origin
-    stamps = {shard.file: origin.stamp(shard.file) for shard in plan.source.shards}
-    finished, pending = {}, []
+def _judge(
+    conversion: "Conversion", jobs: Sequence[Job], outcomes: dict[str, deque[Outcome]], findings: list[Finding]
+) -> Json:
+    """Each outcome is let go as its row is made, so that the two are never in memory in full together."""
+    plan, rows = conversion.plan, []
+    results = Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file))
+    checks = (
+        (check, outcomes[job.shard.file].popleft()) for job in jobs for wave in job.waves for check in wave.checks
+    )
+    for row, task, (check, outcome) in zip(conversion.rows(), plan.tasks, checks, strict=True):
+        results.add(row, check, outcome, task.scheme if task.action == "round" else None)
+        rows.append(row)
+    return conversion.record(rows, findings + results.findings, results.summary(rows))
+
+
+def _resume(
+    plan: Plan, jobs: Sequence[Job], stage: Stage, spools: bool
+) -> tuple[dict[str, deque[Outcome]], list[tuple[Job, str]]]:
+    """The outcomes of the shards that are staged already, and the other jobs, once there is room for those."""
+    origin, finished, pending = plan.source.origin, {}, []
     for job in jobs:
         mark = fingerprint(job, origin)
         if (outcomes := load_receipt(stage.parts, job, mark)) is None:
             pending.append((job, mark))
         else:
-            finished[job.shard.file] = outcomes
+            finished[job.shard.file] = deque(outcomes)
     size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in plan.copies)
-    size += 0 if cluster else origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves])
+    size += origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves]) if spools else 0
     kept = {part_path(stage.parts, job).stem for job in jobs if job.shard.file in finished}
     stage.reserve(kept, size + BOOKKEEPING_BYTES * len(plan.tasks))
-    work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
-    total, done = sum(work.values()), sum(work[file] for file in finished)
-    device = cluster.device if cluster else choose(options.get("device", "auto"), options.get("threads"), total - done)
-    run |= {
-        "device": device.name,
-        "device_reason": device.reason,
-        "threads": device.threads,
-        "resumed_files": len(kept),
-    }
-    advance = advancing(options.get("progress"), total, done)
-    if pending:
-        runner = cluster.run_jobs if cluster else partial(run_jobs, device=device)
-        finished |= zip(
-            (job.shard.file for job, _ in pending), runner(pending, origin, stage.parts, advance=advance), strict=True
-        )
+    return finished, pending
+
+
+@contextmanager
+def _unchanging(source: Checkpoint) -> Generator[None]:
+    stamps = {shard.file: source.origin.stamp(shard.file) for shard in source.shards}
+    yield
     for file, stamp in stamps.items():
-        if origin.stamp(file) != stamp:
-            raise ResourceError(f"{origin.label(file)} changed during the run. Run the command again.")
-    return deque(outcome for job in jobs for outcome in finished[job.shard.file])
+        if source.origin.stamp(file) != stamp:
+            raise ResourceError(f"{source.origin.label(file)} changed during the run. Run the command again.")

@@ -14,8 +14,10 @@ from qconvert.schemes.scaling import Scaling
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
+# These records are never changed. They are not frozen, because that triples their cost, and each tile makes several.
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Dense:
     """A C-contiguous matrix of raw bit patterns, in the unsigned dtype that `carrier(format)` gives."""
 
@@ -27,7 +29,7 @@ class Dense:
         return self.bits.shape[0], self.bits.shape[1]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Coded:
     """A quantized matrix: value = (code − zero point) × (scale combined with the global scale), in FP32."""
 
@@ -48,7 +50,7 @@ class Coded:
 Tile = Dense | Coded
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Errors:
     """Sums over reference values x and errors e = candidate − x. They add up over tiles."""
 

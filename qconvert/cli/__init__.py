@@ -1,7 +1,7 @@
 """The command line: flags in, a record out, and an exit status. The work is all in `qconvert.api`."""
 
+import gc
 import json
-import os
 import signal
 import sys
 import traceback
@@ -19,8 +19,9 @@ BAD_INPUT, FAILURE, INTERRUPTED = 2, 3, 130
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: tidily, and able to resume
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread a core, which we never use
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter spends a fifth of a second collecting the compiler's objects on its way out
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

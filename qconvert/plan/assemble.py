@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from qconvert.checkpoint.documents import Json, dump_json
@@ -162,22 +162,22 @@ def _config(source: Opened, draft: Draft, description: Description) -> Json:
     return config
 
 
-def documents_of(plan: Plan) -> dict[str, bytes]:
-    """The config, the index and the like, by file name."""
+def documents_of(plan: Plan) -> dict[str, Iterable[bytes]]:
+    """The config, the index and the like, by file name, each in pieces."""
     source = plan.source
-    if source.is_file:
-        return {}
-    documents = {source.root + name: dump_json(document) for name, document in plan.side_configs.items()}
+    documents = {source.root + name: document for name, document in plan.side_configs.items()}
     if plan.config:
-        documents[source.config_file or f"{source.root}config.json"] = dump_json(plan.config)
-    if plan.index_file:
-        files: dict[str, str] = {}
-        for shard in plan.shards:
-            names = (tensor.name for unit in shard.units for task in unit for tensor in task.target.tensors)
-            files |= dict.fromkeys(names, shard.file.removeprefix(source.root))
-        size = plan.size - sum(len(shard.head) for shard in plan.shards)
-        # The layout that `indent` would give, from the much faster encoder that it rules out.
-        entries = json.dumps(files, sort_keys=True, separators=(",\n    ", ": "))[1:-1]
-        text = f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{\n    {entries}\n  }}\n}}\n'
-        documents[plan.index_file] = text.encode()
-    return documents
+        documents[source.config_file or f"{source.root}config.json"] = plan.config
+    index = {plan.index_file: map(str.encode, _index_lines(plan))} if plan.index_file else {}
+    return {**index, **{file: [dump_json(document)] for file, document in documents.items()}}
+
+
+def _index_lines(plan: Plan) -> Iterator[str]:
+    size, comma = plan.size - sum(len(shard.head) for shard in plan.shards), ""
+    yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
+    for shard in plan.shards:
+        file = json.dumps(shard.file.removeprefix(plan.source.root))
+        for name in sorted(tensor.name for unit in shard.units for task in unit for tensor in task.target.tensors):
+            yield f"{comma}\n    {json.dumps(name)}: {file}"
+            comma = ","
+    yield "\n  }\n}\n"

@@ -149,6 +149,8 @@ def edit_in_place(path):
 )
 def test_a_rerun_reuses_only_what_still_holds(tmp_path, model, monkeypatch, change, options, resumed):
     stop_at_second_shard(monkeypatch, model, tmp_path / "out")
+    with pytest.raises(qconvert.InputError):  # a slip of the keyboard costs no finished shard
+        quantize(model, tmp_path / "out", device="cdua")
     if change == "source":
         edit_in_place(model / "model-00001-of-00002.safetensors")
     elif change:
