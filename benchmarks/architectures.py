@@ -55,8 +55,9 @@ class Outcome:
         if not self.sound:
             return f"**BROKEN** {self.error:.2f} {self.problem}"
         if not self.verdict:
-            return "refused" if self.layout == "refused" else "announced" if self.problem else "announced, yet loads"
-        return f"{self.error:.3f}" + ("" if self.layout == "compressed-tensors" else f" ({self.layout})")
+            word = "refused" if self.layout == "refused" else "announced" if self.problem else "announced, yet loads"
+            return f"{word} ({self.error:.3f})" if self.error else word
+        return f"{self.error:.3f}" + ("" if self.layout == "compressed-tensors" else f" in `{self.layout}`")
 
 
 def outputs(folder):

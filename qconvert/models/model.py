@@ -80,9 +80,9 @@ class Model:
     def dequantizes_on_load(self, schemes: Collection[Scheme]) -> bool:
         """Whether a compressed-tensors config should have transformers decode each weight as it reads it.
 
-        It can for one scheme only, and not for layers that it splits. Otherwise it decodes at the first call of the whole model, which is too late for
-        architectures that read weights while loading or call an encoder first; that way also casts E5M2 to E4M3, and
-        gives BF16 from NVFP4 and MX whatever the model's dtype.
+        Otherwise it decodes at the first call of the whole model, which is too late for architectures that read weights
+        while loading or call an encoder first. That way also casts E5M2 to E4M3, and gives BF16 from NVFP4 and MX
+        whatever the model's dtype. But it is the only way for mixed schemes, and for layers that are split on load.
         """
         if len(schemes) != 1 or not self.type or self.has(Trait.SPLITS):
             return False

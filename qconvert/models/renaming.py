@@ -16,7 +16,8 @@ def loader_patterns(modules: Sequence[str], others: Iterable[str], prefix: str, 
     """Further names and patterns for `modules`, none of which fits the model's `others` linear modules."""
     wrappers = "(?:(?:{})\\.)*".format("|".join(re.escape(name) for name in dict.fromkeys((*WRAPPERS, prefix)) if name))
     front = re.compile(wrappers)
-    names, parts, tails = [], {}, []
+    names, tails = [], []
+    parts: dict[str, None] = {}  # in order
     for module in modules:
         tail = front.sub("", module, 1)
         if experts := experts_of(tail):

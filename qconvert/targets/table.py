@@ -45,7 +45,7 @@ def _with_role(*roles: Role) -> Callable[[Case], object]:
 
 
 def _merges_experts(model: Model) -> bool:
-    """Whether transformers merges experts into stacks, by code that knows few formats. For most architectures it does."""
+    """Whether transformers merges experts into stacks, by code that knows few formats. It usually does."""
     return model.expert_form != "transposed" if model.expert_form else bool(model.type) and not model.architecture
 
 
@@ -74,6 +74,10 @@ def _splits_by_rows(case: Case) -> bool:
 def _short_block(case: Case) -> str | None:
     height, width = (size or 1 for size in case.scheme.block)
     return case.first(lambda at: (at.rows > height and at.rows % height) or (at.columns > width and at.columns % width))
+
+
+def _short_fused(case: Case) -> str | None:
+    return case.first(lambda layer: layer.precedes_another and layer.rows % 128)
 
 
 def _ragged(case: Case) -> str | None:
@@ -131,12 +135,14 @@ TRANSFORMERS = Engine(
              "It casts E5M2 codes to E4M3 unless it decodes on load; use one scheme throughout.", RAN),
         Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.setting.decoded,
              False, "It decodes {scheme} to BF16 only; load the model as bfloat16.", RAN),
-        Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.setting.decoded and _ragged(c), False,
-             "It cannot round the inputs of {layer} in groups; use --activations none.", RAN),
+        Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.setting.decoded and _ragged(c),
+             False, "It cannot round the inputs of {layer} in groups; use --activations none.", RAN),
         Rule((FP8,), lambda c: c.scale_name == "weight_scale" and c.scheme.block == ROW, None,
              "It loads fbgemm checkpoints only on a GPU.", READ_TF),
         Rule((FP8,), lambda c: c.scale_name == "weight_scale" and c.scheme.block != ROW, False,
              "It drops scales named weight_scale; use --layout compressed-tensors.", RAN_EARLIER),
+        Rule((CT,), lambda c: c.scheme.element == E5M2, True, "It loads in 5.27, but 5.21 gives garbage.", RAN),
+        Rule((CT,), lambda c: c.packed and c.model.has(Trait.INIT), True, "It loads in 5.27, but not in 5.21.", RAN),
         Rule((FP8,), _short_block, False,
              "Without an FP8 GPU it misreads the short last block of {layer}; use fp8-token.", RAN),
     ),
@@ -190,8 +196,8 @@ VLLM = Engine(
              "Its kernels are made for blocks of 128; use fp8-block128.", READ_VLLM),
         Rule(SERVED, _with_role(Role.CONV1D), False,
              "It transposes {layer} but not its scales; use --layout dense.", READ_VLLM),
-        Rule(SERVED, lambda c: c.scheme.block == (128, 128) and c.first(lambda at: at.precedes_another and at.rows % 128),
-             False, "It fuses {layer}, whose rows do not divide by 128; use fp8-token.", READ_VLLM),
+        Rule(SERVED, lambda c: c.scheme.block == (128, 128) and _short_fused(c), False,
+             "It fuses {layer}, whose rows do not divide by 128; use fp8-token.", READ_VLLM),
         Rule(SERVED, lambda c: c.is_fp8_block and c.activations != "none" and _ragged(c), False,
              "It needs the inputs of {layer} to divide by 128; use fp8-token.", READ_VLLM),
         Rule(SERVED, lambda c: c.is_fp8_block and _ragged(c), None,
@@ -199,8 +205,8 @@ VLLM = Engine(
         Rule((FP8,), lambda c: c.experts and c.is_fp8_block and c.first(c.cuts_block), None,
              "Split {ranks} ways, {layer} needs finer blocks, which few of its kernels take; use fewer ranks.",
              READ_VLLM),
-        Rule(QUANTIZED, lambda c: not (c.experts and c.scale_name == "weight_scale_inv") and c.first(c.cuts_block), False,
-             "{layer} does not split {ranks} ways in whole blocks of {scheme}; use fewer ranks or smaller blocks.",
+        Rule(QUANTIZED, lambda c: not (c.experts and c.scale_name == "weight_scale_inv") and c.first(c.cuts_block),
+             False, "{layer} does not split {ranks} ways in whole blocks of {scheme}; use fewer ranks or smaller blocks.",
              READ_VLLM),
         Rule((CT,), lambda c: c.scheme.element.is_integer and not c.packed and c.activations == "none", False,
              "It takes unpacked integers only with activations; use --activations dynamic.", READ_VLLM),
@@ -208,7 +214,8 @@ VLLM = Engine(
              "It takes FP8 experts only with activations; use --activations dynamic.", READ_VLLM),
         Rule((CT,), lambda c: c.experts and c.activations == "static" and c.scheme.block == ROW, False,
              "It takes experts in {scheme} only with dynamic activations; use --activations dynamic.", READ_VLLM),
-        Rule((CT,), lambda c: c.experts and c.scheme.block == ROW and c.packed and (c.model.count("hidden_size") or 0) % 128,
+        Rule((CT,),
+             lambda c: c.experts and c.scheme.block == ROW and c.packed and (c.model.count("hidden_size") or 0) % 128,
              False, "Packed experts need a hidden size that divides by 128; use --activations dynamic.", READ_VLLM),
         Rule((CT,), lambda c: c.scheme.element == INT8 and c.scheme.zero_point, None,
              "Few of its kernels take 8-bit zero points; use int8-row.", READ_VLLM),

@@ -167,7 +167,7 @@ def test_a_diffusers_pipeline_has_its_denoiser_rounded_and_the_rest_copied(tmp_p
         (source / part).mkdir(parents=True)
         (source / part / "config.json").write_text(json.dumps({"_class_name": name}))
         save_file(tensors, source / part / "diffusion_pytorch_model.safetensors")
-    (source / "model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    (source / "model_index.json").write_text(json.dumps({"transformer": [], "vae": []}))
     planned = qconvert.quantize(source, "fp8-token", output=out, dry_run=True)["loads"][0]
     assert (planned["loads"], "--layout dense" in planned["reason"]) == (False, True)
     assert qconvert.quantize(source, "fp8-token", output=out, layout="dense", device="cpu")["loads"][0]["loads"]

@@ -16,8 +16,8 @@ def role_of(module, config=LLAMA, shape=SQUARE, beside=BODY):
 
 ROLES = {
     Role.LINEAR: "model.layers.3.mlp.gate_proj model.layers.0.mlp.experts.7.w2 encoder.layer.0.output.dense"
-    " model.layers.0.mlp.shared_experts.up_proj backbone.layers.0.mixer.in_proj decoder.block.0.layer.2.DenseReluDense.wo"
-    " roberta_prelayernorm.encoder.layer.0.attention.self.key",
+    " model.layers.0.mlp.shared_experts.up_proj backbone.layers.0.mixer.in_proj"
+    " decoder.block.0.layer.2.DenseReluDense.wo roberta_prelayernorm.encoder.layer.0.attention.self.key",
     Role.EMBEDDING: "model.embed_tokens transformer.wte shared embeddings.token_type_embeddings backbone.embeddings"
     " tok_embeddings encoder.block.0.layer.0.SelfAttention.relative_attention_bias vision_tower.position_embedding",
     Role.HEAD: "lm_head language_model.lm_head embed_out output score classifier.dense cls.predictions.decoder",
