@@ -83,9 +83,9 @@ def verify(
         else:
             check_reports(reports, [opened.checkpoint for opened in (candidate, reference) if opened])
             rows, summary, findings = _check(candidate, reference, gates, options, run)
-            found = verdicts(
-                candidate.reading.layout, list(candidate.reading.weights.values()), candidate.model, tensor_parallel
-            )
+            reader, weights = candidate.reading.reader, list(candidate.reading.weights.values())
+            stored = reader.catalog.quantization if reader else {}
+            found = verdicts(candidate.reading.layout, weights, candidate.model, tensor_parallel, stored)
             for verdict in found:
                 if verdict.engine in targets and not verdict.loads:
                     findings.append(

@@ -16,7 +16,7 @@ from qconvert.backends.cpu.simd import LANES
 from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE
 
 Lanes = Any
-MAGNITUDE, SIGN, EXPONENT_BITS = 0x7FFFFFFF, -0x80000000, 0x7F800000
+MAGNITUDE, SIGN, EXPONENT_BITS, HALF = 0x7FFFFFFF, -0x80000000, 0x7F800000, 0x3F000000
 
 # Nothing here allocates, so reference counting (_nrt) is off.
 _helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -54,8 +54,8 @@ def _clamp(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
 
 
 @_helper
-def _read(tile: Operand, row: int, column: int, first_block: int, columns: int) -> tuple[Lanes, Lanes, Lanes]:
-    """Grid values, with their scale and zero point. Lanes past the end of the row read as zero."""
+def _read(tile: Operand, row: int, column: int, first_block: int, columns: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Values; and the grid values, scale and zero point that they come from. Past the row's end, lanes read zero."""
     grid, block = tile.grid, first_block + (column >> tile.column_shift)
     at = row * tile.stride + (column >> 3) * grid.width
     zero = v.floats(v.item(tile.zeros, block & tile.zero_mask))
@@ -81,10 +81,12 @@ def _read(tile: Operand, row: int, column: int, first_block: int, columns: int) 
             size = v.minimum(size, size + size - v.from_bits(v.ints(grid.least_normal)))
             bits = v.bits_of(size) | ((code ^ magnitude) << grid.sign_shift)
             if grid.width != 4:
-                bits = bits | (magnitude > grid.top_code) | (code == grid.nan_code)  # all ones is a NaN
+                excess = (code ^ grid.nan_code) - 1 if grid.nan_code > 0 else grid.top_code - magnitude
+                bits = bits | v.sign_mask(excess)  # all ones is a NaN
     if column + LANES > columns:
         bits = bits & (v.lane_numbers() < columns - column)
-    return v.from_bits(bits), v.floats(v.item(tile.scales, block)), zero
+    held, scale = v.from_bits(bits), v.floats(v.item(tile.scales, block))
+    return held * scale if tile.coded else held, held, scale, zero
 
 
 @_helper
@@ -105,8 +107,7 @@ def block_maxima(
             peak, column = v.ints(0), index * block[1]
             end = min(column + block[1], columns)
             while column < end:
-                value, scale, _ = _read(tile, row, column, first, columns)
-                peak = v.maximum(peak, (v.bits_of(value * scale) & mask) ^ flip)
+                peak = v.maximum(peak, (v.bits_of(_read(tile, row, column, first, columns)[0]) & mask) ^ flip)
                 column += LANES
             overall = v.maximum(overall, peak)
             out[at + index] = max(out[at + index], v.greatest(peak))
@@ -148,8 +149,7 @@ def transcode(source: Operand, target: Operand, shape: tuple[int, int]) -> Any:
         source_first, target_first = _first_block(source, row), _first_block(target, row)
         column = 0
         while column < columns:
-            value, scale, _ = _read(source, row, column, source_first, columns)
-            x = value * scale
+            x = _read(source, row, column, source_first, columns)[0]
             peak = v.maximum(peak, v.bits_of(x) & MAGNITUDE)
             at = row * target.stride + (column >> 3) * grid.width
             if grid.kind == BRAIN_FLOAT:
@@ -192,22 +192,23 @@ def compare(
         row_xx, row_xe, row_ee = v.floats(0), v.floats(0), v.floats(0)
         column = 0
         while column < columns:
-            value, scale, _ = _read(reference, row, column, reference_first, columns)
-            x = value * scale
-            held, scale, zero = _read(candidate, row, column, candidate_first, columns)
-            y, t, wanted = held * scale, x, x
+            x = _read(reference, row, column, reference_first, columns)[0]
+            y, held, scale, zero = _read(candidate, row, column, candidate_first, columns)
+            t = wanted = x
             if candidate.coded:
                 t = x / v.from_bits(v.maximum(v.bits_of(scale) & MAGNITUDE, 1 << 23) | (v.bits_of(scale) & SIGN))
                 wanted = _clamp(t, candidate.grid, zero)
             exponent = v.minimum(v.bits_of(wanted) & EXPONENT_BITS, v.bits_of(held) & EXPONENT_BITS)
             inverse_step = v.from_bits(per_step - v.maximum(exponent, least_exponent))
             worst = v.maximum(v.absolute(wanted - held) * inverse_step, worst)
-            clipped = clipped - (v.absolute(t - wanted) * inverse_step > 0.5)
-            flushed = flushed - ((y == 0.0) & (v.absolute(x) > 0.0))
-            x = x * gain
-            error = y * gain - x
+            # Counted by the sign of a difference: LLVM packs and unpacks a comparison's mask, at twice the cost.
+            clipped = clipped + ((HALF - v.bits_of(v.absolute(t - wanted) * inverse_step)) >> 31)
+            flushed = flushed + ((((v.bits_of(y) & MAGNITUDE) - 1) & (0 - (v.bits_of(x) & MAGNITUDE))) >> 31)
+            if gain != 1:
+                x, y = x * gain, y * gain
+            error = y - x
             largest = v.maximum(v.absolute(error), largest)
-            row_xx, row_xe, row_ee = row_xx + x * x, row_xe + x * error, row_ee + error * error
+            row_xx, row_xe, row_ee = v.fma(x, x, row_xx), v.fma(x, error, row_xe), v.fma(error, error, row_ee)
             column += LANES
         xx, xe, ee = xx + v.total(row_xx), xe + v.total(row_xe), ee + v.total(row_ee)
     return xx, xe, ee, v.greatest(v.bits_of(largest)), v.greatest(v.bits_of(worst)), v.total(clipped), v.total(flushed)

@@ -139,12 +139,20 @@ from_bits = _primitive(FLOATS, 1)(lambda b, x: b.bitcast(x, _FLOATS))
 to_floats = _primitive(FLOATS, 1)(lambda b, x: b.sitofp(x, _FLOATS))
 to_doubles = _primitive(DOUBLES, 1)(lambda b, x: b.sitofp(x, ir.VectorType(ir.DoubleType(), LANES)))
 truncate = _primitive(INTS, 1)(lambda b, x: b.fptosi(x, _vector(32)))
+sign_mask = _primitive(INTS, 1)(lambda b, x: b.ashr(x, _constant([31] * LANES)))
 absolute = _primitive(FLOATS, 1)(
     lambda b, x: b.bitcast(b.and_(b.bitcast(x, _vector(32)), _constant([0x7FFFFFFF] * LANES)), _FLOATS)
 )
 where = _primitive(lambda mask, a, b: a, 3)(
     lambda b, mask, x, y: b.select(b.icmp_signed("<", mask, _constant([0] * LANES)), x, y)
 )
+
+
+@_primitive(FLOATS, 3)
+def fma(builder: Any, *operands: Any) -> Any:
+    """a × b + c, rounded once or twice as the processor prefers: for statistics, never for bytes."""
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), operands)
 
 
 @_primitive(types.int32, 1)
