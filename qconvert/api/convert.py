@@ -64,12 +64,12 @@ def quantize(
         )
         request = Request(
             recipe=chosen,
-            rule=ScaleRule(cast(Any, chosen.scale_rule or "max"), chosen.margin or 0),
+            rule=ScaleRule(cast(Any, "max" if chosen.scale_rule is None else chosen.scale_rule), chosen.margin or 0),
             layout=layout,
             scale_format=DENSE[one_of("--scale-dtype", scale_dtype, DENSE)] if scale_dtype else None,
             activations=cast(Any, activations and one_of("--activations", activations, ("none", "dynamic", "static"))),
             calibration=None if calibration is None else read_calibration(path_of(calibration)),
-            targets=targets_of(target, tensor_parallel),
+            targets=tuple(targets_of(target, tensor_parallel)),
             tensor_parallel=tensor_parallel,
             max_shard_size=size_of("--max-shard-size", options.get("max_shard_size")),
         )
@@ -84,6 +84,12 @@ def quantize(
             template = open_source(like, None, hints_of(options))
             template.reading.whole()
             plan = plan_like(opened, template, request)
+        elif (
+            opened.reading.reader
+            and request.max_shard_size
+            and request == Request(Recipe(), ScaleRule(), max_shard_size=request.max_shard_size)
+        ):
+            plan = plan_like(opened, opened, request)  # resharding alone changes nothing else
         else:
             if not (chosen.scheme or chosen.rules or opened.reading.reader):
                 raise InputError("Name a scheme with --scheme, such as fp8-block128, or give --recipe or --like.")

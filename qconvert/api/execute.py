@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from qconvert.api.common import WriteOptions, path_of, reports_of, versions
+from qconvert.api.common import WriteOptions, reports_of, versions
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
+from qconvert.checkpoint.origin import Folder
 from qconvert.checkpoint.sides import REPORT_FILE
-from qconvert.engine.destination import default_output, inputs_of, refuse_overlap
-from qconvert.errors import Finding
+from qconvert.engine.destination import inputs_of, output_for, refuse_occupied, refuse_overlap
+from qconvert.errors import Finding, InputError
 from qconvert.plan.plan import Plan
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
@@ -52,10 +53,14 @@ class Conversion:
 
 
 def execute(conversion: Conversion, options: WriteOptions) -> Json:
-    plan, gates, asked = conversion.plan, conversion.gates, options.get("output")
-    output = default_output(plan.source, conversion.name) if asked is None else path_of(asked)
-    checkpoints, reports = (plan.source, *conversion.input_checkpoints), reports_of(options)
-    refuse_overlap(output, {*conversion.input_files}.union(*map(inputs_of, checkpoints)))
+    plan, gates, reports = conversion.plan, conversion.gates, reports_of(options)
+    output = output_for(plan.source, options.get("output"), conversion.name)
+    inputs = {*conversion.input_files}.union(*map(inputs_of, (plan.source, *conversion.input_checkpoints)))
+    refuse_overlap(output, inputs)
+    if isinstance(origin := plan.source.origin, Folder):  # an earlier run's report is no part of the model
+        stale = {path.resolve() for path in reports}
+        plan = replace(plan, copies=[file for file in plan.copies if origin.path / file not in stale])
+        conversion = replace(conversion, plan=plan)
     own = (
         plan.source.config_file or "config.json",
         plan.index_file or "",
@@ -63,12 +68,16 @@ def execute(conversion: Conversion, options: WriteOptions) -> Json:
         *plan.side_configs,
         *plan.copies,
     )
-    check_reports(reports, checkpoints, [*conversion.input_files, *(output / file for file in own)])
+    check_reports(reports, inputs, [*conversion.input_files, *(output / file for file in own)])
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     # A gate that headers can fail is failed before any work.
     has_totals = gates.min_quantized is not None or gates.max_size is not None
     if run["dry_run"] or (has_totals and any(judge_totals(conversion.totals(conversion.rows()), gates))):
         record = conversion.record(list(conversion.rows()))
+        try:
+            refuse_occupied(output, plan.source.is_file, options.get("overwrite", False))
+        except InputError as error:
+            record["notes"].append(f"A real run would stop: {error}")
     else:
         from qconvert.api.publish import convert_and_publish  # so that a dry run loads neither NumPy nor a compiler
 

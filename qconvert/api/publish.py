@@ -89,7 +89,7 @@ def _judge(
         (check, outcomes[job.shard.file].popleft()) for job in jobs for wave in job.waves for check in wave.checks
     )
     for row, task, (check, outcome) in zip(conversion.rows(), plan.tasks, checks, strict=True):
-        results.add(row, check, outcome, task.scheme if task.action == "round" else None)
+        results.add(row, check, outcome, [task.scheme.name] if task.scheme and task.action == "round" else ())
         rows.append(row)
     return conversion.record(rows, findings + results.findings, results.summary(rows))
 

@@ -11,12 +11,14 @@ from qconvert.api.common import (
     gates_of,
     hints_of,
     open_source,
+    path_of,
     reports_of,
     targets_of,
     verb,
     versions,
 )
-from qconvert.audit import audit_files, audit_weights
+from qconvert.audit.completeness import audit_decoder, audit_experts
+from qconvert.audit.weights import audit_files, audit_weights
 from qconvert.backends.select import choose
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
@@ -25,16 +27,14 @@ from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import weights_in
 from qconvert.models.roles import OPTIONAL, Role
-from qconvert.plan.plan import Check
+from qconvert.plan.history import roundings
 from qconvert.plan.source import Opened
 from qconvert.plan.verify import plan_verify
 from qconvert.report.files import check_reports, write_reports
-from qconvert.report.gates import Gates, default_max_error, judge_totals
+from qconvert.report.gates import Gates, judge_totals
 from qconvert.report.record import identity, make_record, totals, weight_row
 from qconvert.report.results import Results
-from qconvert.schemes.scheme import SCHEMES, Scheme
 from qconvert.targets import verdicts
 
 ROUNDABLE = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS}
@@ -65,6 +65,7 @@ def verify(
             raise InputError(f"{flag} needs --against, to have something to compare with.")
         if not logits and (text is not None or max_kl is not None):
             raise InputError("--text and --max-kl need --logits.")
+        check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
         reference = None if against is None else open_source(against, against_revision, hints)
         if reference:
             reference.reading.whole()
@@ -77,15 +78,15 @@ def verify(
         try:
             candidate = open_source(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
-            check_reports(reports, [reference.checkpoint] if reference else [])
             summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
             record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
         else:
-            check_reports(reports, [opened.checkpoint for opened in (candidate, reference) if opened])
             rows, summary, findings = _check(candidate, reference, gates, options, run)
             reader, weights = candidate.reading.reader, list(candidate.reading.weights.values())
             stored = reader.catalog.quantization if reader else {}
-            found = verdicts(candidate.reading.layout, weights, candidate.model, tensor_parallel, stored)
+            found = candidate.of_one_file(
+                verdicts(candidate.reading.layout, weights, candidate.model, tensor_parallel, stored)
+            )
             for verdict in found:
                 if verdict.engine in targets and not verdict.loads:
                     findings.append(
@@ -115,9 +116,11 @@ def verify(
 def _check(
     candidate: Opened, reference: Opened | None, gates: Gates, options: GateOptions, run: Json
 ) -> tuple[list[Json], Json, list[Finding]]:
-    checkpoint, reading = candidate.checkpoint, candidate.reading
+    checkpoint, reading, whole = candidate.checkpoint, candidate.reading, not candidate.checkpoint.is_file
     rounds, findings = plan_verify(candidate, reference)
-    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, candidate.model), *findings]
+    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, candidate.model, whole), *findings]
+    if whole and not reading.faults and reference is None:  # a source says better what should be there
+        findings += [*audit_experts(candidate.model, True), *audit_decoder(candidate.model)]
     checks = [check for each in rounds for check in each.checks]
     size = sum(map(work_size, checks))
     origins = checkpoint.origin, reference.checkpoint.origin if reference else None
@@ -130,22 +133,20 @@ def _check(
         else:
             outcomes = run_rounds(rounds, *origins, device, advance)
     results, rows = Results(gates, reading.stamp), []
-    # Our own dense outputs say which schemes their linear layers have been through.
-    schemes = [SCHEMES[name] for name in map(str, reading.stamp.rounded_to) if name in SCHEMES]
-    coarsest = max(schemes, key=lambda scheme: default_max_error(scheme, reading.stamp), default=None)
     for check, outcome in zip(checks, outcomes, strict=True):
-        loose = _may_be_rounded(candidate, check) and not outcome.identical
-        rounded: Scheme | None = coarsest if loose else None
-        rows.append(weight_row(check.candidate, rounded))
-        results.add(rows[-1], check, outcome, rounded, loose and gates.max_error is not None)
+        weight, view = check
+        if weight.name not in reading.weights:  # a cache's scale
+            findings += outcome.findings
+            continue
+        earlier = set(candidate.history.get(weight.name, ()))
+        rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))
+        earlier -= roundings(reference, view) if reference and view else set()
+        # With a limit from the user, a dense linear layer may have been rounded by some other tool.
+        may_differ = (
+            gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
+        )
+        results.add(rows[-1], check, outcome, earlier, may_differ and not reading.reader)
     summary = totals(rows, reading.layout, checkpoint.size, len(checkpoint.shards)) | results.summary(rows)
     if reference:
         summary["source_bytes"] = reference.checkpoint.size
     return rows, summary, findings + results.findings
-
-
-def _may_be_rounded(candidate: Opened, check: Check) -> bool:
-    """A linear layer of a dense checkpoint, held against a dense source, may have been quantized in between."""
-    if check.reference is None or candidate.reading.reader or weights_in(check.reference)[0].scheme:
-        return False
-    return candidate.model.role(check.candidate.name) in ROUNDABLE

@@ -18,6 +18,20 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 SHARD_NUMBER = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=(?:\.\w+)?\.safetensors$)")
 STEMS = ("model", "diffusion_pytorch_model")  # what loaders look for first
+WEIGHT_SUFFIXES = (
+    SUFFIX,
+    ".bin",
+    ".pth",
+    ".pt",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".onnx",
+    ".onnx_data",
+    ".tflite",
+)
 DENOISERS = ("transformer/", "unet/")  # the part of a diffusers pipeline that is converted
 
 
@@ -73,10 +87,17 @@ def read_document(origin: Origin, file: str, is_index: bool = False) -> Json | N
     return parse_object(origin.read(file, 0, size), origin.label(file))
 
 
+def has_loader_name(file: str) -> bool:
+    return SHARD_NUMBER.sub("", file).removesuffix(SUFFIX) in (*STEMS, "consolidated")
+
+
+def _series(file: str) -> str:
+    return SHARD_NUMBER.sub(r"-of-\2", file)
+
+
 def open_file(origin: Origin, file: str) -> Checkpoint:
     """One file. A config beside it counts only if the file has a name under which a loader would pair the two."""
-    paired = SHARD_NUMBER.sub("", file).removesuffix(SUFFIX) in (*STEMS, "consolidated")
-    config_file, config = _config(origin, "", file) if paired else (None, {})
+    config_file, config = _config(origin, "", file) if has_loader_name(file) else (None, {})
     return Checkpoint(origin, True, "", [_shard(origin, file)], None, config_file, config, [])
 
 
@@ -90,6 +111,9 @@ def open_folder(origin: Origin, index_file: str | None = None) -> Checkpoint:
     index_file = index_file or _find_index(origin, root, present)
     listed = _read_index(origin, root, index_file) if index_file else None
     files = sorted(set(listed.values())) if listed else _unindexed(origin, root, candidates)
+    # A shard of the same numbered series belongs to the model, even if the index names none of its tensors.
+    series = set(map(_series, files))
+    files = sorted({*files, *(file for file in candidates if _series(file) in series)})
     # Remote headers are worth fetching side by side; parsing local ones in threads would only be slower.
     with ThreadPoolExecutor(1 if isinstance(origin, Folder) else 8) as pool:
         shards = list(pool.map(partial(_shard, origin), files))
@@ -99,6 +123,9 @@ def open_folder(origin: Origin, index_file: str | None = None) -> Checkpoint:
         findings.append(
             Finding("stray-file", file, problem, "Some loaders read every file", "Remove it if it is stale", "warning")
         )
+    for file in origin.dangling:
+        if not file.endswith(WEIGHT_SUFFIXES):
+            raise broken_file(origin.label(file), "it is a link to a file that is not there")
     config_file, config = _config(origin, root, files[0])
     return Checkpoint(origin, False, root, shards, index_file, config_file, config, findings)
 

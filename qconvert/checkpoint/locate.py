@@ -34,5 +34,5 @@ def open_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
     if not path.is_file():
         raise InputError(f"{source} is neither a folder nor a regular file.")
     if path.name.endswith(".json"):
-        return open_folder(Folder(path.parent), path.name)
+        return open_folder(Folder(path.parent), None if path.name == "config.json" else path.name)
     return open_file(Folder(path.parent), path.name)

@@ -18,6 +18,7 @@ class Origin(ABC):
 
     name: str  # of the folder or repository
     revision: str | None = None
+    dangling: Sequence[str] = ()  # links to nothing, met while listing `files`
 
     @abstractmethod
     def label(self, file: str) -> str:
@@ -67,15 +68,22 @@ class Folder(Origin):
 
     @cached_property
     def files(self) -> Mapping[str, int]:
-        found = {}
-        for parent, folders, names in os.walk(self.path):
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
+        found, dangling, seen = {}, [], {self.path, *self.path.parents}
+        for parent, folders, names in os.walk(self.path, followlinks=True):
+            seen.add(Path(parent).resolve())
+            visible = (name for name in sorted(folders) if not name.startswith(".") and name != "__pycache__")
+            folders[:] = [
+                name for name in visible if Path(parent, name).resolve() not in seen
+            ]  # no link leads in circles
             for name in sorted(names):
                 file = Path(parent, name).relative_to(self.path).as_posix()
                 if (size := self.size(file)) is not None:
                     found[file] = size
+                elif not name.startswith(".") and not os.path.exists(self.path / file):
+                    dangling.append(file)
             if len(found) > limits.FILES:
                 raise InputError(f"{self.shown} holds more than {limits.FILES:,} files. Name the model's own folder.")
+        self.dangling = dangling
         return found
 
     def size(self, file: str) -> int | None:

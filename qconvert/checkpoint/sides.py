@@ -3,7 +3,7 @@
 import posixpath
 
 from qconvert.checkpoint import limits
-from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint, read_document
+from qconvert.checkpoint.checkpoint import SUFFIX, WEIGHT_SUFFIXES, Checkpoint, read_document
 from qconvert.checkpoint.documents import parse_json
 
 REPORT_FILE = "qconvert-report.json"
@@ -12,20 +12,6 @@ RECIPE_FILE = "qconvert-recipe.toml"
 QUANTIZATION_FILES = (
     *(REPORT_FILE, RECIPE_FILE, "recipe.yaml"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"),
-)
-WEIGHT_SUFFIXES = (
-    SUFFIX,
-    ".bin",
-    ".pth",
-    ".pt",
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".onnx",
-    ".onnx_data",
-    ".tflite",
 )
 
 

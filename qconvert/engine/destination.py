@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
+from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint, has_loader_name
+from qconvert.checkpoint.locate import Source
 from qconvert.checkpoint.origin import Folder
 from qconvert.checkpoint.sides import REPORT_FILE
 from qconvert.errors import InputError
@@ -13,7 +14,17 @@ STAGE_SUFFIX = ".qconvert-partial"
 _CONFIGS = frozenset({"config.json", "params.json", "model_index.json", REPORT_FILE})
 
 
-def default_output(source: Checkpoint, suffix: str) -> Path:
+def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
+    if asked is None:
+        return _default_output(source, suffix)
+    if not os.fspath(asked).strip():
+        raise InputError("The output's name is empty. Name it, or leave -o out.")
+    output = Path(asked).expanduser()
+    into_folder = source.is_file and (os.fspath(asked).endswith("/") or output.is_dir())
+    return output / _default_output(source, suffix).name if into_folder else output
+
+
+def _default_output(source: Checkpoint, suffix: str) -> Path:
     """A sibling named after the result; for a Hub id, a folder in the current one."""
     origin = source.origin
     if not isinstance(origin, Folder):
@@ -54,7 +65,7 @@ def refuse_overlap(output: Path, inputs: Iterable[Path], what: str = "The output
 
 def contents(folder: Path) -> list[str]:
     """Without what a fresh volume holds, and our own stage."""
-    return sorted(set(os.listdir(folder)) - {STAGE_SUFFIX, "lost+found"})
+    return sorted(set(os.listdir(folder)) - {STAGE_SUFFIX, "lost+found", ".gitkeep"})
 
 
 def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
@@ -67,11 +78,11 @@ def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
             f"{output} exists, and is not a {'file' if is_file else 'folder'} as the output will be. Choose another -o."
         )
     names = [output.name] if is_file else contents(output)
+    if names and not (_is_shard(output) if is_file else _is_checkpoint(output, names)):
+        why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
+        raise InputError(f"{output} exists and {why}, so even --overwrite will not delete it. Choose another -o.")
     if names and not overwrite:
         raise InputError(f"{output} exists already. Pass --overwrite to replace it, or choose another -o.")
-    if names and not (_is_shard(output) if is_file else _is_checkpoint(names)):
-        why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
-        raise InputError(f"{output} {why}, so --overwrite will not delete it. Choose another -o.")
 
 
 def _is_shard(path: Path) -> bool:
@@ -79,7 +90,15 @@ def _is_shard(path: Path) -> bool:
         return path.name.endswith(SUFFIX) or file.read(10)[4:] == b'\0\0\0\0{"'
 
 
-def _is_checkpoint(names: list[str]) -> bool:
-    has_weights = any(name.endswith(SUFFIX) for name in names) or "model_index.json" in names
-    only_weights = all(SUFFIX in name for name in names)
-    return has_weights and ".git" not in names and (only_weights or not _CONFIGS.isdisjoint(names))
+def _is_checkpoint(folder: Path, names: list[str]) -> bool:
+    """One model and its side files: not a collection of weights, nor a project or a training run that holds some."""
+    if ".git" in names:
+        return False
+    if "model_index.json" in names:
+        return True
+    weights = [name for name in names if name.endswith((SUFFIX, INDEX_SUFFIX))]
+    is_model = any(has_loader_name(name) or name.endswith(INDEX_SUFFIX) for name in weights) or (
+        bool(weights) and REPORT_FILE in names
+    )
+    nested = "modules.json" not in names and any(folder.glob(f"[!.]*/*{SUFFIX}"))
+    return is_model and not nested and (weights == names or not _CONFIGS.isdisjoint(names))

@@ -172,6 +172,8 @@ class _WideProducts(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _PRODUCTS or not args or not args[0].is_cpu or args[0].dtype not in (torch.bfloat16, torch.half):
             return func(*args, **kwargs)
+        if len(args) > 1 and args[1].dtype != args[0].dtype:  # the model's fault: let torch say so in its own terms
+            return func(*args, **kwargs)
 
         def widen(value: Any) -> Any:
             return value.float() if isinstance(value, Tensor) and value.dtype == args[0].dtype else value

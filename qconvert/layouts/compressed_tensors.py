@@ -44,6 +44,7 @@ FORMATS = (
     *("mixed-precision", ""),
 )
 ACROSS = Packing(across=True)
+_UNPACKED = dict.fromkeys(("float-quantized", "int-quantized"), "naive-quantized")
 COMPANIONS = {
     "input_scale": "input_scale",
     "input_global_scale": "input_scale_inverse",
@@ -77,6 +78,18 @@ def _block(weights: Json) -> Block:
     if strategy == "block" and (block := block_setting(weights, "block_structure")):
         return block
     raise bad_config(f"the strategy {strategy!r:.60} is unknown, or lacks its size")
+
+
+def _format_of(weight: Weight) -> str:
+    assert weight.scheme
+    by_dtype = {"I32": "pack-quantized", "I8": "int-quantized"}
+    named = {
+        NVFP4: "nvfp4-pack-quantized",
+        MXFP4: "mxfp4-pack-quantized",
+        MXFP6: "mxfp6-pack-quantized",
+        MXFP8: "mxfp8-quantized",
+    }
+    return named.get(weight.scheme) or by_dtype.get(weight.data.tensor.dtype, "float-quantized")
 
 
 def _group(group: Json, default_format: str) -> Group:
@@ -209,9 +222,34 @@ class CompressedTensorsReader(Reader):
         return Weight(name, shape, data, extras=(_shape_extra(stored, shape),))
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        if weights and str(self.config.get("quantization_status")).lower() not in ("compressed", "frozen"):
+        status = str(self.config.get("quantization_status")).lower()
+        if weights and status != "compressed":  # older releases left it "frozen", which vLLM takes
             problem, effect = "quantization_status is not set to compressed", "transformers gives NaN logits"
-            yield Finding("bad-config", "quantization_config", problem, effect, 'Set it to "compressed"')
+            yield Finding(
+                "bad-config",
+                "quantization_config",
+                problem,
+                effect,
+                'Set it to "compressed"',
+                "warning" if status == "frozen" else "error",
+            )
+        cache = self.config.get("kv_cache_scheme")
+        if (
+            isinstance(cache, dict)
+            and not cache.get("dynamic")
+            and not any(name.endswith(("k_scale", "kv_scale", "output_scale")) for name in self.catalog.tensors)
+        ):
+            problem, effect = "it declares a static kv_cache_scheme, but there is no k_scale", "vLLM takes 1 for each"
+            yield Finding("bad-config", "quantization_config", problem, effect, "Calibrate, or remove it", "warning")
+        for weight in {(weight.scheme, weight.data.tensor.dtype): weight for weight in weights}.values():
+            alike = [
+                group for group in self.groups if weight.format and group.scheme.element.bits == weight.format.bits
+            ]
+            # These two leave the format to the scheme, and the unpacked formats differ only in name.
+            named = {_UNPACKED.get(group.format, group.format) for group in alike}
+            if named.isdisjoint(("", "mixed-precision", _UNPACKED.get(wanted := _format_of(weight), wanted))):
+                problem = f"it is stored as {wanted}, but the config's format is {alike[0].format}"
+                yield Finding("bad-config", weight.name, problem, "Loading fails", f"Set the format to {wanted}")
         for weight in weights:
             assert weight.scheme
             assert weight.scale
@@ -349,10 +387,8 @@ class CompressedTensorsWriter(Writer):
                 "strategy": "tensor" if height is None and self.circumstances.experts else "token",
                 "dynamic": True,
             }
-        named = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized", MXFP8: "mxfp8-quantized"}
-        by_dtype = {"I32": "pack-quantized", "I8": "int-quantized"}
         return {
-            "format": named.get(scheme) or by_dtype.get(weight.data.tensor.dtype, "float-quantized"),
+            "format": _format_of(weight),
             "weights": {**common, **shape, "symmetric": not scheme.zero_point, "dynamic": False},
             "input_activations": inputs and {**common, **inputs, "symmetric": True},
         }

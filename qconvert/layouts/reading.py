@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to its logical weights. Every tensor is claimed exactly once."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader, setting, unread
 from qconvert.layouts.registry import READERS
-from qconvert.layouts.stamp import Stamp, read_stamp
+from qconvert.layouts.stamp import KEY, Stamp, read_stamp
 from qconvert.layouts.unread import refuse_unread
 from qconvert.layouts.weight import Weight, dense
 
@@ -108,13 +109,15 @@ def read_catalog(catalog: Catalog) -> Reading:
             if owners.setdefault(tensor.name, weight) is not weight:
                 raise InputError(f"{tensor.name} could belong to {owners[tensor.name].name} or to {weight.name}.")
     weights: dict[str, Weight] = {}
-    loose = []
+    # Some models have parameters with these names. Our own outputs say whether they hold any such scale at all.
+    has_loose = reader is not None and (KEY not in catalog.metadata or read_stamp(catalog.metadata, "").cache_scales)
+    per_head, loose = bool(catalog.quantization.get("kv_cache_scheme")), []
     for name, tensor in catalog.tensors.items():
         owner = owners.get(name)
         if owner is None:
             if broken and _is_part_of(name, broken):
                 continue
-            if reader and _RUNTIME_SCALE.search(name):
+            if has_loose and _RUNTIME_SCALE.search(name) and (per_head or math.prod(tensor.shape) <= 1):
                 loose.append(tensor)
                 continue
             if orphan := _orphan(tensor):

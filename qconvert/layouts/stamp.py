@@ -17,12 +17,13 @@ class Stamp:
     dtype: str = ""  # the model's dense dtype
     quantization_config: Json = field(default_factory=dict)  # as far as this shard needs it
     stacked_experts: str = ""  # how the source stacked the experts that are now apart: a `Stacking` name
-    rounded_to: list[str] = field(default_factory=list)  # the schemes whose rounding its dense weights carry
+    been_through: dict[str, list[str]] = field(default_factory=dict)  # this shard's weights, by each earlier scheme
+    cache_scales: bool = False  # it may hold scales that belong to no weight; if not, such names are parameters
     scale_rule: str = "max"
     margin: int = 0
 
     def text(self) -> str:
-        fields = {key: value for key, value in asdict(self).items() if value}
+        fields = {key: value for key, value in vars(self).items() if value}
         return json.dumps({"version": VERSION, **fields}, separators=(",", ":"))
 
 
@@ -36,6 +37,8 @@ def read_stamp(metadata: Mapping[str, str], label: str) -> Stamp:
     fields = {key: document[key] for key in defaults if key in document}
     stamp = Stamp(**fields)
     typed = all(type(value) is type(defaults[key]) for key, value in fields.items())
+    lists = stamp.been_through.values() if typed else ()
+    typed = typed and all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
     if not (typed and stamp.scale_rule in RULES and 0 <= stamp.margin <= MAX_MARGIN):
         raise broken_file(label, "its qconvert metadata is malformed")
     return stamp

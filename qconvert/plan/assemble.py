@@ -20,12 +20,14 @@ from qconvert.layouts.reading import (
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.weight import Extra, weights_in
 from qconvert.models.roles import LINEAR_TO_LOADERS
+from qconvert.plan.history import history_after
 from qconvert.plan.plan import Draft, Output, Plan, Task
 from qconvert.plan.sharding import Unit, batches, file_names, stored_size, units_of
 from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import Verdict
 
+SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 HEADER_ALLOWANCE = 4096  # for a shard's metadata, under --max-shard-size
 
 
@@ -144,7 +146,7 @@ def _metadata(source: Opened, draft: Draft, description: Description, tasks: Seq
     }
     # A vendor's config can be megabytes, too much to repeat in every shard.
     quantization = {} if draft.template and not source.checkpoint.is_file else description.quantization or {}
-    stamp = replace(draft.stamp, quantization_config=quantization)
+    stamp = replace(draft.stamp, quantization_config=quantization, been_through=history_after(source, tasks))
     return {**kept, **description.metadata, "format": "pt", stamps.KEY: stamp.text()}
 
 
@@ -159,6 +161,11 @@ def _config(source: Opened, draft: Draft, description: Description) -> Json:
         config |= {key: other[key] for key in (*QUANTIZATION_KEYS, "expert_dtype") if key in other}
     if description.quantization and not quantization_of(config):
         config["quantization_config"] = description.quantization
+    for key in QUANTIZATION_KEYS if draft.also_skipped else ():
+        if not isinstance(config.get(key), dict):
+            continue
+        lists = {name: held for name, held in config[key].items() if name in SKIP_LISTS and isinstance(held, list)}
+        config[key] = config[key] | {name: [*held, *draft.also_skipped] for name, held in lists.items()}
     return config
 
 

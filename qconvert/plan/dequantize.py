@@ -18,8 +18,7 @@ from qconvert.targets import verdicts
 
 def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
-    schemes = sorted({weight.scheme.name for weight in weights.values() if weight.scheme})
-    if not schemes:
+    if not any(weight.scheme for weight in weights.values()):
         raise InputError(f"{source.checkpoint.label} holds no quantized weight, so there is nothing to dequantize.")
     stacking = next((how for how in Stacking if how.value == stamp.stacked_experts), source.model.required_stacking)
     restacked: dict[str, Task | None] = {}
@@ -37,7 +36,7 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
             else keep(weight, format, "quantized" if weight.scheme else "dense")
         )
     ]
-    new_stamp = Stamp(format.name, rounded_to=schemes, scale_rule=stamp.scale_rule, margin=stamp.margin)
+    new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
     draft = Draft(DENSE, tasks, new_stamp, source.dropped_note(), config_dtype=format.name)
-    found = verdicts(DENSE, [task.target for task in tasks], source.model)
+    found = source.of_one_file(verdicts(DENSE, [task.target for task in tasks], source.model))
     return assemble(source, draft, ScaleRule(), found, max_shard_size)

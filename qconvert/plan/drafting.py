@@ -94,7 +94,6 @@ class Drafter:
         stamp = Stamp(
             source.model_format(self._facing(self.chosen[0])).name,
             stacked_experts=self._stacking(split[0]).value if split else source.reading.stamp.stacked_experts,
-            rounded_to=[] if self.kind else sorted(scheme.name for scheme in self.schemes),
         )
         return Draft(self.layout, list(self._tasks(self.layers)), stamp, notes, self.writer if self.kind else None)
 

@@ -4,6 +4,7 @@ from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
+from qconvert.models.roles import LINEAR_TO_LOADERS
 from qconvert.plan.experts import Matcher
 from qconvert.plan.plan import Draft, Plan, Task
 from qconvert.plan.quantize import finish
@@ -55,14 +56,20 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
     tasks += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
     notes = []
-    if borrowed:
+    if borrowed and template is not source:
         notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
     if spare:
         notes.append(f"{len(spare)} tensors that {label} lacks are kept dense, such as {spare[0].name}.")
     if lacking:
         notes.append(f"{len(lacking)} dense tensors of {label} are not in the source, such as {lacking[0]}.")
     layout = template.reading.layout
-    draft = Draft(layout, tasks, Stamp(source.model_format().name), notes, template=template)
+    skipped = [weight.module for weight in spare if source.model.role(weight.name) in LINEAR_TO_LOADERS]
+    stamp = Stamp(
+        source.model_format().name,
+        stacked_experts=template.reading.stamp.stacked_experts,
+        cache_scales=bool(template.reading.loose),
+    )
+    draft = Draft(layout, tasks, stamp, notes, template=template, also_skipped=skipped)
     return finish(
         source, request, draft, verdicts(layout, [task.target for task in tasks], source.model, request.tensor_parallel)
     )

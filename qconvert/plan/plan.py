@@ -73,6 +73,7 @@ class Draft:
     writer: Writer | None = None
     template: Opened | None = None
     config_dtype: str | None = None
+    also_skipped: Sequence[str] = ()  # dense linear layers that a template's config does not know of
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qconvert.checkpoint.checkpoint import SHARD_NUMBER
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.plan.assemble import assemble
@@ -52,6 +53,7 @@ def _best_draft(source: Opened, request: Request) -> tuple[Draft, list[Verdict]]
 
 
 def finish(source: Opened, request: Request, draft: Draft, found: Sequence[Verdict]) -> Plan:
+    found = source.of_one_file(found)
     for verdict in found:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {draft.layout} layout. {verdict.reason}")
@@ -61,7 +63,15 @@ def finish(source: Opened, request: Request, draft: Draft, found: Sequence[Verdi
     tasks, notes = guided(draft.tasks, source, request.rule, request.calibration)
     carried = frozenset(task.target.name for task in tasks if task.target.extras and has_input_scale(task.target))
     stamp = replace(draft.stamp, scale_rule=request.rule.name, margin=request.rule.margin)
-    notes = [*draft.notes, *notes, *source.dropped_note(carried), *source.model.notes]
+    notes = [
+        *draft.notes,
+        *notes,
+        *source.model.notes,
+        *([] if draft.template is source else source.dropped_note(carried)),
+    ]
+    lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
+    if lone_shard and any(task.scale_set and task.scheme and task.scheme.shares_scale for task in tasks):
+        notes.append("This is one shard. Fused layers in other shards will not share its scales: convert the folder.")
     return assemble(
         source, replace(draft, tasks=tasks, stamp=stamp, notes=notes), request.rule, found, request.max_shard_size
     )

@@ -5,8 +5,9 @@ Verification then decodes each weight as its layout's reader finds it, not as th
 
 from collections.abc import Sequence
 
-from qconvert.audit import audit_weights
-from qconvert.errors import Finding
+from qconvert.audit.completeness import audit_experts
+from qconvert.audit.weights import audit_weights
+from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Catalog
 from qconvert.layouts.reading import Reading, quantization_of, read_catalog
 from qconvert.layouts.weight import weights_in
@@ -23,7 +24,8 @@ def schedule(plan: Plan) -> tuple[list[Job], list[Finding]]:
         for shard in plan.shards
     ]
     model = Model(plan.config, {name: weight.shape for name, weight in written.weights.items()})
-    return jobs, list(audit_weights(written, model))
+    whole = not plan.source.is_file
+    return jobs, [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]
 
 
 def _read_back(plan: Plan) -> Reading:
@@ -44,6 +46,10 @@ def _cost(unit: Unit) -> int:
 def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Wave:
     tasks, checks = [task for unit in units for task in unit], []
     for task in tasks:
+        if task.target.name not in written.weights:
+            raise InputError(
+                f"Loaders would take {task.target.name} for a part of a quantized layer. --skip that layer."
+            )
         found = oriented(written.weights[task.target.name], task.target.transposed)
         checks.append(Check(task.target if found == task.target else found, task.source))  # one copy is enough to keep
     return Wave(tasks, checks, extents_of(plan.source, (weight for task in tasks for weight in task.needs)))

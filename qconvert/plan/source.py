@@ -1,13 +1,17 @@
 """A checkpoint with its weights read and its architecture known."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.layouts.reading import Reading
+from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
 from qconvert.schemes.formats import BF16, DENSE, Format
+from qconvert.targets import Verdict
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,26 @@ class Opened:
     @cached_property
     def model(self) -> Model:
         return Model(self.checkpoint.config, {name: weight.shape for name, weight in self.reading.weights.items()})
+
+    @cached_property
+    def history(self) -> Mapping[str, list[str]]:
+        """The earlier schemes of each weight that has any."""
+        found = defaultdict(list)
+        for shard in self.checkpoint.shards:
+            for scheme, names in read_stamp(shard.metadata, shard.file).been_through.items():
+                for name in names:
+                    found[name].append(scheme)
+        return dict(found)
+
+    def of_one_file(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """Engines that load folders load no file alone, whatever config lay beside it."""
+        alone = "One file has no config of its own; name the whole model folder."
+        return [
+            replace(verdict, loads=False, reason=alone)
+            if self.checkpoint.is_file and verdict.engine != "comfyui" and verdict.loads is not False
+            else verdict
+            for verdict in verdicts
+        ]
 
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""
@@ -32,7 +56,7 @@ class Opened:
             names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
         return (
-            [f"Dropped {len(names)} activation or cache scales, which the output has no use for: {kinds}."]
+            [f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."]
             if names
             else []
         )

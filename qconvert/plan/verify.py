@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.store import Extent
 from qconvert.errors import Finding
-from qconvert.layouts.weight import Weight, geometry_of, weights_in
+from qconvert.layouts.weight import Weight, dense, geometry_of, weights_in
 from qconvert.plan.experts import Matcher
 from qconvert.plan.plan import WAVE_BYTES, Check
 from qconvert.plan.sharding import batches, extents_of
@@ -26,6 +26,7 @@ def plan_verify(candidate: Opened, reference: Opened | None) -> tuple[list[Round
     findings: list[Finding] = []
     if reference:
         checks, findings = _paired(candidate, reference)
+    checks += [Check(dense(tensor), None) for tensor in candidate.reading.loose]
     # Slices of one stack are checked together, so that it is fetched once.
     together: dict[str, list[Check]] = {}
     for check in checks:

@@ -29,7 +29,7 @@ class Recipe:
             other.scheme or self.scheme,
             self.skip + other.skip,
             self.rules + other.rules,
-            other.scale_rule or self.scale_rule,
+            self.scale_rule if other.scale_rule is None else other.scale_rule,
             self.margin if other.margin is None else other.margin,
         )
 
@@ -80,7 +80,7 @@ def read_recipe(path: Path) -> Recipe:
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(fields.get("skip"), str):
         fields["skip"] = [fields["skip"]]
-    if fields.get("version", VERSION) != VERSION:
+    if type(fields.get("version")) is int and fields["version"] != VERSION:
         raise InputError(f"it is a recipe of version {fields['version']!r}, and this qconvert reads version {VERSION}.")
     for key, value in fields.items():
         if key not in _KEYS:

@@ -36,7 +36,7 @@ class Gates:
 
 
 def default_max_error(scheme: Scheme, stamp: Stamp) -> float:
-    """About twice the worst that real models give; docs/verify.md has the measurements."""
+    """Well above the worst that real models give; docs/verify.md has the measurements."""
     element = scheme.element
     if element.is_integer:
         limit = {8: 0.12, 7: 0.15, 6: 0.2, 5: 0.25, 4: 0.3}.get(element.bits, 0.7)
@@ -62,27 +62,31 @@ def judge_row(row: Json, gates: Gates, limit: float, on_grid: bool) -> Iterator[
         shown = "not finite" if error is None else f"{error:.4g}"
         mend = "Give it a finer scheme with --set, keep it dense with --skip, or raise --max-error"
         yield Finding("max-error", name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend)
-    if not on_grid or error is None:
+    if error is None:
         return
     most = BLOCK_ERROR if gates.max_block_error is None else gates.max_block_error
-    if steps is None or not steps <= most:
+    if on_grid and (steps is None or not steps <= most):
         problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
         mend = "Convert the model again; if its method moves values on purpose, as GPTQ does, raise --max-block-error"
         yield Finding("block-error", name, problem, effect, mend)
-    # Sound rounding shrinks a large tensor by about its squared error, and leaves no value more than half a step off.
-    elif (
-        steps > 0.51
-        and row["parameters"] >= 1024
-        and gates.max_block_error is None
-        and abs(gain - 1) > 0.01 + 2 * (1 - row["cosine"] ** 2)
-    ):
-        yield Finding(
-            "scale-bias",
-            name,
-            f"its values are {gain:.4g} times the source's",
-            effect,
-            "Correct its scales, or convert the model again",
-        )
+        return
+    # Sound rounding shrinks a large tensor by about its squared error. It can shift a constant one further, but then
+    # leaves no value more than half a step off.
+    noise = 1 - row["cosine"] ** 2
+    suspect = steps > 0.51 if on_grid else noise > 1e-6 and gates.max_error is None
+    if suspect and row["parameters"] >= 1024 and gates.max_block_error is None and abs(gain - 1) > 0.01 + 2 * noise:
+        problem, mend = f"its values are {gain:.4g} times the source's", "Correct its scales, or convert it again"
+        yield Finding("scale-bias", name, problem, effect, mend)
+
+
+def judge_flushed(row: Json, scheme: Scheme) -> Iterator[Finding]:
+    """An outlier that zeroes its neighbours makes the relative error small, so it needs a warning of its own."""
+    share, element = row["flushed_share"] or 0, scheme.element
+    usual = 0.6 if element.bits < 8 else 0.2 if element.is_integer else 0.01
+    if share > usual and share * row["parameters"] >= 64:
+        problem, effect = f"{share:.1%} of its values became zero", "The model loads without them"
+        mend = "Look for an outlier with `inspect --stats`; smaller blocks or --skip keep its neighbours"
+        yield Finding("flushed", row["name"], problem, effect, mend, "warning")
 
 
 def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:

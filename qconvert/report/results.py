@@ -1,7 +1,7 @@
 """From what the checks measured to rows of statistics and to findings."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from qconvert.backends.base import Errors
@@ -12,9 +12,9 @@ from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import weights_in
 from qconvert.models.fusion import scale_set
 from qconvert.plan.plan import Check
-from qconvert.report.gates import DENSE_ERROR, Gates, default_max_error, judge_row
+from qconvert.report.gates import DENSE_ERROR, Gates, default_max_error, judge_flushed, judge_row
 from qconvert.report.record import STATISTICS, finite
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import SCHEMES
 
 
 def statistics(errors: Errors | None) -> Json:
@@ -46,9 +46,11 @@ class Results:
     worst: tuple[float, str] | None = None
     _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
-    def add(self, row: Json, check: Check, outcome: Outcome, rounded: Scheme | None, may_differ: bool = False) -> None:
-        """Fill in a row. `rounded` is a scheme that a dense weight has been through; `may_differ` leaves a dense
-        weight to --max-error."""
+    def add(
+        self, row: Json, check: Check, outcome: Outcome, between: Collection[str], may_differ: bool = False
+    ) -> None:
+        """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
+        `may_differ` leaves a dense weight to --max-error."""
         weight, reference = check
         self.findings += outcome.findings
         self.findings += self._fused(check, outcome)
@@ -56,23 +58,28 @@ class Results:
         if reference is None or outcome.identical:
             return
         source = weights_in(reference)[0]
-        lossy = weight.scheme or rounded
-        if outcome.errors is None or (outcome.identical is False and not (lossy or may_differ)):
+        lossy = [weight.scheme] if weight.scheme else []
+        lossy += [SCHEMES.get(name, SCHEMES["int4-group128"]) for name in between]
+        is_copy = not (lossy or source.scheme or may_differ)
+        # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
+        altered = outcome.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
+        if outcome.errors is None or (is_copy and altered):
             if not outcome.findings:
-                problem = "it is stored dense, yet differs from the source"
-                self.findings.append(
-                    Finding(
-                        "copy-differs", weight.name, problem, "The model loads with altered weights", "Copy it again"
-                    )
+                problem, effect = (
+                    "it is stored dense, yet differs from the source",
+                    "The model loads with altered weights",
                 )
+                self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
             return
         # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
-        on_grid = weight.is_regular and (weight.scheme is not None or not (rounded or may_differ))
+        on_grid = weight.is_regular and not between and not (may_differ and not source.scheme)
         if not on_grid:
             row["block_error"] = None
-        limit = default_max_error(lossy, self.stamp) if lossy else DENSE_ERROR
+        limit = math.hypot(*(default_max_error(scheme, self.stamp) for scheme in lossy)) or DENSE_ERROR
         if not any(finding.code == "non-finite" for finding in outcome.findings):
             self.findings += judge_row(row, self.gates, limit, on_grid)
+        if weight.scheme and not source.scheme:
+            self.findings += judge_flushed(row, weight.scheme)
         if lossy or source.scheme or may_differ:
             errors = outcome.errors if on_grid else replace(outcome.errors, steps=0.0)
             self.total = self.total + errors if self.total else errors

@@ -53,6 +53,7 @@ class Setting:
     skips: bool  # some linear layer that is quantized by default stays dense
     stacks: bool  # some experts are stored stacked
     decoded: bool  # the config has transformers decode each weight as it reads it
+    frozen: bool  # its quantization_status, as older releases left it
 
 
 @dataclass(frozen=True)
@@ -112,5 +113,6 @@ def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json |
                 layers[key] = Layer(weight.module, role, *weight.geometry[1:])
     schemes = frozenset(kind[0] for kind in kinds)
     decoded = model.dequantizes_on_load(schemes) if stored is None else stored.get("dequantize") is True
-    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded)
+    frozen = (stored or {}).get("quantization_status") == "frozen"
+    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded, frozen=frozen)
     return setting, [Case(setting, *kind, list(layers.values())) for kind, layers in kinds.items()]

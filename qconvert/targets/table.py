@@ -157,6 +157,8 @@ TRANSFORMERS = Engine(
              "In this layout it takes Llama 4's experts only one by one; quantize them too.", RAN),
         Rule((CT,), _misses_names, False,
              "It renames layers, which then miss their entries in the config; use one scheme, or --layout dense.", RAN),
+        Rule((CT,), lambda s: s.frozen, False,
+             'It gives NaN logits; set quantization_status to "compressed".', RAN),
         Rule((CT,), lambda s: s.model.config.get("is_encoder_decoder") and not s.decoded, None,
              "generate() calls the encoder before it is decoded; call the whole model once first.", RAN),
         Rule((MODELOPT,), lambda s: s.model.is_diffusers, None,

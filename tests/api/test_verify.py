@@ -189,6 +189,60 @@ def test_an_expert_that_lacks_a_weight_fails(tmp_path):
     assert [finding["subject"] for finding in qconvert.verify(tmp_path / "q")["findings"]] == [f"{names[4]}.weight"]
 
 
+def without(prefix):
+    return lambda tensors, _: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
+
+
+@pytest.mark.parametrize(
+    ("code", "damage"),
+    [
+        ("missing-tensor", without("model.layers.2.")),
+        ("missing-tensor", without("model.layers.1.mlp.down_proj")),
+        ("missing-tensor", without("model.embed_tokens")),
+        ("missing-tensor", lambda _, config: config.update(tie_word_embeddings=False)),
+        ("misfit-part", lambda _, config: config.update(intermediate_size=768)),
+        (
+            "bad-config",
+            lambda _, config: config["quantization_config"]["config_groups"]["group_0"].update(format="pack-quantized"),
+        ),
+        ("target", lambda _, config: config["quantization_config"].update(quantization_status="frozen")),
+        ("orphan-part", lambda tensors, _: tensors.update({"model.layers.7.mlp.up_proj.input_scale": torch.ones(1)})),
+        ("non-finite", lambda tensors, _: tensors.update({"model.layers.0.self_attn.k_scale": torch.tensor(math.nan)})),
+    ],
+)
+def test_a_whole_decoder_is_held_to_its_config(tmp_path, code, damage):
+    qconvert.quantize(checkpoints.TINY_LLAMA, "nvfp4", output=tmp_path / "q")
+    with editing(tmp_path / "q") as tensors, editing_json(tmp_path / "q/config.json") as config:
+        damage(tensors, config)
+    assert codes_of(qconvert.verify(tmp_path / "q", target="transformers")) == {code}
+
+
+def test_each_shard_of_a_sound_checkpoint_passes_alone(tmp_path):
+    qconvert.quantize(checkpoints.TINY_LLAMA, "nvfp4", output=tmp_path / "q")
+    assert [qconvert.verify(shard)["passed"] for shard in (tmp_path / "q").glob("*.safetensors")] == [True, True]
+
+
+@pytest.mark.parametrize(("name", "code"), [(DOWN, "scale-bias"), (checkpoints.OUT, "copy-differs")])
+def test_a_rounded_checkpoint_says_which_weights_may_differ(source, tmp_path, name, code):
+    qconvert.quantize(source, "nvfp4", layout="dense", skip=["*.o_proj"], output=tmp_path / "rounded")
+    with editing(tmp_path / "rounded") as tensors:
+        tensors[f"{name}.weight"] *= 1.1
+    assert codes_of(qconvert.verify(tmp_path / "rounded", source)) == {code}
+
+
+def test_two_conversions_in_a_row_pass_against_the_original(source, quantized, tmp_path):
+    qconvert.quantize(quantized("int8-row"), "fp8-tensor", skip=["*.down_proj"], output=tmp_path / "twice")
+    assert qconvert.verify(tmp_path / "twice", source)["passed"]
+
+
+def test_a_copy_may_change_dtype_but_not_value(source, quantized):
+    made = quantized("fp8-token")
+    for factor, passed in ((1, True), (1.002, False)):
+        with editing(made) as tensors:
+            tensors["model.norm.weight"] = tensors["model.norm.weight"].float() * factor
+        assert qconvert.verify(made, source)["passed"] is passed
+
+
 def test_either_side_may_be_quantized_or_sharded_otherwise(source, quantized, tmp_path):
     fp8, back = quantized("fp8-block128"), tmp_path / "back"
     qconvert.dequantize(fp8, output=back, max_shard_size="600KB")

@@ -51,6 +51,7 @@ BROKEN = [
     (point(f"{Q}.weight", SECOND), [Q, "does not hold it"]),
     (point(f"{Q}.weight", f"../model/{FIRST}"), [INDEX, "outside the folder"]),
     (point(f"{Q}.weight", lambda model: str(model / FIRST)), [INDEX, "outside the folder"]),
+    (lambda model: (model / "vocab.json").symlink_to("nowhere"), ["vocab.json", "link"]),
     (link_out, [SECOND, "outside the folder"]),
     (lambda model: shutil.copy(model / FIRST, model / SECOND), ["is in both"]),
     (rewrite(INDEX, lambda _: b'{"weight_map": []}'), [INDEX, "weight_map"]),
@@ -97,6 +98,22 @@ def test_a_tensor_that_the_index_omits_is_kept_with_a_warning(tmp_path, model):
         == set(load(tmp_path / "q"))
         > {f"{DOWN}.weight"}
     )
+
+
+def test_a_shard_that_the_index_omits_is_kept_too(tmp_path, model):
+    with editing_json(model / INDEX) as index:
+        index["weight_map"] = {name: file for name, file in index["weight_map"].items() if file == FIRST}
+    assert qconvert.quantize(model, "fp8-token")["summary"]["tensors"] == len(load(model))
+
+
+def test_a_linked_subfolder_is_copied_with_a_warning(tmp_path, model):
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates/tools.jinja").write_text("x")
+    (model / "templates").symlink_to(tmp_path / "templates")
+    (model / "circle").symlink_to(tmp_path)
+    record = qconvert.quantize(model / "config.json", "fp8-token", output=tmp_path / "q")
+    assert contents(tmp_path / "q")["templates/tools.jinja"] == b"x"
+    assert [finding["code"] for finding in record["findings"]] == ["linked-file"]
 
 
 def test_side_files_travel_and_other_weights_do_not(tmp_path, model):
@@ -150,6 +167,7 @@ def test_json_as_windows_saves_it_gives_the_same_output(tmp_path, model, encodin
 
 def test_tensors_of_any_dtype_and_shape_are_copied(tmp_path):
     others = {
+        "attn.q_scale": torch.ones(1),
         "scalar": torch.tensor(2.5),
         "mask": torch.ones(3, dtype=torch.bool),
         "none": torch.ones(0, 4),

@@ -90,6 +90,8 @@ def test_neighbours_that_an_outlier_zeroes_are_reported(tmp_path):
     values[3, 3] = 1e4
     _, row = convert(tmp_path, values, "fp8-block128", scale_dtype="float32")
     assert row["relative_error"] < 3e-4
+    found = qconvert.verify(tmp_path / "out.safetensors", tmp_path / "weight.safetensors")["findings"]
+    assert [(finding["code"], finding["subject"]) for finding in found] == [("flushed", f"{DOWN}.weight")]
     assert row["flushed_share"] == ((back(tmp_path) == 0) & (values != 0)).double().mean().item() > 0.5
 
 

@@ -213,11 +213,19 @@ def test_an_earlier_output_needs_overwrite_and_leaves_nothing_stale(tmp_path, mo
 
 @pytest.mark.parametrize(
     "files",
-    [["thesis.tex"], ["config.json"], ["a.safetensors", "notes.txt"], ["model.safetensors", "config.json", ".git"]],
+    [
+        ["thesis.tex"],
+        ["flux.safetensors", "sdxl.safetensors"],
+        ["config.json", "embeddings.safetensors"],
+        ["config.json", "model.safetensors", "checkpoint-500/model.safetensors"],
+        ["config.json"],
+        ["a.safetensors", "notes.txt"],
+        ["model.safetensors", "config.json", ".git"],
+    ],
 )
 def test_overwrite_never_deletes_what_is_not_a_checkpoint(tmp_path, model, files):
-    (tmp_path / "out").mkdir()
     for file in files:
+        (tmp_path / "out" / file).parent.mkdir(exist_ok=True)
         (tmp_path / "out" / file).write_text("mine")
     with pytest.raises(qconvert.InputError, match="will not delete"):
         quantize(model, tmp_path / "out", overwrite=True)
@@ -231,6 +239,17 @@ def test_an_output_that_overlaps_the_source_is_refused(tmp_path, model, output):
     with pytest.raises(qconvert.InputError, match="never written to"):
         quantize(model, tmp_path / output, overwrite=True)
     assert contents(model) == before
+
+
+def test_an_empty_output_name_is_not_the_current_folder(model):
+    with pytest.raises(qconvert.InputError, match="empty"):
+        quantize(model, "", overwrite=True)
+
+
+def test_a_file_goes_into_a_folder_that_is_named_as_the_output(tmp_path, model):
+    record = quantize(model / "model-00001-of-00002.safetensors", f"{tmp_path}/out/", "nvfp4")
+    assert os.listdir(tmp_path / "out") == ["model-00001-of-00002-nvfp4.safetensors"]
+    assert not any(load["loads"] for load in record["loads"]) and any("one shard" in note for note in record["notes"])
 
 
 def test_an_output_that_the_source_links_into_is_refused(tmp_path, model):

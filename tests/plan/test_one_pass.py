@@ -80,6 +80,26 @@ def test_like_gives_a_fine_tune_the_vendors_form(tmp_path, model, options):
         assert json.loads(file.read_text()) == json.loads((tmp_path / "like" / file.name).read_text())
 
 
+def test_like_adds_the_fine_tunes_own_layers_to_the_ignore_list(tmp_path, model):
+    qconvert.quantize(model, "nvfp4", output=tmp_path / "vendor")
+    with editing(model) as tensors:
+        tensors["score.weight"] = normal(2, 128)
+    assert qconvert.quantize(model, like=tmp_path / "vendor", output=tmp_path / "like")["passed"]
+    assert "score" in json.loads((tmp_path / "like/config.json").read_text())["quantization_config"]["ignore"]
+
+
+def test_resharding_alone_keeps_the_config_and_cache_scales(tmp_path):
+    tensors = {
+        f"{DOWN}.weight": normal(16, 16).to(torch.float8_e4m3fn),
+        f"{DOWN}.weight_scale": torch.tensor(2.0),
+        "model.layers.0.self_attn.k_scale": torch.tensor(0.5),
+    }
+    config = checkpoints.CONFIG | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+    vendor = checkpoints.save_folder(tmp_path / "vendor", [tensors], config)
+    assert qconvert.quantize(vendor, max_shard_size="1GB", output=tmp_path / "out")["passed"]
+    assert same_tensors(vendor, tmp_path / "out") and json.loads((tmp_path / "out/config.json").read_text()) == config
+
+
 def test_like_refuses_another_model(tmp_path, model):
     qconvert.quantize(checkpoints.llama(tmp_path / "wide", inner=384), "fp8-token", output=tmp_path / "vendor")
     with pytest.raises(qconvert.InputError, match="another shape"):

@@ -116,6 +116,19 @@ def test_names_from_a_checkpoint_stay_text(tmp_path, cli, monkeypatch):
     assert len(names) == len(NAMES) and not any(name.startswith(("=", "@")) for name in names)
 
 
+def test_a_report_in_the_models_folder_is_replaced_and_not_shipped(tmp_path, model):
+    reports = [model / f"report.{form}" for form in FORMS]
+    for limit in (0.01, 0.2):
+        qconvert.quantize(model, "nvfp4", max_error=limit, report=reports, output=tmp_path / "q")
+    assert json.loads(reports[0].read_text())["passed"] and not list((tmp_path / "q").glob("report.*"))
+
+
+def test_a_broken_checkpoint_keeps_its_config(model):
+    next(model.glob("*.safetensors")).write_text("broken")
+    with pytest.raises(qconvert.InputError, match="--report"):
+        qconvert.verify(model, report=model / "config.json")
+
+
 def test_a_report_inside_the_output_appears_only_with_it(tmp_path, model):
     options = {"output": tmp_path / "q", "report": tmp_path / "q/card.md"}
     assert "not written" in qconvert.quantize(model, "nvfp4", max_error=0.01, **options)["notes"][-1]

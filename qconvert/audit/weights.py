@@ -1,21 +1,19 @@
-"""Faults that headers and config reveal, in any layout."""
+"""Files, weights and config, held to each other."""
 
 import posixpath
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from qconvert.checkpoint.checkpoint import STEMS, SUFFIX, Checkpoint
 from qconvert.errors import Finding
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
-from qconvert.models.fusion import experts_of, scheme_set
+from qconvert.models.fusion import scheme_set
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
 
+INPUT_SCALES = ("_proj.input_scale", "_proj.input_global_scale")
 # Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
 UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
-_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.*)")
 
 
 def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
@@ -37,7 +35,8 @@ def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
         yield Finding("not-declared", checkpoint.config_file, problem, effect, "Restore its quantization_config")
 
 
-def audit_weights(reading: Reading, model: Model) -> Iterator[Finding]:
+def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Finding]:
+    """`whole` is False for one file, which may be a single shard of a model."""
     yield from reading.faults
     if reading.reader is None:
         return
@@ -52,12 +51,18 @@ def audit_weights(reading: Reading, model: Model) -> Iterator[Finding]:
             yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
         if weight.scheme or role is Role.LINEAR:
             linear.append(weight)
-    for module in model.needed_heads:
+    for module in model.needed_heads if whole else ():
         if reading.reader.declares(module):
             yield _not_ignored(module, "it is tied to the embedding", False)
     yield from _fused(linear)
-    if not reading.faults:
-        yield from _experts(reading)
+    for name in (*(tensor.name for tensor in reading.loose), *reading.weights) if whole and not reading.faults else ():
+        if (
+            name.endswith(INPUT_SCALES)
+            and f"{name.rpartition('.')[0]}.weight" not in reading.weights
+            and "experts" not in name
+        ):
+            problem, effect = "it is the input scale of a layer that is not there", "vLLM refuses an unknown tensor"
+            yield Finding("orphan-part", name, problem, effect, "Restore the layer, or remove the scale")
 
 
 def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
@@ -114,20 +119,3 @@ def _fused(weights: list[Weight]) -> Iterator[Finding]:
                 f"it is {weight.scheme_name}, but {leader.name}, which engines fuse with it, is {leader.scheme_name}"
             )
             yield Finding("fused-scheme", weight.name, problem, "vLLM refuses the model", "Give them one scheme")
-
-
-def _experts(reading: Reading) -> Iterator[Finding]:
-    """Every expert of a layer has the same weights, and none is skipped."""
-    layers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for name in reading.weights:
-        if experts_of(name) and (member := _EXPERT.fullmatch(name)):
-            layers[member[1]][int(member[2])].add(member[3])
-    for parent, held in layers.items():
-        expected = set().union(*held.values())
-        for index in range(min(held), min(held) + len(held)):
-            for leaf in sorted(expected - held.get(index, set())):
-                problem, effect = (
-                    "the layer's other experts have it, but this one does not",
-                    "The expert is left uninitialised",
-                )
-                yield Finding("missing-part", f"{parent}.{index}.{leaf}", problem, effect, "Convert the model again")

@@ -1,0 +1,1 @@
+"""Faults that headers and config reveal, in any layout."""

@@ -1,0 +1,96 @@
+"""Whether a checkpoint holds all of the model that its config describes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from qconvert.errors import Finding
+from qconvert.models.model import Model
+
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.*)")
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(.*)\.weight")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# For decoders with Llama's names: the config keys that give a matrix's rows and columns, and what comes with it.
+PROJECTIONS = {
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), (None, "hidden_size")),
+    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), ("intermediate_size", "hidden_size")),
+    "self_attn.o_proj": ("hidden_size", None),
+    "mlp.down_proj": ("hidden_size", "intermediate_size"),
+}
+# Architectures whose layers are all alike and all of those sizes.
+UNIFORM_TYPES = frozenset(
+    {
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "granite",
+        "cohere",
+        "olmo2",
+        "phi3",
+        "smollm3",
+    }
+)
+
+
+def _missing(name: str, problem: str) -> Finding:
+    return Finding("missing-tensor", name, problem, "A loader leaves it uninitialised", "Convert the model again")
+
+
+def audit_experts(model: Model, against_config: bool) -> Iterator[Finding]:
+    """Every expert of a layer has the same weights, and none is skipped."""
+    layers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in model.shapes:
+        if "experts." in name and (member := _EXPERT.fullmatch(name)):
+            layers[member[1]][int(member[2])].add(member[3])
+    declared = next(filter(None, map(model.count, EXPERT_COUNTS)), 0) if against_config and model.architecture else 0
+    for parent, held in layers.items():
+        expected = set().union(*held.values())
+        gap = next(index for index in range(len(held) + 1) if index not in held)
+        if gap < len(held) or (gap < declared and not parent.endswith("shared_experts")):
+            yield _missing(f"{parent}.{gap}", "this expert is missing")
+        for index, leaves in held.items():
+            for leaf in sorted(expected - leaves):
+                yield _missing(f"{parent}.{index}.{leaf}", "the layer's other experts have it, but this one does not")
+
+
+def audit_decoder(model: Model) -> Iterator[Finding]:
+    """Layers, their sizes and the two ends, for a file that is plainly meant to be a whole decoder."""
+    shapes = model.shapes
+    if (
+        not model.is_plain_decoder
+        or not {"model.norm.weight", "model.layers.0.post_attention_layernorm.weight"} <= shapes.keys()
+    ):
+        return
+    layers: dict[int, set[str]] = defaultdict(set)
+    for name in shapes:
+        if found := _LAYER.fullmatch(name):
+            layers[int(found[1])].add(found[2])
+    gap = next(index for index in range(len(layers) + 1) if index not in layers)
+    if gap < (count := model.count("num_hidden_layers") or 0):
+        yield _missing(f"model.layers.{gap}", f"the config has {count} layers, and this one is missing")
+    if model.type not in UNIFORM_TYPES:
+        return
+    ends = {"model.embed_tokens.weight", "lm_head.weight"}
+    untied = model.config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
+        model.config.get("architectures")
+    )
+    for name in sorted(ends - shapes.keys()) if untied or not ends & shapes.keys() else ():
+        yield _missing(name, "the model needs it")
+    expected = set().union(*layers.values()) & PROJECTIONS.keys()
+    for index, modules in layers.items():
+        for module in sorted(expected):
+            name = f"model.layers.{index}.{module}.weight"
+            if module not in modules:
+                yield _missing(name, "the other layers have it, but this one does not")
+                continue
+            for key, size in zip(PROJECTIONS[module], shapes[name], strict=False):
+                if key and model.count(key) not in (None, size):
+                    problem = f"its shape is {list(shapes[name])}, but the config's {key} is {model.count(key)}"
+                    yield Finding(
+                        "misfit-part", name, problem, "Loading fails", "Correct the config, or convert the model again"
+                    )
