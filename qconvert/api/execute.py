@@ -16,6 +16,7 @@ from qconvert.plan.plan import Plan
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
 from qconvert.report.record import STATISTICS, identity, make_record, totals, weight_row
+from qconvert.schemes.formats import INT8
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Conversion:
         narrow = any(task.scale_set and task.scheme and task.scheme.element.bits == 4 for task in plan.tasks)
         if narrow and plan.rule.name == "max":
             notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
+        if any(task.target.activations != "none" and task.target.format == INT8 for task in plan.tasks):
+            notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
         findings = [*plan.findings, *judge_totals(summary, self.gates), *findings]
         sections = {
             "options": self.settings | asdict(self.gates),

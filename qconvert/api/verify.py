@@ -35,7 +35,7 @@ from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
 from qconvert.report.record import identity, make_record, totals, weight_row
 from qconvert.report.results import Results
-from qconvert.targets import verdicts
+from qconvert.targets import Verdict, verdicts
 
 ROUNDABLE = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS}
 
@@ -82,28 +82,17 @@ def verify(
             record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
         else:
             rows, summary, findings = _check(candidate, reference, gates, options, run)
-            reader, weights = candidate.reading.reader, list(candidate.reading.weights.values())
-            stored = reader.catalog.quantization if reader else {}
-            found = candidate.of_one_file(
-                verdicts(candidate.reading.layout, weights, candidate.model, tensor_parallel, stored)
-            )
-            for verdict in found:
-                if verdict.engine in targets and not verdict.loads:
-                    findings.append(
-                        Finding(
-                            "target",
-                            verdict.engine,
-                            verdict.reason.rstrip("."),
-                            f"{verdict.engine} may not load it",
-                            f"Quantize with --target {verdict.engine}",
-                        )
-                    )
+            found = _verdicts(candidate, tensor_parallel)
+            findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
             if logits and reference:
                 from qconvert.evaluate.logits import compare_logits
 
-                summary["logits"] = compare_logits(
-                    candidate, reference, text, options.get("device", "auto"), trust_remote_code
-                )
+                try:
+                    summary["logits"] = compare_logits(
+                        candidate, reference, text, options.get("device", "auto"), trust_remote_code
+                    )
+                except BrokenCheckpointError as error:
+                    findings.append(error.finding)
             findings += judge_totals(summary, gates)
             record = make_record(
                 "verify", summary, rows, findings, found, checkpoint=identity(candidate.checkpoint), **sections
@@ -111,6 +100,19 @@ def verify(
         record["run"] = run | {"seconds": round(time.monotonic() - started, 3)}
         write_reports(record, reports)
         return record
+
+
+def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
+    reading = opened.reading
+    stored = reading.reader.catalog.quantization if reading.reader else {}
+    return opened.of_one_file(
+        verdicts(reading.layout, list(reading.weights.values()), opened.model, tensor_parallel, stored)
+    )
+
+
+def _unmet(verdict: Verdict) -> Finding:
+    engine, problem = verdict.engine, verdict.reason.rstrip(".")
+    return Finding("target", engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")
 
 
 def _check(

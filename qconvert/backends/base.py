@@ -86,7 +86,7 @@ class Backend(ABC):
     A result may live in a reused buffer: it holds until the same method is called again.
     """
 
-    tile_values = 1 << 20
+    tile_values = 1 << 21
 
     def __init__(self) -> None:
         self._buffers: dict[str, Bytes] = {}

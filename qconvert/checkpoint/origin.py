@@ -4,13 +4,17 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 
 from qconvert.checkpoint import limits
-from qconvert.checkpoint.store import Extent, Place, Store
+from qconvert.checkpoint.store import Extent, Place, Store, advise
 from qconvert.errors import InputError
+
+READ_AHEAD_BYTES, READ_AHEAD_STEP = 256 << 20, 1 << 20
 
 
 class Origin(ABC):
@@ -109,9 +113,20 @@ class Folder(Origin):
         shutil.copyfile(self.path / file, destination)
 
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
-        for batch in batches:
-            with self.store(batch) as store:
-                yield store
+        with ThreadPoolExecutor(1) as ahead:
+            for batch, following in zip_longest(batches, batches[1:], fillvalue=()):
+                ahead.submit(self._read_ahead, following)
+                with self.store(batch) as store:
+                    yield store
+
+    def _read_ahead(self, extents: Sequence[Extent]) -> None:
+        """Ask for the start of the next batch while this one is worked on. Linux reads only so much for one call."""
+        left = READ_AHEAD_BYTES
+        with self.store(extents) as store:
+            for descriptor, offset, size, _ in store.places.values():
+                for start in range(0, min(size, left), READ_AHEAD_STEP):
+                    advise(descriptor, offset + start, min(size - start, READ_AHEAD_STEP), "WILLNEED")
+                left -= size
 
     @contextmanager
     def store(self, extents: Iterable[Extent]) -> Generator[Store]:

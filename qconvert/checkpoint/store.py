@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qconvert.errors import ResourceError
 
@@ -60,3 +61,9 @@ def write_at(descriptor: int, data: bytes | memoryview, position: int) -> None:
     while view:
         count = os.pwrite(descriptor, view, position)
         view, position = view[count:], position + count
+
+
+def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", "DONTNEED"]) -> None:
+    """A hint to the page cache, where the system takes one."""
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, offset, size, getattr(os, f"POSIX_FADV_{advice}"))

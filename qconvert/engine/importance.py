@@ -14,6 +14,7 @@ from qconvert.plan.plan import Guide, Task
 
 # No column counts for less than this share of its block's heaviest, so none is clipped for nothing.
 FLOOR = 1e-4
+TILE_VALUES = 1 << 19  # NumPy makes several passes, so its tiles are small enough to stay in cache
 
 
 def importances(pool: Pool, store: Store, tasks: Sequence[Task]) -> list[Array | None]:
@@ -29,7 +30,7 @@ def input_squares(pool: Pool, store: Store, tasks: Sequence[Task]) -> list[Array
         (number, place, feeder, span)
         for number, task in enumerate(tasks)
         for place, feeder in enumerate(task.guide.feeders if task.guide else ())
-        for span in spans(feeder, Backend.tile_values)
+        for span in spans(feeder, TILE_VALUES)
     ]
 
     def row_norms(backend: Backend, item: tuple[int, int, View, Span]) -> Array:

@@ -24,7 +24,7 @@ def ray_session(address: str) -> Generator[Any]:
     try:
         import ray
     except ImportError as error:
-        raise InputError("--ray needs Ray. In qconvert's checkout, run `pip install '.[ray]'`.") from error
+        raise InputError("--ray needs the extra qconvert[ray]: pip install '.[ray]' in the checkout.") from error
     if ray.is_initialized():
         if address not in ("auto", ray.get_runtime_context().gcs_address):
             raise InputError(f"This program has joined a Ray cluster already. Pass ray='auto', not {address!r}.")

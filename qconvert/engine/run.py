@@ -11,7 +11,7 @@ from safetensors import safe_open
 from qconvert.backends.select import Device
 from qconvert.checkpoint.header import read_header
 from qconvert.checkpoint.origin import Origin
-from qconvert.checkpoint.store import Place, Store, write_at
+from qconvert.checkpoint.store import Place, Store, advise, write_at
 from qconvert.engine.check import Outcome, check_wave
 from qconvert.engine.convert import convert_wave
 from qconvert.engine.pool import Pool
@@ -83,6 +83,8 @@ def _run_job(
         if not waiting:
             waiting.append(disk.submit(os.fsync, descriptor))
         outcomes += check_wave(pool, output, source, wave.checks)
+        # Letting verified pages go gives the next wave warm memory, and keeps the source cached.
+        advise(descriptor, 0, 0, "DONTNEED")
     return outcomes
 
 
@@ -92,6 +94,7 @@ def _seal(
     for future in earlier:
         future.result()  # the kernel reports a lost write once only
     os.fsync(descriptor)
+    advise(descriptor, 0, 0, "DONTNEED")
     path = part_path(folder, job)
     if os.pread(descriptor, len(job.shard.head), 0) != job.shard.head or not os.path.samestat(
         os.fstat(descriptor), path.stat()

@@ -44,7 +44,9 @@ class Loaded:
 
 def require_extra(user: str) -> None:
     if absent := [name for name in EXTRA if find_spec(name) is None]:
-        raise InputError(f"{user} needs {absent[0]}, which comes with the eval extra: pip install 'qconvert[eval]'.")
+        raise InputError(
+            f"{user} needs {absent[0]}, of the extra qconvert[eval]: pip install '.[eval]' in the checkout."
+        )
 
 
 def pretrained(checkpoint: Checkpoint, trust_remote_code: bool) -> Json:

@@ -109,10 +109,10 @@ def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
             "It may not fit its device",
             "Choose a smaller scheme, or quantize more layers",
         )
-    if gates.max_kl is not None and not (
-        summary["logits"]["kl"] is not None and summary["logits"]["kl"] <= gates.max_kl
-    ):
-        problem = f"its KL divergence from the source is {summary['logits']['kl']}, past the limit of {gates.max_kl:g}"
+    kl = summary.get("logits", {}).get("kl")
+    if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
+        shown = "unknown" if kl is None else f"{kl:.4g}"
+        problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
         yield Finding(
             "max-kl",
             "checkpoint",

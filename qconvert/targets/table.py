@@ -116,6 +116,8 @@ TRANSFORMERS = Engine(
              "It drops the global scales of NVFP4 experts; use mxfp4 or int4-group32.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme.element == E4M3 and c.scheme.block[1], False,
              "It cannot merge experts in {scheme}; use --layout fp8.", RAN),
+        Rule((CT,), lambda c: _merged(c) and c.activations == "static", False,
+             "It finds no place for the experts' input scales; use --activations dynamic.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme.element.is_integer and not c.packed, False,
              "It merges int8 experts only if they are packed; use --activations none.", RAN),
         Rule((CT,), lambda c: _merged(c) and not _mergeable(c.scheme), False,

@@ -52,7 +52,7 @@ def convert(source, output="out", **options):
 
 def test_without_the_extra_the_way_out_is_named(source, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=r"pip install 'qconvert\[ray\]'"):
+    with pytest.raises(InputError, match=r"qconvert\[ray\]"):
         convert(source, ray="local")
 
 

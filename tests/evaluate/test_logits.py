@@ -97,6 +97,7 @@ def test_a_checkpoint_that_does_not_load_whole_gives_no_figures(kind, quantized,
             tensors["model.stray.weight"] = torch.ones(3)
     with pytest.raises(BrokenCheckpointError, match=f"1 {kind} tensors"):
         compare(copy, llama, text)
+    assert {"load", "max-kl"} <= codes_of(qconvert.verify(copy, llama, logits=True, text=text, max_kl=100))
 
 
 def test_tensors_that_the_source_does_not_use_either_are_no_fault(copy, text):

@@ -1,0 +1,47 @@
+"""The manual's examples run, in order, in a folder that holds `model/`. Those that need a network are only parsed."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import qconvert
+from qconvert.cli.commands import cli as group
+from tests.checkpoints import TINY_LLAMA
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REMOTE = re.compile(r"HuggingFaceTB/|\borg/|--ray|--push-to-hub")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, cli):
+    shutil.copytree(TINY_LLAMA, tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(block, {})
+        elif language == "toml":
+            Path(block.split()[1]).write_text(block)
+        for command in re.findall(r"^(?: +- (?:run: )?)?qconvert (.*)", block, re.MULTILINE):
+            name, *arguments = shlex.split(command, comments=True)
+            if REMOTE.search(command):
+                assert group.commands[name].make_context(name, arguments)
+            else:
+                # Calibrating on the default number of tokens would take most of a minute.
+                status, _, err = cli(name, *arguments, *(["--tokens", "256"] if name == "calibrate" else []))
+                assert status == 0, (command, err)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page_and_the_api_page_every_name():
+    readme, api = (ROOT / "README.md").read_text(), (ROOT / "docs/python.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [name for name in qconvert.__all__ if f"`{name}" not in api or not getattr(qconvert, name)] == []
