@@ -25,7 +25,7 @@ model_free_ptq(sys.argv[1], sys.argv[2], scheme={!r}, ignore=["lm_head", "re:.*e
 PEER_DEQUANTIZE = """
 import sys
 from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
-convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], ignore=["re:.*embed_tokens"]))
+convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], ignore=["re:.*(tokens|norm)"]))
 """
 
 
@@ -88,6 +88,21 @@ def _median(timings: list[Timing]) -> float:
     return statistics.median(timing.seconds for timing in timings)
 
 
+def floor(work: Path, runs: int) -> None:
+    """What no converter can beat on this disk: its output's bytes, written and synced, with nothing read or computed."""
+    for name in ("nvfp4", "fp8-block128", "dense"):
+        size, timings = gigabytes(work / name), []
+        for _ in range(runs):
+            prepare(work / name, work / "out")
+            (work / "out").mkdir()
+            blocks = f"count={round(size * 1e9 / 2**22)}"
+            timings.append(
+                timed(["dd", "if=/dev/zero", f"of={work}/out/zeros", "bs=4M", blocks, "oflag=direct", "conv=fsync"])
+            )
+        print(f"writing {size:.2f} GB, the size of {name}: {_median(timings):.1f} s")
+    shutil.rmtree(work / "out")
+
+
 def start_up(work: Path) -> None:
     small = checkpoints.llama(work / "small", 0.05)
     for name, arguments in (("--help", ["--help"]), ("inspect", ["inspect", work / "nvfp4"])):
@@ -134,6 +149,7 @@ def main() -> None:
         options.chart.write_text(draw([result for result in results if "peer" in result]))
     if not options.only:
         print()
+        floor(options.work, options.runs)
         start_up(options.work)
 
 

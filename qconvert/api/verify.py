@@ -136,13 +136,16 @@ def _check(
             outcomes = run_rounds(rounds, *origins, device, advance)
     results, rows = Results(gates, reading.stamp), []
     for check, outcome in zip(checks, outcomes, strict=True):
-        weight, view = check
+        weight, view, _ = check
         if weight.name not in reading.weights:  # a cache's scale
             findings += outcome.findings
             continue
         earlier = set(candidate.history.get(weight.name, ()))
         rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))
-        earlier -= roundings(reference, view) if reference and view else set()
+        theirs = roundings(reference, view) if reference and view else set()
+        # Our own output knows its past. A scheme that only the reference has been through makes the two siblings.
+        is_ours = weight.scheme is not None and reading.stamp != Stamp()
+        earlier = (earlier ^ theirs) - ({weight.scheme_name} & theirs) if is_ours else earlier - theirs
         # With a limit from the user, a dense linear layer may have been rounded by some other tool.
         may_differ = (
             gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE

@@ -15,7 +15,7 @@ _SCHEME_LIST = textwrap.fill(
 
 
 def _run(command: str, as_json: bool, quiet: bool = False, **arguments: Any) -> int:
-    from qconvert.cli.session import run_command
+    from qconvert.cli.running import run_command
 
     return run_command(command, arguments, as_json, quiet)
 

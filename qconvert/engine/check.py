@@ -67,19 +67,19 @@ def check_wave(pool: Pool, stored: Store, reference: Store | None, checks: Seque
 
 
 def _is_copy(check: Check) -> bool:
-    weight, other = check
+    weight, other, _ = check
     if weight.scheme or other is None:
         return weight.scheme is None
     return isinstance(other, Weight) and not other.scheme and other.data.tensor.dtype == weight.data.tensor.dtype
 
 
 def _holds_numbers(check: Check) -> bool:
-    return all(weight.format for view in check if view for weight in weights_in(view))
+    return all(weight.format for view in check[:2] if view for weight in weights_in(view))
 
 
 def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
     def run(backend: Backend, item: Item) -> tuple[bool, Finding | None]:
-        (weight, other), (_, start, stop) = pairs[item[0]][0], item[1]
+        (weight, other, _), (_, start, stop) = pairs[item[0]][0], item[1]
         own, same = backend.buffer("candidate", stop - start), True
         stored.read(weight.data.tensor.name, start, own)
         if reference and isinstance(other, Weight):
@@ -122,7 +122,7 @@ def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[P
 def _check_tile(
     backend: Backend, stored: Store, reference: Store | None, check: Check, span: Span
 ) -> tuple[Errors | None, list[Finding | None]]:
-    weight, view = check
+    weight, view, _ = check
     try:
         raw = read_stored(backend, stored, weight, span, "candidate")
         tile = regular(stored, weight, raw)
@@ -132,7 +132,12 @@ def _check_tile(
     if reference is None or view is None:
         return None, found if math.isfinite(backend.amax(tile)) else [*found, non_finite(weight, span, tile, "")]
     other = read_tile(backend, reference, view, span)
-    errors = backend.compare(other, tile)
+    errors = _turned_round(backend.compare(tile, other)) if check.reversed else backend.compare(other, tile)
     if not math.isfinite(errors.ee):
         found.append(non_finite(weight, span, tile, "") or non_finite(view, span, other, "the source's "))
     return errors, found
+
+
+def _turned_round(e: Errors) -> Errors:
+    """The same sums, with reference and candidate exchanged. The steps stay those of the quantized side's grid."""
+    return Errors(e.count, max(e.xx + 2 * e.xe + e.ee, 0.0), -(e.xe + e.ee), e.ee, e.largest, e.steps)

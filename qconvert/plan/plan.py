@@ -60,6 +60,8 @@ class Check(NamedTuple):
 
     candidate: Weight
     reference: View | None
+    # The candidate is dense, and may be what the quantized reference was made from. So it is held to that grid.
+    reversed: bool = False
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ def _paired(candidate: Opened, reference: Opened) -> tuple[list[Check], list[Fin
                     Finding("shape-differs", weight.name, problem, "Loading fails", "Convert the model again")
                 )
                 view = None
-        checks.append(Check(turned, view))
+        settled = turned.scheme or turned.name in candidate.history
+        checks.append(Check(turned, view, not settled and view is not None and bool(weights_in(view)[0].scheme)))
     for name, count in covered.items():
         if count < max(reference.reading.weights[name].parameters, 1):
             problem = f"{'part of it' if count else 'it'} is in the source but not in the checkpoint"

@@ -9,7 +9,7 @@ from qconvert.checkpoint.documents import Json
 from qconvert.engine.check import Outcome
 from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import weights_in
+from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.fusion import scale_set
 from qconvert.plan.plan import Check
 from qconvert.report.gates import DENSE_ERROR, Gates, default_max_error, judge_flushed, judge_row
@@ -51,28 +51,27 @@ class Results:
     ) -> None:
         """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
         `may_differ` leaves a dense weight to --max-error."""
-        weight, reference = check
+        weight, reference, _ = check
         self.findings += outcome.findings
         self.findings += self._fused(check, outcome)
         row |= statistics(Errors() if outcome.identical else outcome.errors)
         if reference is None or outcome.identical:
             return
         source = weights_in(reference)[0]
-        lossy = [weight.scheme] if weight.scheme else []
+        own = source.scheme if check.reversed else weight.scheme
+        lossy = [own] if own else []
         lossy += [SCHEMES.get(name, SCHEMES["int4-group128"]) for name in between]
         is_copy = not (lossy or source.scheme or may_differ)
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
         altered = outcome.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
         if outcome.errors is None or (is_copy and altered):
             if not outcome.findings:
-                problem, effect = (
-                    "it is stored dense, yet differs from the source",
-                    "The model loads with altered weights",
-                )
+                problem, effect = "it is stored dense, yet differs from the source", "The model runs with it, altered"
                 self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
             return
         # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
-        on_grid = weight.is_regular and not between and not (may_differ and not source.scheme)
+        regular = isinstance(reference, Weight) and reference.is_regular if check.reversed else weight.is_regular
+        on_grid = regular and not between and not (may_differ and not source.scheme)
         if not on_grid:
             row["block_error"] = None
         limit = math.hypot(*(default_max_error(scheme, self.stamp) for scheme in lossy)) or DENSE_ERROR
@@ -98,26 +97,16 @@ class Results:
 
     def _fused(self, check: Check, outcome: Outcome) -> Iterator[Finding]:
         weight = check.candidate
-        for kind, value in (("scale", outcome.shared_scale), ("input scale", outcome.input_scale)):
+        shared = "global scale" if weight.global_scale else "scale"
+        for kind, value in ((shared, outcome.shared_scale), ("input scale", outcome.input_scale)):
             if value is None:
                 continue
             first, leader = self._shared.setdefault((kind, scale_set(weight.module)), (value, weight.name))
             if math.isclose(first, value, rel_tol=1e-6):
                 continue
-            fatal = kind == "scale" and weight.global_scale is not None
-            problem = (
-                f"its {'global ' if fatal else ''}{kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
-            )
-            effect = (
-                "vLLM keeps one of them and decodes the other layer wrongly"
-                if fatal
-                else "vLLM takes the larger, and rounds again"
-            )
-            yield Finding(
-                "fused-scale",
-                weight.name,
-                problem,
-                effect,
-                "Quantize them with one shared scale",
-                "error" if fatal else "warning",
-            )
+            problem = f"its {kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
+            mend = "Quantize them with one shared scale"
+            if kind == "global scale":
+                yield Finding("fused-scale", weight.name, problem, "vLLM keeps one, and misreads the other layer", mend)
+            else:
+                yield Finding("fused-scale", weight.name, problem, "vLLM takes the larger", mend, "warning")

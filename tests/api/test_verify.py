@@ -254,10 +254,19 @@ def test_either_side_may_be_quantized_or_sharded_otherwise(source, quantized, tm
         (back, source, 0.03),
         (tmp_path / "fp4", fp8, 0.1),
         (source, source, 0),
+        (source, fp8, 0.03),
+        (quantized("int8-row"), fp8, 0.03),
     ]
     for candidate, reference, most in pairs:
         record = qconvert.verify(candidate, reference)
         assert record["passed"] and most / 2 <= record["summary"]["relative_error"] <= most
+
+
+def test_a_dense_checkpoint_is_held_to_the_grid_of_a_quantized_reference(source, quantized, tmp_path):
+    other = shutil.copytree(source, tmp_path / "other")
+    with editing(other) as tensors:
+        tensors[f"{DOWN}.weight"][5, 5] += 0.05
+    assert codes_of(qconvert.verify(other, quantized("fp8-token"))) == {"block-error"}
 
 
 def test_a_dense_layer_that_differs_fails_unless_a_limit_allows_it(source, tmp_path):
