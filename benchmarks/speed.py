@@ -89,7 +89,7 @@ def _median(timings: list[Timing]) -> float:
 
 
 def floor(work: Path, runs: int) -> None:
-    """What no converter can beat on this disk: its output's bytes, written and synced, with nothing read or computed."""
+    """What no converter can beat on this disk: the output's bytes written and synced, with nothing read."""
     for name in ("nvfp4", "fp8-block128", "dense"):
         size, timings = gigabytes(work / name), []
         for _ in range(runs):
