@@ -16,7 +16,6 @@ from qconvert.layouts.base import Hints
 from qconvert.layouts.reading import read_checkpoint
 from qconvert.plan.source import Opened
 from qconvert.report.gates import Gates
-from qconvert.targets import ENGINES
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -129,6 +128,8 @@ def one_of(flag: str, value: T, choices: Iterable[str]) -> T:
 
 
 def targets_of(target: str | Sequence[str], tensor_parallel: int) -> list[str]:
+    from qconvert.targets import ENGINES
+
     if tensor_parallel < 1:
         raise InputError(f"--tensor-parallel is {tensor_parallel}. Give 1 or more.")
     return [one_of("--target", name, ENGINES) for name in ([target] if isinstance(target, str) else target)]

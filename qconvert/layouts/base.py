@@ -6,16 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qconvert.checkpoint.documents import Json, parse_object
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.models.model import Model
 from qconvert.packing import PLAIN, Packing, Part
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import Scheme
+
+if TYPE_CHECKING:
+    from qconvert.models.model import Model
 
 FLOATS = ("F32", "BF16", "F16")
 FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
@@ -219,7 +221,7 @@ class Description:
 class Circumstances:
     """Facts about the whole conversion that bear on how each weight is stored."""
 
-    model: Model
+    model: "Model"
     activations: Activations | None  # None leaves it to the layout: what most engines take, with no calibration
     ragged: bool  # some row does not divide into whole blocks
     experts: bool

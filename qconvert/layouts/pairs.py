@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from qconvert.checkpoint.header import Tensor
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, misfit
 from qconvert.layouts.weight import Extra, Weight
-from qconvert.models.model import Model, Stacking
 from qconvert.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme
@@ -49,6 +48,8 @@ def oriented(catalog: Catalog, weight: Weight) -> Weight:
     """Stacked FP8 experts lie as the architecture's dense ones do."""
     if len(weight.shape) != 3 or weight.data.tensor.dtype not in FP8:
         return weight
+    from qconvert.models.model import Model, Stacking  # rarely needed, and `inspect` has to start quickly
+
     parent = weight.name.rpartition(".")[0]
     stacks = (catalog.tensors.get(f"{parent}.{last}") for last in ("gate_up_proj", "down_proj"))
     stacking = Model(catalog.config, {stack.name: stack.shape for stack in stacks if stack}).stacking(weight.name)

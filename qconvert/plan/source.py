@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import Weight
-from qconvert.models.model import Model
 from qconvert.schemes.formats import BF16, DENSE, Format
-from qconvert.targets import Verdict
+
+if TYPE_CHECKING:  # `inspect` needs neither, and has to start quickly
+    from qconvert.models.model import Model
+    from qconvert.targets import Verdict
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,9 @@ class Opened:
     reading: Reading
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> "Model":
+        from qconvert.models.model import Model
+
         return Model(self.checkpoint.config, {name: weight.shape for name, weight in self.reading.weights.items()})
 
     @cached_property
@@ -33,7 +38,7 @@ class Opened:
                     found[name].append(scheme)
         return dict(found)
 
-    def of_one_file(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+    def of_one_file(self, verdicts: Sequence["Verdict"]) -> list["Verdict"]:
         """Engines that load folders load no file alone, whatever config lay beside it."""
         alone = "One file has no config of its own; name the whole model folder."
         return [

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
@@ -12,7 +13,9 @@ from qconvert.errors import Finding
 from qconvert.layouts.weight import Weight
 from qconvert.report import SCHEMA_VERSION
 from qconvert.schemes.scheme import Scheme
-from qconvert.targets import Verdict
+
+if TYPE_CHECKING:
+    from qconvert.targets import Verdict
 
 STATISTICS = (
     "relative_error",
@@ -84,7 +87,7 @@ def make_record(
     summary: Json,
     rows: list[Json],
     findings: Iterable[Finding] = (),
-    verdicts: Iterable[Verdict] = (),
+    verdicts: Iterable["Verdict"] = (),
     notes: Iterable[str] = (),
     **sections: Json | None,
 ) -> Json:

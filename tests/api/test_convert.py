@@ -187,7 +187,7 @@ def test_the_stored_report_names_no_local_path(tmp_path, model):
     ("arguments", "absent"),
     [
         (["--help"], "torch numba numpy rich"),
-        (["inspect", TINY_LLAMA], "torch numba numpy huggingface_hub"),
+        (["inspect", TINY_LLAMA], "torch numba numpy huggingface_hub qconvert.targets"),
         (["quantize", TINY_LLAMA, "-s", "nvfp4", "--dry-run"], "torch numba numpy"),
         (["quantize", TINY_LLAMA, "-s", "nvfp4", "-o", "out", "--device", "cpu"], "torch huggingface_hub"),
     ],
