@@ -19,7 +19,6 @@ CASES = {
     "10×": (partial(checkpoints.llama, gigabytes=35), []),
     "one tensor": (partial(checkpoints.one_tensor, gigabytes=8), []),
     "9,000 tensors": (partial(checkpoints.moe, layers=12, experts=256, hidden=128, inner=128), []),
-    "45,000 tensors": (partial(checkpoints.moe, layers=58, experts=256, hidden=128, inner=128), []),
     "90,000 tensors": (partial(checkpoints.moe, layers=116, experts=256, hidden=128, inner=128), []),
     "300,000 tensors, dry run": (
         partial(checkpoints.moe, layers=386, experts=256, hidden=128, inner=16),

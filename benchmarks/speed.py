@@ -106,7 +106,7 @@ def floor(work: Path, runs: int) -> None:
 def start_up(work: Path) -> None:
     small = checkpoints.llama(work / "small", 0.05)
     for name, arguments in (("--help", ["--help"]), ("inspect", ["inspect", work / "nvfp4"])):
-        print(f"{name}: {_median([timed([*QCONVERT, *arguments]) for _ in range(9)]):.2f} s")
+        print(f"{name}: {_median([timed([*QCONVERT, *arguments]) for _ in range(25)]):.2f} s")
     for arguments in ("-s fp8-block128", "-s nvfp4 --scale-rule search"):
         with tempfile.TemporaryDirectory() as cache:
             command = [*QCONVERT, "quantize", small, *arguments.split(), "-o", work / "out", "--overwrite"]

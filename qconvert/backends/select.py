@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from qconvert.backends.base import Backend
 
 MAX_THREADS = 1024
-# A CPU worker holds about 12 MB of tiles and the rest of the process about 140 MB, of 300 MB in all.
+# A CPU worker holds about 12 MB of tiles (a search, twice that) and the rest of the process about 150 MB.
 DEFAULT_CPU_THREADS = 12
 # A CUDA worker pins about 32 MB. Reading files is the slow part, so one card takes several to keep busy.
 DEFAULT_CUDA_THREADS, THREADS_PER_GPU = 16, 8

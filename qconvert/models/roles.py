@@ -7,6 +7,8 @@ from enum import Enum
 class Role(Enum):
     """The value is the reason that a dry run shows."""
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and a plan hashes roles millions of times
+
     LINEAR = "linear layer"
     CONV1D = "Conv1D layer, stored [in, out]"
     STACKED_EXPERTS = "stacked experts"

@@ -100,7 +100,7 @@ class Drafter:
     def _kind(self, layer: Layer) -> tuple[object, ...]:
         weight, decided = self.source.reading.weights[layer.name], self.decisions[layer.module].scheme
         leaf, is_expert = layer.module.rpartition(".")[2], layer.fused.endswith("experts")
-        return leaf, is_expert, layer.role.name, weight.shape, layer.held, decided, len(weight.extras)
+        return leaf, is_expert, layer.role, weight.shape, layer.held, decided, len(weight.extras)
 
     def _stacking(self, layer: Layer) -> Stacking:
         return experts.stacking_of(self.source.model, layer.name)
