@@ -9,7 +9,7 @@ from qconvert.checkpoint.calibration import is_calibration, write_calibration
 from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
-from qconvert.engine.destination import inputs_of, refuse_occupied, refuse_overlap
+from qconvert.engine.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.errors import Finding, InputError
 from qconvert.report.record import identity, make_record
 
@@ -100,7 +100,7 @@ def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overw
     refuse_occupied(path, True, overwrite)
     if path.exists() and not is_calibration(path):
         raise InputError(f"{path} is not a calibration file, so --overwrite will not replace it. Choose another -o.")
-    if not os.access(next(parent for parent in path.absolute().parents if parent.exists()), os.W_OK):
+    if not os.access(existing_parent(path), os.W_OK):
         raise InputError(f"The output {path} cannot be written. Choose another place.")
 
 

@@ -47,20 +47,19 @@ def inputs_of(checkpoint: Checkpoint) -> set[Path]:
     return paths | {path.resolve() for path in paths}
 
 
-def refuse_overlap(output: Path, inputs: Iterable[Path], what: str = "The output") -> None:
+def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
     real = Path(os.path.realpath(output))
     for path in sorted(inputs):
-        if real.is_relative_to(path) or path.is_relative_to(real) or (real.exists() and real.samefile(path)):
-            relation = (
-                "inside"
-                if real.is_relative_to(path) and real != path
-                else "around"
-                if path.is_relative_to(real) and real != path
-                else "the same as"
-            )
+        inside, around = real.is_relative_to(path), path.is_relative_to(real)
+        if inside or around or (real.exists() and real.samefile(path)):
+            relation = "the same as" if inside == around else "inside" if inside else "around"
             raise InputError(
-                f"{what} {output} is {relation} the input {path}, which is never written to. Choose another place."
+                f"The output {output} is {relation} the input {path}, which is never written to. Choose another place."
             )
+
+
+def existing_parent(path: Path) -> Path:
+    return next(parent for parent in path.absolute().parents if parent.exists())
 
 
 def contents(folder: Path) -> list[str]:
@@ -70,7 +69,7 @@ def contents(folder: Path) -> list[str]:
 
 def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
     if not output.exists():
-        if not next(parent for parent in output.absolute().parents if parent.exists()).is_dir():
+        if not existing_parent(output).is_dir():
             raise InputError(f"The output {output} lies under a file. Choose another place.")
         return
     if not (output.is_file() if is_file else output.is_dir()):

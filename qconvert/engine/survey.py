@@ -14,20 +14,15 @@ from qconvert.engine.convert import Encoder, refusal, task_spans
 from qconvert.engine.importance import input_squares
 from qconvert.engine.pool import Pool
 from qconvert.engine.tiles import Item, read_tile
-from qconvert.layouts.weight import weights_in
 from qconvert.plan.budget import Noise
 from qconvert.plan.plan import WAVE_BYTES, Task
-from qconvert.plan.sharding import batches, extents_of, units_of
+from qconvert.plan.sharding import batches, extents_of, source_size, units_of
 from qconvert.schemes.scaling import ScaleRule
 
 
 def survey(checkpoint: Checkpoint, tasks: Sequence[Task], rule: ScaleRule, device: Device) -> dict[str, Noise]:
     """By the name of each task's target. Every task chooses scales, and its guide weighs the columns."""
-
-    def size(unit: Sequence[Task]) -> int:
-        return sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
-
-    waves = [[task for unit in units for task in unit] for units in batches(units_of(tasks), size, WAVE_BYTES)]
+    waves = [[task for unit in units for task in unit] for units in batches(units_of(tasks), source_size, WAVE_BYTES)]
     extents = [extents_of(checkpoint, (weight for task in wave for weight in task.needs)) for wave in waves]
     found: dict[str, Noise] = {}
     with Pool(device) as pool, closing(checkpoint.origin.stream(extents, None)) as stores:

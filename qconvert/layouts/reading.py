@@ -59,9 +59,14 @@ def without_quantization(config: Json) -> Json:
     }
 
 
+def merged_metadata(each: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Where shards differ, the first counts."""
+    return {key: value for held in reversed(each) for key, value in held.items()}
+
+
 def read_checkpoint(checkpoint: Checkpoint, hints: Hints | None = None) -> Reading:
     each = [shard.metadata for shard in checkpoint.shards]
-    metadata = {key: value for held in reversed(each) for key, value in held.items()}
+    metadata = merged_metadata(each)
     stamp = read_stamp(metadata, checkpoint.label)
     quantization = quantization_of(checkpoint.config)
     # In a folder the config alone counts, as it does to a loader. A file is described by its own header first.

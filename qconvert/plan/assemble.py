@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qconvert.checkpoint.documents import Json, dump_json
 from qconvert.checkpoint.header import Shard, write_header
-from qconvert.checkpoint.sides import QUANTIZATION_FILES, RECIPE_FILE, REPORT_FILE, side_files
+from qconvert.checkpoint.sides import QUANTIZATION_FILES, REPORT_FILE, side_files
 from qconvert.errors import Finding, InputError
 from qconvert.layouts import stamp as stamps
 from qconvert.layouts.base import Description, Hints
@@ -109,18 +109,16 @@ def _home(source: Opened, task: Task) -> Shard:
 
 def _describe(source: Opened, draft: Draft, tasks: Sequence[Task]) -> Description:
     if draft.template:
-        other = draft.template.checkpoint
-        names = [
-            name for name in QUANTIZATION_FILES if name.endswith(".json") and name not in (REPORT_FILE, RECIPE_FILE)
-        ]
-        merged = {key: value for shard in reversed(other.shards) for key, value in shard.metadata.items()}
+        template, reader = draft.template, draft.template.reading.reader
+        assert reader
+        names = [name for name in QUANTIZATION_FILES if name.endswith(".json") and name != REPORT_FILE]
         return Description(
-            (draft.template.reading.reader and draft.template.reading.reader.catalog.quantization) or None,
-            {name: document for name in names if (document := other.document(name))},
+            reader.catalog.quantization or None,
+            {name: document for name in names if (document := template.checkpoint.document(name))},
             {
                 key: value
-                for key, value in merged.items()
-                if describes_encoding(key, draft.template.model.shapes) and key != stamps.KEY
+                for key, value in reader.catalog.metadata.items()
+                if describes_encoding(key, template.model.shapes) and key != stamps.KEY
             },
         )
     quantized = [task.target for task in tasks if task.target.scheme]

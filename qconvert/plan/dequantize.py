@@ -27,15 +27,12 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
         target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)
         restacked |= dict.fromkeys(member.name for member in members)
         restacked[members[0].name] = Task("decode", stack, target, "experts, stacked again", members[0].scheme)
-    tasks = [
-        task
-        for name, weight in weights.items()
-        if (
-            task := restacked[name]
-            if name in restacked
-            else keep(weight, format, "quantized" if weight.scheme else "dense")
-        )
-    ]
+    tasks = []
+    for name, weight in weights.items():
+        if name not in restacked:
+            tasks.append(keep(weight, format, "quantized" if weight.scheme else "dense"))
+        elif task := restacked[name]:  # a stack takes the place of its first member
+            tasks.append(task)
     new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
     draft = Draft(DENSE, tasks, new_stamp, source.dropped_note(), config_dtype=format.name)
     found = source.of_one_file(verdicts(DENSE, [task.target for task in tasks], source.model))

@@ -5,7 +5,7 @@ from functools import cache
 
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
-from qconvert.layouts.base import Circumstances
+from qconvert.layouts.base import FLOATS, Circumstances
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.stamp import Stamp
@@ -35,7 +35,7 @@ def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
             obstacle = "Conv1D layer, which loaders do not run quantized; --layout dense can round it"
         elif role not in BY_DEFAULT and role not in OPTIONAL:
             obstacle = role.value
-        elif not weight.scheme and weight.data.tensor.dtype not in ("BF16", "F16", "F32"):
+        elif not weight.scheme and weight.data.tensor.dtype not in FLOATS:
             obstacle = f"stored as {weight.data.tensor.dtype}"
         fused = name.rpartition(".")[0] if role is Role.STACKED_EXPERTS else scheme_set(module)
         held = weight.scheme and SCHEMES.get(weight.scheme.name, weight.scheme)

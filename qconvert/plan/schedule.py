@@ -9,12 +9,11 @@ from qconvert.audit.completeness import audit_experts
 from qconvert.audit.weights import audit_weights
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Catalog
-from qconvert.layouts.reading import Reading, quantization_of, read_catalog
-from qconvert.layouts.weight import weights_in
+from qconvert.layouts.reading import Reading, merged_metadata, quantization_of, read_catalog
 from qconvert.models.model import Model
 from qconvert.plan.experts import oriented
 from qconvert.plan.plan import WAVE_BYTES, WAVE_TASKS, Check, Job, Plan, Wave
-from qconvert.plan.sharding import Unit, batches, extents_of
+from qconvert.plan.sharding import Unit, batches, extents_of, source_size
 
 
 def schedule(plan: Plan) -> tuple[list[Job], list[Finding]]:
@@ -32,15 +31,14 @@ def _read_back(plan: Plan) -> Reading:
     tensors = {tensor.name: tensor for task in plan.tasks for tensor in task.target.tensors}
     constants = {extra.tensor.name: extra.content or b"" for task in plan.tasks for extra in task.target.extras}
     each = [shard.metadata for shard in plan.shards]
-    metadata = {key: value for held in reversed(each) for key, value in held.items()}
+    metadata = merged_metadata(each)
     quantization, document = quantization_of(plan.config), plan.side_configs.get
     catalog = Catalog(tensors, quantization, plan.config, metadata, document, constants.__getitem__, plan.hints, each)
     return read_catalog(catalog).whole()
 
 
 def _cost(unit: Unit) -> int:
-    size = sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
-    return max(size, len(unit) * WAVE_BYTES // WAVE_TASKS)
+    return max(source_size(unit), len(unit) * WAVE_BYTES // WAVE_TASKS)
 
 
 def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Wave:

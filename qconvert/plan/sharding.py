@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SHARD_NUMBER, STEMS, SUFFIX, Checkpoint
+from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SHARD_NUMBER, STEMS, SUFFIX, Checkpoint, has_loader_name
 from qconvert.checkpoint.store import Extent
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.plan.plan import Task
@@ -61,6 +61,10 @@ def extents_of(checkpoint: Checkpoint, weights: Iterable[Weight]) -> list[Extent
     return [checkpoint.extent(name) for name in names]
 
 
+def source_size(unit: Unit) -> int:
+    return sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
+
+
 def stored_size(unit: Unit) -> int:
     """With a generous allowance for each tensor's entry in the header."""
     return sum(tensor.nbytes + len(tensor.name) + 100 for task in unit for tensor in task.target.tensors)
@@ -71,7 +75,7 @@ def file_names(source: Checkpoint, count: int, resharded: bool) -> tuple[list[st
     own = [shard.file for shard in source.shards]
     flat = all(file.endswith(SUFFIX) and "/" not in file.removeprefix(source.root) for file in own)
     stem = SHARD_NUMBER.sub("", posixpath.basename(own[0])).removesuffix(SUFFIX)
-    stem = source.root + (stem if stem in (*STEMS, "consolidated") else STEMS[0])
+    stem = source.root + (stem if has_loader_name(stem) else STEMS[0])
     if source.is_file or (flat and count == len(own) and not resharded):
         return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 else None)
     if count == 1:

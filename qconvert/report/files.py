@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.sides import REPORT_FILE
+from qconvert.engine.destination import existing_parent
 from qconvert.errors import InputError
 
 RENDERERS = {".json": "json_file", ".md": "markdown", ".xml": "junit", ".csv": "csv_file", ".html": "html_page"}
@@ -31,7 +32,7 @@ def check_reports(paths: Sequence[Path], inputs: Iterable[Path], protected: Iter
         among_inputs = any(path.parent.resolve().is_relative_to(folder) for folder in folders) and path.is_file()
         if os.path.realpath(path) in taken or (among_inputs and not is_report(path)):
             raise InputError(f"--report {path} would replace a file in the model's folder. Choose another name.")
-        parent = next(parent for parent in path.absolute().parents if parent.exists())
+        parent = existing_parent(path)
         if path.is_dir() or not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
             raise InputError(f"--report {path} cannot be written. Choose another place.")
 
