@@ -9,10 +9,10 @@ from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit
 from qconvert.layouts.pairs import (
     SCALES,
+    as_stacked,
     batch_axes,
     byte_codes,
     narrow_codes,
-    oriented,
     with_nvfp4_scales,
     with_scale,
     with_zero_point,
@@ -113,7 +113,7 @@ class BareReader(Reader):
         block = self._block(weight, scale)
         # Which way round stacked experts lie matters only to a later quantization, and only blocks can be turned.
         if block == TENSOR or block[0] == block[1]:
-            weight = oriented(catalog, weight)
+            weight = as_stacked(catalog, weight)
         weight = with_scale(catalog, weight, scale.name, block)._replace(scale_divides=hints.scale_divides)
         if (points := catalog.tensors.get(f"{stem}_zero_point")) is None:
             return weight

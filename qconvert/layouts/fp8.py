@@ -20,9 +20,9 @@ from qconvert.layouts.base import (
     size_setting,
     unread,
 )
-from qconvert.layouts.pairs import FP4, byte_codes, narrow_codes, oriented, turned, with_nvfp4_scales, with_scale
+from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, with_nvfp4_scales, with_scale
 from qconvert.layouts.patterns import SkipList
-from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.layouts.weight import Activations, Extra, Weight, oriented
 from qconvert.packing import Part
 from qconvert.schemes.formats import E4M3, E8M0, F32, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
@@ -92,8 +92,8 @@ class Fp8Reader(Reader):
         scale = catalog.first(*scales) or scales[self.block in (None, TENSOR, ROW)]
         if catalog.need(name, (*FP8, *FP4)).dtype in FP8:
             weight = byte_codes(catalog, name)
-            # fbgemm's only stacks are Llama 4's.
-            weight = turned(weight) if self.block == ROW and len(weight.shape) == 3 else oriented(catalog, weight)
+            is_fbgemm_stack = self.block == ROW and len(weight.shape) == 3  # its only stacks are Llama 4's
+            weight = oriented(weight, True) if is_fbgemm_stack else as_stacked(catalog, weight)
             weight = with_scale(catalog, weight, scale, self.block or self._implied_block(weight, scale))
         elif f"{name}_scale_2" in catalog.tensors:  # experts that ModelOpt requantized under the vendor's config
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale, f"{name}_scale_2")

@@ -21,10 +21,10 @@ from qconvert.layouts.base import (
     unread,
 )
 from qconvert.layouts.pairs import (
+    as_stacked,
     byte_codes,
     global_scale,
     narrow_codes,
-    oriented,
     scheme_of,
     with_nvfp4_scales,
     with_scale,
@@ -124,7 +124,7 @@ class ModelOptReader(Reader):
         declared, activations = self._declared(module) or (None, "none")
         # Dtypes tell most schemes apart, so a layer that differs from its config is still decoded, and reported.
         if tensor.dtype != "U8":
-            weight = oriented(catalog, byte_codes(catalog, name, (*FP8, "I8")))
+            weight = as_stacked(catalog, byte_codes(catalog, name, (*FP8, "I8")))
             weight = with_scale(catalog, weight, scale.name, self._block(weight, scale, declared))
         elif scale.dtype in EXPONENTS and f"{stem}_scale_2" not in catalog.tensors and declared != NVFP4:
             weight = with_scale(catalog, narrow_codes(catalog, name), scale.name, MXFP4.block)

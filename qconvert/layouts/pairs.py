@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from qconvert.checkpoint.header import Tensor
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, misfit
-from qconvert.layouts.weight import Extra, Weight
+from qconvert.layouts.weight import Extra, Weight, oriented
 from qconvert.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme
@@ -39,21 +39,16 @@ def narrow_codes(catalog: Catalog, name: str, element: Format = E2M1, packing: P
     return Weight(name, (*tensor.shape[:-1], bits // element.bits), Part(tensor, packing), scheme_of(element, TENSOR))
 
 
-def turned(weight: Weight) -> Weight:
-    """The same codes, known to lie as [inputs, outputs]."""
-    return weight._replace(data=Part(weight.data.tensor, TRANSPOSED), transposed=True)
-
-
-def oriented(catalog: Catalog, weight: Weight) -> Weight:
+def as_stacked(catalog: Catalog, weight: Weight) -> Weight:
     """Stacked FP8 experts lie as the architecture's dense ones do."""
     if len(weight.shape) != 3 or weight.data.tensor.dtype not in FP8:
         return weight
-    from qconvert.models.model import Model, Stacking  # rarely needed, and `inspect` has to start quickly
+    from qconvert.models.model import Model  # rarely needed, and `inspect` has to start quickly
 
     parent = weight.name.rpartition(".")[0]
     stacks = (catalog.tensors.get(f"{parent}.{last}") for last in ("gate_up_proj", "down_proj"))
     stacking = Model(catalog.config, {stack.name: stack.shape for stack in stacks if stack}).stacking(weight.name)
-    return weight if stacking in (None, Stacking.PLAIN) else turned(weight)
+    return oriented(weight, stacking.is_transposed) if stacking else weight
 
 
 def with_scale(catalog: Catalog, weight: Weight, name: str, block: Block, dtypes: Collection[str] = SCALES) -> Weight:

@@ -1,7 +1,7 @@
 """A logical weight, and the stored tensors that make it up."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from qconvert.checkpoint.header import Tensor
@@ -128,3 +128,23 @@ def geometry_of(view: View) -> tuple[int, int, int]:
 
 def dense(tensor: Tensor, transposed: bool = False) -> Weight:
     return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)
+
+
+def oriented(weight: Weight, transposed: bool) -> Weight:
+    """The same stored tensors, with the matrix taken the given way round."""
+    if weight.transposed == transposed:
+        return weight
+
+    def turn(part: Part, narrow: bool) -> Part:
+        packing = part.packing
+        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=packing.across != narrow))
+
+    scheme = weight.scheme
+    narrow = scheme is not None and scheme.element.bits < 8 and not weight.data.packing.spread
+    return weight._replace(
+        transposed=transposed,
+        data=turn(weight.data, narrow),
+        scheme=scheme and replace(scheme, block=scheme.block[::-1]),
+        scale=weight.scale and turn(weight.scale, False),
+        zero=weight.zero and turn(weight.zero, narrow),
+    )

@@ -10,11 +10,9 @@ from qconvert.models import roles
 from qconvert.models.census import Architecture, Trait, architectures
 from qconvert.models.renaming import loader_patterns
 from qconvert.models.roles import BLOCK, Role
-from qconvert.models.stacks import STACKS, Stacking, is_stack, stacking_of
+from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
-
-__all__ = ["STACKS", "Model", "Stacking"]
 
 CONV1D_TYPES = frozenset({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
 # Roles that only one architecture's source could tell us.
@@ -106,7 +104,7 @@ class Model:
     @cached_property
     def required_stacking(self) -> Stacking | None:
         """The only form in which loaders take this architecture's dense experts, if there is one."""
-        return next((stacking for stacking in Stacking if stacking.value == self.expert_form), None)
+        return stacking_named(self.expert_form)
 
     @cached_property
     def absent_heads(self) -> list[str]:

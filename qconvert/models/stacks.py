@@ -24,6 +24,14 @@ class Stacking(Enum):
     TRANSPOSED = "transposed"  # [experts, inputs, outputs]
     INTERLEAVED = "interleaved"  # transposed, with the gate's and the up projection's outputs alternating
 
+    @property
+    def is_transposed(self) -> bool:
+        return self is not Stacking.PLAIN
+
+
+def stacking_named(name: str) -> Stacking | None:
+    return next((stacking for stacking in Stacking if stacking.value == name), None)
+
 
 def is_stack(name: str, shape: tuple[int, ...]) -> bool:
     if len(shape) == 2:

@@ -5,7 +5,7 @@ from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
-from qconvert.models.model import Stacking
+from qconvert.models.stacks import Stacking, stacking_named
 from qconvert.plan import experts
 from qconvert.plan.assemble import assemble
 from qconvert.plan.plan import Draft, Plan, Task
@@ -20,7 +20,7 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
     weights, stamp = source.reading.weights, source.reading.stamp
     if not any(weight.scheme for weight in weights.values()):
         raise InputError(f"{source.checkpoint.label} holds no quantized weight, so there is nothing to dequantize.")
-    stacking = next((how for how in Stacking if how.value == stamp.stacked_experts), source.model.required_stacking)
+    stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
     restacked: dict[str, Task | None] = {}
     for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():
         members, transposed = weights_in(stack), stacking is not Stacking.PLAIN

@@ -9,10 +9,10 @@ from qconvert.layouts.base import FLOATS, Circumstances
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, dense, geometry_of
+from qconvert.layouts.weight import View, Weight, dense, geometry_of, oriented
 from qconvert.models.fusion import scheme_set
-from qconvert.models.model import Stacking
 from qconvert.models.roles import OPTIONAL, Role
+from qconvert.models.stacks import Stacking
 from qconvert.plan import experts
 from qconvert.plan.guidance import has_input_scale
 from qconvert.plan.plan import Draft, Task
@@ -103,14 +103,14 @@ class Drafter:
         return leaf, is_expert, layer.role, weight.shape, layer.held, decided, len(weight.extras)
 
     def _stacking(self, layer: Layer) -> Stacking:
-        return experts.stacking_of(self.source.model, layer.name)
+        return experts.known_stacking(self.source.model, layer.name)
 
     def _facing(self, layer: Layer) -> Weight:
         """The weight with its output channels as rows."""
         weight = self.source.reading.weights[layer.name]
         if layer.role is Role.STACKED_EXPERTS:
-            return experts.oriented(weight, self._stacking(layer) is not Stacking.PLAIN)
-        return experts.oriented(weight, True) if layer.role is Role.CONV1D else weight
+            return oriented(weight, self._stacking(layer).is_transposed)
+        return oriented(weight, True) if layer.role is Role.CONV1D else weight
 
     def _tasks(self, layers: Iterable[Layer]) -> Iterator[Task]:
         source = self.source

@@ -3,38 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 from qconvert.errors import InputError
-from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of
-from qconvert.models.model import STACKS, Model, Stacking
+from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, oriented
+from qconvert.models.model import Model
 from qconvert.models.roles import Role
-from qconvert.packing import Part
+from qconvert.models.stacks import STACKS, Stacking
 
 _MEMBER = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 
 
-def oriented(weight: Weight, transposed: bool) -> Weight:
-    """The same stored tensors, with the matrix taken the given way round."""
-    if weight.transposed == transposed:
-        return weight
-
-    def turn(part: Part, narrow: bool) -> Part:
-        packing = part.packing
-        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=packing.across != narrow))
-
-    scheme = weight.scheme
-    narrow = scheme is not None and scheme.element.bits < 8 and not weight.data.packing.spread
-    return weight._replace(
-        transposed=transposed,
-        data=turn(weight.data, narrow),
-        scheme=scheme and replace(scheme, block=scheme.block[::-1]),
-        scale=weight.scale and turn(weight.scale, False),
-        zero=weight.zero and turn(weight.zero, narrow),
-    )
-
-
-def stacking_of(model: Model, name: str) -> Stacking:
+def known_stacking(model: Model, name: str) -> Stacking:
     stacking = model.stacking(name)
     if stacking is None:
         raise InputError(
@@ -46,7 +25,7 @@ def stacking_of(model: Model, name: str) -> Stacking:
 
 def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be."""
-    weight = oriented(weight, stacking is not Stacking.PLAIN)
+    weight = oriented(weight, stacking.is_transposed)
     parent, _, leaf = weight.name.rpartition(".")
     if leaf not in STACKS:
         raise InputError(
@@ -105,5 +84,5 @@ class Matcher:
         if self.other.role(wanted.name) is Role.STACKED_EXPERTS and (how := self.other.stacking(wanted.name)):
             if how not in self.stacks:
                 self.stacks[how] = stacks(self.weights, how)
-            return oriented(wanted, how is not Stacking.PLAIN), self.stacks[how].get(wanted.name)
+            return oriented(wanted, how.is_transposed), self.stacks[how].get(wanted.name)
         return wanted, self.slices.get(wanted.name)

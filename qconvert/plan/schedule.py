@@ -10,8 +10,8 @@ from qconvert.audit.weights import audit_weights
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Catalog
 from qconvert.layouts.reading import Reading, merged_metadata, quantization_of, read_catalog
+from qconvert.layouts.weight import oriented
 from qconvert.models.model import Model
-from qconvert.plan.experts import oriented
 from qconvert.plan.plan import WAVE_BYTES, WAVE_TASKS, Check, Job, Plan, Wave
 from qconvert.plan.sharding import Unit, batches, extents_of, source_size
 

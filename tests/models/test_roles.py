@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from qconvert.models.model import Model, Stacking
+from qconvert.models.model import Model
 from qconvert.models.roles import Role
+from qconvert.models.stacks import Stacking
 
 SQUARE = (64, 64)
 BODY = {"model.layers.0.self_attn.q_proj.weight": SQUARE}
