@@ -89,14 +89,11 @@ class BareReader(Reader):
 
     def pair(self, name: str, scale_name: str | None) -> Weight:
         catalog, hints = self.catalog, self.catalog.hints
-        parent, _, last = name.rpartition(".")
+        last = name.rpartition(".")[2]
         stem = name.removesuffix("_packed") if last in WEIGHT_NAMES else name
         scale = catalog.tensors[scale_name] if scale_name else None
         weight = self._codes(catalog.tensors[name], scale)._replace(name=stem)
-        if last in WEIGHT_NAMES:
-            extras = catalog.extras(parent, COMPANIONS)
-        else:
-            extras = catalog.extras(parent, {f"{last}_{suffix}": kind for suffix, kind in COMPANIONS.items()})
+        extras = catalog.extras(name.removesuffix(last) if last in WEIGHT_NAMES else f"{name}_", COMPANIONS)
         static = any(extra.kind != "other" for extra in extras)
         weight = weight._replace(extras=extras, activations="static" if static else "none")
         if scale is None:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qconvert.checkpoint.documents import Json, parse_object
 from qconvert.checkpoint.header import Tensor
-from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.packing import PLAIN, Packing, Part
-from qconvert.schemes.formats import Format
+from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -76,13 +77,13 @@ class Catalog:
             )
         return Part(tensor, packing)
 
-    def extras(self, module: str, kinds: Mapping[str, Any]) -> tuple[Extra, ...]:
-        """Those present among a module's optional companions, given as suffix: kind."""
+    def extras(self, prefix: str, kinds: Mapping[str, Any]) -> tuple[Extra, ...]:
+        """Those present among a weight's optional companions, given as suffix: kind."""
         found = []
-        for suffix in filter(self.last_names.__contains__, kinds):
-            if tensor := self.tensors.get(f"{module}.{suffix}" if module else suffix):
+        for suffix, kind in kinds.items():
+            if tensor := self.tensors.get(prefix + suffix):
                 is_number = math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS
-                found.append(Extra(tensor, kinds[suffix] if is_number else "other"))
+                found.append(Extra(tensor, kind if is_number else "other"))
         return tuple(found)
 
     def parse(self, text: bytes | str, label: str) -> Json:
@@ -133,50 +134,6 @@ def misfit(name: str, problem: str) -> BrokenCheckpointError:
     return BrokenCheckpointError(
         Finding("misfit-part", name, problem, effect, "Correct the config, or convert the model again")
     )
-
-
-def bad_config(problem: str) -> BrokenCheckpointError:
-    return BrokenCheckpointError(
-        Finding("bad-config", "quantization_config", problem, "Loading fails", "Correct the config")
-    )
-
-
-def unread(subject: str, what: str) -> InputError:
-    return InputError(
-        f"{subject} {what:.200}, which qconvert does not read. "
-        "Start from the original model, or dequantize this one with the tool that made it."
-    )
-
-
-def setting(section: Json, key: str, kind: Any, default: Any = None) -> Any:
-    """A config value of the given type, or the default if it is absent or null."""
-    value = section.get(key)
-    if value is None:
-        return default
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is int):
-        raise bad_config(f"{key} is {value!r:.60}, which is the wrong kind of value")
-    return value
-
-
-def names_setting(section: Json, key: str) -> list[str]:
-    names: list[str] = setting(section, key, list, [])
-    if not all(isinstance(name, str) for name in names):
-        raise bad_config(f"{key} must be a list of names")
-    return names
-
-
-def size_setting(section: Json, key: str, default: int | None = None) -> int:
-    size: int | None = setting(section, key, int, default)
-    if size is None or not 0 < size < 1 << 31:
-        raise bad_config(f"{key} is {size!r:.60}, where a positive whole number is needed")
-    return size
-
-
-def block_setting(section: Json, key: str) -> tuple[int, int] | None:
-    block = setting(section, key, list)
-    if block is not None and (len(block) != 2 or not all(type(n) is int and 0 < n < 1 << 31 for n in block)):
-        raise bad_config(f"{key} is {block!r:.60}, where two positive whole numbers are needed")
-    return None if block is None else (block[0], block[1])
 
 
 class Reader(ABC):
@@ -234,9 +191,9 @@ class Writer(ABC):
     def __init__(self, circumstances: Circumstances) -> None:
         self.circumstances = circumstances
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         """Why the layout has no place for this mix of schemes, if so."""
 
     @staticmethod
@@ -244,9 +201,9 @@ class Writer(ABC):
     def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
         """Why a layer of this shape must stay dense, if so."""
 
-    @abstractmethod
-    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
+    def scale_format(self, model_format: Format) -> Format:
         """The dtype in which this layout's loaders hold a scale that the scheme leaves open."""
+        return F32
 
     @abstractmethod
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
@@ -254,4 +211,4 @@ class Writer(ABC):
 
     @abstractmethod
     def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        """`kept` names the modules that a loader might take for linear layers, and that stay dense."""
+        """At least one weight is quantized. `kept` names dense modules that a loader might take for linear layers."""

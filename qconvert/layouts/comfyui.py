@@ -9,25 +9,13 @@ from qconvert.checkpoint.documents import Json, parse_object
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding
 from qconvert.layouts.bare import COMPANIONS, BareReader
-from qconvert.layouts.base import (
-    EXPONENTS,
-    FLOATS,
-    FP8,
-    Catalog,
-    Description,
-    Writer,
-    bad_config,
-    block_setting,
-    fits,
-    misfit,
-    setting,
-    size_setting,
-    unread,
-)
-from qconvert.layouts.pairs import byte_codes, global_scale, swizzled_scales, swizzled_shape, with_scale
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Writer, fits, misfit
+from qconvert.layouts.pairs import byte_codes, global_scale, parts_of, swizzled_scales, swizzled_shape, with_scale
+from qconvert.layouts.settings import bad_config, block_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.packing import HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, Packing, Part
-from qconvert.schemes.formats import E4M3, E5M2, F32, INT8, Format
+from qconvert.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
+from qconvert.schemes.formats import E4M3, E5M2, INT8, Format
 from qconvert.schemes.scheme import MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 
 NAME = "comfyui"
@@ -64,12 +52,12 @@ class ComfyReader(BareReader):
                 listed |= setting(parse_object(text, f"The header's {HEADER_KEY}"), "layers", dict, {})
         # Some tools list layers without the prefix that the file gives them, or the reverse.
         prefix, self.listed = "model.diffusion_model.", {}
-        self.misnamed: list[str] = []
+        self.misnamed = 0
         for layer, entry in listed.items():
             spellings = (layer, prefix + layer, layer.removeprefix(prefix))
             module = next((name for name in spellings if f"{name}.weight" in catalog.tensors), layer)
             self.listed[module] = {"format": entry} if isinstance(entry, str) else setting(listed, layer, dict, {})
-            self.misnamed += [layer] * (module != layer and f"{module}.{MARKER}" not in catalog.tensors)
+            self.misnamed += module != layer and f"{module}.{MARKER}" not in catalog.tensors
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
@@ -90,9 +78,8 @@ class ComfyReader(BareReader):
         for name, tensor in self.catalog.tensors.items() if OLD_MARKER in self.catalog.last_names else ():
             if name.rpartition(".")[2] == OLD_MARKER:
                 prefix = name.removesuffix(OLD_MARKER)
-                carriers[min((n for n, scale in self.scales.items() if scale and n.startswith(prefix)), default="")] = (
-                    tensor
-                )
+                under = (codes for codes, scale in self.scales.items() if scale and codes.startswith(prefix))
+                carriers[min(under, default="")] = tensor
         return carriers
 
     def modules(self) -> Iterable[str]:
@@ -109,7 +96,7 @@ class ComfyReader(BareReader):
                 raise misfit(weight.name, "it has no marker, so the order of its codes and scales is unknown")
             old = self.old_markers.get(weight.name)
             return weight._replace(extras=(*weight.extras, self._constant(old))) if old else weight
-        extras, entry = catalog.extras(module, COMPANIONS), self.listed.get(module)
+        extras, entry = catalog.extras(f"{module}.", COMPANIONS), self.listed.get(module)
         static = any(extra.kind == "input_scale" for extra in extras)
         if f"{module}.{MARKER}" in catalog.tensors:
             marker = self._constant(catalog.need(f"{module}.{MARKER}", ("U8",)))
@@ -169,15 +156,9 @@ class ComfyReader(BareReader):
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         effect = "ComfyUI casts the codes with no scale"
         if self.misnamed:
-            problem = f"{len(self.misnamed)} layers are listed under another prefix than their tensors have"
-            yield Finding(
-                "bad-config",
-                HEADER_KEY,
-                problem,
-                f"{effect}, unless its loader strips the prefix",
-                "List their full names",
-                "warning",
-            )
+            problem = f"{self.misnamed} layers are listed under another prefix than their tensors have"
+            unless = f"{effect}, unless its loader strips the prefix"
+            yield Finding("bad-config", HEADER_KEY, problem, unless, "List their full names", "warning")
         for weight in weights:
             old = weight.scale and weight.scale.tensor.name.endswith("scale_weight") and self.old_markers
             if weight.scale and weight.module not in self.marked and not (old and not self.listed):
@@ -187,8 +168,8 @@ class ComfyReader(BareReader):
 class ComfyWriter(Writer):
     name = NAME
 
-    @classmethod
-    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         for scheme in schemes:
             if scheme not in WRITTEN:
                 return f"ComfyUI has no format for {scheme.name}, only for {', '.join(s.name for s in WRITTEN)}"
@@ -201,9 +182,6 @@ class ComfyWriter(Writer):
             return f"ComfyUI's {scheme.name} needs both sides to divide by {width}, and these are {rows} and {columns}"
         return None
 
-    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
-        return F32
-
     def _activations(self, scheme: Scheme) -> Activations:
         asked = self.circumstances.activations
         if asked == "static" and scheme.shares_scale:
@@ -212,40 +190,34 @@ class ComfyWriter(Writer):
         return "none" if asked == "none" or scheme.block == TENSOR else "dynamic"
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
-        def tensor(suffix: str, dtype: str | None, *dimensions: int) -> Tensor:
-            return Tensor(f"{module}.{suffix}", str(dtype), dimensions)
-
-        activations, grid = self._activations(scheme), scheme.grid(*shape)
+        part, activations, grid = parts_of(module), self._activations(scheme), scheme.grid(*shape)
         entry: Json = {"format": WRITTEN[scheme]}
         if activations == "none":
             entry["full_precision_matrix_mult"] = True
         if scheme == NVFP4:
-            data = Part(tensor("weight", "U8", shape[0], shape[1] // 2), _packing(scheme, False))
+            data = part("weight", "U8", shape[0], shape[1] // 2, packing=_packing(scheme, False))
+        elif scheme.element == INT8:
+            data = part("weight", "I8", *shape, packing=SIGNED)
         else:
-            data = Part(
-                tensor("weight", scheme.element.dtype or "I8", *shape), SIGNED if scheme.element == INT8 else PLAIN
-            )
+            data = part("weight", scheme.element.dtype, *shape)
         if scheme.scale_format:
-            scale = Part(
-                tensor("weight_scale", "U8" if scheme == MXFP8 else E4M3.dtype, *swizzled_shape(grid)), SWIZZLED
-            )
+            dtype = "U8" if scheme == MXFP8 else E4M3.dtype
+            scale = part("weight_scale", dtype, *swizzled_shape(grid), packing=SWIZZLED)
         else:
-            scale = Part(tensor("weight_scale", scale_format.dtype, *(() if scheme.block == TENSOR else grid)))
+            scale = part("weight_scale", scale_format.dtype, *(() if scheme.block == TENSOR else grid))
         text = json.dumps(entry).encode()
-        inputs = (Extra(tensor("input_scale", "F32"), "input_scale"),) if activations == "static" else ()
+        inputs = (Extra(part("input_scale", "F32").tensor, "input_scale"),) if activations == "static" else ()
         return Weight(
             f"{module}.weight",
             shape,
             data,
             scheme,
             scale,
-            global_scale=Part(tensor("weight_scale_2", "F32")) if scheme.global_scale else None,
-            extras=(*inputs, Extra(tensor(MARKER, "U8", len(text)), "constant", text)),
+            global_scale=part("weight_scale_2", "F32") if scheme.global_scale else None,
+            extras=(*inputs, Extra(part(MARKER, "U8", len(text)).tensor, "constant", text)),
             activations=activations,
         )
 
     def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
         layers = {weight.module: json.loads(weight.extras[-1].content or b"") for weight in quantized}
-        return Description(
-            metadata={HEADER_KEY: json.dumps({"format_version": "1.0", "layers": layers})} if layers else {}
-        )
+        return Description(metadata={HEADER_KEY: json.dumps({"format_version": "1.0", "layers": layers})})

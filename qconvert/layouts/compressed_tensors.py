@@ -5,30 +5,15 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.base import (
-    EXPONENTS,
-    FLOATS,
-    FP8,
-    Catalog,
-    Description,
-    Reader,
-    Writer,
-    bad_config,
-    block_setting,
-    misfit,
-    names_setting,
-    setting,
-    size_setting,
-    unread,
-    words,
-)
-from qconvert.layouts.pairs import narrow_codes, scheme_of, zeros
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer, misfit, words
+from qconvert.layouts.pairs import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
 from qconvert.layouts.patterns import Targets
+from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E5M2, E8M0, Format, integer
@@ -36,15 +21,16 @@ from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Sch
 
 NAME = "compressed-tensors"
 MXFP6 = Scheme(E2M3, (1, 32), E8M0)
-FORMATS = (
-    *(
-        f"{kind}-quantized"
-        for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
-    ),
-    *("mixed-precision", ""),
-)
+NAMED_FORMATS = {
+    NVFP4: "nvfp4-pack-quantized",
+    MXFP4: "mxfp4-pack-quantized",
+    MXFP6: "mxfp6-pack-quantized",
+    MXFP8: "mxfp8-quantized",
+}
+UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")  # they differ only in name
+OPEN_FORMATS = ("mixed-precision", "")  # these leave it to the scheme
+FORMATS = (*NAMED_FORMATS.values(), "pack-quantized", *UNPACKED_FORMATS, *OPEN_FORMATS)
 ACROSS = Packing(across=True)
-_UNPACKED = dict.fromkeys(("float-quantized", "int-quantized"), "naive-quantized")
 COMPANIONS = {
     "input_scale": "input_scale",
     "input_global_scale": "input_scale_inverse",
@@ -83,13 +69,7 @@ def _block(weights: Json) -> Block:
 def _format_of(weight: Weight) -> str:
     assert weight.scheme
     by_dtype = {"I32": "pack-quantized", "I8": "int-quantized"}
-    named = {
-        NVFP4: "nvfp4-pack-quantized",
-        MXFP4: "mxfp4-pack-quantized",
-        MXFP6: "mxfp6-pack-quantized",
-        MXFP8: "mxfp8-quantized",
-    }
-    return named.get(weight.scheme) or by_dtype.get(weight.data.tensor.dtype, "float-quantized")
+    return NAMED_FORMATS.get(weight.scheme) or by_dtype.get(weight.data.tensor.dtype, "float-quantized")
 
 
 def _group(group: Json, default_format: str) -> Group:
@@ -159,38 +139,25 @@ class CompressedTensorsReader(Reader):
         raise faults[0] if best else misfit(f"{module}.weight", "it is quantized, but no group in the config covers it")
 
     def _weight(self, module: str, group: Group) -> Weight:
-        catalog, scheme, name = self.catalog, group.scheme, f"{module}.weight"
-        element, extras = scheme.element, catalog.extras(module, COMPANIONS)
-        if element in (E2M1, E2M3):
-            catalog.need(f"{name}_packed", ("U8",), 2)
-            weight = narrow_codes(catalog, f"{name}_packed", element)._replace(name=name)
-        elif element.is_integer and (f"{name}_packed" in catalog.tensors or group.format == "pack-quantized"):
-            weight = self._packed(name, scheme)
-        else:
-            tensor = catalog.need(name, ("I8",) if element.is_integer else FP8, 2)
-            packing = Packing(signed=True, spread=element.bits < 8) if element.is_integer else PLAIN
-            weight = Weight(name, tensor.shape, Part(tensor, packing))
-            if tensor.dtype in FP8 and tensor.dtype != E4M3.dtype:
-                scheme = scheme_of(BY_DTYPE[tensor.dtype], scheme.block, scheme.scale_format)
-        grid = scheme.grid(*weight.shape)
+        catalog, name = self.catalog, f"{module}.weight"
+        weight = self._codes(name, group)
+        assert weight.scheme
+        scheme, grid = weight.scheme, weight.scheme.grid(*weight.shape)
         dtypes = {E8M0: EXPONENTS, E4M3: ("F8_E4M3",), None: FLOATS}[scheme.scale_format]
-        scale = catalog.part(f"{name}_scale", dtypes, grid)
-        zero, points, extras = None, catalog.tensors.get(f"{name}_zero_point"), extras + weight.extras
+        scale, zero = catalog.part(f"{name}_scale", dtypes, grid), None
+        points = catalog.tensors.get(f"{name}_zero_point")
+        extras = catalog.extras(f"{module}.", COMPANIONS) + weight.extras
         # Older releases left zero points unpacked, and stored zeros for symmetric weights.
         if scheme.zero_point and points and points.dtype == "I32" and not weight.data.packing.whole_fields:
-            zero = catalog.part(points.name, ("I32",), (words(grid[0], element.bits), grid[1]), ACROSS)
+            zero = catalog.part(points.name, ("I32",), (words(grid[0], scheme.element.bits), grid[1]), ACROSS)
         elif scheme.zero_point:
-            zero = catalog.part(f"{name}_zero_point", ("I8",), grid, Packing(signed=True, spread=element.bits < 8))
+            zero = catalog.part(f"{name}_zero_point", ("I8",), grid, signed_bytes(scheme.element))
         elif points:
             extras += (zeros(points),)
         has_groups = f"{name}_g_idx" in catalog.tensors
-        return Weight(
-            name,
-            weight.shape,
-            weight.data,
-            scheme,
-            scale,
-            zero,
+        return weight._replace(
+            scale=scale,
+            zero=zero,
             global_scale=catalog.part(f"{name}_global_scale", FLOATS, (1,)) if scheme.global_scale else None,
             global_divides=scheme.global_scale,
             groups=catalog.part(f"{name}_g_idx", ("I32",), weight.shape[1:]) if has_groups else None,
@@ -198,18 +165,26 @@ class CompressedTensorsReader(Reader):
             activations=group.activations,
         )
 
+    def _codes(self, name: str, group: Group) -> Weight:
+        catalog, scheme, element = self.catalog, group.scheme, group.scheme.element
+        if element in (E2M1, E2M3):
+            catalog.need(f"{name}_packed", ("U8",), 2)
+            return narrow_codes(catalog, f"{name}_packed", element)._replace(name=name, scheme=scheme)
+        if not element.is_integer:  # the config cannot say which FP8 it is
+            tensor = catalog.need(name, FP8, 2)
+            scheme = scheme_of(BY_DTYPE[tensor.dtype], scheme.block, scheme.scale_format)
+            return Weight(name, tensor.shape, Part(tensor), scheme)
+        if f"{name}_packed" in catalog.tensors or group.format == "pack-quantized":
+            return self._packed(name, scheme)
+        tensor = catalog.need(name, ("I8",), 2)
+        return Weight(name, tensor.shape, Part(tensor, signed_bytes(element)), scheme)
+
     def _packed(self, name: str, scheme: Scheme) -> Weight:
-        catalog, bits, group = self.catalog, scheme.element.bits, scheme.block[1]
+        catalog, bits, (height, width) = self.catalog, scheme.element.bits, scheme.block
         rows, count = catalog.need(f"{name}_packed", ("I32",), 2).shape
         stored = catalog.part(f"{name}_shape", ("I64", "I32"), (2,)).tensor
         # Groups divide a row exactly, which spares a read; a conversion checks the stored shape all the same.
-        if (
-            group
-            and scheme.block[0] == 1
-            and 32 % bits == 0
-            and group * bits >= 32
-            and count * 32 % (group * bits) == 0
-        ):
+        if height == 1 and width and 32 % bits == 0 and width * bits >= 32 and count * 32 % (width * bits) == 0:
             shape = rows, count * 32 // bits
         else:
             shape = struct.unpack("<2q" if stored.dtype == "I64" else "<2i", catalog.read(stored.name))
@@ -219,36 +194,24 @@ class CompressedTensorsReader(Reader):
         old = count != words(shape[1], bits) and count == -(-shape[1] // (32 // bits))
         wanted = shape[0], count if old else words(shape[1], bits)
         data = catalog.part(f"{name}_packed", ("I32",), wanted, Packing(whole_fields=True) if old else PLAIN)
-        return Weight(name, shape, data, extras=(_shape_extra(stored, shape),))
+        return Weight(name, shape, data, scheme, extras=(_shape_extra(stored, shape),))
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         status = str(self.config.get("quantization_status")).lower()
         if weights and status != "compressed":  # older releases left it "frozen", which vLLM takes
             problem, effect = "quantization_status is not set to compressed", "transformers gives NaN logits"
-            yield Finding(
-                "bad-config",
-                "quantization_config",
-                problem,
-                effect,
-                'Set it to "compressed"',
-                "warning" if status == "frozen" else "error",
-            )
+            yield config_fault(problem, effect, 'Set it to "compressed"', "warning" if status == "frozen" else "error")
         cache = self.config.get("kv_cache_scheme")
-        if (
-            isinstance(cache, dict)
-            and not cache.get("dynamic")
-            and not any(name.endswith(("k_scale", "kv_scale", "output_scale")) for name in self.catalog.tensors)
-        ):
+        cache_scales = (name for name in self.catalog.tensors if name.endswith(("k_scale", "kv_scale", "output_scale")))
+        if isinstance(cache, dict) and not cache.get("dynamic") and not any(cache_scales):
             problem, effect = "it declares a static kv_cache_scheme, but there is no k_scale", "vLLM takes 1 for each"
-            yield Finding("bad-config", "quantization_config", problem, effect, "Calibrate, or remove it", "warning")
+            yield config_fault(problem, effect, "Calibrate, or remove it", "warning")
         for weight in {(weight.scheme, weight.data.tensor.dtype): weight for weight in weights}.values():
-            alike = [
-                group for group in self.groups if weight.format and group.scheme.element.bits == weight.format.bits
-            ]
-            # These two leave the format to the scheme, and the unpacked formats differ only in name.
-            named = {_UNPACKED.get(group.format, group.format) for group in alike}
-            if named.isdisjoint(("", "mixed-precision", _UNPACKED.get(wanted := _format_of(weight), wanted))):
-                problem = f"it is stored as {wanted}, but the config's format is {alike[0].format}"
+            assert weight.format
+            named = [group.format for group in self.groups if group.scheme.element.bits == weight.format.bits]
+            wanted = _format_of(weight)
+            if {wanted, *OPEN_FORMATS, *(UNPACKED_FORMATS if wanted in UNPACKED_FORMATS else ())}.isdisjoint(named):
+                problem = f"it is stored as {wanted}, but the config's format is {named[0]}"
                 yield Finding("bad-config", weight.name, problem, "Loading fails", f"Set the format to {wanted}")
         for weight in weights:
             assert weight.scheme
@@ -265,8 +228,8 @@ class CompressedTensorsReader(Reader):
 class CompressedTensorsWriter(Writer):
     name = NAME
 
-    @classmethod
-    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         for scheme in schemes:
             plain = scheme.scale_format is None and (scheme.element.is_integer or scheme.element in (E4M3, E5M2))
             if not (plain and (scheme.block == TENSOR or scheme.block[0])) and scheme not in (NVFP4, MXFP4, MXFP8):
@@ -280,7 +243,7 @@ class CompressedTensorsWriter(Writer):
             return f"{scheme.name} needs rows that divide by {scheme.block[1]}, and these hold {columns}"
         return None
 
-    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
+    def scale_format(self, model_format: Format) -> Format:
         return model_format
 
     def _activations(self, scheme: Scheme) -> Activations:
@@ -298,38 +261,35 @@ class CompressedTensorsWriter(Writer):
         return "dynamic" if wanted and asked is None else "none"
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
-        def tensor(suffix: str, dtype: str | None, *dimensions: int) -> Tensor:
-            return Tensor(f"{module}.{suffix}", str(dtype), dimensions)
-
-        (rows, columns), grid, bits = shape, scheme.grid(*shape), scheme.element.bits
+        part, (rows, columns), grid, bits = parts_of(module), shape, scheme.grid(*shape), scheme.element.bits
         activations, zero = self._activations(scheme), None
         extras: tuple[Extra, ...] = ()
         if activations == "static" and scheme.global_scale:
-            extras = (Extra(tensor("input_global_scale", "F32", 1), "input_scale_inverse"),)
+            extras = (Extra(part("input_global_scale", "F32", 1).tensor, "input_scale_inverse"),)
         elif activations == "static":
-            extras = (Extra(tensor("input_scale", scale_format.dtype, 1), "input_scale"),)
+            extras = (Extra(part("input_scale", scale_format.dtype, 1).tensor, "input_scale"),)
         if scheme.element == E2M1:
-            data = Part(tensor("weight_packed", "U8", rows, columns // 2))
+            data = part("weight_packed", "U8", rows, columns // 2)
         elif not scheme.element.is_integer:
-            data = Part(tensor("weight", scheme.element.dtype, *shape))
+            data = part("weight", scheme.element.dtype, *shape)
         elif activations != "none":
-            data = Part(tensor("weight", "I8", *shape), SIGNED)
+            data = part("weight", "I8", *shape, packing=SIGNED)
         else:
-            data = Part(tensor("weight_packed", "I32", rows, words(columns, bits)))
-            extras += (_shape_extra(tensor("weight_shape", "I64", 2), shape),)
+            data = part("weight_packed", "I32", rows, words(columns, bits))
+            extras += (_shape_extra(part("weight_shape", "I64", 2).tensor, shape),)
             if scheme.zero_point and scheme.block == TENSOR:
-                zero = Part(tensor("weight_zero_point", "I8", 1), Packing(signed=True, spread=bits < 8))
+                zero = part("weight_zero_point", "I8", 1, packing=signed_bytes(scheme.element))
             elif scheme.zero_point:
-                zero = Part(tensor("weight_zero_point", "I32", words(grid[0], bits), grid[1]), ACROSS)
+                zero = part("weight_zero_point", "I32", words(grid[0], bits), grid[1], packing=ACROSS)
         scale_dtype = "U8" if scale_format == E8M0 else scale_format.dtype
         return Weight(
             f"{module}.weight",
             shape,
             data,
             scheme,
-            scale=Part(tensor("weight_scale", scale_dtype, *((1,) if scheme.block == TENSOR else grid))),
+            scale=part("weight_scale", scale_dtype, *((1,) if scheme.block == TENSOR else grid)),
             zero=zero,
-            global_scale=Part(tensor("weight_global_scale", "F32", 1)) if scheme.global_scale else None,
+            global_scale=part("weight_global_scale", "F32", 1) if scheme.global_scale else None,
             global_divides=scheme.global_scale,
             extras=extras,
             activations=activations,
@@ -362,31 +322,26 @@ class CompressedTensorsWriter(Writer):
         assert scheme
         element, (height, width) = scheme.element, scheme.block
         common = {"type": "int" if element.is_integer else "float", "num_bits": element.bits}
-        shape: dict[str, Any]
+        shape: Json
         if width is None:
             shape = {"strategy": "channel" if height else "tensor"}
         elif scheme.scale_format:
+            strategy = "tensor_group" if scheme.global_scale else "group"
             dtype = "torch.uint8" if scheme.scale_format == E8M0 else "torch.float8_e4m3fn"
-            shape = {
-                "strategy": "tensor_group" if scheme.global_scale else "group",
-                "group_size": width,
-                "scale_dtype": dtype,
-            }
+            shape = {"strategy": strategy, "group_size": width, "scale_dtype": dtype}
         elif height == 1 and (element.is_integer or not self.circumstances.ragged):
             shape = {"strategy": "group", "group_size": width}
         else:
             shape = {"strategy": "block", "block_structure": [height, width]}
-        inputs: dict[str, Any] | None = None
+        inputs: Json | None = None
         if weight.activations == "static":
             inputs = {**shape, "dynamic": "local"} if scheme.global_scale else {"strategy": "tensor", "dynamic": False}
         elif weight.activations == "dynamic" and width:
             inputs = {**(shape if scheme.scale_format else {"strategy": "group", "group_size": width}), "dynamic": True}
         elif weight.activations == "dynamic":
             # vLLM's experts pair per-tensor weights with per-tensor activations only.
-            inputs = {
-                "strategy": "tensor" if height is None and self.circumstances.experts else "token",
-                "dynamic": True,
-            }
+            per_tensor = height is None and self.circumstances.experts
+            inputs = {"strategy": "tensor" if per_tensor else "token", "dynamic": True}
         return {
             "format": _format_of(weight),
             "weights": {**common, **shape, "symmetric": not scheme.zero_point, "dynamic": False},

@@ -4,32 +4,20 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding
-from qconvert.layouts.base import (
-    EXPONENTS,
-    FP8,
-    Catalog,
-    Description,
-    Reader,
-    Writer,
-    bad_config,
-    block_setting,
-    names_setting,
-    setting,
-    size_setting,
-    unread,
-)
-from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, with_nvfp4_scales, with_scale
+from qconvert.layouts.base import EXPONENTS, FP8, Catalog, Description, Reader, Writer
+from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, parts_of, with_nvfp4_scales, with_scale
 from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight, oriented
-from qconvert.packing import Part
-from qconvert.schemes.formats import E4M3, E8M0, F32, Format
+from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
 
 NAME = "fp8"
 DEFAULT_BLOCK = (128, 128)
-SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
+SCALE_NAMES: Sequence[str] = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
+STACK_SCALE_NAMES: Sequence[str] = ("scale_inv", "scale")
 COMPANIONS = {
     **dict.fromkeys(("input_scale", "activation_scale", "qscale_act"), "input_scale"),
     "input_scale_ub": "other",
@@ -83,12 +71,11 @@ class Fp8Reader(Reader):
     def weight(self, module: str) -> Weight:
         catalog = self.catalog
         if module in catalog.tensors:  # stacked experts
-            name, scales = module, [f"{module}_scale_inv", f"{module}_scale"]
-            parent, _, last = module.rpartition(".")
-            extras = catalog.extras(parent, {f"{last}_{suffix}": kind for suffix, kind in COMPANIONS.items()})
+            name, prefix, suffixes = module, f"{module}_", STACK_SCALE_NAMES
         else:
-            name, scales = f"{module}.weight", [f"{module}.{suffix}" for suffix in SCALE_NAMES]
-            extras = catalog.extras(module, COMPANIONS)
+            name, prefix, suffixes = f"{module}.weight", f"{module}.", SCALE_NAMES
+        scales = [prefix + suffix for suffix in suffixes]
+        # If none is there, the fault names the one that this kind of config usually comes with.
         scale = catalog.first(*scales) or scales[self.block in (None, TENSOR, ROW)]
         if catalog.need(name, (*FP8, *FP4)).dtype in FP8:
             weight = byte_codes(catalog, name)
@@ -99,7 +86,7 @@ class Fp8Reader(Reader):
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale, f"{name}_scale_2")
         else:
             weight = with_scale(catalog, narrow_codes(catalog, name), scale, MXFP4.block)
-        return weight._replace(extras=extras, activations=self.activations)
+        return weight._replace(extras=catalog.extras(prefix, COMPANIONS), activations=self.activations)
 
     def _implied_block(self, weight: Weight, scale: str) -> Block:
         tensor = self.catalog.tensors.get(scale)
@@ -110,10 +97,10 @@ class Fp8Reader(Reader):
         config, method = self.catalog.quantization, self.catalog.method
         for key in {NAME: ["activation_scheme"], "fbgemm_fp8": ["activation_scale_ub"]}.get(method, ()):
             if weights and key not in config:
-                yield Finding("bad-config", "quantization_config", f"it lacks {key}", "vLLM refuses it", "Add the key")
+                yield config_fault(f"it lacks {key}", "vLLM refuses it", "Add the key")
         if self.block is None and any(weight.scheme and weight.scheme.block == DEFAULT_BLOCK for weight in weights):
             problem, effect = "it lacks weight_block_size, but the scales are in blocks", "vLLM fails to load them"
-            yield Finding("bad-config", "quantization_config", problem, effect, "Set it to [128, 128]")
+            yield config_fault(problem, effect, "Set it to [128, 128]")
         expert_dtype = config.get("expert_dtype", self.catalog.config.get("expert_dtype"))
         for weight in weights:
             assert weight.scheme
@@ -131,8 +118,8 @@ class Fp8Reader(Reader):
 class Fp8Writer(Writer):
     name = NAME
 
-    @classmethod
-    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         for scheme in schemes:
             blocks = scheme.block == TENSOR or None not in scheme.block
             if scheme != MXFP8 and not (scheme.element == E4M3 and scheme.scale_format is None and blocks):
@@ -145,27 +132,21 @@ class Fp8Writer(Writer):
             return f"mxfp8 needs rows that divide by 32, and these hold {columns}"
         return None
 
-    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
-        return F32
-
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
         # No name for a per-tensor scale suits both engines. vLLM refuses this one; transformers would drop the other.
-        grid = () if scheme.block == TENSOR else scheme.grid(*shape)
-        scale = Tensor(f"{module}.weight_scale_inv", "U8" if scheme == MXFP8 else str(scale_format.dtype), grid)
+        part, grid = parts_of(module), () if scheme.block == TENSOR else scheme.grid(*shape)
         static = self.circumstances.activations == "static" and scheme.block == TENSOR
         return Weight(
             f"{module}.weight",
             shape,
-            Part(Tensor(f"{module}.weight", str(E4M3.dtype), shape)),
+            part("weight", E4M3.dtype, *shape),
             scheme,
-            Part(scale),
-            extras=(Extra(Tensor(f"{module}.activation_scale", "F32", ()), "input_scale"),) if static else (),
+            part("weight_scale_inv", "U8" if scheme == MXFP8 else scale_format.dtype, *grid),
+            extras=(Extra(part("activation_scale", "F32").tensor, "input_scale"),) if static else (),
             activations="static" if static else "dynamic",
         )
 
     def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        if not quantized:
-            return Description()
         weight = quantized[0]
         assert weight.scheme
         config: Json = {

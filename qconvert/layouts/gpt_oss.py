@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, Catalog, Reader, misfit, names_setting
+from qconvert.layouts.base import EXPONENTS, Catalog, Reader, misfit
 from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.settings import config_fault, names_setting
 from qconvert.layouts.weight import Weight
 from qconvert.packing import Part
 from qconvert.schemes.scheme import MXFP4
@@ -51,4 +52,4 @@ class GptOssReader(Reader):
         catalog = self.catalog
         if catalog.config.get("model_type") and not catalog.quantization and weights:
             problem, effect = "it is missing, though the experts are MXFP4", "transformers leaves them uninitialised"
-            yield Finding("bad-config", "quantization_config", problem, effect, 'Add it, with quant_method "mxfp4"')
+            yield config_fault(problem, effect, 'Add it, with quant_method "mxfp4"')

@@ -7,19 +7,11 @@ from functools import cached_property, lru_cache
 
 from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
-from qconvert.layouts.base import (
-    FLOATS,
-    Catalog,
-    Reader,
-    bad_config,
-    misfit,
-    names_setting,
-    setting,
-    unread,
-    words,
-)
+from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit, words
 from qconvert.layouts.pairs import scheme_of
 from qconvert.layouts.patterns import compiled
+from qconvert.layouts.settings import bad_config, config_fault, names_setting, setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Weight
 from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import integer
@@ -34,7 +26,7 @@ def _scheme(method: str, bits: int | None, size: int, widths: Sequence[int], zer
         raise bad_config(f"{method} needs bits, and a group_size that is positive or -1")
     if bits not in widths:
         raise unread("The config", f"has {bits}-bit {method} weights")
-    return scheme_of(integer(bits), (1, None if size == -1 else size), None, False, zero_point)
+    return scheme_of(integer(bits), (1, None if size == -1 else size), zero_point=zero_point)
 
 
 @lru_cache(maxsize=64)
@@ -54,6 +46,12 @@ class _WordReader(Reader):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         self.config: Json = catalog.quantization or catalog.document(self.side_file) or {}
+
+    @classmethod
+    def recognises(cls, catalog: Catalog) -> bool:
+        if catalog.quantization:
+            return catalog.method == cls.name
+        return "qweight" in catalog.last_names and catalog.document(cls.side_file) is not None
 
     def modules(self) -> Iterable[str]:
         return self.catalog.modules_with(("qweight", "qzeros", "g_idx"))
@@ -110,12 +108,6 @@ class GptqReader(_WordReader):
         scheme = _scheme("GPTQ", bits, size, (2, 3, 4, 8), not setting(config, "sym", bool, False))
         return scheme, setting(config, "desc_act", bool, True)
 
-    @staticmethod
-    def recognises(catalog: Catalog) -> bool:
-        if catalog.quantization:
-            return catalog.method == "gptq"
-        return "qweight" in catalog.last_names and catalog.document(GptqReader.side_file) is not None
-
     def _override(self, module: str) -> tuple[Scheme, bool] | None:
         return next((settings for pattern, settings in self.overrides if pattern.match(module)), self.default)
 
@@ -155,7 +147,7 @@ class GptqReader(_WordReader):
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and self.catalog.config and not self.catalog.quantization:
             problem, effect = f"it is only in {self.side_file}", "transformers takes the model for a dense one"
-            yield Finding("bad-config", "quantization_config", problem, effect, "Copy it into config.json", "warning")
+            yield config_fault(problem, effect, "Copy it into config.json", "warning")
 
 
 class AwqReader(_WordReader):
@@ -175,12 +167,6 @@ class AwqReader(_WordReader):
         self.scheme = _scheme("AWQ", bits, size, (4,), True)
         self.skipped = names_setting(config, "modules_to_not_convert")
         self.skipped_exactly = frozenset(self.skipped)
-
-    @staticmethod
-    def recognises(catalog: Catalog) -> bool:
-        if catalog.quantization:
-            return catalog.method == "awq"
-        return "qweight" in catalog.last_names and catalog.document(AwqReader.side_file) is not None
 
     def declares(self, module: str) -> bool | None:
         if module in self.skipped_exactly:

@@ -6,33 +6,23 @@ from collections.abc import Collection, Iterable, Sequence
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding, InputError
-from qconvert.layouts.base import (
-    EXPONENTS,
-    FLOATS,
-    FP8,
-    Catalog,
-    Description,
-    Reader,
-    Writer,
-    bad_config,
-    names_setting,
-    setting,
-    size_setting,
-    unread,
-)
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer
 from qconvert.layouts.pairs import (
     as_stacked,
     byte_codes,
     global_scale,
     narrow_codes,
+    parts_of,
     scheme_of,
     with_nvfp4_scales,
     with_scale,
 )
 from qconvert.layouts.patterns import Globs
+from qconvert.layouts.settings import bad_config, names_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.packing import TRANSPOSED, Part
-from qconvert.schemes.formats import E2M1, E4M3, E8M0, F32, INT8, Format
+from qconvert.schemes.formats import E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 
 NAME = "modelopt"
@@ -132,12 +122,7 @@ class ModelOptReader(Reader):
             weight = self._turned_nvfp4(tensor, stem)
         else:
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale.name, f"{stem}_scale_2")
-        parent, _, last = module.rpartition(".")
-        extras = (
-            catalog.extras(parent, {f"{last}_input_scale": "input_scale"})
-            if stacked
-            else catalog.extras(module, COMPANIONS)
-        )
+        extras = catalog.extras(f"{module}_" if stacked else f"{module}.", COMPANIONS)
         return weight._replace(extras=extras, activations=activations)
 
     def _block(self, weight: Weight, scale: Tensor, declared: Scheme | None) -> Block:
@@ -175,8 +160,8 @@ class ModelOptReader(Reader):
 class ModelOptWriter(Writer):
     name = NAME
 
-    @classmethod
-    def cannot_hold(cls, schemes: Collection[Scheme]) -> str | None:
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         held = dict.fromkeys(scheme for scheme, _ in WRITTEN.values())
         for scheme in schemes:
             if scheme not in held:
@@ -188,9 +173,6 @@ class ModelOptWriter(Writer):
         if scheme.is_ragged(columns):
             return f"ModelOpt's {scheme.name} needs rows that divide by {scheme.block[1]}, and these hold {columns}"
         return None
-
-    def scale_format(self, scheme: Scheme, model_format: Format) -> Format:
-        return F32
 
     def _activations(self, scheme: Scheme) -> Activations:
         asked, offered = self.circumstances.activations, [kind for held, kind in WRITTEN.values() if held == scheme]
@@ -204,9 +186,7 @@ class ModelOptWriter(Writer):
         return offered[0]
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
-        def part(suffix: str, dtype: str | None, *dimensions: int) -> Part:
-            return Part(Tensor(f"{module}.{suffix}", str(dtype), dimensions))
-
+        part = parts_of(module)
         (rows, columns), grid, activations = shape, scheme.grid(*shape), self._activations(scheme)
         shapes: dict[Block, tuple[int, ...]] = {TENSOR: (), ROW: (rows,), FP8_BLOCK.block: (grid[0], 1, grid[1], 1)}
         scale_dtype = "U8" if scheme.scale_format == E8M0 else scale_format.dtype

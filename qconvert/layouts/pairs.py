@@ -97,6 +97,11 @@ def swizzled_scales(catalog: Catalog, weight: Weight, name: str, dtypes: Collect
     return Part(tensor, SWIZZLED)
 
 
+def signed_bytes(element: Format) -> Packing:
+    """Integers of any width, one to an I8."""
+    return Packing(signed=True, spread=element.bits < 8)
+
+
 def zeros(tensor: Tensor) -> Extra:
     """The zero points that some tools store for symmetric weights."""
     return Extra(tensor, "constant", _zero_bytes(tensor.nbytes))
@@ -107,5 +112,14 @@ def with_zero_point(catalog: Catalog, weight: Weight, name: str) -> Weight:
     assert weight.scheme
     assert weight.scale
     element, block = weight.scheme.element, weight.scheme.block
-    zero = catalog.part(name, ("I8",), weight.scale.tensor.shape, Packing(signed=True, spread=element.bits < 8))
-    return weight._replace(scheme=scheme_of(element, block, None, False, True), zero=zero)
+    zero = catalog.part(name, ("I8",), weight.scale.tensor.shape, signed_bytes(element))
+    return weight._replace(scheme=scheme_of(element, block, zero_point=True), zero=zero)
+
+
+def parts_of(module: str) -> Callable[..., Part]:
+    """For writers: makes a part from its last name, dtype and shape."""
+
+    def part(last: str, dtype: str, *shape: int, packing: Packing = PLAIN) -> Part:
+        return Part(Tensor(f"{module}.{last}", dtype, shape), packing)
+
+    return part

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from qconvert.layouts.base import bad_config
+from qconvert.layouts.settings import bad_config
 
 _PLAIN_NAME = re.compile(r"[\w.]+")
 

@@ -6,19 +6,7 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
-from qconvert.layouts.base import (
-    FLOATS,
-    FP8,
-    Catalog,
-    Reader,
-    bad_config,
-    block_setting,
-    misfit,
-    names_setting,
-    setting,
-    size_setting,
-    unread,
-)
+from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.pairs import (
     byte_codes,
     narrow_codes,
@@ -29,6 +17,8 @@ from qconvert.layouts.pairs import (
     zeros,
 )
 from qconvert.layouts.patterns import Globs, compiled
+from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
 from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import INT4
@@ -139,7 +129,7 @@ class QuarkReader(Reader):
         else:
             weight = byte_codes(catalog, name, ("I8",) if spec.dtype == "int8" else FP8)
             weight = with_scale(catalog, weight, f"{name}_scale", spec.block)
-        extras, points = catalog.extras(module, COMPANIONS), catalog.tensors.get(f"{name}_zero_point")
+        extras, points = catalog.extras(f"{module}.", COMPANIONS), catalog.tensors.get(f"{name}_zero_point")
         if spec.dtype == "int8" and not spec.symmetric:
             weight = with_zero_point(catalog, weight, f"{name}_zero_point")
         elif points and not weight.zero:
@@ -149,7 +139,8 @@ class QuarkReader(Reader):
     def _int4(self, name: str, spec: Spec) -> Weight:
         catalog, data = self.catalog, self.catalog.need(name, ("I32",), 2)
         packing = Packing(transposed=True, across=True, order=self.order, signed=spec.dtype == "int4")
-        shape, scheme = (data.shape[1] * 8, data.shape[0]), scheme_of(INT4, spec.block, None, False, not spec.symmetric)
+        shape = data.shape[1] * 8, data.shape[0]
+        scheme = scheme_of(INT4, spec.block, zero_point=not spec.symmetric)
         rows, groups = scheme.grid(*shape)
         scale = catalog.part(f"{name}_scale", FLOATS, (groups, rows), TRANSPOSED)
         zero = None if spec.symmetric else catalog.part(f"{name}_zero_point", ("I32",), (groups, rows // 8), packing)
@@ -157,4 +148,4 @@ class QuarkReader(Reader):
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and not self.catalog.quantization.get("export"):
-            yield Finding("bad-config", "quantization_config", "it lacks export", "vLLM refuses it", "Add the section")
+            yield config_fault("it lacks export", "vLLM refuses it", "Add the section")

@@ -10,10 +10,11 @@ from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
-from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader, setting, unread
-from qconvert.layouts.registry import READERS
+from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
+from qconvert.layouts.registry import DENSE, READERS
+from qconvert.layouts.settings import setting
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
-from qconvert.layouts.unread import refuse_unread
+from qconvert.layouts.unread import refuse_unread, unread
 from qconvert.layouts.weight import Weight, dense
 
 # Where a config keeps its section on quantization; multimodal ones may nest it.
@@ -35,7 +36,7 @@ class Reading:
 
     @property
     def layout(self) -> str:
-        return self.reader.name if self.reader else "dense"
+        return self.reader.name if self.reader else DENSE
 
     def whole(self) -> "Reading":
         if self.faults:
@@ -87,19 +88,20 @@ def read_checkpoint(checkpoint: Checkpoint, hints: Hints | None = None) -> Readi
     return replace(read_catalog(catalog), stamp=stamp)
 
 
-def read_catalog(catalog: Catalog) -> Reading:
+def _reader_of(catalog: Catalog) -> Reader | None:
     kind = next((kind for kind in READERS if kind.recognises(catalog)), None)
     if kind is None and catalog.method:
         raise unread("The config", f"says that this model is quantized with {catalog.method:.60}")
     refuse_unread(catalog)
     if kind is None and catalog.quantization:
-        method = (
-            "MLX" if {"bits", "group_size"} <= set(catalog.quantization) <= {"bits", "group_size", "mode"} else None
-        )
-        raise unread(
-            "The config", f"says that this model is quantized with {method or 'a method that it does not name'}"
-        )
-    reader = kind(catalog) if kind else None
+        is_mlx = catalog.quantization.keys() - {"mode"} == {"bits", "group_size"}
+        method = "MLX" if is_mlx else "a method that it does not name"
+        raise unread("The config", f"says that this model is quantized with {method}")
+    return kind(catalog) if kind else None
+
+
+def read_catalog(catalog: Catalog) -> Reading:
+    reader = _reader_of(catalog)
     owners: dict[str, Weight] = {}
     faults, broken = [], set()
     for module in reader.modules() if reader else ():

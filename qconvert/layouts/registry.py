@@ -4,14 +4,15 @@ from collections.abc import Container
 
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Reader, Writer
-from qconvert.layouts.comfyui import ComfyReader, ComfyWriter
+from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader
 from qconvert.layouts.gptq import AwqReader, GptqReader
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
 from qconvert.layouts.quark import QuarkReader
-from qconvert.layouts.torchao import TorchaoReader
+from qconvert.layouts.stamp import KEY
+from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader
 
 # The first that recognises a checkpoint reads it. ComfyUI's markers outrank a side file, since its NVFP4 has
 # ModelOpt's names and another order.
@@ -35,4 +36,4 @@ DENSE = "dense"
 
 def describes_encoding(metadata_key: str, weight_names: Container[str]) -> bool:
     """Whether an entry of header metadata is about how the weights are stored, and so false of any other form."""
-    return metadata_key in ("qconvert", "_quantization_metadata", "tensor_names") or metadata_key in weight_names
+    return metadata_key in (KEY, HEADER_KEY, NAMES_KEY) or metadata_key in weight_names

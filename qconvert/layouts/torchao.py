@@ -5,34 +5,27 @@ from typing import Any
 
 from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
-from qconvert.layouts.base import (
-    EXPONENTS,
-    FLOATS,
-    FP8,
-    Catalog,
-    Reader,
-    misfit,
-    names_setting,
-    setting,
-    size_setting,
-    unread,
-)
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.pairs import (
     batch_axes,
     byte_codes,
     global_scale,
     narrow_codes,
     scheme_of,
+    signed_bytes,
     swizzled_scales,
     with_scale,
     with_zero_point,
 )
 from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.settings import names_setting, setting, size_setting
+from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
 from qconvert.packing import Packing, Part
 from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, integer
 from qconvert.schemes.scheme import TENSOR
 
+NAMES_KEY = "tensor_names"
 COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}
 INTEGERS = {f"int{bits}": integer(bits) for bits in range(1, 9)}
 SIX_BITS = {"fp6_e2m3": E2M3, "fp6_e3m2": E3M2}
@@ -85,8 +78,8 @@ class TorchaoReader(Reader):
             weight = with_zero_point(catalog, weight, f"{module}_zero_point")
         if "per_tensor_scale" in parts and kind == "NVFP4Tensor":
             scale = global_scale(catalog, weight, f"{module}_per_tensor_scale")
-            weight = weight._replace(scheme=scheme_of(E2M1, scheme.block, E4M3, True), global_scale=scale)
-        extras = catalog.extras(parent, {f"{last}_{suffix}": role for suffix, role in COMPANIONS.items()})
+            weight = weight._replace(scheme=scheme_of(E2M1, scheme.block, E4M3, global_scale=True), global_scale=scale)
+        extras = catalog.extras(f"{module}_", COMPANIONS)
         activations: Activations = (
             "dynamic" if data.get("act_quant_kwargs") or data.get("activation_quantization") else "none"
         )
@@ -97,7 +90,7 @@ class TorchaoReader(Reader):
         weight = byte_codes(self.catalog, f"{module}_qdata", FP8 if kind == "Float8Tensor" else ("I8",))
         element = INTEGERS.get(_dtype(data.get("target_dtype"))) if kind.startswith("Intx") else None
         if element and element.bits < 8:
-            codes = Part(weight.data.tensor, Packing(signed=True, spread=True))
+            codes = Part(weight.data.tensor, signed_bytes(element))
             weight = weight._replace(data=codes, scheme=scheme_of(element, TENSOR))
         sizes = setting(data, "block_size", list, [])
         if len(sizes) != len(weight.shape) or len(sizes) < 2 or not all(type(n) is int and n > 0 for n in sizes):
@@ -124,8 +117,6 @@ class TorchaoReader(Reader):
         return weight._replace(scale=catalog.part(f"{module}_scale", dtypes, grid))
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        if weights and "tensor_names" not in self.catalog.metadata:
-            effect = "torchao does not recognise the file"
-            yield Finding(
-                "bad-config", "tensor_names", "the header's metadata lacks it", effect, "Save the model again"
-            )
+        if weights and NAMES_KEY not in self.catalog.metadata:
+            problem, effect = "the header's metadata lacks it", "torchao does not recognise the file"
+            yield Finding("bad-config", NAMES_KEY, problem, effect, "Save the model again")

@@ -1,6 +1,7 @@
 """Encodings that we do not read, by the tensors that give them away. None of them may pass as dense."""
 
-from qconvert.layouts.base import Catalog, unread
+from qconvert.errors import InputError
+from qconvert.layouts.base import Catalog
 
 # A tensor's last name, the last name of a sibling that must be there too, and what the two mean.
 SIGNS = (
@@ -25,6 +26,13 @@ SIGNS = (
     ("input_rotation", None, "is rotated"),
     ("forward_hadamard_matrix", None, "is rotated (FP-Quant)"),
 )
+
+
+def unread(subject: str, what: str) -> InputError:
+    return InputError(
+        f"{subject} {what:.200}, which qconvert does not read. "
+        "Start from the original model, or dequantize this one with the tool that made it."
+    )
 
 
 def refuse_unread(catalog: Catalog) -> None:

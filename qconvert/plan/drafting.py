@@ -61,8 +61,7 @@ class Drafter:
         chosen = [(layer, scheme) for layer in self.sample if (scheme := self.decisions[layer.module].scheme)]
         if not chosen:
             raise self._nothing_to_do()
-        self.schemes = {scheme for _, scheme in chosen}
-        if kind and (problem := kind.cannot_hold(self.schemes)):
+        if kind and (problem := kind.cannot_hold([scheme for _, scheme in chosen])):
             raise InputError(f"--layout {layout} does not fit: {problem}.")
         keeps_inputs = all(has_input_scale(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
         circumstances = Circumstances(
@@ -139,10 +138,10 @@ class Drafter:
         if fixed := scheme.scale_format or self.request.scale_format:
             return fixed
         if self.request.fresh or not keeps_codes(view, scheme):
-            return self.writer.scale_format(scheme, self.source.model_format(weight))
+            return self.writer.scale_format(self.source.model_format(weight))
         # Codes that are kept need their very scales, so these are never narrowed.
         held = weight.scale_format
-        is_kept = held is not None and held.name in formats.DENSE and self.writer.scale_format(scheme, held) == held
+        is_kept = held is not None and held.name in formats.DENSE and self.writer.scale_format(held) == held
         return held if held and is_kept else formats.F32
 
     def _nothing_to_do(self) -> InputError:

@@ -35,9 +35,7 @@ def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activation
         writer = kind(Circumstances(Model({}, {}), activations, ragged, experts=False))
         try:
             weights = [
-                writer.weight(
-                    f"layers.{n}.o_proj", shape, scheme, scheme.scale_format or writer.scale_format(scheme, BF16)
-                )
+                writer.weight(f"layers.{n}.o_proj", shape, scheme, scheme.scale_format or writer.scale_format(BF16))
                 for n, scheme in enumerate(schemes)
             ]
         except InputError:
