@@ -140,3 +140,11 @@ def test_block_fp8_experts_get_the_layout_that_both_engines_load(tmp_path):
     record = qconvert.quantize(source, "fp8-block128", output=tmp_path / "out", device="cpu")
     assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["quant_method"] == "fp8"
     assert [entry["loads"] for entry in record["loads"]] == [True, True, False]
+
+
+def test_a_lone_shard_gets_its_models_layout_but_loads_in_no_engine(tmp_path):
+    file = save_tiny("qwen3_moe", tmp_path / "source") / "model.safetensors"
+    record = qconvert.quantize(file, "fp8-block128", dry_run=True)
+    assert record["summary"]["layout"] == "fp8"
+    for entry in record["loads"][:2] + qconvert.verify(file, device="cpu")["loads"][:2]:
+        assert entry["loads"] is False and "whole model folder" in entry["reason"]

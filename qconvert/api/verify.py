@@ -105,9 +105,8 @@ def verify(
 def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
     reading = opened.reading
     stored = reading.reader.catalog.quantization if reading.reader else {}
-    return opened.of_one_file(
-        verdicts(reading.layout, list(reading.weights.values()), opened.model, tensor_parallel, stored)
-    )
+    weights, one_file = list(reading.weights.values()), opened.checkpoint.is_file
+    return verdicts(reading.layout, weights, opened.model, tensor_parallel, stored, one_file)
 
 
 def _unmet(verdict: Verdict) -> Finding:

@@ -11,7 +11,6 @@ from qconvert.plan.quantize import finish
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import convert, keep
-from qconvert.targets import verdicts
 
 
 def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
@@ -70,9 +69,7 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
         cache_scales=bool(template.reading.loose),
     )
     draft = Draft(layout, tasks, stamp, notes, template=template, also_skipped=skipped)
-    return finish(
-        source, request, draft, verdicts(layout, [task.target for task in tasks], source.model, request.tensor_parallel)
-    )
+    return finish(source, request, draft, [task.target for task in tasks])
 
 
 def _dense(source: Opened, view: View, target: Weight) -> Task:

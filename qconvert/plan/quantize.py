@@ -6,6 +6,7 @@ from dataclasses import replace
 from qconvert.checkpoint.checkpoint import SHARD_NUMBER
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
+from qconvert.layouts.weight import Weight
 from qconvert.plan.assemble import assemble
 from qconvert.plan.drafting import Drafter, layers_of
 from qconvert.plan.guidance import guided, has_input_scale
@@ -13,7 +14,7 @@ from qconvert.plan.plan import Draft, Plan
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import scaling
-from qconvert.targets import Verdict, verdicts
+from qconvert.targets import verdicts
 
 DEFAULT_ENGINES = ("transformers", "vllm")
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
@@ -22,19 +23,20 @@ DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
 def plan_quantize(source: Opened, request: Request) -> Plan:
     if request.layout not in (None, DENSE, *WRITERS):
         raise InputError(f"There is no layout {request.layout!r}. Choose from {', '.join((*WRITERS, DENSE))}.")
-    draft, found = _best_draft(source, request)
+    drafter = _best_drafter(source, request)
+    draft = drafter.draft()
     same_form = draft.layout == source.reading.layout and not (request.max_shard_size or request.activations)
     if same_form and all(task.action in ("copy", "repack") for task in draft.tasks):
         raise InputError(
             f"{source.checkpoint.label} is in that scheme and layout already. Name another --scheme or --layout."
         )
-    return finish(source, request, draft, found)
+    return finish(source, request, draft, drafter.targets)
 
 
-def _best_draft(source: Opened, request: Request) -> tuple[Draft, list[Verdict]]:
-    """In the first layout that most of the wanted engines load."""
+def _best_drafter(source: Opened, request: Request) -> Drafter:
+    """For the first layout that most of the wanted engines load. A lone shard gets that of a whole model."""
     engines, layers = set(request.targets or DEFAULT_ENGINES), list(layers_of(source, request.layout))
-    tried: list[tuple[int, Drafter, list[Verdict]]] = []
+    scores: dict[Drafter, int] = {}
     refusals = []
     for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
         try:
@@ -43,17 +45,17 @@ def _best_draft(source: Opened, request: Request) -> tuple[Draft, list[Verdict]]
             refusals.append(error)
             continue
         found = verdicts(layout, drafter.targets, source.model, request.tensor_parallel)
-        tried.append((sum(verdict.engine in engines and bool(verdict.loads) for verdict in found), drafter, found))
-        if tried[-1][0] == len(engines):
+        scores[drafter] = sum(verdict.engine in engines and bool(verdict.loads) for verdict in found)
+        if scores[drafter] == len(engines):
             break
-    if not tried:
+    if not scores:
         raise refusals[0]
-    _, drafter, found = max(tried, key=lambda entry: entry[0])
-    return drafter.draft(), found
+    return max(scores, key=scores.__getitem__)
 
 
-def finish(source: Opened, request: Request, draft: Draft, found: Sequence[Verdict]) -> Plan:
-    found = source.of_one_file(found)
+def finish(source: Opened, request: Request, draft: Draft, targets: Sequence[Weight]) -> Plan:
+    """`targets` has at least one of each kind of weight in the draft."""
+    found = verdicts(draft.layout, targets, source.model, request.tensor_parallel, one_file=source.checkpoint.is_file)
     for verdict in found:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {draft.layout} layout. {verdict.reason}")

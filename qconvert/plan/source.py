@@ -1,8 +1,8 @@
 """A checkpoint with its weights read and its architecture known."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,8 @@ from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.formats import BF16, DENSE, Format
 
-if TYPE_CHECKING:  # `inspect` needs neither, and has to start quickly
+if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
     from qconvert.models.model import Model
-    from qconvert.targets import Verdict
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,6 @@ class Opened:
                 for name in names:
                     found[name].append(scheme)
         return dict(found)
-
-    def of_one_file(self, verdicts: Sequence["Verdict"]) -> list["Verdict"]:
-        """Engines that load folders load no file alone, whatever config lay beside it."""
-        alone = "One file has no config of its own; name the whole model folder."
-        return [
-            replace(verdict, loads=False, reason=alone)
-            if self.checkpoint.is_file and verdict.engine != "comfyui" and verdict.loads is not False
-            else verdict
-            for verdict in verdicts
-        ]
 
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""

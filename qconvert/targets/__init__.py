@@ -7,7 +7,7 @@ from qconvert.checkpoint.documents import Json
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
 from qconvert.targets.case import Case, Setting, cases_of
-from qconvert.targets.table import TABLE, Engine
+from qconvert.targets.table import DENSE, TABLE, Engine
 
 ENGINES = tuple(TABLE)
 
@@ -21,14 +21,20 @@ class Verdict:
 
 
 def verdicts(
-    layout: str, weights: Sequence[Weight], model: Model, tensor_parallel: int = 1, stored: Json | None = None
+    layout: str,
+    weights: Sequence[Weight],
+    model: Model,
+    tensor_parallel: int = 1,
+    stored: Json | None = None,
+    one_file: bool = False,
 ) -> list[Verdict]:
     """One for each engine, from headers alone. `weights` are all of the checkpoint's, dense ones included.
 
     `stored` is the quantization config of a checkpoint that exists. Without it, the config is the one we would write.
+    `one_file` is for a file that was named by itself, whatever config lay beside it.
     """
-    setting, cases = cases_of(weights, model, tensor_parallel, stored)
-    layout = layout if cases else "dense"
+    setting, cases = cases_of(weights, model, tensor_parallel, stored, one_file)
+    layout = layout if cases else DENSE
     # A certain failure outranks a doubt, and a doubt success.
     return [
         min(

@@ -54,6 +54,7 @@ class Setting:
     stacks: bool  # some experts are stored stacked
     decoded: bool  # the config has transformers decode each weight as it reads it
     frozen: bool  # its quantization_status, as older releases left it
+    one_file: bool
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ class Case:
         return layer.rows % (ranks * (height or 1)) != 0
 
 
-def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json | None) -> tuple[Setting, list[Case]]:
+def cases_of(
+    weights: Sequence[Weight], model: Model, ranks: int, stored: Json | None, one_file: bool
+) -> tuple[Setting, list[Case]]:
     kinds: dict[tuple[Scheme, Activations, bool, bool, str], dict[object, Layer]] = defaultdict(dict)
     expert_schemes, skips, stacks = set(), False, False
     for weight in weights:
@@ -114,5 +117,5 @@ def cases_of(weights: Sequence[Weight], model: Model, ranks: int, stored: Json |
     schemes = frozenset(kind[0] for kind in kinds)
     decoded = model.dequantizes_on_load(schemes) if stored is None else stored.get("dequantize") is True
     frozen = (stored or {}).get("quantization_status") == "frozen"
-    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded, frozen=frozen)
+    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded, frozen, one_file)
     return setting, [Case(setting, *kind, list(layers.values())) for kind, layers in kinds.items()]

@@ -20,6 +20,7 @@ CT, FP8, MODELOPT, COMFYUI, DENSE = "compressed-tensors", "fp8", "modelopt", "co
 SERVED = (CT, FP8, MODELOPT)
 QUANTIZED = (*SERVED, COMFYUI, "gpt-oss", "gptq", "awq", "quark", "torchao", "bare")
 EVERY = (*QUANTIZED, DENSE)
+ONE_FILE = "One file has no config of its own; name the whole model folder."
 
 Subject = TypeVar("Subject", Case, Setting)
 
@@ -172,6 +173,7 @@ TRANSFORMERS = Engine(
              "It is a single-file diffusion model, which --layout comfyui suits.", READ_TF),
         Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False,
              "No config.json names its architecture; convert the whole model folder.", READ_TF),
+        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ_TF),
         Rule((CT, FP8), lambda s: not s.model.architecture, True,
              "It loads if the original does, but this architecture is untested.", READ_TF),
     ),
@@ -248,6 +250,7 @@ VLLM = Engine(
              "It has no code for this encoder-decoder, dense or quantized.", READ_VLLM),
         Rule(EVERY, lambda s: not _heads_split(s), False,
              "The attention heads do not split {ranks} ways; use another --tensor-parallel.", READ_VLLM),
+        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ_VLLM),
         Rule(EVERY, _outside_vllm, None,
              "It has no code of its own for this architecture, but may run transformers' code.", READ_VLLM),
         Rule(SERVED, lambda s: not s.model.architecture, True,
