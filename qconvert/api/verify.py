@@ -27,7 +27,7 @@ from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.stamp import Stamp
-from qconvert.models.roles import OPTIONAL, Role
+from qconvert.models.roles import BY_DEFAULT, OPTIONAL
 from qconvert.plan.history import roundings
 from qconvert.plan.source import Opened
 from qconvert.plan.verify import plan_verify
@@ -37,7 +37,7 @@ from qconvert.report.record import identity, make_record, totals, weight_row
 from qconvert.report.results import Results
 from qconvert.targets import Verdict, verdicts
 
-ROUNDABLE = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS}
+ROUNDABLE = OPTIONAL | BY_DEFAULT
 
 
 def verify(

@@ -7,19 +7,15 @@ from dataclasses import dataclass, replace
 
 from qconvert.checkpoint import limits
 from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.registry import DENSE, READERS
-from qconvert.layouts.settings import setting
+from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
 from qconvert.layouts.unread import refuse_unread, unread
 from qconvert.layouts.weight import Weight, dense
 
-# Where a config keeps its section on quantization; multimodal ones may nest it.
-QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-NESTED_CONFIGS = ("text_config",)
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32")
 _RUNTIME_SCALE = re.compile(
     r"\.(?:[qkv]|kv|prob|input|output|activation)_(?:scale|global_scale|zero_point)$|(?:^|\.)(?:scaled_fp8|scale_input|qscale_act)$"
@@ -42,22 +38,6 @@ class Reading:
         if self.faults:
             raise BrokenCheckpointError(self.faults[0])
         return self
-
-
-def quantization_of(config: Json) -> Json:
-    for section in (config, *(config.get(key) for key in NESTED_CONFIGS)):
-        for key in QUANTIZATION_KEYS:
-            if isinstance(section, dict) and (found := setting(section, key, dict)):
-                return dict(found)
-    return {}
-
-
-def without_quantization(config: Json) -> Json:
-    return {
-        key: without_quantization(value) if key in NESTED_CONFIGS and isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in QUANTIZATION_KEYS
-    }
 
 
 def merged_metadata(each: Sequence[Mapping[str, str]]) -> dict[str, str]:

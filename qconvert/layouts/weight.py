@@ -10,6 +10,7 @@ from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
 from qconvert.schemes.scheme import Scheme
 
 Activations = Literal["none", "dynamic", "static"]
+INPUT_SCALES = ("input_scale", "input_scale_inverse")  # kinds of `Extra`
 
 
 class Extra(NamedTuple):

@@ -25,6 +25,7 @@ class Role(Enum):
     OTHER = "not a matrix of a linear layer"
 
 
+BY_DEFAULT = frozenset({Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS})  # what a scheme applies to
 # Kept by default, but linear layers to a loader, so a rule that names them may quantize them.
 OPTIONAL = frozenset({Role.HEAD, Role.VISION, Role.DRAFT, Role.BUNDLED, Role.SENSITIVE, Role.OUTER, Role.UNKNOWN})
 # What a config must exclude by name when it stays dense.

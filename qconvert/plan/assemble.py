@@ -5,21 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from qconvert.checkpoint.documents import Json, dump_json
+from qconvert.checkpoint.documents import dump_json
 from qconvert.checkpoint.header import Shard, write_header
-from qconvert.checkpoint.sides import QUANTIZATION_FILES, REPORT_FILE, side_files
+from qconvert.checkpoint.sides import side_files
 from qconvert.errors import Finding, InputError
-from qconvert.layouts import stamp as stamps
-from qconvert.layouts.base import Description, Hints
-from qconvert.layouts.reading import (
-    NESTED_CONFIGS,
-    QUANTIZATION_KEYS,
-    quantization_of,
-    without_quantization,
-)
+from qconvert.layouts.base import Description
 from qconvert.layouts.registry import describes_encoding
-from qconvert.layouts.weight import Extra, weights_in
-from qconvert.models.roles import LINEAR_TO_LOADERS
+from qconvert.layouts.stamp import KEY, Stamp
+from qconvert.layouts.weight import weights_in
 from qconvert.plan.history import history_after
 from qconvert.plan.plan import Draft, Output, Plan, Task
 from qconvert.plan.sharding import Unit, batches, file_names, stored_size, units_of
@@ -27,7 +20,6 @@ from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import Verdict
 
-SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 HEADER_ALLOWANCE = 4096  # for a shard's metadata, under --max-shard-size
 
 
@@ -37,29 +29,26 @@ def assemble(
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    tasks = _with_loose_tensors(draft)
-    dealt = _deal(source, units_of(tasks), max_shard_size)
+    dealt = _deal(source, units_of(draft.tasks), max_shard_size)
     files, index_file = file_names(checkpoint, len(dealt), bool(max_shard_size))
-    whole = _describe(source, draft, tasks)
-    _refuse_clashes(tasks)
+    whole = draft.describe(draft.tasks)
+    _refuse_clashes(draft.tasks)
     shards = []
     for file, units in zip(files, dealt, strict=True):
         own = [task for unit in units for task in unit]
-        description = whole if len(dealt) == 1 or draft.template else _describe(source, draft, own)
-        metadata = _metadata(source, draft, description, own)
+        metadata = _metadata(source, draft.stamp, whole if len(dealt) == 1 else draft.describe(own), own)
         head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
         shards.append(Output(file, head, size, metadata, units))
     copies, left_out = side_files(checkpoint)
-    reader = draft.template.reading.reader if draft.template else None
     return Plan(
         source=checkpoint,
         layout=draft.layout,
         rule=rule,
         shards=shards,
         index_file=index_file,
-        config=_config(source, draft, whole),
+        config=draft.config | ({"quantization_config": whole.quantization} if whole.quantization else {}),
         side_configs={} if checkpoint.is_file else whole.documents,
-        hints=reader.catalog.hints if reader else Hints(),
+        hints=draft.hints,
         copies=copies,
         verdicts=verdicts,
         findings=[*checkpoint.findings, *_linked_out(source, copies)],
@@ -83,17 +72,6 @@ def _linked_out(source: Opened, copies: list[str]) -> Iterable[Finding]:
         yield Finding("linked-file", file, problem, "It ships with the model", "Check that it should", "warning")
 
 
-def _with_loose_tensors(draft: Draft) -> list[Task]:
-    """A template's cache scales ride along with the first task."""
-    tasks = list(draft.tasks)
-    if draft.template and (loose := draft.template.reading.loose):
-        place = next(place for place, task in enumerate(tasks) if task.target.scheme)
-        extras = tuple(Extra(tensor, "other", draft.template.checkpoint.read(tensor.name)) for tensor in loose)
-        target = tasks[place].target
-        tasks[place] = tasks[place]._replace(target=target._replace(extras=target.extras + extras))
-    return tasks
-
-
 def _deal(source: Opened, units: list[Unit], max_shard_size: int | None) -> list[list[Unit]]:
     if max_shard_size:
         return list(batches(units, stored_size, max_shard_size - HEADER_ALLOWANCE))
@@ -107,33 +85,7 @@ def _home(source: Opened, task: Task) -> Shard:
     return source.checkpoint.shard_of[weights_in(task.source)[0].data.tensor.name]
 
 
-def _describe(source: Opened, draft: Draft, tasks: Sequence[Task]) -> Description:
-    if draft.template:
-        template, reader = draft.template, draft.template.reading.reader
-        assert reader
-        names = [name for name in QUANTIZATION_FILES if name.endswith(".json") and name != REPORT_FILE]
-        return Description(
-            reader.catalog.quantization or None,
-            {name: document for name in names if (document := template.checkpoint.document(name))},
-            {
-                key: value
-                for key, value in reader.catalog.metadata.items()
-                if describes_encoding(key, template.model.shapes) and key != stamps.KEY
-            },
-        )
-    quantized = [task.target for task in tasks if task.target.scheme]
-    if draft.writer is None or not quantized:
-        return Description()
-    model = source.model
-    kept = [
-        task.target.module
-        for task in tasks
-        if not task.target.scheme and model.role(task.target.name) in LINEAR_TO_LOADERS
-    ]
-    return draft.writer.describe(quantized, kept + model.absent_heads)
-
-
-def _metadata(source: Opened, draft: Draft, description: Description, tasks: Sequence[Task]) -> dict[str, str]:
+def _metadata(source: Opened, stamp: Stamp, description: Description, tasks: Sequence[Task]) -> dict[str, str]:
     homes = {(home := _home(source, task)).file: home for task in tasks}
     names = source.model.shapes
     kept = {
@@ -142,29 +94,9 @@ def _metadata(source: Opened, draft: Draft, description: Description, tasks: Seq
         for key, value in home.metadata.items()
         if not describes_encoding(key, names)
     }
-    # A vendor's config can be megabytes, too much to repeat in every shard.
-    quantization = {} if draft.template and not source.checkpoint.is_file else description.quantization or {}
-    stamp = replace(draft.stamp, quantization_config=quantization, been_through=history_after(source, tasks))
-    return {**kept, **description.metadata, "format": "pt", stamps.KEY: stamp.text()}
-
-
-def _config(source: Opened, draft: Draft, description: Description) -> Json:
-    config = without_quantization(source.checkpoint.config)
-    config.pop("expert_dtype", None)  # DeepSeek-V4 keeps this outside the section on quantization
-    for section in (config, *(config.get(key) for key in NESTED_CONFIGS)):
-        if draft.config_dtype and isinstance(section, dict):
-            section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, draft.config_dtype)
-    if draft.template:
-        other = draft.template.checkpoint.config
-        config |= {key: other[key] for key in (*QUANTIZATION_KEYS, "expert_dtype") if key in other}
-    if description.quantization and not quantization_of(config):
-        config["quantization_config"] = description.quantization
-    for key in QUANTIZATION_KEYS if draft.also_skipped else ():
-        if not isinstance(config.get(key), dict):
-            continue
-        lists = {name: held for name, held in config[key].items() if name in SKIP_LISTS and isinstance(held, list)}
-        config[key] = config[key] | {name: [*held, *draft.also_skipped] for name, held in lists.items()}
-    return config
+    quantization, history = description.quantization or {}, history_after(source, tasks)
+    stamp = replace(stamp, quantization_config=quantization, been_through=history)
+    return {**kept, **description.metadata, "format": "pt", KEY: stamp.text()}
 
 
 def documents_of(plan: Plan) -> dict[str, Iterable[bytes]]:

@@ -3,6 +3,7 @@
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE
+from qconvert.layouts.settings import levels_of, without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
 from qconvert.models.stacks import Stacking, stacking_named
@@ -10,7 +11,7 @@ from qconvert.plan import experts
 from qconvert.plan.assemble import assemble
 from qconvert.plan.plan import Draft, Plan, Task
 from qconvert.plan.source import Opened
-from qconvert.plan.tasks import keep
+from qconvert.plan.tasks import dropped_note, keep
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import verdicts
@@ -34,6 +35,9 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
         elif task := restacked[name]:  # a stack takes the place of its first member
             tasks.append(task)
     new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
-    draft = Draft(DENSE, tasks, new_stamp, source.dropped_note(), config_dtype=format.name)
+    config = without_quantization(source.checkpoint.config)
+    for level in levels_of(config):
+        level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)
+    draft = Draft(DENSE, tasks, new_stamp, dropped_note(source, tasks), config)
     found = verdicts(DENSE, [task.target for task in tasks], source.model, one_file=source.checkpoint.is_file)
     return assemble(source, draft, ScaleRule(), found, max_shard_size)

@@ -5,26 +5,25 @@ from functools import cache
 
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
-from qconvert.layouts.base import FLOATS, Circumstances
+from qconvert.layouts.base import FLOATS, Circumstances, Description
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS
+from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, oriented
 from qconvert.models.fusion import scheme_set
-from qconvert.models.roles import OPTIONAL, Role
+from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
 from qconvert.models.stacks import Stacking
 from qconvert.plan import experts
-from qconvert.plan.guidance import has_input_scale
+from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Draft, Task
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
-from qconvert.plan.tasks import convert, keep, keeps_codes
+from qconvert.plan.tasks import convert, dropped_note, keep, keeps_codes
 from qconvert.recipe.decide import Layer, decide
 from qconvert.schemes import formats
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import SCHEMES, Scheme
-
-BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS)
 
 
 def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
@@ -63,7 +62,7 @@ class Drafter:
             raise self._nothing_to_do()
         if kind and (problem := kind.cannot_hold([scheme for _, scheme in chosen])):
             raise InputError(f"--layout {layout} does not fit: {problem}.")
-        keeps_inputs = all(has_input_scale(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
+        keeps_inputs = all(input_scale_of(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
         circumstances = Circumstances(
             source.model,
             activations=request.activations or ("static" if keeps_inputs else None),
@@ -74,12 +73,9 @@ class Drafter:
         # The dense layout holds the values that compressed-tensors would.
         self.writer = (kind or CompressedTensorsWriter)(circumstances)
         self.targets = [task.target for task in self._tasks(self.sample)]
-        if request.activations in ("static", "dynamic") and all(
-            t.activations != request.activations for t in self.targets
-        ):
-            raise InputError(
-                f"--activations {request.activations} does not apply to {chosen[0][1].name} in the {layout} layout."
-            )
+        asked = request.activations
+        if asked in ("static", "dynamic") and all(target.activations != asked for target in self.targets):
+            raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
         self.chosen = [layer for layer, _ in chosen]
 
     def draft(self) -> Draft:
@@ -94,7 +90,15 @@ class Drafter:
             source.model_format(self._facing(self.chosen[0])).name,
             stacked_experts=self._stacking(split[0]).value if split else source.reading.stamp.stacked_experts,
         )
-        return Draft(self.layout, list(self._tasks(self.layers)), stamp, notes, self.writer if self.kind else None)
+        tasks, config = list(self._tasks(self.layers)), without_quantization(source.checkpoint.config)
+        return Draft(self.layout, tasks, stamp, notes + dropped_note(source, tasks), config, self._describe)
+
+    def _describe(self, tasks: Sequence[Task]) -> Description:
+        model, targets = self.source.model, [task.target for task in tasks]
+        if not (quantized := [target for target in targets if target.scheme]):
+            return Description()
+        kept = [t.module for t in targets if not t.scheme and model.role(t.name) in LINEAR_TO_LOADERS]
+        return self.writer.describe(quantized, kept + model.absent_heads)
 
     def _kind(self, layer: Layer) -> tuple[object, ...]:
         weight, decided = self.source.reading.weights[layer.name], self.decisions[layer.module].scheme

@@ -5,25 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from qconvert.checkpoint.calibration import Calibration
 from qconvert.errors import InputError
-from qconvert.layouts.weight import Extra, View, Weight, geometry_of, weights_in
+from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, geometry_of, weights_in
 from qconvert.models.fusion import scale_set
 from qconvert.models.importance import wiring
-from qconvert.models.roles import Role
+from qconvert.models.roles import BY_DEFAULT
 from qconvert.plan.plan import Guide, Task
 from qconvert.plan.source import Opened
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ZERO_BLOCK_SCALE, ScaleRule
 
-# A tower's or a draft layer's blocks may have the language model's names and other norms.
-_WIRED = (Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS)
-
 
 def input_scale_of(weight: Weight) -> Extra | None:
-    return next((extra for extra in weight.extras if extra.kind.startswith("input_scale")), None)
-
-
-def has_input_scale(weight: Weight) -> bool:
-    return input_scale_of(weight) is not None
+    return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
 
 
 def guided(
@@ -63,7 +56,8 @@ def _searches(task: Task) -> bool:
 def _inferred(task: Task, source: Opened, views: Mapping[str, View]) -> Guide | None:
     model = source.model
     found = wiring(model, task.target.module)
-    if found is None or model.role(weights_in(task.source)[0].name) not in _WIRED:
+    # A tower's or a draft layer's blocks may have the language model's names and other norms.
+    if found is None or model.role(weights_in(task.source)[0].name) not in BY_DEFAULT:
         return None
     gain, columns = source.reading.weights.get(found.norm), geometry_of(task.source)[2]
     if gain is None or gain.scheme or gain.format not in DENSE.values() or len(gain.shape) != 1 or not gain.parameters:
@@ -79,10 +73,8 @@ def _inferred(task: Task, source: Opened, views: Mapping[str, View]) -> Guide | 
     if rows != columns:  # grouped-query attention: each value head serves several query heads in a row
         heads, groups = model.count("num_attention_heads"), model.count("num_key_value_heads")
         head_size = columns // heads if heads and groups and not heads % groups else 0
-        if found.feeders[0].rpartition(".")[2] != "v_proj" or (rows, columns) != (
-            head_size * (groups or 0),
-            head_size * (heads or 0),
-        ):
+        fits = (rows, columns) == (head_size * (groups or 0), head_size * (heads or 0))
+        if not (fits and found.feeders[0].endswith(".v_proj")):
             return None
     return Guide(None, gain, found.gain_offset, feeders, head_size)
 
@@ -123,11 +115,10 @@ def _with_input_scales(tasks: Sequence[Task], rule: ScaleRule, calibration: Cali
         if extra and scheme and extra.content is None:
             held = weights_in(task.source)[0]
             if (key := scale_set(task.target.module)) in maxima:
-                reach = scheme.element.largest * (
-                    scheme.scale_format.largest if scheme.global_scale and scheme.scale_format else 1
-                )
+                inner = scheme.scale_format.largest if scheme.global_scale and scheme.scale_format else 1
+                reach = scheme.element.largest * inner
                 task = task._replace(input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))
-            elif not (has_input_scale(held) and held.format == scheme.element):
+            elif not (input_scale_of(held) and held.format == scheme.element):
                 lack = (
                     f"{calibration.label} has no inputs of {task.target.module}. Keep it dense with --skip, or run"
                     if calibration

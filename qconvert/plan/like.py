@@ -1,75 +1,79 @@
 """Planning a copy of another checkpoint's form: its schemes, skips, tensor names and config."""
 
+from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
+from qconvert.checkpoint.sides import QUANTIZATION_FILES, REPORT_FILE
 from qconvert.errors import InputError
-from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
+from qconvert.layouts.base import Catalog, Description
+from qconvert.layouts.registry import describes_encoding
+from qconvert.layouts.settings import ENCODING_KEYS, QUANTIZATION_KEYS, quantization_of, without_quantization
+from qconvert.layouts.stamp import KEY, Stamp
+from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, dense, geometry_of, weights_in
 from qconvert.models.roles import LINEAR_TO_LOADERS
 from qconvert.plan.experts import Matcher
 from qconvert.plan.plan import Draft, Plan, Task
 from qconvert.plan.quantize import finish
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
-from qconvert.plan.tasks import convert, keep
+from qconvert.plan.tasks import convert, dropped_note, keep
+
+SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 
 
 def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
-    label, wanted = template.checkpoint.label, template.reading.weights
-    if not any(weight.scheme for weight in wanted.values()):
+    label, reading = template.checkpoint.label, template.reading
+    if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
         raise InputError(f"--like {label}: it holds no quantized weight.")
     matcher = Matcher(source.reading.weights, source.model, template.model)
-    tasks, used, borrowed, lacking = [], set(), len(template.reading.loose), []
-    for weight in wanted.values():
+    tasks, lacking = [], []
+    for weight in reading.weights.values():
         target, view = matcher.match(weight)
-        if view is None and weight.scheme:
-            raise InputError(
-                f"--like {label}: it quantizes {weight.name}, which {source.checkpoint.label} does not have."
-            )
-        if view is None:
+        if view is not None:
+            tasks.append(_quantized(view, target, template, request) if target.scheme else _dense(source, view, target))
+        elif weight.scheme:
+            own = source.checkpoint.label
+            raise InputError(f"--like {label}: it quantizes {weight.name}, which {own} does not have.")
+        else:
             lacking.append(weight.name)
-            continue
-        used |= {member.name for member in weights_in(view)}
-        if target.scheme is None:
-            tasks.append(_dense(source, view, target))
-            continue
-        if geometry_of(view) != target.geometry:
-            raise InputError(
-                f"--like {label}: {weight.name} is {list(weight.shape)} there, and has another shape in the source."
-            )
-        if not _choosable(target):
-            raise InputError(f"--like {label}: {weight.name} has scales that qconvert reads but does not choose.")
-        # What only calibration can give is borrowed, unless there is one.
-        measured = ("input_scale", "input_scale_inverse") if request.calibration else ()
-        extras = [
-            extra
-            if extra.content is not None or extra.kind in measured
-            else extra._replace(content=template.checkpoint.read(extra.tensor.name))
-            for extra in target.extras
-        ]
-        borrowed += sum(
-            new is not old and new.kind != "constant" for new, old in zip(extras, target.extras, strict=True)
-        )
-        target = target._replace(extras=tuple(extras))
-        assert target.scheme and target.scale_format
-        tasks.append(convert(view, target, "as in --like", target.scheme, target.scale_format, request.fresh))
+    used = {member.name for task in tasks for member in weights_in(task.source)}
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
     tasks += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
-    notes = []
+    notes = [] if template is source else dropped_note(source, tasks)
+    _carry_loose(tasks, template)
+    borrowed = sum(e.kind != "constant" and e.content is not None for task in tasks for e in task.target.extras)
     if borrowed and template is not source:
         notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
     if spare:
         notes.append(f"{len(spare)} tensors that {label} lacks are kept dense, such as {spare[0].name}.")
     if lacking:
         notes.append(f"{len(lacking)} dense tensors of {label} are not in the source, such as {lacking[0]}.")
-    layout = template.reading.layout
     skipped = [weight.module for weight in spare if source.model.role(weight.name) in LINEAR_TO_LOADERS]
-    stamp = Stamp(
-        source.model_format().name,
-        stacked_experts=template.reading.stamp.stacked_experts,
-        cache_scales=bool(template.reading.loose),
-    )
-    draft = Draft(layout, tasks, stamp, notes, template=template, also_skipped=skipped)
+    catalog, dtype = reading.reader.catalog, source.model_format().name
+    config, description = _described(source, template, catalog, skipped)
+    stamp = Stamp(dtype, stacked_experts=reading.stamp.stacked_experts, cache_scales=bool(reading.loose))
+    draft = Draft(reading.layout, tasks, stamp, notes, config, lambda _: description, catalog.hints)
     return finish(source, request, draft, [task.target for task in tasks])
+
+
+def _quantized(view: View, target: Weight, template: Opened, request: Request) -> Task:
+    assert target.scheme
+    scheme, scale_format, subject = target.scheme, target.scale_format, f"--like {template.checkpoint.label}"
+    if geometry_of(view) != target.geometry:
+        raise InputError(
+            f"{subject}: {target.name} is {list(target.shape)} there, and has another shape in the source."
+        )
+    by_column = scheme.block[0] is None and scheme.block[1] is not None
+    narrow_global = target.global_scale is not None and target.global_scale.tensor.dtype != "F32"
+    if scale_format is None or by_column or narrow_global or not target.is_regular:
+        raise InputError(f"{subject}: {target.name} has scales that qconvert reads but does not choose.")
+    # What only calibration can give is borrowed, unless there is one.
+    extras = tuple(
+        extra
+        if extra.content is not None or (request.calibration and extra.kind in INPUT_SCALES)
+        else extra._replace(content=template.checkpoint.read(extra.tensor.name))
+        for extra in target.extras
+    )
+    return convert(view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.fresh)
 
 
 def _dense(source: Opened, view: View, target: Weight) -> Task:
@@ -83,8 +87,34 @@ def _dense(source: Opened, view: View, target: Weight) -> Task:
     return Task("decode", view, dense(tensor, target.transposed), reason, first.scheme)
 
 
-def _choosable(target: Weight) -> bool:
-    assert target.scheme
-    by_column = target.scheme.block[0] is None and target.scheme.block[1] is not None
-    narrow_global = target.global_scale is not None and target.global_scale.tensor.dtype != "F32"
-    return target.is_regular and target.scale is not None and not (by_column or narrow_global)
+def _carry_loose(tasks: list[Task], template: Opened) -> None:
+    """The template's cache scales ride along with the first quantized weight."""
+    loose = tuple(Extra(tensor, "other", template.checkpoint.read(tensor.name)) for tensor in template.reading.loose)
+    place, task = next((place, task) for place, task in enumerate(tasks) if task.target.scheme)
+    tasks[place] = task._replace(target=task.target._replace(extras=task.target.extras + loose))
+
+
+def _described(source: Opened, template: Opened, catalog: Catalog, skipped: list[str]) -> tuple[Json, Description]:
+    """The output's config and description: the template's own words, with the source's further dense layers."""
+    theirs = {key: catalog.config[key] for key in ENCODING_KEYS if key in catalog.config}
+    if catalog.quantization and not quantization_of(theirs):
+        theirs["quantization_config"] = catalog.quantization
+    names = (name for name in QUANTIZATION_FILES if name.endswith(".json") and name != REPORT_FILE)
+    shapes = template.model.shapes
+    return without_quantization(source.checkpoint.config) | _skipping(theirs, skipped), Description(
+        # A vendor's config can be megabytes, too much to repeat in every shard of a folder.
+        _skipping(catalog.quantization, skipped) if source.checkpoint.is_file else None,
+        {name: _skipping(document, skipped) for name in names if (document := catalog.document(name))},
+        {key: value for key, value in catalog.metadata.items() if describes_encoding(key, shapes) and key != KEY},
+    )
+
+
+def _skipping(section: Json, modules: list[str]) -> Json:
+    """With these modules added to each of its lists of dense layers."""
+    changed = dict(section)
+    for key, value in section.items():
+        if key in SKIP_LISTS and isinstance(value, list):
+            changed[key] = value + modules
+        elif key in QUANTIZATION_KEYS and isinstance(value, dict):
+            changed[key] = _skipping(value, modules)
+    return changed

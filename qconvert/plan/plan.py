@@ -1,7 +1,7 @@
 """The plan's records. They are immutable, and a job can be pickled and run anywhere."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -9,10 +9,9 @@ from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.store import Extent
 from qconvert.errors import Finding
-from qconvert.layouts.base import Hints, Writer
+from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, weights_in
-from qconvert.plan.source import Opened
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
@@ -66,16 +65,15 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft:
-    """Its weights are described by a writer, or by a template's own config, or are dense."""
+    """A plan that is not yet dealt into shards."""
 
     layout: str
     tasks: Sequence[Task]
     stamp: Stamp
     notes: Sequence[str]
-    writer: Writer | None = None
-    template: Opened | None = None
-    config_dtype: str | None = None
-    also_skipped: Sequence[str] = ()  # dense linear layers that a template's config does not know of
+    config: Json  # to which the description of all the tasks is added
+    describe: Callable[[Sequence[Task]], Description] = lambda _: Description()  # all the tasks, or one shard's
+    hints: Hints = field(default_factory=Hints)  # for reading the output back
 
 
 @dataclass(frozen=True)

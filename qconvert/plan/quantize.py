@@ -9,7 +9,7 @@ from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.weight import Weight
 from qconvert.plan.assemble import assemble
 from qconvert.plan.drafting import Drafter, layers_of
-from qconvert.plan.guidance import guided, has_input_scale
+from qconvert.plan.guidance import guided
 from qconvert.plan.plan import Draft, Plan
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
@@ -63,14 +63,8 @@ def finish(source: Opened, request: Request, draft: Draft, targets: Sequence[Wei
         assert scheme and scale_format
         scaling(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
     tasks, notes = guided(draft.tasks, source, request.rule, request.calibration)
-    carried = frozenset(task.target.name for task in tasks if task.target.extras and has_input_scale(task.target))
     stamp = replace(draft.stamp, scale_rule=request.rule.name, margin=request.rule.margin)
-    notes = [
-        *draft.notes,
-        *notes,
-        *source.model.notes,
-        *([] if draft.template is source else source.dropped_note(carried)),
-    ]
+    notes = [*draft.notes, *notes, *source.model.notes]
     lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
     if lone_shard and any(task.scale_set and task.scheme and task.scheme.shares_scale for task in tasks):
         notes.append("This is one shard. Fused layers in other shards will not share its scales: convert the folder.")

@@ -9,7 +9,8 @@ from qconvert.audit.completeness import audit_experts
 from qconvert.audit.weights import audit_weights
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Catalog
-from qconvert.layouts.reading import Reading, merged_metadata, quantization_of, read_catalog
+from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
+from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.weight import oriented
 from qconvert.models.model import Model
 from qconvert.plan.plan import WAVE_BYTES, WAVE_TASKS, Check, Job, Plan, Wave

@@ -41,16 +41,3 @@ class Opened:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None
         return self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
-
-    def dropped_note(self, kept: frozenset[str] = frozenset()) -> list[str]:
-        """Says which run-time scales have no place in the output; `kept` names weights whose input scale has."""
-        names = [tensor.name for tensor in self.reading.loose]
-        for weight in self.reading.weights.values():
-            carried = ("constant", "input_scale", "input_scale_inverse") if weight.name in kept else ("constant",)
-            names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
-        kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-        return (
-            [f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."]
-            if names
-            else []
-        )

@@ -1,11 +1,15 @@
-"""The task that takes a view of the source to a target weight."""
+"""The task that takes a view of the source to a target weight, and what no task takes along."""
+
+from collections.abc import Iterable
 
 from qconvert.checkpoint import limits
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
-from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
+from qconvert.layouts.weight import INPUT_SCALES, Slice, Stack, View, Weight, dense, geometry_of, weights_in
 from qconvert.models.fusion import scale_set
+from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Action, Task
+from qconvert.plan.source import Opened
 from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scheme import Scheme
 
@@ -36,3 +40,15 @@ def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_forma
         return Task("repack" if target.scheme else "decode", view, target, reason, scheme, scale_format)
     action: Action = "encode" if target.scheme else "round"
     return Task(action, view, target, reason, scheme, scale_format, scale_set(target.module))
+
+
+def dropped_note(source: Opened, tasks: Iterable[Task]) -> list[str]:
+    """Says which of the source's run-time scales have no place in the output."""
+    kept = {task.target.name for task in tasks if task.target.extras and input_scale_of(task.target)}
+    names = [tensor.name for tensor in source.reading.loose]
+    for weight in source.reading.weights.values():
+        carried = ("constant", *INPUT_SCALES) if weight.name in kept else ("constant",)
+        names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
+    kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+    note = f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."
+    return [note] if names else []

@@ -88,6 +88,21 @@ def test_like_adds_the_fine_tunes_own_layers_to_the_ignore_list(tmp_path, model)
     assert "score" in json.loads((tmp_path / "like/config.json").read_text())["quantization_config"]["ignore"]
 
 
+@pytest.mark.parametrize("as_file", [False, True])
+def test_like_adds_them_to_a_side_file_and_to_a_files_own_description(tmp_path, model, as_file):
+    qconvert.quantize(model, "nvfp4", layout="modelopt", output=tmp_path / "vendor")
+    tensors = load(model) | {"score.weight": normal(2, 128)}
+    tune = checkpoints.save_folder(tmp_path / "tune", [tensors])
+    source, output = (
+        (tune / "model.safetensors", tmp_path / "like.safetensors") if as_file else (tune, tmp_path / "like")
+    )
+    assert qconvert.quantize(source, like=tmp_path / "vendor", output=output)["passed"]
+    if not as_file:
+        with checkpoints.editing_json(output / "config.json") as config:
+            del config["quantization_config"]  # which leaves hf_quant_config.json to speak
+    assert not qconvert.verify(output)["findings"]
+
+
 def test_resharding_alone_keeps_the_config_and_cache_scales(tmp_path):
     tensors = {
         f"{DOWN}.weight": normal(16, 16).to(torch.float8_e4m3fn),
