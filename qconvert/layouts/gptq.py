@@ -44,8 +44,11 @@ class _WordReader(Reader):
     side_file: str  # where the oldest releases keep their config
 
     def __init__(self, catalog: Catalog) -> None:
+        from qconvert.models.model import Model  # rarely needed, and `inspect` has to start quickly
+
         super().__init__(catalog)
         self.config: Json = catalog.quantization or catalog.document(self.side_file) or {}
+        self.model = Model(catalog.config, {})
 
     @classmethod
     def recognises(cls, catalog: Catalog) -> bool:
@@ -69,7 +72,9 @@ class _WordReader(Reader):
         rows, groups = scheme.grid(*shape)
         scale = self.catalog.part(f"{module}.scales", FLOATS, (groups, rows), TRANSPOSED)
         zero = self.catalog.part(f"{module}.qzeros", ("I32",), (groups, words(rows, scheme.element.bits)), zeros)
-        return Weight(f"{module}.weight", shape, data, scheme, scale, zero)
+        # A Conv1D layer is packed like a linear one, though its dense weight lies the other way round.
+        turned, name = self.model.is_conv1d(module), f"{module}.weight"
+        return Weight(name, shape[::-1] if turned else shape, data, scheme, scale, zero, transposed=turned)
 
 
 class GptqReader(_WordReader):

@@ -97,6 +97,9 @@ class Model:
             self._roles[name] = self._roles[kind]
         return self._roles[name]
 
+    def is_conv1d(self, module: str) -> bool:
+        return self._has_conv1d and bool(roles.CONV1D.search(module))
+
     def stacking(self, name: str) -> Stacking | None:
         """How a tensor of stacked experts lies, or None if nothing settles it."""
         return stacking_of(name, self.shapes, self.required_stacking)
@@ -169,7 +172,7 @@ class Model:
             return Role.VISION
         if self.is_denoiser and roles.BUNDLED.search(module):
             return Role.BUNDLED
-        if self._has_conv1d and roles.CONV1D.search(module):
+        if self.is_conv1d(module):
             return Role.CONV1D
         if roles.SENSITIVE.search(module):
             return Role.SENSITIVE

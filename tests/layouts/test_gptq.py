@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from qconvert import InputError
 from tests.layouts.files import FOREIGN, assert_same, decode, load, read, save
@@ -46,3 +47,13 @@ def test_tensors_that_contradict_the_config_are_an_error(name, change, tensor, t
     tensors, config = parts(name)
     with pytest.raises(InputError, match=rf"layers\.0\.proj\.{tensor}"):
         decode(save(tmp_path, tensors, quantization=config | change))
+
+
+@pytest.mark.parametrize(("model_type", "is_conv1d"), [("gpt2", True), ("gpt_bigcode", False)])
+def test_a_conv1d_layer_decodes_to_inputs_by_outputs(model_type, is_conv1d, tmp_path):
+    """GPTQ packs a Conv1D layer as it would the linear one that does the same."""
+    tensors, config = parts("gptq-v1-reordered")
+    tensors = {name.replace("layers.0.proj", "h.0.mlp.c_proj"): tensor for name, tensor in tensors.items()}
+    linear = decode(FOREIGN / "gptq-v1-reordered", tmp_path)["layers.0.proj.weight"]
+    found = decode(save(tmp_path, tensors, quantization=config, config={"model_type": model_type}))
+    assert torch.equal(found["h.0.mlp.c_proj.weight"], linear.T if is_conv1d else linear)
