@@ -51,8 +51,10 @@ def decide(
             decisions[layer.module] = Decision(scheme, f"set by {pattern}", asked=True)
     for pattern in recipe.skip:
         for module in _matches("--skip", pattern, {*modules, *absent} if absent else modules):
-            if module in decisions and decisions[module].scheme:
-                decisions[module] = Decision(None, f"skipped by {pattern}", asked=True)
+            if before := decisions.get(module):
+                # One that is dense anyway keeps its reason, but may no longer follow a fused partner.
+                reason = f"skipped by {pattern}" if before.scheme else before.reason
+                decisions[module] = Decision(None, reason, asked=True)
     fused = defaultdict(list)
     for layer in layers:
         if layer.obstacle is None:

@@ -24,11 +24,12 @@ class Recipe:
     margin: int | None = None
 
     def then(self, other: "Recipe") -> "Recipe":
-        """This recipe, overridden by another."""
+        """This recipe, overridden by another. Each pattern stands once, as it must in a file."""
+        repeated = dict(other.rules)
         return Recipe(
             other.scheme or self.scheme,
             self.skip + other.skip,
-            self.rules + other.rules,
+            tuple(rule for rule in self.rules if rule[0] not in repeated) + other.rules,
             self.scale_rule if other.scale_rule is None else other.scale_rule,
             self.margin if other.margin is None else other.margin,
         )

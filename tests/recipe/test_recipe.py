@@ -45,6 +45,16 @@ def test_flags_override_a_recipe(tmp_path, model):
     assert found[Q] == "mxfp4" and DOWN not in found
 
 
+def test_a_skipped_layer_is_not_quantized_along_with_its_fused_partner(model):
+    assert decisions(model, set={"*.q_proj": "fp8-token", "*.o_proj": "fp8-token"}, skip=[K]) == {OUT: "fp8-token"}
+
+
+def test_a_saved_recipe_decides_as_it_did_when_a_flag_repeats_one_of_its_patterns(tmp_path, model):
+    first = make_recipe(set={"*.down_proj": "int8-row", "*.mlp.*": "fp8-token"})
+    (tmp_path / "recipe.toml").write_text(first.then(make_recipe(set={"*.down_proj": "mxfp8"})).toml())
+    assert decisions(model, recipe=tmp_path / "recipe.toml")[DOWN] == "mxfp8"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
