@@ -63,7 +63,10 @@ def finish(source: Opened, request: Request, draft: Draft, targets: Sequence[Wei
         assert scheme and scale_format
         scaling(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
     tasks, notes = guided(draft.tasks, source, request.rule, request.calibration)
-    stamp = replace(draft.stamp, scale_rule=request.rule.name, margin=request.rule.margin)
+    # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
+    moved, earlier = any(task.scale_format and not task.scale_set for task in tasks), source.reading.stamp
+    name, margin = (earlier.scale_rule, earlier.margin) if moved else (request.rule.name, request.rule.margin)
+    stamp = replace(draft.stamp, scale_rule=name, margin=margin)
     notes = [*draft.notes, *notes, *source.model.notes]
     lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
     if lone_shard and any(task.scale_set and task.scheme and task.scheme.shares_scale for task in tasks):

@@ -115,6 +115,13 @@ def test_resharding_alone_keeps_the_config_and_cache_scales(tmp_path):
     assert same_tensors(vendor, tmp_path / "out") and json.loads((tmp_path / "out/config.json").read_text()) == config
 
 
+@pytest.mark.parametrize("change", [{"max_shard_size": "1GB"}, {"layout": "modelopt"}, {"layout": "dense"}])
+def test_codes_that_are_only_moved_keep_the_limit_of_the_margin_that_chose_them(tmp_path, model, change):
+    assert qconvert.quantize(model, "mxfp4", margin=2, output=tmp_path / "first")["passed"]
+    assert qconvert.quantize(tmp_path / "first", output=tmp_path / "moved", **change)["passed"]
+    assert not qconvert.verify(tmp_path / "moved", model)["findings"]
+
+
 def test_like_refuses_another_model(tmp_path, model):
     qconvert.quantize(checkpoints.llama(tmp_path / "wide", inner=384), "fp8-token", output=tmp_path / "vendor")
     with pytest.raises(qconvert.InputError, match="another shape"):
