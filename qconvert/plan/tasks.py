@@ -44,7 +44,8 @@ def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_forma
 
 def dropped_note(source: Opened, tasks: Iterable[Task]) -> list[str]:
     """Says which of the source's run-time scales have no place in the output."""
-    kept = {task.target.name for task in tasks if task.target.extras and input_scale_of(task.target)}
+    carriers = (task for task in tasks if task.target.extras and input_scale_of(task.target))
+    kept = {weight.name for task in carriers for weight in weights_in(task.source)}
     names = [tensor.name for tensor in source.reading.loose]
     for weight in source.reading.weights.values():
         carried = ("constant", *INPUT_SCALES) if weight.name in kept else ("constant",)

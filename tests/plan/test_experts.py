@@ -77,3 +77,16 @@ def test_a_missing_expert_is_missed(tmp_path):
         for name in [name for name in tensors if f"{PARENT}.2." in name]:
             del tensors[name]
     assert checkpoints.codes_of(qconvert.verify(tmp_path / "q", tmp_path / "model")) == {"missing-tensor"}
+
+
+def test_a_stacks_input_scale_goes_to_each_expert_and_is_not_called_dropped(tmp_path):
+    tensors = {}
+    for leaf, rows in (("gate_up_proj", 64), ("down_proj", 32)):
+        tensors[f"{PARENT}.{leaf}"] = normal(2, rows, 32).to(torch.float8_e4m3fn)
+        tensors |= {f"{PARENT}.{leaf}_scale": torch.tensor(2.0), f"{PARENT}.{leaf}_input_scale": torch.tensor(0.25)}
+    quantization = {"quant_method": "fp8", "activation_scheme": "static"}
+    config = {"model_type": "qwen3_moe", "quantization_config": quantization}
+    vendor = checkpoints.save_folder(tmp_path / "vendor", [tensors], config)
+    record = qconvert.quantize(vendor, layout="compressed-tensors", output=tmp_path / "moved")
+    assert load(tmp_path / "moved")[f"{PARENT}.1.up_proj.input_scale"].item() == 0.25
+    assert not record["notes"]
