@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from qconvert.errors import Finding
 from qconvert.models.model import Model
@@ -18,27 +18,18 @@ PROJECTIONS = {
     "mlp.down_proj": ("hidden_size", "intermediate_size"),
 }
 # Architectures whose layers are all alike and all of those sizes.
-UNIFORM_TYPES = frozenset(
-    {
-        "llama",
-        "mistral",
-        "mixtral",
-        "qwen2",
-        "qwen3",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "granite",
-        "cohere",
-        "olmo2",
-        "phi3",
-        "smollm3",
-    }
+UNIFORM_TYPES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
+    *("granite", "cohere", "olmo2", "phi3", "smollm3"),
 )
 
 
 def _missing(name: str, problem: str) -> Finding:
     return Finding("missing-tensor", name, problem, "A loader leaves it uninitialised", "Convert the model again")
+
+
+def _first_gap(numbers: Collection[int]) -> int:
+    return next(number for number in range(len(numbers) + 1) if number not in numbers)
 
 
 def audit_experts(model: Model, against_config: bool) -> Iterator[Finding]:
@@ -50,7 +41,7 @@ def audit_experts(model: Model, against_config: bool) -> Iterator[Finding]:
     declared = next(filter(None, map(model.count, EXPERT_COUNTS)), 0) if against_config and model.architecture else 0
     for parent, held in layers.items():
         expected = set().union(*held.values())
-        gap = next(index for index in range(len(held) + 1) if index not in held)
+        gap = _first_gap(held)
         if gap < len(held) or (gap < declared and not parent.endswith("shared_experts")):
             yield _missing(f"{parent}.{gap}", "this expert is missing")
         for index, leaves in held.items():
@@ -60,25 +51,21 @@ def audit_experts(model: Model, against_config: bool) -> Iterator[Finding]:
 
 def audit_decoder(model: Model) -> Iterator[Finding]:
     """Layers, their sizes and the two ends, for a file that is plainly meant to be a whole decoder."""
-    shapes = model.shapes
-    if (
-        not model.is_plain_decoder
-        or not {"model.norm.weight", "model.layers.0.post_attention_layernorm.weight"} <= shapes.keys()
-    ):
+    shapes, signs = model.shapes, {"model.norm.weight", "model.layers.0.post_attention_layernorm.weight"}
+    if not (model.is_plain_decoder and signs <= shapes.keys()):
         return
     layers: dict[int, set[str]] = defaultdict(set)
     for name in shapes:
         if found := _LAYER.fullmatch(name):
             layers[int(found[1])].add(found[2])
-    gap = next(index for index in range(len(layers) + 1) if index not in layers)
+    gap = _first_gap(layers)
     if gap < (count := model.count("num_hidden_layers") or 0):
         yield _missing(f"model.layers.{gap}", f"the config has {count} layers, and this one is missing")
     if model.type not in UNIFORM_TYPES:
         return
     ends = {"model.embed_tokens.weight", "lm_head.weight"}
-    untied = model.config.get("tie_word_embeddings") is False and "ForCausalLM" in str(
-        model.config.get("architectures")
-    )
+    generates = "ForCausalLM" in str(model.config.get("architectures"))
+    untied = generates and model.config.get("tie_word_embeddings") is False
     for name in sorted(ends - shapes.keys()) if untied or not ends & shapes.keys() else ():
         yield _missing(name, "the model needs it")
     expected = set().union(*layers.values()) & PROJECTIONS.keys()
@@ -91,6 +78,5 @@ def audit_decoder(model: Model) -> Iterator[Finding]:
             for key, size in zip(PROJECTIONS[module], shapes[name], strict=False):
                 if key and model.count(key) not in (None, size):
                     problem = f"its shape is {list(shapes[name])}, but the config's {key} is {model.count(key)}"
-                    yield Finding(
-                        "misfit-part", name, problem, "Loading fails", "Correct the config, or convert the model again"
-                    )
+                    mend = "Correct the config, or convert the model again"
+                    yield Finding("misfit-part", name, problem, "Loading fails", mend)

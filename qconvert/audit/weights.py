@@ -11,7 +11,6 @@ from qconvert.models.fusion import scheme_set
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
 
-INPUT_SCALES = ("_proj.input_scale", "_proj.input_global_scale")
 # Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
 UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
 
@@ -19,13 +18,9 @@ UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
 def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
     for finding in checkpoint.findings:
         if finding.code == "stray-file" and posixpath.basename(finding.subject).removesuffix(SUFFIX) in STEMS:
-            yield Finding(
-                "stray-file",
-                finding.subject,
-                "it lies beside an index that does not list it",
-                "transformers loads it in place of the shards",
-                "Remove it",
-            )
+            problem = "it lies beside an index that does not list it"
+            effect = "transformers loads it in place of the shards"
+            yield Finding("stray-file", finding.subject, problem, effect, "Remove it")
         else:
             yield finding
     if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
@@ -55,56 +50,40 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
         if reading.reader.declares(module):
             yield _not_ignored(module, "it is tied to the embedding", False)
     yield from _fused(linear)
-    for name in (*(tensor.name for tensor in reading.loose), *reading.weights) if whole and not reading.faults else ():
-        if (
-            name.endswith(INPUT_SCALES)
-            and f"{name.rpartition('.')[0]}.weight" not in reading.weights
-            and "experts" not in name
-        ):
+    if whole and not reading.faults:
+        yield from _stray_input_scales(reading)
+
+
+def _stray_input_scales(reading: Reading) -> Iterator[Finding]:
+    for name in (*(tensor.name for tensor in reading.loose), *reading.weights):
+        is_input_scale = name.endswith(("_proj.input_scale", "_proj.input_global_scale")) and "experts" not in name
+        if is_input_scale and f"{name.rpartition('.')[0]}.weight" not in reading.weights:
             problem, effect = "it is the input scale of a layer that is not there", "vLLM refuses an unknown tensor"
             yield Finding("orphan-part", name, problem, effect, "Restore the layer, or remove the scale")
 
 
 def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
-    return Finding(
-        "not-ignored",
-        module,
-        f"{why}, but the config declares it quantized",
-        "A loader may look for its scale and fail"
-        if uncertain
-        else "A loader leaves its scale uninitialised, and the logits are NaN",
-        f"Add {module} to the config's ignore list",
-        "warning" if uncertain else "error",
-    )
+    problem, mend = f"{why}, but the config declares it quantized", f"Add {module} to the config's ignore list"
+    if uncertain:
+        return Finding("not-ignored", module, problem, "A loader may look for its scale and fail", mend, "warning")
+    effect = "A loader leaves its scale uninitialised, and the logits are NaN"
+    return Finding("not-ignored", module, problem, effect, mend)
 
 
 def _quantized(weight: Weight, role: Role, layout: str, declared: bool | None) -> Iterator[Finding]:
     dropped = "A loader drops its scales and casts the bare codes"
     if role is Role.EMBEDDING:
-        yield Finding(
-            "quantized-embedding",
-            weight.name,
-            "an embedding is quantized",
-            "Few loaders run that",
-            "Keep it dense",
-            "warning",
-        )
+        problem, effect = "an embedding is quantized", "Few loaders run that"
+        yield Finding("quantized-embedding", weight.name, problem, effect, "Keep it dense", "warning")
     elif role is Role.CONV1D and layout == "compressed-tensors":
         yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
     elif declared is False:
-        yield Finding(
-            "not-declared",
-            weight.name,
-            "it is quantized, but the config ignores it",
-            dropped,
-            "Take it out of the ignore list",
-        )
+        problem = "it is quantized, but the config ignores it"
+        yield Finding("not-declared", weight.name, problem, dropped, "Take it out of the ignore list")
     if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
         problem = "the config declares static activations, but it has no input scale"
-        effect, mend = (
-            "A loader quantizes its inputs with an uninitialised scale",
-            "Label the model weight-only, or calibrate it",
-        )
+        effect = "A loader quantizes its inputs with an uninitialised scale"
+        mend = "Label the model weight-only, or calibrate it"
         yield Finding("missing-input-scale", weight.name, problem, effect, mend)
 
 
