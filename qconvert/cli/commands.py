@@ -17,7 +17,8 @@ _SCHEME_LIST = textwrap.fill(
 def _run(command: str, as_json: bool, quiet: bool = False, **arguments: Any) -> int:
     from qconvert.cli.running import run_command
 
-    return run_command(command, arguments, as_json, quiet)
+    given = {name: value for name, value in arguments.items() if value is not None}  # defaults are the function's
+    return run_command(command, given, as_json, quiet)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -99,12 +100,11 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
       qconvert quantize model/ --scheme nvfp4 --set '*.down_proj=fp8-token' --dry-run
       qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
     """
-    # A pattern that is given twice counts where it came last.
-    return _run(
-        "quantize",
-        set=dict(reversed({pattern: dict(rules)[pattern] for pattern, _ in reversed(rules)}.items())),
-        **arguments,
-    )
+    schemes: dict[str, str] = {}
+    for pattern, scheme in rules:
+        schemes.pop(pattern, None)  # a pattern that is given twice counts where it came last
+        schemes[pattern] = scheme
+    return _run("quantize", set=schemes, **arguments)
 
 
 @cli.command()
@@ -179,10 +179,10 @@ def verify(**arguments: Any) -> int:
 @click.option("--overwrite", is_flag=True, help="Replace an earlier calibration file.")
 @flags.model_flags
 @click.option("--tokens", type=int, metavar="N", help="How many tokens to run.")
-@click.option("--seed", type=int, default=0, metavar="N", help="For the sampled text.")
+@click.option("--seed", type=int, metavar="N", help="For the sampled text.")
 @flags.machine_flags
 @flags.output_flags
-def calibrate(tokens: int | None, **arguments: Any) -> int:
+def calibrate(**arguments: Any) -> int:
     """Run a model and record what each linear layer sees. Needs the extra `eval`.
 
     \b
@@ -190,7 +190,7 @@ def calibrate(tokens: int | None, **arguments: Any) -> int:
       qconvert calibrate model/ -o stats.safetensors
       qconvert quantize model/ --scheme nvfp4 --scale-rule search --calibration stats.safetensors
     """
-    return _run("calibrate", **(arguments if tokens is None else arguments | {"tokens": tokens}))
+    return _run("calibrate", **arguments)
 
 
 @cli.command()

@@ -54,7 +54,6 @@ machine_flags = together(
     click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id."),
     click.option(
         "--device",
-        default="auto",
         metavar="DEVICE",
         shell_complete=offering(("auto", "cpu", "cuda")),
         help="auto (the default), cpu, cuda for every GPU, or cuda:0,2.",
@@ -105,7 +104,7 @@ target_flags = together(
         type=click.Choice(("transformers", "vllm", "comfyui")),
         help="Require that this engine loads it. Repeatable.",
     ),
-    click.option("--tensor-parallel", type=int, default=1, metavar="N", help="Check vLLM's splits over N GPUs too."),
+    click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),
 )
 model_flags = together(
     click.option("--text", type=PATH, metavar="FILE", help="UTF-8 text to run. Default: text that the model samples."),

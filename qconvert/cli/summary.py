@@ -62,12 +62,8 @@ def show_findings(record: Json, errors_only: bool) -> None:
         label = (f"{severity}: ", "bold red" if severity == "error" else "yellow")
         for finding in findings[:MOST_FINDINGS]:
             console.print(Text.assemble(label, printable(text.finding(finding))), soft_wrap=True)
-        if len(findings) > MOST_FINDINGS:
-            console.print(
-                Text.assemble(
-                    label, f"{len(findings) - MOST_FINDINGS:,} more of the kind {code}; --report lists them all."
-                )
-            )
+        if (more := len(findings) - MOST_FINDINGS) > 0:
+            console.print(Text.assemble(label, f"{more:,} more of the kind {code}; --report lists them all."))
 
 
 def show(record: Json) -> None:
@@ -75,12 +71,8 @@ def show(record: Json) -> None:
     if record["command"] == "devices":
         _devices(console, record["devices"])
     elif record["command"] == "calibrate":
-        summary = record["summary"]
-        console.print(
-            printable(
-                f"Recorded {summary['modules']:,} layers over {summary['tokens']:,} tokens in {record['run']['output']}"
-            )
-        )
+        summary, output = record["summary"], printable(record["run"]["output"])
+        console.print(f"Recorded {summary['modules']:,} layers over {summary['tokens']:,} tokens in {output}")
     elif record["command"] == "inspect":
         _facts(console, text.facts(record))
         _contents(console, record["tensors"])
@@ -92,24 +84,13 @@ def show(record: Json) -> None:
 
 def _result(console: Console, record: Json) -> None:
     if record["run"].get("dry_run"):
-        rows = (
-            [
-                name,
-                row["scheme"],
-                row["reason"],
-                text.shape(row["shape"]),
-                f"{len(group):,}",
-                text.size(sum(each["bytes"] for each in group)),
-            ]
-            for name, row, group in _folded(console, record["tensors"])
-        )
+        folded = _folded(console, record["tensors"])
+        rows = ([name, row["scheme"], row["reason"], *_amounts(group)] for name, row, group in folded)
         _table(console, ("tensor", "scheme", "reason", "shape", "count", "size"), rows, 3)
         console.print()
     verdict, detail = text.headline(record)
-    console.print(
-        Text.assemble((verdict, "bold green" if record["passed"] else "bold red"), "  ", printable(detail)),
-        soft_wrap=True,
-    )
+    style = "bold green" if record["passed"] else "bold red"
+    console.print(Text.assemble((verdict, style), "  ", printable(detail)), soft_wrap=True)
     _facts(console, text.facts(record))
     if worst := text.worst(record, WORST_SHOWN):
         _table(console, ("worst tensors", *text.STATISTIC_HEADINGS[1:]), map(text.statistics_row, worst), 2)
@@ -124,29 +105,26 @@ def _folded(console: Console, rows: Sequence[Json]) -> list[tuple[str, Json, lis
     return folded[:MOST_ROWS]
 
 
+def _amounts(group: Sequence[Json]) -> list[str]:
+    """A folded row's shape, count and size."""
+    return [text.shape(group[0]["shape"]), f"{len(group):,}", text.size(sum(row["bytes"] for row in group))]
+
+
+def _values(group: Sequence[Json]) -> list[str]:
+    """A folded row's minimum, maximum, zeros and non-finite values."""
+    lows, highs, *counts = (
+        [row[key] for row in group if row[key] is not None] for key in ("min", "max", "zeros", "non_finite")
+    )
+    ends = min(lows, default=None), max(highs, default=None)
+    return [*map(text.number, ends), *(f"{sum(each):,}" if each else "–" for each in counts)]
+
+
 def _contents(console: Console, tensors: Sequence[Json]) -> None:
     stats, rows = any("zeros" in row for row in tensors), []
     for name, row, group in _folded(console, tensors):
         dtypes = " + ".join(dict.fromkeys((row["dtype"], *(part["dtype"] for part in row["parts"].values()))))
-        size = text.size(sum(each["bytes"] for each in group))
-        rows.append(
-            [
-                name,
-                row["scheme"],
-                dtypes,
-                text.shape(row["shape"]),
-                f"{len(group):,}",
-                size,
-                f"{row['bits_per_weight']:.2f}",
-            ]
-        )
-        if stats:
-            known = {
-                key: [each[key] for each in group if each[key] is not None]
-                for key in ("min", "max", "zeros", "non_finite")
-            }
-            rows[-1] += [text.number(min(known["min"], default=None)), text.number(max(known["max"], default=None))]
-            rows[-1] += [f"{sum(known[key]):,}" if known[key] else "–" for key in ("zeros", "non_finite")]
+        bits = f"{row['bits_per_weight']:.2f}"
+        rows.append([name, row["scheme"], dtypes, *_amounts(group), bits, *(_values(group) if stats else ())])
     headings = ("tensor", "scheme", "dtypes", "shape", "count", "size", "bits/weight")
     _table(console, headings + (("min", "max", "zeros", "non-finite") if stats else ()), rows, 3)
 

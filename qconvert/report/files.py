@@ -12,8 +12,6 @@ from qconvert.engine.destination import existing_parent
 from qconvert.errors import InputError
 
 RENDERERS = {".json": "json_file", ".md": "markdown", ".xml": "junit", ".csv": "csv_file", ".html": "html_page"}
-
-
 # How each form begins, by which an earlier report is known and may be replaced.
 _BEGINNING = re.compile(
     rb'\A\{\s*"schema_version"|\A## qconvert |name="qconvert\.|\Aname,scheme,shape,|<title>qconvert '
@@ -30,14 +28,14 @@ def check_reports(paths: Sequence[Path], inputs: Iterable[Path], protected: Iter
         if path.suffix.lower() not in RENDERERS:
             raise InputError(f"--report {path}: the extension names the form. Use one of {', '.join(RENDERERS)}.")
         among_inputs = any(path.parent.resolve().is_relative_to(folder) for folder in folders) and path.is_file()
-        if os.path.realpath(path) in taken or (among_inputs and not is_report(path)):
+        if os.path.realpath(path) in taken or (among_inputs and not _is_report(path)):
             raise InputError(f"--report {path} would replace a file in the model's folder. Choose another name.")
         parent = existing_parent(path)
         if path.is_dir() or not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
             raise InputError(f"--report {path} cannot be written. Choose another place.")
 
 
-def is_report(path: Path) -> bool:
+def _is_report(path: Path) -> bool:
     """Whether --report wrote it. An output's own record is part of the model."""
     with path.open("rb") as file:
         start = file.read(512)

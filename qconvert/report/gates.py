@@ -42,9 +42,8 @@ def default_max_error(scheme: Scheme, stamp: Stamp) -> float:
         limit = {8: 0.12, 7: 0.15, 6: 0.2, 5: 0.25, 4: 0.3}.get(element.bits, 0.7)
         limit *= 1 if scheme.block[1] or element.bits == 8 else 2
     else:
-        limit = {3: 0.065, 2: 0.13, 1: 0.2}[element.mantissa_bits] * (
-            1.25 if scheme.scale_format and not scheme.global_scale else 1
-        )
+        limit = {3: 0.065, 2: 0.13, 1: 0.2}[element.mantissa_bits]
+        limit *= 1.25 if scheme.scale_format and not scheme.global_scale else 1  # MX scales are powers of two
     if element.bits <= 6 or element.is_integer:  # these have no range to spare for headroom
         limit *= 2.0 ** (stamp.margin + (stamp.scale_rule == "pow2"))
     return min(limit * (1.5 if stamp.scale_rule == "search" else 1), 0.95)
@@ -93,30 +92,15 @@ def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
     share, size = summary["quantized_share"], summary["bytes"]
     if gates.min_quantized is not None and not share >= gates.min_quantized:
         problem = f"{share:.1%} of its parameters are quantized, under the limit of {gates.min_quantized:.1%}"
-        yield Finding(
-            "min-quantized",
-            "checkpoint",
-            problem,
-            "It loads, larger and slower than planned",
-            "See which layers stay dense with --dry-run",
-        )
+        effect, mend = "It loads, larger and slower than planned", "See which layers stay dense with --dry-run"
+        yield Finding("min-quantized", "checkpoint", problem, effect, mend)
     if gates.max_size is not None and size > gates.max_size:
         problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"
-        yield Finding(
-            "max-size",
-            "checkpoint",
-            problem,
-            "It may not fit its device",
-            "Choose a smaller scheme, or quantize more layers",
-        )
+        effect, mend = "It may not fit its device", "Choose a smaller scheme, or quantize more layers"
+        yield Finding("max-size", "checkpoint", problem, effect, mend)
     kl = summary.get("logits", {}).get("kl")
     if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
         shown = "unknown" if kl is None else f"{kl:.4g}"
         problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
-        yield Finding(
-            "max-kl",
-            "checkpoint",
-            problem,
-            "It predicts other tokens than the source does",
-            "Use --scale-rule search, --budget or a finer scheme",
-        )
+        mend = "Use --scale-rule search, --budget or a finer scheme"
+        yield Finding("max-kl", "checkpoint", problem, "It predicts other tokens than the source does", mend)

@@ -35,26 +35,22 @@ def _text(words: str) -> str:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         kinds = ("" if number < words else ' class="number"' for number in range(len(cells)))
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
-            + "</tr>\n"
-        )
+        tagged = (f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
+        return f"<tr>{''.join(tagged)}</tr>\n"
 
     return f"<div><table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table></div>"
 
 
 def _heat_maps(record: Json) -> list[str]:
     """One map for each stack of layers. A cell of experts shows the worst of them."""
-    rows = text.measured(record)
+    if not (rows := text.measured(record)):
+        return []
     stacks: dict[str, dict[tuple[int, str], Json]] = {}
     for row in sorted(rows, key=lambda row: row["relative_error"]):
         name = row["name"].removesuffix(".weight")
         found = _LAYER.fullmatch(name)
         stack, layer, module = (found[1], int(found[2]), _EXPERT.sub("*", found[3])) if found else ("", -1, name)
         stacks.setdefault(stack, {})[layer, module] = row
-    if not rows:
-        return []
     low, high = (pick(row["relative_error"] for row in rows) for pick in (min, max))
     failed = {finding["subject"] for finding in record["findings"] if finding["severity"] == "error"}
 
@@ -63,9 +59,8 @@ def _heat_maps(record: Json) -> list[str]:
             return "<td></td>"
         # The scale spans at least a tenth of the worst error, so that noise does not look like a pattern.
         heat = (row["relative_error"] - low) / (max(high - low, high / 10) or 1)
-        look = f'style="background:hsl({50 - 42 * heat:.0f} 90% {92 - 30 * heat:.0f}%)"' + ' class="failed"' * (
-            row["name"] in failed
-        )
+        look = f'style="background:hsl({50 - 42 * heat:.0f} 90% {92 - 30 * heat:.0f}%)"'
+        look += ' class="failed"' if row["name"] in failed else ""
         return f'<td {look} title="{_text(row["name"])}">{text.percent(row["relative_error"])}</td>'
 
     parts = [
@@ -87,8 +82,7 @@ def _heat_maps(record: Json) -> list[str]:
 
 def render(record: Json) -> str:
     verdict, detail = text.headline(record)
-    facts = [*text.facts(record), *text.loads(record)]
-    facts += [("note", note) for note in record["notes"]]
+    facts, findings = text.overview(record), record["findings"]
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
@@ -98,12 +92,8 @@ def render(record: Json) -> str:
         "<dl>" + "".join(f"<dt>{label}</dt><dd>{_text(fact)}</dd>" for label, fact in facts) + "</dl>",
         "<h2>Findings</h2>",
     ]
-    findings, keys = record["findings"], ("severity", "subject", "problem", "effect", "mend")
-    parts.append(
-        _table(keys, ([entry[key] for key in keys] for entry in findings[:MOST_FINDINGS]), 5)
-        if findings
-        else "<p>None.</p>"
-    )
+    rows = map(text.finding_row, findings[:MOST_FINDINGS])
+    parts.append(_table(text.FINDING_HEADINGS, rows, 5) if findings else "<p>None.</p>")
     if len(findings) > MOST_FINDINGS:
         parts.append(f"<p>{len(findings) - MOST_FINDINGS:,} more are in the JSON report.</p>")
     if worst := text.worst(record, 10):

@@ -25,17 +25,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -
 def render(record: Json) -> str:
     verdict, detail = text.headline(record)
     lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {_plain(detail)}", ""]
-    facts = [*text.facts(record), *text.loads(record)]
-    lines += [
-        f"- **{label}**: {_plain(fact)}" for label, fact in (*facts, *(("note", note) for note in record["notes"]))
-    ]
+    lines += [f"- **{label}**: {_plain(fact)}" for label, fact in text.overview(record)]
     if findings := record["findings"]:
-        keys = ("severity", "subject", "problem", "effect", "mend")
-        lines += [
-            "",
-            "### Findings",
-            *_table(keys, ([entry[key] for key in keys] for entry in findings[:MOST_FINDINGS]), 5),
-        ]
+        rows = map(text.finding_row, findings[:MOST_FINDINGS])
+        lines += ["", "### Findings", *_table(text.FINDING_HEADINGS, rows, 5)]
         if len(findings) > MOST_FINDINGS:
             lines += ["", f"{len(findings) - MOST_FINDINGS:,} more are in the JSON report."]
     if worst := text.worst(record, 10):

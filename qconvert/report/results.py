@@ -17,7 +17,7 @@ from qconvert.report.record import STATISTICS, finite
 from qconvert.schemes.scheme import SCHEMES
 
 
-def statistics(errors: Errors | None) -> Json:
+def _statistics(errors: Errors | None) -> Json:
     """Null where a figure was not measured or is not finite, as the SNR of an exact copy is not."""
     if errors is None or not math.isfinite(errors.ee):
         return dict.fromkeys(STATISTICS)
@@ -54,7 +54,7 @@ class Results:
         weight, reference, _ = check
         self.findings += outcome.findings
         self.findings += self._fused(check, outcome)
-        row |= statistics(Errors() if outcome.identical else outcome.errors)
+        row |= _statistics(Errors() if outcome.identical else outcome.errors)
         if reference is None or outcome.identical:
             return
         source = weights_in(reference)[0]
@@ -90,7 +90,7 @@ class Results:
         compared = any(row["relative_error"] is not None for row in rows)
         worst = self.worst or (0.0 if compared else None, None)
         return {
-            **statistics(self.total or (Errors() if compared else None)),
+            **_statistics(self.total or (Errors() if compared else None)),
             "max_relative_error": worst[0],
             "worst_tensor": worst[1],
         }

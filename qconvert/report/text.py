@@ -2,9 +2,10 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-Json = dict[str, Any]
+from qconvert.checkpoint.documents import Json
+
+FINDING_HEADINGS = ("severity", "subject", "problem", "effect", "mend")
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
 
 
@@ -34,6 +35,10 @@ def shape(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes)) or "scalar"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def finding(entry: Json) -> str:
     return f"{entry['subject']}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
 
@@ -49,9 +54,7 @@ def loads(record: Json) -> Iterator[tuple[str, str]]:
 def headline(record: Json) -> tuple[str, str]:
     run, errors = record.get("run", {}), sum(entry["severity"] == "error" for entry in record["findings"])
     if not record["passed"]:
-        return "Failed", f"{errors:,} error{'s' * (errors != 1)}" + (
-            "; nothing was published" if "output" in run else ""
-        )
+        return "Failed", counted(errors, "error") + "; nothing was published" * ("output" in run)
     if run.get("dry_run"):
         return "Dry run", f"would write {run['output']}"
     if "output" in run:
@@ -70,32 +73,38 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
         tensors += f" ({percent(summary['quantized_share'])} of parameters)"
     yield "tensors", tensors
     before = f"{size(summary['source_bytes'])} → " if "source_bytes" in summary else ""
-    files = f"{summary['files']:,} file{'s' * (summary['files'] != 1)}"
+    files = counted(summary["files"], "file")
     yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
     if summary.get("relative_error") is not None:
-        yield (
-            "error",
-            (
-                f"{percent(summary['relative_error'])}, SNR {number(summary['snr_db'], '.1f')} dB, "
-                f"cosine {number(summary['cosine'], '.5f')}, "
-                f"max abs {number(summary['max_abs_error'])}, {percent(summary['clipped_share'])} clipped, "
-                f"{percent(summary['flushed_share'])} flushed to zero"
-            ),
-        )
+        yield "error", _error(summary)
     if logits := summary.get("logits"):
-        yield (
-            "logits",
-            (
-                f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, perplexity "
-                f"{number(logits['source_perplexity'], '.4g')} → {number(logits['perplexity'], '.4g')}, "
-                f"on {logits['tokens']:,} tokens"
-            ),
-        )
+        yield "logits", _logits(logits)
     if "device" in run:
         resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
         yield "ran", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
     if pushed := run.get("pushed"):
         yield "pushed", f"{pushed['repository']} at {pushed['commit']}"
+
+
+def _error(summary: Json) -> str:
+    return (
+        f"{percent(summary['relative_error'])}, SNR {number(summary['snr_db'], '.1f')} dB, "
+        f"cosine {number(summary['cosine'], '.5f')}, max abs {number(summary['max_abs_error'])}, "
+        f"{percent(summary['clipped_share'])} clipped, {percent(summary['flushed_share'])} flushed to zero"
+    )
+
+
+def _logits(logits: Json) -> str:
+    return (
+        f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, "
+        f"perplexity {number(logits['source_perplexity'], '.4g')} → {number(logits['perplexity'], '.4g')}, "
+        f"on {logits['tokens']:,} tokens"
+    )
+
+
+def overview(record: Json) -> list[tuple[str, str]]:
+    """What a report opens with."""
+    return [*facts(record), *loads(record), *(("note", note) for note in record["notes"])]
 
 
 def measured(record: Json) -> list[Json]:
@@ -106,6 +115,10 @@ def measured(record: Json) -> list[Json]:
 
 def worst(record: Json, count: int) -> list[Json]:
     return heapq.nlargest(count, measured(record), lambda row: row["relative_error"])
+
+
+def finding_row(entry: Json) -> list[str]:
+    return [entry[key] for key in FINDING_HEADINGS]
 
 
 def statistics_row(row: Json) -> list[str]:
