@@ -51,10 +51,10 @@ def within_budget(opened: Opened, request: Request, bits: float, options: ReadOp
         found = _survey(opened, request, sets, options)
         order.sort(key=lambda key: -found[key] / max(costs[key], 1))
     taken = set(fill(order, costs, room))
-    return lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
+    return _lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
 
 
-def lifting(recipe: Recipe, sets: Sequence[Sequence[Task]], scheme: Scheme) -> Recipe:
+def _lifting(recipe: Recipe, sets: Sequence[Sequence[Task]], scheme: Scheme) -> Recipe:
     return recipe.then(Recipe(rules=tuple((pattern, scheme) for members in sets for pattern in patterns_for(members))))
 
 
@@ -64,8 +64,8 @@ def _all_lifted(opened: Opened, request: Request, free: Sets) -> tuple[Scheme, S
     for scheme in FINER:
         try:
             # A layout may hold either scheme and not their mixture.
-            plan_quantize(opened, replace(request, recipe=lifting(request.recipe, sets[:1], scheme)))
-            plan = plan_quantize(opened, replace(request, recipe=lifting(request.recipe, sets, scheme)))
+            plan_quantize(opened, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
+            plan = plan_quantize(opened, replace(request, recipe=_lifting(request.recipe, sets, scheme)))
         except InputError as error:
             refusal = refusal or error
         else:

@@ -4,14 +4,15 @@ import os
 import time
 from pathlib import Path
 
-from qconvert.api.common import Progress, ReadOptions, advancing, open_whole, path_of, verb, versions
+from qconvert.api.common import Progress, advancing, open_whole
+from qconvert.api.guard import guarded
 from qconvert.checkpoint.calibration import is_calibration, write_calibration
 from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.engine.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.errors import Finding, InputError
-from qconvert.report.record import identity, make_record
+from qconvert.report.record import identity, make_record, versions
 
 TOKENS = 8192
 MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
@@ -35,7 +36,7 @@ def calibrate(
 
     `progress` counts tokens; a sampled one counts twice, as it is drawn and as it is recorded.
     """
-    with verb("calibrate", (), ReadOptions):
+    with guarded():
         started, path = time.monotonic(), path_of(output)
         if not MIN_TOKENS <= tokens <= MAX_TOKENS:
             raise InputError(f"--tokens is {tokens}. Give a number from {MIN_TOKENS} to {MAX_TOKENS:,}.")
@@ -66,11 +67,9 @@ def calibrate(
         settings = {"text": text and Path(text).name, "tokens": count, "seed": None if body else seed}
         vectors = {module: (squares.numpy(), maxima.numpy()) for module, (squares, maxima) in gathered.modules.items()}
         write_calibration(path, vectors, settings | {"source": identity(checkpoint)})
-        notes = (
-            [f"The text has only {count:,} of the {tokens:,} tokens asked for."]
-            if count < tokens - len(opening)
-            else []
-        )
+        notes = []
+        if count < tokens - len(opening):
+            notes.append(f"The text has only {count:,} of the {tokens:,} tokens asked for.")
         if gathered.idle:
             notes.append(
                 f"No token was routed to {len(gathered.idle)} experts' layers, such as {gathered.idle[0]}. "
@@ -78,17 +77,8 @@ def calibrate(
             )
         findings = [_unseen(gathered.unseen)] if gathered.unseen else []
         summary = {"modules": len(vectors), "tokens": count}
-        result = make_record(
-            "calibrate",
-            summary,
-            [],
-            findings,
-            (),
-            notes,
-            options=settings,
-            versions=versions(),
-            source=identity(checkpoint),
-        )
+        sections = {"options": settings, "versions": versions(), "source": identity(checkpoint)}
+        result = make_record("calibrate", summary, [], findings, (), notes, **sections)
         return result | {"run": {"output": str(path), "seconds": round(time.monotonic() - started, 3)}}
 
 

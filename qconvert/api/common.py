@@ -1,17 +1,13 @@
-"""What the verbs share: option types, opening a source, and the translation of system errors."""
+"""The options that several verbs take: their types, and what each is checked and turned into."""
 
-import errno
-import gc
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Literal, TypedDict, TypeVar
 
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source, open_checkpoint
-from qconvert.errors import InputError, ResourceError
+from qconvert.checkpoint.locate import Source, open_checkpoint, path_of
+from qconvert.errors import InputError
 from qconvert.layouts.base import Hints
 from qconvert.layouts.reading import read_checkpoint
 from qconvert.plan.source import Opened
@@ -53,32 +49,6 @@ class WriteOptions(GateOptions, total=False):
     dry_run: bool
     max_shard_size: int | str | None
     push_to_hub: str | None
-
-
-@contextmanager
-def verb(name: str, options: Iterable[str], allowed: Any) -> Generator[None]:
-    """Keeps the set of errors closed, and pauses the cycle collector.
-
-    A plan is millions of small records with no cycles, and collecting as they pile up doubles the time that it takes.
-    """
-    for unknown in sorted(set(options) - set(allowed.__annotations__)):
-        raise TypeError(f"{name}() got an unexpected keyword argument {unknown!r}")
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 1000)
-    try:
-        yield
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
-            raise InputError(f"{where}{error.strerror}.") from error
-        way_out = (
-            " Make room and run the same command again: it resumes."
-            if error.errno in (errno.ENOSPC, errno.EDQUOT)
-            else ""
-        )
-        raise ResourceError(f"{where}{error.strerror or error}.{way_out}") from error
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def hints_of(options: ReadOptions) -> Hints:
@@ -135,10 +105,6 @@ def targets_of(target: str | Sequence[str], tensor_parallel: int) -> list[str]:
     return [one_of("--target", name, ENGINES) for name in ([target] if isinstance(target, str) else target)]
 
 
-def path_of(path: Source) -> Path:
-    return Path(path).expanduser()
-
-
 def reports_of(options: GateOptions) -> list[Path]:
     report = options.get("report") or ()
     return [path_of(path) for path in ([report] if isinstance(report, str | os.PathLike) else report)]
@@ -155,9 +121,3 @@ def advancing(progress: Progress | None, total: int, done: int = 0) -> Callable[
         progress(done, total)
 
     return advance
-
-
-def versions() -> Json:
-    from importlib.metadata import version
-
-    return {name: version(name) for name in ("qconvert", "numba", "numpy", "safetensors")}

@@ -5,31 +5,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack, cast
 
-from qconvert.api.common import (
-    WriteOptions,
-    gates_of,
-    hints_of,
-    one_of,
-    open_source,
-    open_whole,
-    path_of,
-    size_of,
-    targets_of,
-    verb,
-)
+from qconvert.api.common import WriteOptions, gates_of, one_of, open_whole, size_of, targets_of
 from qconvert.api.execute import Conversion, execute
+from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.checkpoint.calibration import read_calibration
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.checkpoint.sides import RECIPE_FILE
 from qconvert.errors import InputError
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.like import plan_like
+from qconvert.plan.plan import Plan
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.request import Request
 from qconvert.recipe.recipe import Recipe, make_recipe, read_recipe
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ScaleRule
+from qconvert.schemes.scheme import Scheme
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -57,11 +49,11 @@ def quantize(
 
     A failed gate is not an exception: the record's `passed` is False, and nothing is published.
     """
-    with verb("quantize", options, WriteOptions):
+    refuse_unknown("quantize", options, WriteOptions)
+    with guarded():
         started, gates = time.monotonic(), gates_of(options)
-        chosen = (Recipe() if recipe is None else read_recipe(path_of(recipe))).then(
-            make_recipe(scheme, skip, set, scale_rule, margin)
-        )
+        saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
+        chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
         request = Request(
             recipe=chosen,
             rule=ScaleRule(cast(Any, "max" if chosen.scale_rule is None else chosen.scale_rule), chosen.margin or 0),
@@ -81,8 +73,7 @@ def quantize(
                 raise InputError(
                     "--like takes the schemes, skips and layout from its checkpoint. Drop the flags that set them."
                 )
-            template = open_source(like, None, hints_of(options))
-            template.reading.whole()
+            template = open_whole(like, options | {"revision": None})
             plan = plan_like(opened, template, request)
         elif (
             opened.reading.reader
@@ -115,10 +106,7 @@ def quantize(
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
         }
-        schemes = {task.scheme.name for task in plan.tasks if task.scheme and (task.target.scheme or task.scale_format)}
-        name = schemes.pop() if len(schemes) == 1 else f"{chosen.scheme.name}-mixed" if chosen.scheme else "mixed"
-        name = f"{name}-{layout}" if layout == "dense" or (layout and not chosen.scheme) else name
-        others = [template.checkpoint] if template else []
+        name, others = _result_name(plan, chosen.scheme, layout), [template.checkpoint] if template else []
         record = execute(
             Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents), options
         )
@@ -129,9 +117,16 @@ def quantize(
         return record
 
 
+def _result_name(plan: Plan, scheme: Scheme | None, layout: str | None) -> str:
+    schemes = {task.scheme.name for task in plan.tasks if task.scheme and (task.target.scheme or task.scale_format)}
+    name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
+    return f"{name}-{layout}" if layout == "dense" or (layout and not scheme) else name
+
+
 def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:
     """Decode a quantized checkpoint exactly, into `dtype` or else the model's own, verify it and publish it."""
-    with verb("dequantize", options, WriteOptions):
+    refuse_unknown("dequantize", options, WriteOptions)
+    with guarded():
         started, gates = time.monotonic(), gates_of(options)
         max_shard_size = size_of("--max-shard-size", options.get("max_shard_size"))
         asked = DENSE[one_of("--dtype", dtype, DENSE)] if dtype else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from qconvert.api.common import WriteOptions, reports_of, versions
+from qconvert.api.common import WriteOptions, reports_of
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.origin import Folder
@@ -15,7 +15,7 @@ from qconvert.errors import Finding, InputError
 from qconvert.plan.plan import Plan
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
-from qconvert.report.record import STATISTICS, identity, make_record, totals, weight_row
+from qconvert.report.record import STATISTICS, identity, make_record, totals, versions, weight_row
 from qconvert.schemes.formats import INT8
 
 
@@ -64,13 +64,7 @@ def execute(conversion: Conversion, options: WriteOptions) -> Json:
         stale = {path.resolve() for path in reports}
         plan = replace(plan, copies=[file for file in plan.copies if origin.path / file not in stale])
         conversion = replace(conversion, plan=plan)
-    own = (
-        plan.source.config_file or "config.json",
-        plan.index_file or "",
-        REPORT_FILE,
-        *plan.side_configs,
-        *plan.copies,
-    )
+    own = plan.source.config_file or "config.json", plan.index_file or "", REPORT_FILE, *plan.side_configs, *plan.copies
     check_reports(reports, inputs, [*conversion.input_files, *(output / file for file in own)])
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     # A gate that headers can fail is failed before any work.

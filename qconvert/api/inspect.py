@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Unpack
 
-from qconvert.api.common import ReadOptions, advancing, hints_of, open_source, verb
+from qconvert.api.common import ReadOptions, advancing, hints_of, open_source
+from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
 from qconvert.layouts.weight import dense
@@ -13,7 +14,8 @@ from qconvert.report.record import finite, identity, make_record, totals, weight
 
 def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOptions]) -> Json:
     """Describe a checkpoint from its headers. `stats` reads every value, for ranges, zeros and non-finite counts."""
-    with verb("inspect", options, ReadOptions):
+    refuse_unknown("inspect", options, ReadOptions)
+    with guarded():
         opened = open_source(path, options.get("revision"), hints_of(options))
         checkpoint, reading = opened.checkpoint, opened.reading
         rows, claimed = list[Json](), set[str]()
@@ -44,12 +46,8 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
                     "zeros": found and found.zeros,
                     "non_finite": found and found.non_finite,
                 }
-        summary = totals(
-            [row for row in rows if row["scheme"] != "unresolved"],
-            reading.layout,
-            checkpoint.size,
-            len(checkpoint.shards),
-        )
+        resolved = (row for row in rows if row["scheme"] != "unresolved")
+        summary = totals(resolved, reading.layout, checkpoint.size, len(checkpoint.shards))
         findings = [*checkpoint.findings, *(replace(fault, severity="warning") for fault in reading.faults)]
         return make_record("inspect", summary, rows, findings, checkpoint=identity(checkpoint))
 

@@ -5,23 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Unpack
 
-from qconvert.api.common import (
-    GateOptions,
-    advancing,
-    gates_of,
-    hints_of,
-    open_source,
-    path_of,
-    reports_of,
-    targets_of,
-    verb,
-    versions,
-)
+from qconvert.api.common import GateOptions, advancing, gates_of, hints_of, open_source, reports_of, targets_of
+from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.audit.completeness import audit_decoder, audit_experts
 from qconvert.audit.weights import audit_files, audit_weights
 from qconvert.backends.select import choose
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.engine.check import work_size
 from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
@@ -33,7 +23,7 @@ from qconvert.plan.source import Opened
 from qconvert.plan.verify import plan_verify
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
-from qconvert.report.record import identity, make_record, totals, weight_row
+from qconvert.report.record import identity, make_record, totals, versions, weight_row
 from qconvert.report.results import Results
 from qconvert.targets import Verdict, verdicts
 
@@ -57,7 +47,8 @@ def verify(
 
     A broken checkpoint is not an exception: the record's `passed` is False, and its `findings` say why.
     """
-    with verb("verify", options, GateOptions):
+    refuse_unknown("verify", options, GateOptions)
+    with guarded():
         started, gates, hints = time.monotonic(), gates_of(options, max_kl), hints_of(options)
         targets, reports = targets_of(target, tensor_parallel), reports_of(options)
         needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error, "--logits": logits or None}

@@ -207,15 +207,8 @@ def _cross_check(
         for name in shard.tensors:
             if held.setdefault(name, shard.file) != shard.file:
                 problem = f"it is in both {held[name]} and {shard.file}"
-                raise BrokenCheckpointError(
-                    Finding(
-                        "duplicate-tensor",
-                        name,
-                        problem,
-                        "A loader takes either one",
-                        "Remove the stale file, or name the file to use",
-                    )
-                )
+                effect, mend = "A loader takes either one", "Remove the stale file, or name the file to use"
+                raise BrokenCheckpointError(Finding("duplicate-tensor", name, problem, effect, mend))
     if listed is None:
         if len(shards) > 1:
             problem = f"{len(shards)} shards have no index, and are read as one model"

@@ -100,6 +100,11 @@ def understood() -> Generator[None]:
         raise httpx.DecodingError("it does not answer as the Hub does") from error
 
 
+def status_of(error: Exception) -> int | None:
+    """None if there was no answer."""
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
 def cause_of(error: BaseException) -> str:
     """In a few words, and without a URL, which may be signed."""
     if isinstance(error, errors.HfHubHTTPError):
@@ -125,7 +130,7 @@ def explained(repository: str, subject: str) -> Generator[None]:
     except errors.OfflineModeIsEnabled as error:
         raise InputError(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it.") from error
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        if status_of(error) in (401, 403, 404):
             refusal = f"{subject} is not a local path, and the Hub refuses it ({cause_of(error)})"
             raise InputError(f"{refusal}. Check the name, or {LOG_IN}.") from error
         raise ResourceError(

@@ -12,6 +12,10 @@ Source = str | os.PathLike[str]
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 
 
+def path_of(path: Source) -> Path:
+    return Path(path).expanduser()
+
+
 def is_hub_id(text: str) -> bool:
     """By the Hub's rules for org/name, less what is plainly a file's name."""
     well_formed = re.fullmatch(f"{_NAME}/{_NAME}", text, re.ASCII) and not re.search(r"--|\.\.", text)
@@ -19,7 +23,7 @@ def is_hub_id(text: str) -> bool:
 
 
 def open_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
-    path = Path(source).expanduser()
+    path = path_of(source)
     # A Path has lost any leading "./", so only text can be a Hub id.
     if isinstance(source, str) and is_hub_id(source) and not os.path.lexists(path):
         from qconvert.checkpoint.hub import open_repository

@@ -24,12 +24,12 @@ def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     files = [file for file in checkpoint.origin.files if file not in own and "/." not in f"/{file}"]
     components = _components(checkpoint)
     with_safetensors = {_top(file) for file in files if file.endswith(SUFFIX)}
-    other_forms = {_top(file) for file in files if _is_weights(file)} - components - {"", checkpoint.root}
+    other_forms = {_top(file) for file in files if is_weights(file)} - components - {"", checkpoint.root}
 
     def travels(file: str) -> bool:
         if _top(file) in components and _top(file) != checkpoint.root:
-            return not _is_weights(file) or SUFFIX in file or _top(file) not in with_safetensors
-        return not _is_weights(file) and _top(file) not in other_forms
+            return not is_weights(file) or SUFFIX in file or _top(file) not in with_safetensors
+        return not is_weights(file) and _top(file) not in other_forms
 
     return [file for file in files if travels(file)], [file for file in files if not travels(file)]
 
@@ -38,9 +38,10 @@ def _top(file: str) -> str:
     return file[: file.find("/") + 1]
 
 
-def _is_weights(file: str) -> bool:
+def is_weights(file: str) -> bool:
+    """Weights in any form, or their index."""
     name = posixpath.basename(file)
-    return name.endswith(WEIGHT_SUFFIXES) or (".index." in name and name.split(".index.")[0].endswith(WEIGHT_SUFFIXES))
+    return name.endswith(WEIGHT_SUFFIXES) or name.partition(".index.")[0].endswith(WEIGHT_SUFFIXES)
 
 
 def _components(checkpoint: Checkpoint) -> set[str]:
@@ -48,10 +49,7 @@ def _components(checkpoint: Checkpoint) -> set[str]:
     origin = checkpoint.origin
     names: list[object] = list(read_document(origin, "model_index.json") or ())
     if size := origin.size("modules.json"):
-        modules = parse_json(
-            origin.read("modules.json", 0, min(size, limits.CONFIG_BYTES)), origin.label("modules.json")
-        )
-        names += (
-            [module.get("path") for module in modules if isinstance(module, dict)] if isinstance(modules, list) else []
-        )
+        text = origin.read("modules.json", 0, min(size, limits.CONFIG_BYTES))
+        if isinstance(modules := parse_json(text, origin.label("modules.json")), list):
+            names += [module.get("path") for module in modules if isinstance(module, dict)]
     return {f"{name}/" for name in names}

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint, has_loader_name
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.checkpoint.origin import Folder
 from qconvert.checkpoint.sides import REPORT_FILE
 from qconvert.errors import InputError
 
 STAGE_SUFFIX = ".qconvert-partial"
-_CONFIGS = frozenset({"config.json", "params.json", "model_index.json", REPORT_FILE})
+CONFIGS = ("config.json", "params.json", "model_index.json")  # what a loader opens first
 
 
 def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
@@ -19,7 +19,7 @@ def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
         return _default_output(source, suffix)
     if not os.fspath(asked).strip():
         raise InputError("The output's name is empty. Name it, or leave -o out.")
-    output = Path(asked).expanduser()
+    output = path_of(asked)
     into_folder = source.is_file and (os.fspath(asked).endswith("/") or output.is_dir())
     return output / _default_output(source, suffix).name if into_folder else output
 
@@ -100,4 +100,4 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
         bool(weights) and REPORT_FILE in names
     )
     nested = "modules.json" not in names and any(folder.glob(f"[!.]*/*{SUFFIX}"))
-    return is_model and not nested and (weights == names or not _CONFIGS.isdisjoint(names))
+    return is_model and not nested and (weights == names or not {*CONFIGS, REPORT_FILE}.isdisjoint(names))

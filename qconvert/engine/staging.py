@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX
-from qconvert.engine.destination import STAGE_SUFFIX, contents, refuse_occupied
+from qconvert.engine.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
 from qconvert.errors import InputError, ResourceError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -166,8 +166,7 @@ def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
     """What loaders open first arrives last and leaves first, so they never find part of a model."""
 
     def rank(name: str) -> int:
-        opened_first = name in ("config.json", "params.json", "model_index.json")
-        return 3 if opened_first else 2 if name.endswith(INDEX_SUFFIX) else int(name.endswith(SUFFIX))
+        return 3 if name in CONFIGS else 2 if name.endswith(INDEX_SUFFIX) else int(name.endswith(SUFFIX))
 
     for name in sorted(names, key=rank, reverse=leaving):
         (source / name).rename(target / name)

@@ -9,11 +9,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
 
 from qconvert.checkpoint import hub_http
-from qconvert.checkpoint.checkpoint import STEMS, SUFFIX, WEIGHT_SUFFIXES
-from qconvert.checkpoint.hub_http import LOG_IN, Entry, ask, back_off, cause_of, list_files, understood
+from qconvert.checkpoint.checkpoint import STEMS, SUFFIX
+from qconvert.checkpoint.hub_http import LOG_IN, Entry, ask, back_off, cause_of, list_files, status_of, understood
 from qconvert.checkpoint.locate import is_hub_id
 from qconvert.checkpoint.origin import Folder, Origin
-from qconvert.checkpoint.sides import QUANTIZATION_FILES
+from qconvert.checkpoint.sides import QUANTIZATION_FILES, is_weights
 from qconvert.errors import InputError, QconvertError, ResourceError
 
 CARD = "README.md"
@@ -37,7 +37,7 @@ def check_push(repository: str, source: Origin, single: str | None, overwrite: b
     except errors.RepositoryNotFoundError:
         return
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        if status_of(error) in (401, 403):
             raise _no_access(repository, cause_of(error)) from error
         raise ResourceError(f"{flag}: {constants.ENDPOINT} cannot be reached ({cause_of(error)}).") from error
     if _weights(files, single) and not overwrite:
@@ -71,7 +71,7 @@ def _weights(files: Mapping[str, object], single: str | None) -> set[str]:
     """The weights and indexes that an output displaces. A file that no loader looks for displaces only its namesake."""
     if single and single.removesuffix(SUFFIX) not in STEMS:
         return {single} & files.keys()
-    return {file for file in files if file.partition(".index.")[0].endswith(WEIGHT_SUFFIXES)}
+    return set(filter(is_weights, files))
 
 
 def push(repository: str, output: Path, single: str | None, overwrite: bool, message: str, quiet: bool) -> str:
@@ -87,8 +87,8 @@ def push(repository: str, output: Path, single: str | None, overwrite: bool, mes
                 return _commit(api, repository, additions, single, overwrite, message)
             except (errors.HfHubHTTPError, httpx.TransportError) as error:
                 # The library retries the files, but not these two requests. 412: the branch has moved.
-                status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-                if status not in (None, 412, *hub_http.TRANSIENT) or (failures := failures + 1) > hub_http.RETRIES:
+                failures += 1
+                if status_of(error) not in (None, 412, *hub_http.TRANSIENT) or failures > hub_http.RETRIES:
                     raise
             back_off(failures)
 

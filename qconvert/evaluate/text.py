@@ -1,14 +1,13 @@
 """Tokens to run a model on: from a text file, or sampled by the model itself."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.errors import InputError
 from qconvert.evaluate.loading import failures, pretrained
 
@@ -21,7 +20,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 def read_text(path: Source, tokens: int) -> str:
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with path_of(path).open(encoding="utf-8-sig") as file:
             text = file.read(tokens * CHARACTERS_A_TOKEN)
     except OSError as error:
         raise InputError(f"--text {path} cannot be read: {error.strerror}. Name a text file.") from None
@@ -88,18 +87,18 @@ def sample(
         torch.manual_seed(seed)
         firsts = torch.randint(common, (-(-tokens // length),))
         for batch in torch.split(firsts, SAMPLES_AT_ONCE):
-            ids = torch.tensor([[*opening, first] for first in batch.tolist()], device=input_device(model))
+            ids = torch.tensor([[*opening, first] for first in batch.tolist()], device=_input_device(model))
             drawn += model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[step]).cpu()
     return list(torch.split(torch.cat(drawn)[:tokens], length))
 
 
-def input_device(model: Any) -> torch.device:
+def _input_device(model: Any) -> torch.device:
     """An offloaded model moves its inputs itself."""
     return torch.device("cpu" if model.device.type == "meta" else model.device)
 
 
 def logits_of(model: Any, sequence: Tensor) -> Tensor:
-    logits: Tensor = model(input_ids=sequence[None].to(input_device(model)), use_cache=False).logits
+    logits: Tensor = model(input_ids=sequence[None].to(_input_device(model)), use_cache=False).logits
     return logits[0]
 
 

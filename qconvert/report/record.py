@@ -82,6 +82,12 @@ def identity(checkpoint: Checkpoint) -> Json:
     }
 
 
+def versions() -> Json:
+    from importlib.metadata import version
+
+    return {name: version(name) for name in ("qconvert", "numba", "numpy", "safetensors")}
+
+
 def make_record(
     command: str,
     summary: Json,
