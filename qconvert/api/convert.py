@@ -75,12 +75,8 @@ def quantize(
                 )
             template = open_whole(like, options | {"revision": None})
             plan = plan_like(opened, template, request)
-        elif (
-            opened.reading.reader
-            and request.max_shard_size
-            and request == Request(Recipe(), ScaleRule(), max_shard_size=request.max_shard_size)
-        ):
-            plan = plan_like(opened, opened, request)  # resharding alone changes nothing else
+        elif opened.reading.reader and budget is None and _only_reshards(request):
+            plan = plan_like(opened, opened, request)
         else:
             if not (chosen.scheme or chosen.rules or opened.reading.reader):
                 raise InputError("Name a scheme with --scheme, such as fp8-block128, or give --recipe or --like.")
@@ -107,14 +103,13 @@ def quantize(
             "max_shard_size": request.max_shard_size,
         }
         name, others = _result_name(plan, chosen.scheme, layout), [template.checkpoint] if template else []
-        record = execute(
-            Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents), options
-        )
-        if documents and opened.checkpoint.is_file and record["run"]["published"]:  # no folder to hold the recipe
-            beside = path_of(record["run"]["output"]).with_suffix(f".{RECIPE_FILE}")
-            beside.write_bytes(documents[RECIPE_FILE])
-            record["notes"].append(f"The budget's choice is saved as {beside}.")
-        return record
+        conversion = Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents)
+        return execute(conversion, options)
+
+
+def _only_reshards(request: Request) -> bool:
+    size = request.max_shard_size
+    return size is not None and request == Request(Recipe(), ScaleRule(), max_shard_size=size)
 
 
 def _result_name(plan: Plan, scheme: Scheme | None, layout: str | None) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from qconvert.api.common import WriteOptions, reports_of
-from qconvert.checkpoint.checkpoint import Checkpoint
+from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.origin import Folder
 from qconvert.checkpoint.sides import REPORT_FILE
@@ -79,6 +79,11 @@ def execute(conversion: Conversion, options: WriteOptions) -> Json:
         from qconvert.api.publish import convert_and_publish  # so that a dry run loads neither NumPy nor a compiler
 
         record = convert_and_publish(conversion, options, output, run)
+    if plan.source.is_file and run["published"]:  # no folder holds them
+        for file, content in conversion.documents.items():
+            beside = output.with_name(f"{output.name.removesuffix(SUFFIX)}.{file}")
+            beside.write_bytes(content)
+            record["notes"].append(f"{beside} is saved beside the output.")
     record["run"] = run | {"seconds": round(time.monotonic() - conversion.started, 3)}
     if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
         inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]

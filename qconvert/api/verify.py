@@ -51,9 +51,11 @@ def verify(
     with guarded():
         started, gates, hints = time.monotonic(), gates_of(options, max_kl), hints_of(options)
         targets, reports = targets_of(target, tensor_parallel), reports_of(options)
-        needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error, "--logits": logits or None}
-        for flag in (flag for flag, value in needs.items() if value is not None and against is None):
-            raise InputError(f"{flag} needs --against, to have something to compare with.")
+        if against is None:
+            needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error}
+            for flag, value in (needs | {"--logits": logits or None, "--against-revision": against_revision}).items():
+                if value is not None:
+                    raise InputError(f"{flag} needs --against, to have something to compare with.")
         if not logits and (text is not None or max_kl is not None):
             raise InputError("--text and --max-kl need --logits.")
         check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
@@ -72,18 +74,15 @@ def verify(
             summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
             record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
         else:
+            # First, so that a missing extra or text is refused before the weights are read.
+            predictions, unrun = (
+                _run_both(candidate, reference, text, trust_remote_code, options) if logits and reference else ({}, [])
+            )
             rows, summary, findings = _check(candidate, reference, gates, options, run)
             found = _verdicts(candidate, tensor_parallel)
             findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
-            if logits and reference:
-                from qconvert.evaluate.logits import compare_logits
-
-                try:
-                    summary["logits"] = compare_logits(
-                        candidate, reference, text, options.get("device", "auto"), trust_remote_code
-                    )
-                except BrokenCheckpointError as error:
-                    findings.append(error.finding)
+            summary |= predictions
+            findings += unrun
             findings += judge_totals(summary, gates)
             record = make_record(
                 "verify", summary, rows, findings, found, checkpoint=identity(candidate.checkpoint), **sections
@@ -104,6 +103,18 @@ def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
 def _unmet(verdict: Verdict) -> Finding:
     engine, problem = verdict.engine, verdict.reason.rstrip(".")
     return Finding("target", engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")
+
+
+def _run_both(
+    candidate: Opened, reference: Opened, text: Source | None, trust_remote_code: bool, options: GateOptions
+) -> tuple[Json, list[Finding]]:
+    from qconvert.evaluate.logits import compare_logits
+
+    device, threads = options.get("device", "auto"), options.get("threads")
+    try:
+        return {"logits": compare_logits(candidate, reference, text, device, trust_remote_code, threads)}, []
+    except BrokenCheckpointError as error:
+        return {}, [error.finding]
 
 
 def _check(

@@ -63,7 +63,7 @@ def is_calibration(path: Path) -> bool:
 
 def read_calibration(path: Path) -> Calibration:
     if not path.is_file():
-        raise InputError(f"{path} does not exist. Make it with `qconvert calibrate`.")
+        raise InputError(f"--calibration {path} is not a file. Make one with `qconvert calibrate`.")
     file = open_file(Folder(path.parent), path.name)
     text = file.shards[0].metadata.get(KEY)
     if text is None:

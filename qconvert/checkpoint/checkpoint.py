@@ -167,7 +167,8 @@ def _read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
     label = origin.label(file)
     listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
     if not isinstance(listed, dict) or not listed or not all(isinstance(shard, str) for shard in listed.values()):
-        raise broken_file(label, "it needs a weight_map from tensor names to file names")
+        problem = "an index needs a weight_map from tensor names to file names"
+        raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
     if len(listed) > limits.TENSORS:
         raise InputError(f"{label} lists {len(listed):,} tensors, past the limit of {limits.TENSORS:,}.")
     resolved = {}

@@ -13,7 +13,9 @@ _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 
 
 def path_of(path: Source) -> Path:
-    return Path(path).expanduser()
+    if not os.fspath(path).strip():  # which Path would take for the current folder
+        raise InputError("A path is empty, as when a shell variable is not set. Name a file or a folder.")
+    return Path(os.path.expanduser(path))
 
 
 def is_hub_id(text: str) -> bool:

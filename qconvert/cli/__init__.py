@@ -21,7 +21,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: tidily, and able to resume
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
     status = run(sys.argv[1:])
-    gc.freeze()  # or the interpreter spends a fifth of a second collecting the compiler's objects on its way out
+    if "triton" not in sys.modules:  # which reports whatever is left uncollected as a leak, at length
+        gc.freeze()  # or the interpreter spends a fifth of a second collecting Numba's objects on its way out
     sys.exit(status)
 
 
@@ -44,7 +45,7 @@ def run(arguments: list[str]) -> int:
 
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, click.Abort | KeyboardInterrupt):
-        return INTERRUPTED, "interrupted. Run the same command again to resume."
+        return INTERRUPTED, "interrupted. A conversion resumes if the same command is run again."
     if isinstance(error, QconvertError):
         return BAD_INPUT if isinstance(error, InputError) else FAILURE, f"error: {error}"
     if isinstance(error, MemoryError):

@@ -1,9 +1,10 @@
 """One command's run: progress on stderr while it works, then its result on stdout."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import qconvert
@@ -14,7 +15,8 @@ GATE_FAILED = 1
 
 
 def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
-    with _progress_bar(command) as progress, redirect_stdout(sys.stderr):  # whatever a library prints is not a result
+    aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result
+    with _progress_bar(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
         if command != "devices" and not quiet:
             arguments["progress"] = progress
         record = getattr(qconvert, command)(**arguments)

@@ -17,9 +17,9 @@ CONFIGS = ("config.json", "params.json", "model_index.json")  # what a loader op
 def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
     if asked is None:
         return _default_output(source, suffix)
-    if not os.fspath(asked).strip():
-        raise InputError("The output's name is empty. Name it, or leave -o out.")
     output = path_of(asked)
+    if output.suffix == SUFFIX and not source.is_file:
+        raise InputError(f"{source.label} is a whole model, so the output is a folder. Drop {SUFFIX} from -o {output}.")
     into_folder = source.is_file and (os.fspath(asked).endswith("/") or output.is_dir())
     return output / _default_output(source, suffix).name if into_folder else output
 

@@ -29,21 +29,32 @@ class Baseline:
 
 
 def compare_logits(
-    candidate: Opened, reference: Opened, text: Source | None, device: str, trust_remote_code: bool
+    candidate: Opened,
+    reference: Opened,
+    text: Source | None,
+    device: str,
+    trust_remote_code: bool,
+    threads: int | None = None,
 ) -> Json:
     """Raises BrokenCheckpointError if transformers does not load the candidate whole, or cannot run it."""
     require_extra("--logits")
     pretrained(candidate.checkpoint, trust_remote_code)  # refused before the source is run
-    return hold_against(candidate, baseline(reference, text, device, trust_remote_code), device, trust_remote_code)
+    source = baseline(reference, text, device, trust_remote_code, threads=threads)
+    return hold_against(candidate, source, device, trust_remote_code, threads)
 
 
 def baseline(
-    reference: Opened, text: Source | None, device: str, trust_remote_code: bool, tokens: int = TOKENS
+    reference: Opened,
+    text: Source | None,
+    device: str,
+    trust_remote_code: bool,
+    tokens: int = TOKENS,
+    threads: int | None = None,
 ) -> Baseline:
     checkpoint = reference.checkpoint
     try:
         opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)
-        with load(checkpoint, device, None, trust_remote_code) as loaded:
+        with load(checkpoint, device, threads, trust_remote_code) as loaded:
             if body:
                 sequences = windows(loaded.model, opening, body, tokens)
             else:
@@ -54,9 +65,11 @@ def baseline(
     return Baseline(sequences, logits, frozenset(map(_module, loaded.unexpected)))
 
 
-def hold_against(candidate: Opened, source: Baseline, device: str, trust_remote_code: bool) -> Json:
+def hold_against(
+    candidate: Opened, source: Baseline, device: str, trust_remote_code: bool, threads: int | None = None
+) -> Json:
     sums = torch.zeros(4, dtype=torch.float64)
-    with load(candidate.checkpoint, device, None, trust_remote_code) as loaded:
+    with load(candidate.checkpoint, device, threads, trust_remote_code) as loaded:
         if strays := [name for name in loaded.unexpected if _module(name) not in source.unused]:
             raise misloaded(candidate.checkpoint, strays, "unexpected")
         for sequence, wanted in zip(source.sequences, source.logits, strict=True):

@@ -43,7 +43,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -
 
 def _heat_maps(record: Json) -> list[str]:
     """One map for each stack of layers. A cell of experts shows the worst of them."""
-    if not (rows := text.measured(record)):
+    known = (row for row in record["tensors"] if row["relative_error"] is not None)
+    if not (rows := [row for row in known if row["relative_error"] or row["scheme"] != "dense"]):
         return []
     stacks: dict[str, dict[tuple[int, str], Json]] = {}
     for row in sorted(rows, key=lambda row: row["relative_error"]):

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from qconvert.checkpoint.documents import Json
 
@@ -107,14 +108,9 @@ def overview(record: Json) -> list[tuple[str, str]]:
     return [*facts(record), *loads(record), *(("note", note) for note in record["notes"])]
 
 
-def measured(record: Json) -> list[Json]:
-    """The rows that carry some rounding, and whose error is known."""
-    rows = (row for row in record["tensors"] if row.get("relative_error") is not None)
-    return [row for row in rows if row["relative_error"] or row["scheme"] != "dense"]
-
-
 def worst(record: Json, count: int) -> list[Json]:
-    return heapq.nlargest(count, measured(record), lambda row: row["relative_error"])
+    error = itemgetter("relative_error")
+    return heapq.nlargest(count, filter(error, record["tensors"]), error)
 
 
 def finding_row(entry: Json) -> list[str]:

@@ -79,6 +79,35 @@ def test_a_closed_pipe_is_not_a_failed_gate():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["verify", ""], "empty"),
+        (["verify", ".", "--against", ""], "empty"),
+        (["verify", ".", "--against-revision", "v1"], "needs --against"),
+        (["inspect", "~no-such-user/model"], "does not exist"),
+        (["quantize", "-s", "nvfp4", "-o", "../out.safetensors"], "a folder"),
+        (["quantize", "-s", "nvfp4", "--calibration", "."], "not a file"),
+    ],
+)
+def test_ordinary_mistakes_are_named(model, cli, monkeypatch, arguments, cause):
+    monkeypatch.chdir(model)
+    status, _, err = cli(*arguments)
+    assert status == 2 and cause in err
+
+
+def test_a_pattern_given_twice_counts_where_it_came_last(model, cli):
+    rules = ["--set=*.o_proj=dense", "--set=*.self_attn=int8-row", "--set=*.o_proj=fp8-token"]
+    rows = json.loads(cli("quantize", model, *rules, "--dry-run", "--json")[1])["tensors"]
+    assert {row["scheme"] for row in rows if "o_proj" in row["name"]} == {"fp8-token"}
+
+
+def test_a_run_that_loaded_triton_ends_in_silence():
+    script = "import triton; from qconvert.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", TINY_LLAMA], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_shell_completion_offers_schemes():
     words = {"_QCONVERT_COMPLETE": "bash_complete", "COMP_WORDS": "qconvert quantize --scheme nv", "COMP_CWORD": "3"}
     assert subprocess.check_output([sys.executable, "-m", "qconvert"], env=os.environ | words).split() == [

@@ -54,6 +54,18 @@ def test_a_single_file_gets_its_recipe_beside_it(llama, tmp_path):
     assert (tmp_path / "first.safetensors").read_bytes() == (tmp_path / "again.safetensors").read_bytes()
 
 
+def test_that_recipe_takes_the_outputs_whole_name_and_the_report_says_so(llama, tmp_path):
+    output, report = tmp_path / "llama-1.5b", tmp_path / "report.md"
+    qconvert.quantize(llama / "model.safetensors", "nvfp4", budget=6, output=output, report=report)
+    assert (tmp_path / f"llama-1.5b.{RECIPE_FILE}").exists() and RECIPE_FILE in report.read_text()
+
+
+def test_a_budget_is_not_ignored_where_the_schemes_are_kept(llama, tmp_path):
+    qconvert.quantize(llama, "nvfp4", output=tmp_path / "q")
+    with pytest.raises(InputError, match="--budget"):
+        qconvert.quantize(tmp_path / "q", budget=6, max_shard_size="1GB", dry_run=True)
+
+
 def test_of_two_like_layers_the_louder_is_lifted_which_leaves_the_model_closer(llama, text, tmp_path):
     source, loud = shutil.copytree(llama, tmp_path / "model"), DOWN.replace(".0.", ".1.")
     with checkpoints.editing(source) as tensors:

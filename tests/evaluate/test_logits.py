@@ -129,6 +129,20 @@ def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(llama, copy, text, 
     assert marker.exists()
 
 
+def test_the_models_run_quietly_on_the_threads_asked_for(llama, text, tmp_path, cli, monkeypatch):
+    qconvert.quantize(llama, "nvfp4", output=tmp_path / "out")
+    asked = []
+    monkeypatch.setattr(torch, "set_num_threads", asked.append)
+    flags = "--logits", "--text", text, "--threads", 7, "--quiet"
+    assert cli("verify", tmp_path / "out", "--against", llama, *flags) == (0, "", "")
+    assert asked.count(7) == 2
+
+
+def test_a_missing_text_is_refused_before_any_weight_is_read(llama, tmp_path):
+    with pytest.raises(InputError, match="--text"):
+        qconvert.verify(llama, llama, logits=True, text=tmp_path / "absent", progress=lambda *_: pytest.fail("read"))
+
+
 def test_a_hub_id_is_loaded_at_the_commit_that_was_read():
     origin = SimpleNamespace(name="owner/model", revision="abc123")
     checkpoint = SimpleNamespace(origin=origin, index_file="model.safetensors.index.json", config_file="config.json")

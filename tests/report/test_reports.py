@@ -63,6 +63,12 @@ def test_every_verb_meets_the_schema_and_the_schema_names_every_field(tmp_path, 
         assert all(set(row) <= statistics | set(known["tensors"]["items"]["properties"]) for row in record["tensors"])
 
 
+def test_an_exact_result_has_no_worst_tensors(tmp_path, model, cli):
+    qconvert.quantize(model, "fp8-token", output=tmp_path / "q")
+    status, out, _ = cli("dequantize", tmp_path / "q", "--dtype", "float32")
+    assert status == 0 and "worst" not in out
+
+
 def test_reports_agree_on_a_failed_gate(tmp_path):
     paths = {form: tmp_path / "reports" / f"r.{form}" for form in FORMS}
     record = qconvert.quantize(
