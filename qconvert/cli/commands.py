@@ -57,12 +57,15 @@ def cli() -> None:
     metavar="PATTERN=SCHEME",
     help="Give matching modules another scheme. Repeatable; the last match wins.",
 )
-@click.option("--recipe", type=PATH, metavar="FILE", help="Take --scheme, --skip and --set from a TOML file.")
+@click.option("--recipe", type=PATH, metavar="FILE", help="Take schemes, skips and the scale rule from a TOML file.")
 @click.option(
     "--like", type=PATH, metavar="CHECKPOINT", help="Take schemes, skips, names and config from a checkpoint."
 )
 @click.option(
-    "--budget", type=float, metavar="BITS", help="Lift the layers that gain most to 8 bits, up to this average."
+    "--budget",
+    type=float,
+    metavar="BITS",
+    help="With a 4-bit scheme: lift the layers that gain most to 8 bits, up to this average.",
 )
 @click.option(
     "--layout",
@@ -122,6 +125,8 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
 def dequantize(**arguments: Any) -> int:
     """Decode a quantized checkpoint exactly, whichever tool made it.
 
+    SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id.
+
     \b
     Examples:
       qconvert dequantize model/
@@ -137,7 +142,10 @@ def dequantize(**arguments: Any) -> int:
 @flags.machine_flags
 @flags.output_flags
 def inspect(**arguments: Any) -> int:
-    """Show a checkpoint's layout, schemes, shapes and sizes, from its headers.
+    """Show a checkpoint's layout, schemes, shapes and sizes.
+
+    PATH is a model folder (by default this one), a .safetensors file, an index or a Hub id. Only headers are read,
+    unless --stats is given.
 
     \b
     Examples:
@@ -152,7 +160,7 @@ def inspect(**arguments: Any) -> int:
 @click.option("--against", type=PATH, metavar="SOURCE", help="Also measure its error against this checkpoint.")
 @click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id.")
 @flags.target_flags
-@click.option("--logits", is_flag=True, help="Also run both in transformers, and compare their predictions.")
+@click.option("--logits", is_flag=True, help="Also compare both models' predictions. Needs the extra `eval`.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
 @flags.model_flags
 @flags.gate_flags
@@ -178,15 +186,15 @@ def verify(**arguments: Any) -> int:
 )
 @click.option("--overwrite", is_flag=True, help="Replace an earlier calibration file.")
 @flags.model_flags
-@click.option("--tokens", type=int, metavar="N", help="How many tokens to run.")
-@click.option("--seed", type=int, metavar="N", help="For the sampled text.")
+@click.option("--tokens", type=int, metavar="N", help="How many tokens to run. Default: 8192.")
+@click.option("--seed", type=int, metavar="N", help="For the sampled text. Default: 0.")
 @flags.machine_flags
 @flags.output_flags
 def calibrate(**arguments: Any) -> int:
     """Run a model and record what each linear layer sees. Needs the extra `eval`.
 
     \b
-    Example:
+    Examples:
       qconvert calibrate model/ -o stats.safetensors
       qconvert quantize model/ --scheme nvfp4 --scale-rule search --calibration stats.safetensors
     """

@@ -47,7 +47,7 @@ PATH = click.Path(readable=False)
 
 output_flags = together(
     click.option("--json", "as_json", is_flag=True, help="Print the record as one JSON document."),
-    click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary, only failures."),
+    click.option("-q", "--quiet", is_flag=True, help="Print no progress, warnings or summary of a run."),
     click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on an error."),
 )
 machine_flags = together(
@@ -58,19 +58,24 @@ machine_flags = together(
         shell_complete=offering(("auto", "cpu", "cuda")),
         help="auto (the default), cpu, cuda for every GPU, or cuda:0,2.",
     ),
-    click.option("--threads", type=int, metavar="N", help="Worker threads. Default: the cores that it may use."),
+    click.option("--threads", type=int, metavar="N", help="Worker threads. Default: the usable cores, up to 12."),
 )
 bare_pair_flags = together(
-    click.option("--block-size", type=block, metavar="N|RxC", help="For a source with no config: its scales' block."),
+    click.option("--block-size", type=block, metavar="N|RxC", help="With no config: the block that a scale covers."),
     click.option(
-        "--scale-axis", type=click.Choice(("row", "column")), help="…what one scale of a square weight covers."
+        "--scale-axis",
+        type=click.Choice(("row", "column")),
+        help="With no config: what a square weight's scale covers.",
     ),
-    click.option("--scale-divides", is_flag=True, help="…its scales divide."),
-    click.option("--unscaled", is_flag=True, help="…its FP8 weights truly have no scale."),
+    click.option("--scale-divides", is_flag=True, help="With no config: the scales divide."),
+    click.option("--unscaled", is_flag=True, help="With no config: the FP8 weights truly have no scale."),
 )
 gate_flags = together(
     click.option(
-        "--max-error", type=share, metavar="X", help="Fail a tensor past this relative error. Default: by scheme."
+        "--max-error",
+        type=share,
+        metavar="X",
+        help="Fail a tensor past this relative error: 0.05 or 5%. Default: by scheme.",
     ),
     click.option(
         "--max-block-error", type=float, metavar="STEPS", help="Fail a value this far off its grid. Default: 1.5."
@@ -86,7 +91,7 @@ gate_flags = together(
         metavar="FILE",
         help="Write a .json, .md, .xml, .csv or .html report. Repeatable.",
     ),
-    click.option("--ray", metavar="ADDRESS|local", help="Spread the shards over a Ray cluster."),
+    click.option("--ray", metavar="ADDRESS", help="Spread the shards over a Ray cluster: HOST:PORT, auto or local."),
 )
 write_flags = together(
     click.option("-o", "--output", type=PATH, metavar="OUT", help="Default: a sibling named after the result."),

@@ -51,6 +51,7 @@ def test_every_verb_meets_the_schema_and_the_schema_names_every_field(tmp_path, 
         ["verify", out],
         ["verify", out, "--against", TINY_LLAMA, "--max-error", "0.01"],
         ["inspect", out, "--stats"],
+        ["calibrate", TINY_LLAMA, "--tokens", "16", "-o", tmp_path / "stats.safetensors"],
         ["verify", tmp_path / "absent"],
         ["quantize", "--no-such-flag"],
     ]
