@@ -5,23 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Unpack
 
-from qconvert.api.common import (
-    GateOptions,
-    advancing,
-    gates_of,
-    hints_of,
-    open_source,
-    path_of,
-    reports_of,
-    targets_of,
-    verb,
-    versions,
-)
+from qconvert.api.common import GateOptions, advancing, gates_of, hints_of, open_source, reports_of, targets_of
+from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.audit.completeness import audit_decoder, audit_experts
 from qconvert.audit.weights import audit_files, audit_weights
 from qconvert.backends.select import choose
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source
+from qconvert.checkpoint.locate import Source, path_of
 from qconvert.engine.check import work_size
 from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
@@ -33,7 +23,7 @@ from qconvert.plan.source import Opened
 from qconvert.plan.verify import plan_verify
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
-from qconvert.report.record import identity, make_record, totals, weight_row
+from qconvert.report.record import identity, make_record, totals, versions, weight_row
 from qconvert.report.results import Results
 from qconvert.targets import Verdict, verdicts
 
@@ -57,12 +47,15 @@ def verify(
 
     A broken checkpoint is not an exception: the record's `passed` is False, and its `findings` say why.
     """
-    with verb("verify", options, GateOptions):
+    refuse_unknown("verify", options, GateOptions)
+    with guarded():
         started, gates, hints = time.monotonic(), gates_of(options, max_kl), hints_of(options)
         targets, reports = targets_of(target, tensor_parallel), reports_of(options)
-        needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error, "--logits": logits or None}
-        for flag in (flag for flag, value in needs.items() if value is not None and against is None):
-            raise InputError(f"{flag} needs --against, to have something to compare with.")
+        if against is None:
+            needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error}
+            for flag, value in (needs | {"--logits": logits or None, "--against-revision": against_revision}).items():
+                if value is not None:
+                    raise InputError(f"{flag} needs --against, to have something to compare with.")
         if not logits and (text is not None or max_kl is not None):
             raise InputError("--text and --max-kl need --logits.")
         check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
@@ -81,18 +74,15 @@ def verify(
             summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
             record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
         else:
+            # First, so that a missing extra or text is refused before the weights are read.
+            predictions, unrun = (
+                _run_both(candidate, reference, text, trust_remote_code, options) if logits and reference else ({}, [])
+            )
             rows, summary, findings = _check(candidate, reference, gates, options, run)
             found = _verdicts(candidate, tensor_parallel)
             findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
-            if logits and reference:
-                from qconvert.evaluate.logits import compare_logits
-
-                try:
-                    summary["logits"] = compare_logits(
-                        candidate, reference, text, options.get("device", "auto"), trust_remote_code
-                    )
-                except BrokenCheckpointError as error:
-                    findings.append(error.finding)
+            summary |= predictions
+            findings += unrun
             findings += judge_totals(summary, gates)
             record = make_record(
                 "verify", summary, rows, findings, found, checkpoint=identity(candidate.checkpoint), **sections
@@ -112,6 +102,18 @@ def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
 def _unmet(verdict: Verdict) -> Finding:
     engine, problem = verdict.engine, verdict.reason.rstrip(".")
     return Finding("target", engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")
+
+
+def _run_both(
+    candidate: Opened, reference: Opened, text: Source | None, trust_remote_code: bool, options: GateOptions
+) -> tuple[Json, list[Finding]]:
+    from qconvert.evaluate.logits import compare_logits
+
+    device, threads = options.get("device", "auto"), options.get("threads")
+    try:
+        return {"logits": compare_logits(candidate, reference, text, device, trust_remote_code, threads)}, []
+    except BrokenCheckpointError as error:
+        return {}, [error.finding]
 
 
 def _check(

@@ -167,7 +167,8 @@ def _read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
     label = origin.label(file)
     listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
     if not isinstance(listed, dict) or not listed or not all(isinstance(shard, str) for shard in listed.values()):
-        raise broken_file(label, "it needs a weight_map from tensor names to file names")
+        problem = "an index needs a weight_map from tensor names to file names"
+        raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
     if len(listed) > limits.TENSORS:
         raise InputError(f"{label} lists {len(listed):,} tensors, past the limit of {limits.TENSORS:,}.")
     resolved = {}
@@ -207,15 +208,8 @@ def _cross_check(
         for name in shard.tensors:
             if held.setdefault(name, shard.file) != shard.file:
                 problem = f"it is in both {held[name]} and {shard.file}"
-                raise BrokenCheckpointError(
-                    Finding(
-                        "duplicate-tensor",
-                        name,
-                        problem,
-                        "A loader takes either one",
-                        "Remove the stale file, or name the file to use",
-                    )
-                )
+                effect, mend = "A loader takes either one", "Remove the stale file, or name the file to use"
+                raise BrokenCheckpointError(Finding("duplicate-tensor", name, problem, effect, mend))
     if listed is None:
         if len(shards) > 1:
             problem = f"{len(shards)} shards have no index, and are read as one model"

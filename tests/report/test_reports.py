@@ -51,6 +51,7 @@ def test_every_verb_meets_the_schema_and_the_schema_names_every_field(tmp_path, 
         ["verify", out],
         ["verify", out, "--against", TINY_LLAMA, "--max-error", "0.01"],
         ["inspect", out, "--stats"],
+        ["calibrate", TINY_LLAMA, "--tokens", "16", "-o", tmp_path / "stats.safetensors"],
         ["verify", tmp_path / "absent"],
         ["quantize", "--no-such-flag"],
     ]
@@ -61,6 +62,12 @@ def test_every_verb_meets_the_schema_and_the_schema_names_every_field(tmp_path, 
         assert set(record) <= set(known) and set(record.get("run", ())) <= set(known["run"]["properties"])
         assert set(record["summary"]) <= statistics | set(known["summary"]["properties"])
         assert all(set(row) <= statistics | set(known["tensors"]["items"]["properties"]) for row in record["tensors"])
+
+
+def test_an_exact_result_has_no_worst_tensors(tmp_path, model, cli):
+    qconvert.quantize(model, "fp8-token", output=tmp_path / "q")
+    status, out, _ = cli("dequantize", tmp_path / "q", "--dtype", "float32")
+    assert status == 0 and "worst" not in out
 
 
 def test_reports_agree_on_a_failed_gate(tmp_path):
