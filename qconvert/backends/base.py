@@ -146,8 +146,3 @@ def step_grid(candidate: Tile) -> tuple[int, int]:
     if isinstance(candidate, Coded):
         return candidate.element.mantissa_bits, candidate.element.min_exponent
     return 7, -17 if candidate.format == F16 else -100
-
-
-def overflow_threshold(format: Format) -> float:
-    """The least magnitude that rounds to infinity."""
-    return format.largest + math.ldexp(1, math.frexp(format.largest)[1] - format.mantissa_bits - 2)

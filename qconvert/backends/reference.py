@@ -206,6 +206,6 @@ class ReferenceBackend(Backend):
             ee=(error * error).sum().item(),
             largest=(y - x).abs().max().item(),
             steps=((wanted - held).abs() / step).max().item(),
-            clipped=int((outside / step > 0.5).sum()),
+            clipped=int((outside / _step(wanted, *step_grid(candidate)) > 0.5).sum()),
             flushed=int(((x != 0) & (y == 0)).sum()),
         )

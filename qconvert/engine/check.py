@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert.backends.base import Backend, Coded, Errors
 from qconvert.checkpoint.store import Store
+from qconvert.engine.digests import Compared, Known, digest
 from qconvert.engine.pool import Pool
 from qconvert.engine.scan import non_finite, scan_companions, scan_dense, scan_scales
 from qconvert.engine.tiles import (
@@ -51,7 +52,9 @@ def work_size(check: Check) -> int:
     return first.nbytes * weight.parameters // max(first.parameters, 1)
 
 
-def check_wave(pool: Pool, stored: Store, reference: Store | None, checks: Sequence[Check]) -> list[Outcome]:
+def check_wave(
+    pool: Pool, stored: Store, reference: Store | None, checks: Sequence[Check], known: Known
+) -> list[Outcome]:
     outcomes = [Outcome() for _ in checks]
     as_bytes, as_values = list[Pair](), list[Pair]()
     for check, outcome in zip(checks, outcomes, strict=True):
@@ -62,7 +65,7 @@ def check_wave(pool: Pool, stored: Store, reference: Store | None, checks: Seque
     _by_bytes(pool, stored, reference, as_bytes)
     # Copies that turn out to differ are compared by value too, to say how far off they are.
     as_values += [(check, outcome) for check, outcome in as_bytes if outcome.identical is False]
-    _by_values(pool, stored, reference, [pair for pair in as_values if _holds_numbers(pair[0])])
+    _by_values(pool, stored, reference, [pair for pair in as_values if _holds_numbers(pair[0])], known)
     return outcomes
 
 
@@ -99,10 +102,10 @@ def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pa
         outcome.add(finding)
 
 
-def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
+def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair], known: Known) -> None:
     def run(backend: Backend, item: Item) -> tuple[Errors | None, list[Finding | None]]:
         (check, outcome), span = pairs[item[0]], item[1]
-        result = _check_tile(backend, stored, reference, check, span)
+        result = _check_tile(backend, stored, reference, check, span, known.get((check.candidate.name, span)))
         if outcome.identical is None:  # or else it was counted as bytes
             (batch, rows, _), size = check.candidate.geometry, work_size(check)
             before, after = (size * (span.matrix * rows + row) // (batch * rows) for row in span[1:])
@@ -112,7 +115,9 @@ def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[P
     items = []
     for number, (check, outcome) in enumerate(pairs):
         outcome.errors = Errors() if check.reference else None
-        items += [(number, span) for span in spans(check.candidate, pool.tile_values, check.reference)]
+        scheme = check.candidate.scheme if known else None  # then cut as the conversion cut
+        block_rows = (scheme and scheme.block[0]) or 1
+        items += [(number, span) for span in spans(check.candidate, pool.tile_values, check.reference, block_rows)]
     for (number, _), (errors, findings) in zip(items, pool.map(run, items), strict=True):
         outcome = pairs[number][1]
         outcome.errors = outcome.errors and errors and outcome.errors + errors
@@ -120,7 +125,7 @@ def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[P
 
 
 def _check_tile(
-    backend: Backend, stored: Store, reference: Store | None, check: Check, span: Span
+    backend: Backend, stored: Store, reference: Store | None, check: Check, span: Span, known: Compared | None
 ) -> tuple[Errors | None, list[Finding | None]]:
     weight, view, _ = check
     try:
@@ -131,6 +136,8 @@ def _check_tile(
     found = [scan_scales(weight, raw)] if isinstance(raw, Coded) else []
     if reference is None or view is None:
         return None, found if math.isfinite(backend.amax(tile)) else [*found, non_finite(weight, span, tile, "")]
+    if known and math.isfinite(known.errors.ee) and known.digest == digest(tile):
+        return known.errors, found
     other = read_tile(backend, reference, view, span)
     errors = _turned_round(backend.compare(tile, other)) if check.reversed else backend.compare(other, tile)
     if not math.isfinite(errors.ee):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, Coded, NonFiniteError, Tile, overflow_threshold
+from qconvert.backends.base import Array, Backend, Coded, NonFiniteError, Tile
 from qconvert.checkpoint.store import Store
 from qconvert.engine import values
+from qconvert.engine.digests import Compared, Known, digest
 from qconvert.engine.importance import importances
 from qconvert.engine.pool import Pool
 from qconvert.engine.tiles import (
@@ -85,20 +86,20 @@ def task_spans(task: Task, tile_values: int) -> list[Span]:
     return list(spans(task.source, tile_values, task.target, block_rows or 1))
 
 
-def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task], rule: ScaleRule) -> None:
+def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task], rule: ScaleRule) -> Known:
     for weight in {weight.name: weight for task in tasks for weight in weights_in(task.source)}.values():
         for finding in wrong_constants(source, weight):
             raise BrokenCheckpointError(finding)
     encoder = Encoder.measure(pool, source, tasks, rule)
 
-    def run(backend: Backend, item: Item) -> None:
+    def run(backend: Backend, item: Item) -> Compared | None:
         number, span = item
         task = tasks[number]
         if task.action == "copy":
             buffer = backend.buffer("source", span.stop - span.start)
             source.read(task.target.name, span.start, buffer)
             output.write(task.target.name, span.start, buffer)
-            return
+            return None
         result = tile = read_tile(backend, source, task.source, span)
         try:
             if task.action in ("encode", "round"):
@@ -109,13 +110,16 @@ def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task]
         except NonFiniteError:
             raise refusal(task, span, result) from None
         write_tile(output, task.target, span, result)
+        return Compared(digest(result), backend.compare(tile, result))
 
-    pool.map(run, [(number, span) for number, task in enumerate(tasks) for span in task_spans(task, pool.tile_values)])
+    items = [(number, span) for number, task in enumerate(tasks) for span in task_spans(task, pool.tile_values)]
+    done = zip(items, pool.map(run, items), strict=True)
     for task in tasks:
         for extra in task.target.extras:
-            output.write(extra.tensor.name, 0, _content(pool.backends[0], source, task, extra))
+            output.write(extra.tensor.name, 0, _content(pool.backend, source, task, extra))
         if task.target.scale and not task.target.parameters:
-            _write_empty(pool.backends[0], output, task, rule)
+            _write_empty(pool.backend, output, task, rule)
+    return {(tasks[number].target.name, span): compared for (number, span), compared in done if compared}
 
 
 def _write_empty(backend: Backend, output: Store, task: Task, rule: ScaleRule) -> None:
@@ -153,6 +157,6 @@ def refusal(task: Task, span: Span, tile: Tile) -> InputError:
         problem = f"is {'NaN' if np.isnan(found[place]) else 'infinite'}. Repair the checkpoint, or export it again"
     else:
         assert format
-        place = values.first_beyond(found, overflow_threshold(format)) or (0, 0)
+        place = values.first_beyond(found, format.overflow) or (0, 0)
         problem = f"is {found[place]:.6g}, which overflows {format.name}. Use a wider --dtype"
     return InputError(f"{position(task.source, span, *place)} {problem}.")

@@ -4,23 +4,49 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from safetensors import safe_open
 
 from qconvert.backends.select import Device
 from qconvert.checkpoint.header import read_header
-from qconvert.checkpoint.origin import Origin
+from qconvert.checkpoint.origin import Folder, Origin
 from qconvert.checkpoint.store import Place, Store, advise, write_at
 from qconvert.engine.check import Outcome, check_wave
 from qconvert.engine.convert import convert_wave
 from qconvert.engine.pool import Pool
 from qconvert.engine.receipts import part_path, save_receipt
 from qconvert.errors import ResourceError
-from qconvert.plan.plan import Job
+from qconvert.plan.plan import Job, Output
 from qconvert.plan.verify import Round
 
 Advance = Callable[[int], None]
+
+
+class _Disk(ThreadPoolExecutor):
+    """One more thread, which waits on the disk so that workers need not."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self._failure: Exception | None = None
+
+    def later(self, step: Callable[[], None]) -> Future[None]:
+        """The kernel reports a lost write once only, so after a failure no later step is taken."""
+
+        def take() -> None:
+            self.check()
+            try:
+                step()
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return self.submit(take)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
 
 
 def run_jobs(
@@ -32,28 +58,21 @@ def run_jobs(
     scratch: Path | None = None,
 ) -> list[list[Outcome]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
-    results = []
-    batches = [wave.extents for job, _ in jobs for wave in job.waves]
-    # One more thread waits on the disk, so that syncing overlaps the work that follows.
-    with (
-        Pool(device, advance) as pool,
-        closing(origin.stream(batches, scratch or folder)) as sources,
-        ThreadPoolExecutor(1) as disk,
-    ):
-        waiting: list[Future[None]] = []
-        for job, fingerprint in jobs:
-            descriptor = _create(part_path(folder, job), job)
-            try:
-                results.append(_run_job(pool, job, descriptor, sources, disk, waiting))
-                waiting.append(disk.submit(_seal, descriptor, folder, job, fingerprint, results[-1], list(waiting)))
-            finally:
-                disk.submit(os.close, descriptor)
-        for future in waiting:
-            future.result()
+    with Pool(device, advance) as pool, _Disk() as disk:
+
+        def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Outcome]]:
+            batches = [wave.extents for job, _ in some for wave in job.waves]
+            with closing(origin.stream(batches, scratch or folder)) as sources:
+                return [_run_job(pool, disk, sources, folder, *each) for each in some]
+
+        # Local shards are made side by side. A download is one stream, which fetches ahead from shard to shard.
+        local = isinstance(origin, Folder)
+        results = pool.map(lambda _, each: in_turn([each])[0], jobs) if local else in_turn(jobs)
+    disk.check()
     return results
 
 
-def _create(path: Path, job: Job) -> int:
+def _create(path: Path) -> int:
     # A new inode: a dead run's worker, should it wake, writes to a file that no longer has this name.
     path.with_suffix(".receipt").unlink(missing_ok=True)
     path.unlink(missing_ok=True)
@@ -61,38 +80,38 @@ def _create(path: Path, job: Job) -> int:
 
 
 def _run_job(
-    pool: Pool,
-    job: Job,
-    descriptor: int,
-    sources: Iterator[Store],
-    disk: ThreadPoolExecutor,
-    waiting: list[Future[None]],
+    pool: Pool, disk: _Disk, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Outcome]:
-    file, size, outcomes = job.shard.file, job.shard.size, []
-    os.ftruncate(descriptor, size)
-    write_at(descriptor, job.shard.head, 0)
-    shard = read_header(file, file, size, lambda offset, count: os.pread(descriptor, count, offset))
-    output = Store(
-        {name: Place(descriptor, shard.offsets[name], tensor.nbytes, file) for name, tensor in shard.tensors.items()}
-    )
-    for wave in job.waves:
-        source = next(sources)
-        convert_wave(pool, source, output, wave.tasks, job.rule)
-        while waiting and waiting[0].done():
-            waiting.pop(0).result()
-        if not waiting:
-            waiting.append(disk.submit(os.fsync, descriptor))
-        outcomes += check_wave(pool, output, source, wave.checks)
-        # Letting verified pages go gives the next wave warm memory, and keeps the source cached.
-        advise(descriptor, 0, 0, "DONTNEED")
+    descriptor, outcomes, syncing = _create(part_path(folder, job)), [], None
+    try:
+        output = _begin(descriptor, job.shard)
+        for wave in job.waves:
+            disk.check()
+            source = next(sources)
+            known = convert_wave(pool, source, output, wave.tasks, job.rule)
+            if syncing is None or syncing.done():
+                syncing = disk.later(partial(os.fsync, descriptor))
+            outcomes += check_wave(pool, output, source, wave.checks, known)
+            # Letting verified pages go gives the next wave warm memory, and keeps the source cached.
+            advise(descriptor, 0, 0, "DONTNEED")
+        disk.later(partial(_seal, descriptor, folder, job, fingerprint, outcomes))
+    finally:
+        disk.submit(os.close, descriptor)
     return outcomes
 
 
-def _seal(
-    descriptor: int, folder: Path, job: Job, fingerprint: str, outcomes: list[Outcome], earlier: list[Future[None]]
-) -> None:
-    for future in earlier:
-        future.result()  # the kernel reports a lost write once only
+def _begin(descriptor: int, planned: Output) -> Store:
+    """Tensors are placed by the header as it is read back."""
+    file, size = planned.file, planned.size
+    os.ftruncate(descriptor, size)
+    write_at(descriptor, planned.head, 0)
+    shard = read_header(file, file, size, lambda offset, count: os.pread(descriptor, count, offset))
+    return Store(
+        {name: Place(descriptor, shard.offsets[name], tensor.nbytes, file) for name, tensor in shard.tensors.items()}
+    )
+
+
+def _seal(descriptor: int, folder: Path, job: Job, fingerprint: str, outcomes: list[Outcome]) -> None:
     os.fsync(descriptor)
     advise(descriptor, 0, 0, "DONTNEED")
     path = part_path(folder, job)
@@ -115,5 +134,5 @@ def run_rounds(
         if reference:
             other = stack.enter_context(closing(reference.stream([each.reference_extents for each in rounds], None)))
         for each in rounds:
-            outcomes += check_wave(pool, next(own), next(other) if other else None, each.checks)
+            outcomes += check_wave(pool, next(own), next(other) if other else None, each.checks, {})
     return outcomes

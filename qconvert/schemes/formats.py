@@ -65,6 +65,15 @@ class Format:
         return self.value(self.top_code)
 
     @cached_property
+    def top_step(self) -> float:
+        return self.largest - self.value(self.top_code - 1)
+
+    @cached_property
+    def overflow(self) -> float:
+        """Half a step past the largest value: the least magnitude that rounds to infinity, where there is one."""
+        return self.largest + self.top_step / 2
+
+    @cached_property
     def smallest(self) -> float:
         """The least positive value that is still a normal FP32 number, which no device flushes to zero."""
         return max(2.0 ** (self.min_exponent - self.mantissa_bits), 2.0**-126)

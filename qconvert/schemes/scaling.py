@@ -91,7 +91,6 @@ def scaling(
 
 def _candidates(element: Format, scale_format: Format) -> tuple[tuple[int, ...], float]:
     """The search's offsets, and the largest error that it must tell apart, in units of the rule's own scale."""
-    top_step = 2.0 ** (max(math.floor(math.log2(element.largest)), element.min_exponent) - element.mantissa_bits)
     if scale_format == E8M0:
         steps, shift, reach = range(-1, 2), 23, 2
     elif scale_format == E4M3:
@@ -102,7 +101,7 @@ def _candidates(element: Format, scale_format: Format) -> tuple[tuple[int, ...],
         steps, shift, reach = range(-12, 4), 16, 16
     else:
         steps, shift, reach = range(-14, 4), 18, 8
-    return tuple(step << shift for step in sorted(steps, key=abs)), top_step * reach
+    return tuple(step << shift for step in sorted(steps, key=abs)), element.top_step * reach
 
 
 def to_float32(value: float) -> float:

@@ -121,7 +121,7 @@ def stop_at_second_shard(monkeypatch, model, out):
     def stopping(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
-        real(*arguments)
+        return real(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(run, "convert_wave", stopping)
@@ -281,13 +281,15 @@ real, calls = run.convert_wave, []
 def signalled(*arguments):
     if calls:
         os.kill(os.getpid(), {int(number)})
-        time.sleep(30)
+        while True:  # until the pool refuses more work
+            arguments[0].map(lambda *_: time.sleep(0.01), [0])
     calls.append(real(*arguments))
+    return calls[0]
 run.convert_wave = signalled
 main()
 """
     done = subprocess.run(
-        [sys.executable, "-c", script, "quantize", TINY_LLAMA, "-s", "fp8-token", "-o", tmp_path / "out"],
+        [sys.executable, "-c", script, "quantize", TINY_LLAMA, "-sfp8-token", "--threads=1", "-o", tmp_path / "out"],
         capture_output=True,
         text=True,
     )

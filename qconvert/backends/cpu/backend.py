@@ -16,23 +16,24 @@ from qconvert.backends.base import (
     Tile,
     carrier,
     code_bytes,
-    overflow_threshold,
     step_grid,
 )
 from qconvert.backends.cpu import kernels
-from qconvert.backends.cpu.operands import Operand, grid_of, rule_of
+from qconvert.backends.cpu.operands import Kind, Operand, grid_of, rule_of
 from qconvert.backends.cpu.simd import LANES
 from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scaling import Scaling
 
 SLACK = 4 * LANES
 _ONE = np.ones(1, np.float32)
+Matrix = tuple[Kind, Operand]
 
 
 class CpuBackend(Backend):
     def amax(self, tile: Tile) -> float:
-        peak = np.zeros(1, np.int32)
-        return _float(kernels.block_maxima(self._input(tile, "a"), tile.shape, tile.shape, kernels.MAGNITUDE, 0, peak))
+        kind, source = self._input(tile, "a")
+        kernel = kernels.block_maxima(kind, kernels.MAGNITUDE, 0)
+        return _float(kernel(source, tile.shape, tile.shape, np.zeros(1, np.int32)))
 
     def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
         scheme, (rows, columns) = scaling.scheme, tile.shape
@@ -49,18 +50,19 @@ class CpuBackend(Backend):
         else:
             if scaling.amax is None:
                 scales = self._maxima("scales", source, tile.shape, block, count, kernels.MAGNITUDE, 0)
-            else:
+            elif math.isfinite(self.amax(tile)):
                 scales = np.full(count + LANES, scaling.amax, np.float32)
+            else:
+                raise NonFiniteError
             kernels.choose_scales(scales, count, rule_of(scaling))
         if len(scaling.offsets) > 1:
             self._search(source, tile.shape, scaling, importance, scales, zeros)
-        stored = self._cast(_dense(scales.view(np.uint8), 0, F32), (1, count), scaling.scale_format, "stored")[0]
+        stored = self._cast_flat(scales.view(np.uint8), count, F32, scaling.scale_format, "stored")
         stride = code_bytes(element, columns)
         codes = self.buffer("codes", rows * stride + SLACK)
         steps = _combine(scales, scaling.global_scale, scaling.global_divides)
         target = _coded(codes, stride, element, steps, zeros, block, columns)
-        if not math.isfinite(_float(kernels.transcode(source, target, tile.shape))):
-            raise NonFiniteError
+        _transcode(source, target, tile.shape)
         matrix = codes[:-SLACK].reshape(rows, stride)
         if element.bits == 4 and columns % 2:
             matrix[:, -1] &= 15
@@ -77,18 +79,21 @@ class CpuBackend(Backend):
 
     def decode(self, tile: Tile, format: Format) -> Dense:
         bits, amax = self._cast(self._input(tile, "a"), tile.shape, format, "decoded")
-        if not amax < overflow_threshold(format):
+        if not amax < format.overflow:
             raise NonFiniteError
         return Dense(bits, format)
 
     def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
         rows, columns = reference.shape
-        xx, xe, ee, largest, steps, clipped, flushed = kernels.compare(
-            self._input(reference, "a"), self._input(candidate, "b"), (rows, columns), step_grid(candidate), gain
-        )
+        (x_kind, x), (y_kind, y) = self._input(reference, "a"), self._input(candidate, "b")
+        divisors = y.scales
+        if y_kind.coded and not divisors.min() >= F32.smallest:
+            divisors = np.copysign(np.maximum(np.abs(divisors), np.float32(F32.smallest)), divisors)
+        kernel = kernels.compare(x_kind, y_kind, step_grid(candidate), gain != 1)
+        xx, xe, ee, largest, steps, clipped, flushed = kernel(x, y, divisors, (rows, columns), gain)
         return Errors(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
 
-    def _input(self, tile: Tile, slot: str) -> Operand:
+    def _input(self, tile: Tile, slot: str) -> Matrix:
         matrix = tile.bits if isinstance(tile, Dense) else tile.codes
         data, stride = matrix.reshape(-1).view(np.uint8), matrix.shape[1] * matrix.itemsize
         if tile.shape[1] % LANES or not data.flags.writeable:  # Numba would compile afresh for a read-only array
@@ -96,26 +101,32 @@ class CpuBackend(Backend):
             roomy[: data.size] = data
             data = roomy
         if isinstance(tile, Dense):
-            return _dense(data, stride, tile.format)
-        flat = Dense(tile.scales.bits.reshape(1, -1), tile.scales.format)
-        if flat.format == F32:
-            scales = np.require(flat.bits, requirements=["C", "W"])
-        else:
-            scales = self._cast(self._input(flat, f"{slot}.scales"), flat.shape, F32, f"{slot}.wide")[0]
-        steps = _combine(scales.reshape(-1).view(np.float32), tile.global_scale, tile.global_divides)
+            return _dense(data, stride, tile.format, tile.shape[1])
+        stored = tile.scales.bits.reshape(-1)
+        roomy = self.buffer(f"{slot}.scales", stored.nbytes + SLACK)
+        roomy[: stored.nbytes] = np.ascontiguousarray(stored).view(np.uint8)
+        scales = self._cast_flat(roomy, stored.size, tile.scales.format, F32, f"{slot}.wide")
+        steps = _combine(scales.view(np.float32), tile.global_scale, tile.global_divides)
         zeros = None if tile.zeros is None else tile.zeros.reshape(-1).astype(np.float32)
         return _coded(data, stride, tile.element, steps, zeros, tile.block, tile.columns)
 
-    def _cast(self, source: Operand, shape: tuple[int, int], format: Format, slot: str) -> tuple[Array, float]:
+    def _cast_flat(self, data: Bytes, count: int, held: Format, format: Format, slot: str) -> Array:
+        """`data` has slack, which is cast too: so that a ragged count needs no kernel of its own."""
+        if held == format:
+            return data[: count * held.bits // 8].view(carrier(format))
+        width = count + -count % LANES
+        return self._cast(_dense(data, 0, held, width), (1, width), format, slot)[0][0, :count]
+
+    def _cast(self, source: Matrix, shape: tuple[int, int], format: Format, slot: str) -> tuple[Array, float]:
         stride = shape[1] * format.bits // 8
         data = self.buffer(slot, shape[0] * stride + SLACK)
-        peak = kernels.transcode(source, _dense(data, stride, format), shape)
-        return data[:-SLACK].view(carrier(format)).reshape(shape), _float(peak)
+        peak = _transcode(source, _dense(data, stride, format, shape[1]), shape)
+        return data[:-SLACK].view(carrier(format)).reshape(shape), peak
 
     def _maxima(
         self,
         slot: str,
-        source: Operand,
+        source: Matrix,
         shape: tuple[int, int],
         block: tuple[int, int],
         count: int,
@@ -124,13 +135,13 @@ class CpuBackend(Backend):
     ) -> Array:
         out = self.buffer(slot, 4 * count + SLACK).view(np.int32)
         out.fill(0)
-        if not math.isfinite(_float(kernels.block_maxima(source, shape, block, mask, flip, out))):
+        if not math.isfinite(_float(kernels.block_maxima(source[0], mask, flip)(source[1], shape, block, out))):
             raise NonFiniteError
         return out.view(np.float32)
 
     def _search(
         self,
-        source: Operand,
+        source: Matrix,
         shape: tuple[int, int],
         scaling: Scaling,
         importance: Array | None,
@@ -164,22 +175,17 @@ def _combine(scales: Array, global_scale: float, divides: bool) -> Array:
         return scales / np.float32(global_scale) if divides else scales * np.float32(global_scale)
 
 
-def _dense(data: Bytes, stride: int, format: Format) -> Operand:
-    return Operand(data, stride, grid_of(format), False, _ONE, _ONE, 0, 1, 62, 0)
+def _transcode(source: Matrix, target: Matrix, shape: tuple[int, int]) -> float:
+    return _float(kernels.transcode(source[0], target[0])(source[1], target[1], shape))
+
+
+def _dense(data: Bytes, stride: int, format: Format, columns: int) -> Matrix:
+    return Kind(format, ragged=columns % LANES > 0), Operand(data, stride, _ONE, _ONE, 1, 0, 0)
 
 
 def _coded(
     data: Bytes, stride: int, element: Format, scales: Array, zeros: Array | None, block: tuple[int, int], columns: int
-) -> Operand:
-    return Operand(
-        data,
-        stride,
-        grid_of(element),
-        True,
-        scales,
-        np.array([element.midpoint], np.float32) if zeros is None else zeros,
-        0 if zeros is None else -1,
-        block[0],
-        62 if block[1] >= columns else block[1].bit_length() - 1,
-        -(-columns // block[1]),
-    )
+) -> Matrix:
+    kind = Kind(element, True, block[1] < columns, zeros is not None, columns % LANES > 0)
+    shift, across = block[1].bit_length() - 1, -(-columns // block[1])
+    return kind, Operand(data, stride, scales, _ONE if zeros is None else zeros, block[0], shift, across)

@@ -1,7 +1,4 @@
-"""Formats, tiles and rules as flat tuples of plain numbers and arrays.
-
-Every tile has the same Numba type, so each kernel compiles once for all schemes and branches on these fields.
-"""
+"""Formats, tiles and rules as flat tuples of plain numbers and arrays."""
 
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -9,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qconvert.backends.base import Array, Bytes
-from qconvert.schemes.formats import BF16, E8M0, F16, F32, Format
+from qconvert.backends.cpu.simd import HAS_HALVES
+from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, Format
 from qconvert.schemes.scaling import Scaling
 
 SMALL_FLOAT, INTEGER, BRAIN_FLOAT, FULL_FLOAT, EXPONENT = range(5)
@@ -27,16 +25,43 @@ class Grid(NamedTuple):
     nan_code: int  # one below the top that is NaN all the same, or −1
     largest: np.float32
     smallest: np.float32
+    clipping: np.float32  # half a step past the largest
+    half_gain: np.float32  # if not 0: its fields fit FP16's, and are then worth this much more
+
+
+class Kind(NamedTuple):
+    """What a kernel is compiled for."""
+
+    format: Format
+    coded: bool = False
+    grouped: bool = False  # a row has several blocks
+    zero_point: bool = False
+    ragged: bool = False  # a row ends inside a run of lanes
+
+    @property
+    def label(self) -> str:
+        return "_".join([self.format.name, *(field for field in self._fields[1:] if getattr(self, field))])
+
+    @property
+    def form(self) -> "Form":
+        return Form(grid_of(self.format), *self[1:])
+
+
+class Form(NamedTuple):
+    """A `Kind` as a kernel sees it."""
+
+    grid: Grid
+    coded: bool
+    grouped: bool
+    zero_point: bool
+    ragged: bool
 
 
 class Operand(NamedTuple):
     data: Bytes
     stride: int  # bytes a row
-    grid: Grid
-    coded: bool
     scales: Array  # FP32, with the global scale folded in
-    zeros: Array  # FP32, one a scale or, if `zero_mask` is 0, one in all
-    zero_mask: int
+    zeros: Array  # FP32
     block_rows: int
     column_shift: int  # from a column to its block
     blocks_across: int
@@ -69,6 +94,10 @@ def grid_of(format: Format) -> Grid:
         nan_code=format.midpoint if format.reserved == "negative-zero" else -1,
         largest=np.float32(format.largest),
         smallest=np.float32(format.smallest),
+        clipping=np.float32(min(format.overflow, F32.largest)),
+        half_gain=np.float32(
+            2.0 ** (F16.bias - format.bias) if HAS_HALVES and format in (F16, E5M2, E4M3, E2M1) else 0
+        ),
     )
 
 

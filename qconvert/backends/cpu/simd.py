@@ -7,29 +7,33 @@ Operators work lane by lane, a scalar operand stands for all lanes, and a compar
 
 import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+HAS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))  # or `from_halves` cannot be linked
 
 
 class Lanes(types.Type):
-    def __init__(self, scalar: Any) -> None:
-        self.scalar = scalar
-        super().__init__(name=f"lanes({scalar})")
+    def __init__(self, scalar: Any, count: int = LANES) -> None:
+        self.scalar, self.count = scalar, count
+        super().__init__(name=f"lanes({scalar}, {count})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.scalar).get_value_type(), LANES))
+        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.scalar).get_value_type(), lanes.count))
 
 
-FLOATS, DOUBLES, INTS = Lanes(types.float32), Lanes(types.float64), Lanes(types.int32)
+FLOATS, DOUBLES, INTS, SHORTS = map(Lanes, (types.float32, types.float64, types.int32, types.int16))
 Emit = Callable[..., Any]
 
 
@@ -83,7 +87,7 @@ def _binary(function: Any, on_floats: Emit | None, on_ints: Emit | None, result:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes = lanes_of(*signature.args)
-        emit: Any = on_ints if lanes == INTS else on_floats
+        emit: Any = on_ints if lanes in (INTS, SHORTS) else on_floats
         return emit(
             builder, *(_spread(context, builder, *pair, lanes) for pair in zip(values, signature.args, strict=True))
         )
@@ -114,6 +118,10 @@ def _extreme(sign: str) -> Any:
     return function
 
 
+def signed_shift(a: Any, b: Any) -> Any:
+    """`>>` brings in zeros, and this the sign."""
+
+
 _IR = ir.IRBuilder
 _binary(operator.add, _IR.fadd, _IR.add)
 _binary(operator.sub, _IR.fsub, _IR.sub)
@@ -127,19 +135,22 @@ _binary(operator.rshift, None, _IR.lshr)
 _compare(operator.lt, "<")
 _compare(operator.gt, ">")
 _compare(operator.eq, "==")
+_binary(signed_shift, None, _IR.ashr)
 maximum, minimum = _extreme(">"), _extreme("<")
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 floats = _primitive(FLOATS, 1, spread=FLOATS)(lambda b, x: x)
 doubles = _primitive(DOUBLES, 1, spread=DOUBLES)(lambda b, x: x)
 ints = _primitive(INTS, 1, spread=INTS)(lambda b, x: x)
+shorts = _primitive(SHORTS, 1, spread=SHORTS)(lambda b, x: x)
 lane_numbers = _primitive(INTS, 0)(lambda b: _constant(range(LANES)))
 bits_of = _primitive(INTS, 1)(lambda b, x: b.bitcast(x, _vector(32)))
 from_bits = _primitive(FLOATS, 1)(lambda b, x: b.bitcast(x, _FLOATS))
+from_halves = _primitive(FLOATS, 1)(lambda b, x: b.fpext(b.bitcast(x, ir.VectorType(ir.HalfType(), LANES)), _FLOATS))
+extend = _primitive(INTS, 1)(lambda b, x: b.zext(x, _vector(32)))
 to_floats = _primitive(FLOATS, 1)(lambda b, x: b.sitofp(x, _FLOATS))
 to_doubles = _primitive(DOUBLES, 1)(lambda b, x: b.sitofp(x, ir.VectorType(ir.DoubleType(), LANES)))
 truncate = _primitive(INTS, 1)(lambda b, x: b.fptosi(x, _vector(32)))
-sign_mask = _primitive(INTS, 1)(lambda b, x: b.ashr(x, _constant([31] * LANES)))
 absolute = _primitive(FLOATS, 1)(
     lambda b, x: b.bitcast(b.and_(b.bitcast(x, _vector(32)), _constant([0x7FFFFFFF] * LANES)), _FLOATS)
 )
@@ -148,24 +159,59 @@ where = _primitive(lambda mask, a, b: a, 3)(
 )
 
 
-@_primitive(FLOATS, 3)
-def fma(builder: Any, *operands: Any) -> Any:
-    """a × b + c, rounded once or twice as the processor prefers: for statistics, never for bytes."""
-    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), operands)
+# Running results have half as many lanes. Whole ones would fill AVX2's registers.
+
+_HALF = LANES // 2
+SUMS, TALLIES = Lanes(types.float32, _HALF), Lanes(types.int32, _HALF)
+no_sums = _primitive(SUMS, 0)(lambda b: ir.Constant(ir.VectorType(ir.FloatType(), _HALF), None))
+no_tallies = _primitive(TALLIES, 0)(lambda b: _constant([0] * _HALF))
 
 
-@_primitive(types.int32, 1)
+def _halves(builder: Any, x: Any) -> list[Any]:
+    return [builder.shuffle_vector(x, x, _constant(range(first, first + _HALF))) for first in (0, _HALF)]
+
+
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
+@_primitive(SUMS, 3)
+def add_products(builder: Any, sums: Any, x: Any, y: Any) -> Any:
+    """Rounded once or twice as the processor prefers: for statistics, never for bytes."""
+    for pair in zip(_halves(builder, x), _halves(builder, y), strict=True):
+        sums = _call(builder, f"llvm.fmuladd.v{_HALF}f32", sums.type, *pair, sums)
+    return sums
+
+
+@_primitive(TALLIES, 2)
+def count_negative(builder: Any, counts: Any, x: Any) -> Any:
+    """Counting by the sign of a difference is quicker than by a comparison, whose mask LLVM packs and unpacks."""
+    return reduce(builder.add, _halves(builder, builder.lshr(x, _constant([31] * LANES))), counts)
+
+
+@_primitive(types.none, 0)
+def align_stack(builder: Any) -> None:
+    """An aligned slot aligns the whole frame. Or else spilled registers straddle cache lines, and even pages."""
+    slot = cgutils.alloca_once(builder, _FLOATS)
+    builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)  # keeps the slot
+
+
+@_primitive(TALLIES, 2)
+def raise_to(builder: Any, peaks: Any, x: Any) -> Any:
+    return reduce(partial(_call, builder, f"llvm.smax.v{_HALF}i32", peaks.type), _halves(builder, x), peaks)
+
+
+@_primitive(lambda x: x.scalar, 1)
 def greatest(builder: Any, x: Any) -> Any:
-    kind = ir.FunctionType(ir.IntType(32), [x.type])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.smax.v16i32"), [x])
+    return _call(builder, f"llvm.vector.reduce.smax.v{x.type.count}{x.type.element}", x.type.element, x)
 
 
 @_primitive(lambda x: x.scalar, 1)
 def total(builder: Any, x: Any) -> Any:
     add = builder.add if isinstance(x.type.element, ir.IntType) else builder.fadd
-    for half in (8, 4, 2, 1):
-        x = add(x, builder.shuffle_vector(x, x, _constant(lane ^ half for lane in range(LANES))))
+    for apart in (4, 2, 1):
+        x = add(x, builder.shuffle_vector(x, x, _constant(lane ^ apart for lane in range(_HALF))))
     return builder.extract_element(x, ir.IntType(32)(0))
 
 
@@ -187,24 +233,23 @@ def _store(builder: Any, data: Any, index: Any, value: Any) -> None:
 item = _primitive(types.float32, 2)(lambda b, data, index: _load(b, data, index, ir.FloatType()))
 store32 = put = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, x))
 load32 = _primitive(INTS, 2)(lambda b, data, index: _load(b, data, index, _vector(32)))
-load16 = _primitive(INTS, 2)(lambda b, data, index: b.zext(_load(b, data, index, _vector(16)), _vector(32)))
-load8 = _primitive(INTS, 2)(lambda b, data, index: b.zext(_load(b, data, index, _vector(8)), _vector(32)))
+load16 = _primitive(SHORTS, 2)(lambda b, data, index: _load(b, data, index, _vector(16)))
+load8 = _primitive(SHORTS, 2)(lambda b, data, index: b.zext(_load(b, data, index, _vector(8)), _vector(16)))
 load_floats = _primitive(FLOATS, 2)(lambda b, data, index: _load(b, data, index, _FLOATS))
 store16 = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, b.trunc(x, _vector(16))))
 store8 = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, b.trunc(x, _vector(8))))
 
 
-@_primitive(INTS, 2)
+@_primitive(SHORTS, 2)
 def load4(builder: Any, data: Any, index: Any) -> Any:
-    """Each half of the lanes takes one 32-bit word, and each lane shifts its own nibble down."""
-    words = _load(builder, data, index, _vector(32, 2))
-    spread = builder.shuffle_vector(words, words, _constant(lane // 8 for lane in range(LANES)))
-    shifted = builder.lshr(spread, _constant(lane % 8 * 4 for lane in range(LANES)))
-    return builder.and_(shifted, _constant([15] * LANES))
+    """Each byte takes two lanes, and its high nibble is shifted into the second."""
+    pairs = builder.zext(_load(builder, data, index, _vector(8, 8)), _vector(32, 8))
+    spread = builder.or_(pairs, builder.shl(pairs, _constant([12] * 8)))
+    return builder.and_(builder.bitcast(spread, _vector(16)), _constant([15] * LANES, 16))
 
 
 @_primitive(types.none, 3)
 def store4(builder: Any, data: Any, index: Any, x: Any) -> None:
-    pairs = builder.bitcast(builder.trunc(x, _vector(8)), _vector(16, 8))
+    pairs = builder.bitcast(builder.trunc(builder.and_(x, _constant([15] * LANES)), _vector(8)), _vector(16, 8))
     joined = builder.or_(pairs, builder.lshr(pairs, _constant([4] * 8, 16)))
     _store(builder, data, index, builder.trunc(joined, _vector(8, 8)))

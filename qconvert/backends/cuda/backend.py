@@ -22,7 +22,6 @@ from qconvert.backends.base import (
     NonFiniteError,
     Tile,
     carrier,
-    overflow_threshold,
     step_grid,
 )
 from qconvert.backends.cuda import launch
@@ -85,7 +84,7 @@ class CudaBackend(Backend):
             out, partial = launch.decode(self._upload(tile), format)
             peaks = self._download("partial", partial, np.float32)
             bits = self._download("decoded", out, carrier(format))
-        if not _greatest(peaks) < overflow_threshold(format):
+        if not _greatest(peaks) < format.overflow:
             raise NonFiniteError
         return Dense(bits, format)
 

@@ -15,17 +15,18 @@ from qconvert.backends.cuda.rounding import (
     bits_of,
     clamp,
     combine,
+    divide,
     from_bits,
     narrow,
     nearest_scale,
     rounding_error,
+    scale_by_rule,
     to_codes,
     widen,
 )
 from qconvert.schemes import scaling
 
 COST_CAP = tl.constexpr(scaling.COST_CAP)
-ZERO_BLOCK_SCALE = tl.constexpr(scaling.ZERO_BLOCK_SCALE)
 
 
 @triton.jit
@@ -56,15 +57,27 @@ def _places(
 
 @triton.jit
 def _block_places(
-    tile: tl.tuple, kind: tl.constexpr, row: tl.tensor, column: tl.tensor, columns: tl.tensor
-) -> tl.tensor:
-    down = (row // tile.block_rows).to(tl.int64)
+    kind: tl.constexpr,
+    top: tl.tensor,
+    left: tl.tensor,
+    bottom: tl.tensor,
+    columns: tl.tensor,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the scales of runs of `SPAN` values lie, and a mask. Flat, each falls to the thread that holds its run."""
+    run = tl.arange(0, DOWN * ACROSS)
+    row, column = top + run // ACROSS, left + run % ACROSS * SPAN
+    at = (row.to(tl.uint32) // kind.height if kind.height else row * 0).to(tl.int64)
     if kind.width:
-        across = (columns + (kind.width - 1)) // kind.width
-        at = down * across + column // kind.width
-    else:
-        at = down + column * 0
-    return at
+        at = at * ((columns + (kind.width - 1)) // kind.width) + column.to(tl.uint32) // kind.width
+    return tl.max_contiguous(at, 1), (row < bottom) & (column < columns)
+
+
+@triton.jit
+def _spread(each: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(each[:, None], (each.numel, R * C // each.numel)), (R, C))
 
 
 @triton.jit
@@ -92,16 +105,13 @@ def _read(
     if kind.coded:
         # One load serves a whole row of the patch, or else the eight values that a thread holds together.
         SPAN: tl.constexpr = 8 if kind.width != 0 and kind.width < C else C
-        row, column = top + tl.arange(0, R)[:, None, None], left + tl.arange(0, C // SPAN)[None, :, None] * SPAN
-        block, present = _block_places(tile, kind, row, column, columns), (row < bottom) & (column < columns)
+        block, present = _block_places(kind, top, left, bottom, columns, R, C // SPAN, SPAN)
         scale = widen(tl.load(tile.scales + block, present, 0), SCALE)
-        scale = combine(scale, tl.cast(tile.global_scale, tl.float32), kind.divides)
-        scale = tl.reshape(tl.broadcast_to(scale, (R, C // SPAN, SPAN)), (R, C))
+        scale = _spread(combine(scale, tl.cast(tile.global_scale, tl.float32), kind.divides), R, C)
         if kind.zero_point:
-            points = tl.load(tile.zeros + block, present, 0).to(tl.float32)
-            zero = tl.reshape(tl.broadcast_to(points, (R, C // SPAN, SPAN)), (R, C))
+            zero = _spread(tl.load(tile.zeros + block, present, 0).to(tl.float32), R, C)
         held = code.to(tl.float32) - zero if ELEMENT.is_integer else widen(code, ELEMENT)
-        if ELEMENT.is_integer or ELEMENT.bits == 4:
+        if ELEMENT.is_integer or (ELEMENT.bits == 4 and kind.odd):
             held = tl.where(inside, held, 0.0)
         x = held * scale
     else:
@@ -165,7 +175,7 @@ def compare(
     tl.store(out + 2, tl.sum(error * error))
     tl.store(out + 3, tl.max(tl.abs(y - x)))
     tl.store(out + 4, tl.max(tl.abs(wanted - held) * inverse_step))
-    tl.store(out + 5, tl.sum(tl.where(tl.abs(t - wanted) * inverse_step > 0.5, 1.0, 0.0)))
+    tl.store(out + 5, tl.sum(tl.where(tl.abs(t - wanted) > ELEMENT.top_step / 2, 1.0, 0.0)))
     tl.store(out + 6, tl.sum(tl.where((x != 0) & (y == 0), 1.0, 0.0)))
 
 
@@ -254,14 +264,7 @@ def encode(
     extent = from_bits(above) + from_bits(below)
     if rule.given_amax:
         extent = tl.broadcast_to(tl.cast(amax, tl.float32), (DOWN, cut.blocks, 1))
-    scale = tl.div_rn(extent * rule.boost, tl.full((), rule.divisor, tl.float32))
-    if rule.global_scale:
-        scale = combine(scale, global_scale, not kind.divides)
-    scale = tl.where(extent == 0, ZERO_BLOCK_SCALE, scale)
-    scale = tl.minimum(tl.maximum(scale, rule.floor), SCALE.largest)
-    if rule.power_carry:
-        scale = from_bits((bits_of(scale) + rule.power_carry) & EXPONENT)
-    scale = nearest_scale(scale, SCALE)
+    scale = scale_by_rule(extent, global_scale, kind, rule)
     zero = tl.full((DOWN, cut.blocks, 1), ELEMENT.midpoint, tl.float32)
     if kind.zero_point:
         zero = (tl.minimum(tl.div_rn(from_bits(below), scale), zero + zero - 1) + WHOLE) - WHOLE
@@ -284,19 +287,18 @@ def encode(
             scale = tl.where(cost < least, candidate, scale)
             least = tl.minimum(cost, least)
 
-    row = top + tl.arange(0, DOWN)[:, None, None]
-    column = left + tl.arange(0, cut.blocks)[None, :, None] * cut.span
-    block = _block_places(target, kind, row, column, columns)
-    owned = (row == 0) & (column == 0) if cut.uniform else (row < bottom) & (column < columns)
-    tl.store(target.scales + block, narrow(scale, SCALE), owned)
+    # A uniform scale is stored by the tile's first value alone.
+    limits = (1, 1) if cut.uniform else (bottom, columns)
+    block, owned = _block_places(kind, top, left, limits[0], limits[1], DOWN, cut.blocks, cut.span)
+    tl.store(target.scales + block, tl.ravel(narrow(scale, SCALE)), owned)
     if kind.zero_point:
-        tl.store(target.zeros + block, zero.to(tl.int32).to(tl.uint8), owned)
+        tl.store(target.zeros + block, tl.ravel(zero.to(tl.int32).to(tl.uint8)), owned)
 
-    step = combine(scale, global_scale, kind.divides)
+    step = combine(scale, global_scale, kind.divides, rule.moderate)
     for down in range(0, height, R):
         for along in range(0, width, C):
             part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-            codes = tl.reshape(to_codes(tl.div_rn(part, step), zero, ELEMENT), (R, C))
+            codes = tl.reshape(to_codes(divide(part, step), zero, ELEMENT), (R, C))
             _write(target, kind, codes, top + down, left + along, bottom, columns, R, C)
 
 
@@ -313,7 +315,8 @@ def _write(
     C: tl.constexpr,
 ) -> None:
     if kind.element.bits == 4:
-        codes = tl.where(left + tl.arange(0, C)[None, :] < columns, codes, 0)  # an odd row ends in a zero nibble
+        if kind.odd:  # such a row ends in a zero nibble
+            codes = tl.where(left + tl.arange(0, C)[None, :] < columns, codes, 0)
         even, odd = tl.split(tl.reshape(codes, (R, C // 2, 2)))
         at, inside = _places(top, left // 2, bottom, target.stride, R, C // 2, 4)
         tl.store(target.data + at, even | (odd << 4), inside)

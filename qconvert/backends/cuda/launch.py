@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from qconvert.backends.base import code_bytes
-from qconvert.backends.cuda import kernels
-from qconvert.schemes.formats import Format
+from qconvert.backends.cuda import kernels, nvfp4
+from qconvert.schemes.formats import BF16, E4M3, Format
 from qconvert.schemes.scaling import Scaling
-from qconvert.schemes.scheme import TENSOR
+from qconvert.schemes.scheme import NVFP4, TENSOR
 
-PATCH_VALUES, PATCH_COLUMNS = 4096, 256
-MOST_HELD = 16384  # values that a program keeps in registers: 32 a thread in 16 warps
+PATCH_VALUES, PATCH_COLUMNS = 2048, 1024
+WARP_VALUES = 2048
+LEAST_WARPS = 2
+MOST_HELD = 16384  # values that a program keeps in registers
 # Triton compiles and loads a kernel at its first launch, with no lock of its own.
 _LAUNCHING = threading.Lock()
 
@@ -26,9 +28,11 @@ class Kind:
     element: Format
     coded: bool = False
     scale_format: Format | None = None
-    width: int = 0  # of a block; 0 is the whole row
+    height: int = 0  # of a block; 0 is the whole tile
+    width: int = 0
     zero_point: bool = False
     divides: bool = False
+    odd: bool = False  # half of each row's last byte is spare
 
 
 class Operand(NamedTuple):
@@ -38,7 +42,6 @@ class Operand(NamedTuple):
     scales: Tensor
     zeros: Tensor
     stride: int
-    block_rows: int
     global_scale: float
 
 
@@ -61,6 +64,7 @@ class Rule:
     power_carry: int
     given_amax: bool
     global_scale: bool
+    moderate: bool  # narrow scales under an ordinary global one, so that no divisor nears the ends of FP32's range
     candidates: int
     cost_gain: float
 
@@ -84,7 +88,7 @@ def carrier(format: Format) -> torch.dtype:
 
 def dense(bits: Tensor, format: Format) -> Matrix:
     rows, columns = bits.shape
-    return Matrix((rows, columns), Kind(format), Operand(bits, bits, bits, columns, 1, 1.0))
+    return Matrix((rows, columns), Kind(format), Operand(bits, bits, bits, columns, 1.0))
 
 
 def coded(
@@ -98,14 +102,13 @@ def coded(
     divides: bool,
 ) -> Matrix:
     rows, stride = codes.shape
-    width = 0 if block[1] >= columns else block[1]
-    kind = Kind(element, True, scales.kind.element, width, zeros is not None, bool(divides) and global_scale != 1)
-    # Triton compiles apart for integers that are 1, multiples of 16, or neither: spare it a last tile's odd height.
-    height = 1 << 30 if block[0] >= max(rows, 2) else block[0]
-    points = codes if zeros is None else zeros
-    return Matrix(
-        (rows, columns), kind, Operand(codes, scales.operand.data, points, stride, height, float(global_scale))
-    )
+    # A side that covers the tile is not compiled in, since a last tile may be of any height.
+    height, width = (0 if side >= max(size, 2) else side for side, size in zip(block, (rows, columns), strict=True))
+    odd = element.bits == 4 and columns % 2 == 1
+    divides = bool(divides) and global_scale != 1
+    kind = Kind(element, True, scales.kind.element, height, width, zeros is not None, divides, odd)
+    operand = Operand(codes, scales.operand.data, codes if zeros is None else zeros, stride, float(global_scale))
+    return Matrix((rows, columns), kind, operand)
 
 
 def peaks(tile: Matrix) -> Tensor:
@@ -128,12 +131,12 @@ def _decode(tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
 
 def compare(reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], gain: float) -> Tensor:
     """A row a patch: the fields of `Errors` after its count."""
-    patch = PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
+    patch = 2 * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS  # fewer sums to download
     partial = reference.operand.data.new_empty((_count(reference.shape, patch), 7), dtype=torch.float32)
     tiles = reference.operand, candidate.operand
     constants = reference.kind, candidate.kind, *step_grid, *patch
-    # Twice the warps, since each value is held in several forms.
-    _run(kernels.compare, len(partial), 2 * PATCH_VALUES, *tiles, partial, gain, *reference.shape, *constants)
+    # Sixteen values a thread, since each is held in several forms.
+    _run(kernels.compare, len(partial), 8 * PATCH_VALUES, *tiles, partial, gain, *reference.shape, *constants)
     return partial
 
 
@@ -158,14 +161,22 @@ def encode(tile: Matrix, scaling: Scaling, search: tuple[Tensor, Tensor] | None 
         scaling.power_carry,
         scaling.amax is not None,
         scaling.global_scale != 1,
+        scheme.global_scale and scaling.scale_format == E4M3 and 2.0**-32 < scaling.global_scale < 2.0**32,
         len(scaling.offsets),
         scaling.cost_gain,
     )
+    if scheme == NVFP4 and tile.kind == Kind(BF16) and rule.moderate and not search and not scheme.is_ragged(columns):
+        blocks, each = grid[0] * grid[1], PATCH_VALUES // 16
+        partial = like.new_empty(-(-blocks // each), dtype=torch.int32)
+        arguments = like.view(torch.int32), target.operand, partial, blocks, target.kind, rule, each
+        _run(nvfp4.encode, len(partial), PATCH_VALUES, *arguments)
+        return target, partial.view(torch.float32)
     cut, region = _cut(scaling, block, columns)
     partial = like.new_empty(_count(tile.shape, region), dtype=torch.int32)
     tensors = tile.operand, target.operand, partial, *(search or (partial, partial))
     numbers = float(scaling.amax or 0), rows, columns, *region, block[0] * block[1]
-    _run(kernels.encode, len(partial), cut.rows * cut.columns, *tensors, *numbers, tile.kind, target.kind, rule, cut)
+    held = cut.rows * cut.columns * (2 if search else 1)
+    _run(kernels.encode, len(partial), held, *tensors, *numbers, tile.kind, target.kind, rule, cut)
     return target, partial.view(torch.float32)
 
 
@@ -194,4 +205,6 @@ def _count(shape: tuple[int, int], patch: tuple[int, int]) -> int:
 def _run(kernel: Any, programs: int, values: int, *arguments: object) -> None:
     with _LAUNCHING:
         # A fused multiply-add rounds once where the reference rounds twice. Loops are too short to pipeline.
-        kernel[(programs,)](*arguments, num_warps=min(max(values // 1024, 1), 16), num_stages=1, enable_fp_fusion=False)
+        kernel[(programs,)](
+            *arguments, num_warps=min(max(values // WARP_VALUES, LEAST_WARPS), 16), num_stages=1, enable_fp_fusion=False
+        )

@@ -1,7 +1,6 @@
 """The kernels compile for real GPUs, from the backend's own arguments, to the instructions that we rely on."""
 
 import re
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +15,9 @@ from tests.backends.cuda.interpreter import HostCard
 
 FORBIDDEN = re.compile(
     r"""\b(?: div\.full | div\.approx | rcp\.approx  # an approximate quotient
-    | fma\. | mad\.r | (?:add|sub|mul)\.f32         # fused, or with no rounding mode and so free to be fused
+    | mad\.r | (?:add|sub|mul)\.f32                 # with no rounding mode, and so free to be fused
     | \S+\.ftz                                      # subnormals flushed to zero
-    | cvt\.\S*(?:e4m3|e5m2|bf16)                    # the casts that round wrongly
+    | cvt\.\S*(?:e4m3|e5m2)x2\.f16                   # a cast that rounds twice
     )\S*""",
     re.VERBOSE,
 )
@@ -44,7 +43,7 @@ def ptx_of(monkeypatch):
             get_current_stream=lambda device: 0,
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
-        monkeypatch.setattr(sys.modules["triton.runtime.jit"], "driver", SimpleNamespace(active=driver))
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         with pytest.raises(Compiled) as caught:
             getattr(CudaBackend(HostCard()), method)(*arguments)
         (kernel,) = caught.value.args
@@ -80,8 +79,9 @@ def test_kernels_divide_exactly_and_move_whole_vectors(ptx_of, architecture, nam
         tile, chosen = encoding(name)
         ptx = ptx_of(architecture, "encode", tile, chosen)
         assert "div.rn.f32" in ptx
-        # Each thread's 32 values arrive in four loads of 16 bytes: the tile is read once.
-        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.v4.b32"] * 4
+        assert ("e4m3x2" in ptx) == (architecture >= 90 and "fp" in name)
+        # Each thread's 32 or 64 values arrive in loads of 16 bytes: the tile is read once.
+        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.v4.b32"] * (8 if "block" in name else 4)
     coded = parity.REFERENCE.encode(tile, chosen)
     assert ptx_of(architecture, "decode", coded, BF16).count("st.global.v4.b32") == 4
     assert "div.rn.f32" in ptx_of(architecture, "compare", tile, coded)

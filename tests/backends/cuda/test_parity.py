@@ -42,6 +42,19 @@ def test_every_bit_pattern_encodes_like_the_reference(backend, scheme):
         parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, scale_format))
 
 
+@pytest.mark.parametrize("top", [0x3400, 0x3E11, 0x4A7F], ids=hex)
+@pytest.mark.parametrize("divides", [True, False])
+@large_patches
+def test_nvfp4_of_ordinary_range_encodes_like_the_reference(backend, top, divides):
+    """Such tiles take a kernel of their own. Sorted patterns reach every scale, and shuffled ones every code."""
+    bits = parity.every_finite_pattern(BF16).bits
+    kept = np.where(bits & 0x7FFF <= top, bits, bits & 0x8000).ravel()
+    near = (top - np.random.default_rng(top).integers(0, 600, kept.size) | kept & 0x8000).astype(np.uint16)
+    tile = Dense(np.concatenate([kept, near, kept[:16]]).reshape(-1, 48), BF16)
+    for margin in (0, 3):
+        parity.check_encode(backend, tile, parity.scaling_for(SCHEMES["nvfp4"], tile, margin=margin, divides=divides))
+
+
 @pytest.mark.parametrize("source", [BF16, F16], ids=str)
 @large_patches
 def test_every_bit_pattern_widens_and_comes_back(backend, source):
@@ -133,6 +146,15 @@ def test_statistics_hold_where_squares_leave_fp32(backend, size):
 @pytest.mark.parametrize("name", ["fp8-tensor", "int8-row-asym", "nvfp4"])
 def test_non_finite_values_are_refused(backend, name):
     parity.check_refusals(backend, SCHEMES[name])
+
+
+@pytest.mark.parametrize("place", range(0, 16, 3))
+def test_a_nan_anywhere_in_a_whole_nvfp4_block_is_refused(backend, place):
+    tile = parity.weights((4, 32))
+    chosen = parity.scaling_for(SCHEMES["nvfp4"], tile)
+    tile.bits[3, place] = 0xFFC0
+    with pytest.raises(NonFiniteError):
+        backend.encode(tile, chosen)
 
 
 def test_a_nan_at_the_far_end_of_a_long_row_is_refused(backend):
