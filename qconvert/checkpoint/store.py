@@ -63,7 +63,7 @@ def write_at(descriptor: int, data: bytes | memoryview, position: int) -> None:
         view, position = view[count:], position + count
 
 
-def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", "DONTNEED"]) -> None:
+def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", "DONTNEED", "RANDOM"]) -> None:
     """A hint to the page cache, where the system takes one."""
     with suppress(AttributeError, OSError):
         os.posix_fadvise(descriptor, offset, size, getattr(os, f"POSIX_FADV_{advice}"))

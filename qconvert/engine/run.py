@@ -1,10 +1,12 @@
 """Running jobs and rounds of checks on this machine."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from safetensors import safe_open
@@ -22,6 +24,7 @@ from qconvert.plan.plan import Job, Output
 from qconvert.plan.verify import Round
 
 Advance = Callable[[int], None]
+LARGE_BYTES, WAVES_IN_WRITE_BACK = 1 << 18, 8
 
 
 class _Disk(ThreadPoolExecutor):
@@ -83,6 +86,7 @@ def _run_job(
     pool: Pool, disk: _Disk, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Outcome]:
     descriptor, outcomes, syncing = _create(part_path(folder, job)), [], None
+    verified = deque[list[Place]](maxlen=WAVES_IN_WRITE_BACK)
     try:
         output = _begin(descriptor, job.shard)
         for wave in job.waves:
@@ -92,8 +96,12 @@ def _run_job(
             if syncing is None or syncing.done():
                 syncing = disk.later(partial(os.fsync, descriptor))
             outcomes += check_wave(pool, output, source, wave.checks, known)
-            # Letting verified pages go gives the next wave warm memory, and keeps the source cached.
-            advise(descriptor, 0, 0, "DONTNEED")
+            # Letting verified pages go gives the next wave warm memory, and keeps the source cached. Asking starts
+            # their write-back, and only asking again frees them. Small tensors stay, as they share pages with others.
+            places = (output.places[task.target.data.tensor.name] for task in wave.tasks)
+            verified.append([place for place in places if place.size >= LARGE_BYTES])
+            for place in chain(*verified):
+                advise(descriptor, place.offset, place.size, "DONTNEED")
         disk.later(partial(_seal, descriptor, folder, job, fingerprint, outcomes))
     finally:
         disk.submit(os.close, descriptor)
@@ -104,6 +112,7 @@ def _begin(descriptor: int, planned: Output) -> Store:
     """Tensors are placed by the header as it is read back."""
     file, size = planned.file, planned.size
     os.ftruncate(descriptor, size)
+    advise(descriptor, 0, 0, "RANDOM")  # reading ahead would fetch what has been verified and let go
     write_at(descriptor, planned.head, 0)
     shard = read_header(file, file, size, lambda offset, count: os.pread(descriptor, count, offset))
     return Store(

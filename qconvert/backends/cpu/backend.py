@@ -2,6 +2,8 @@
 
 import math
 import struct
+from functools import cache
+from types import ModuleType
 
 import numpy as np
 
@@ -18,9 +20,7 @@ from qconvert.backends.base import (
     code_bytes,
     step_grid,
 )
-from qconvert.backends.cpu import kernels
-from qconvert.backends.cpu.operands import Kind, Operand, grid_of, rule_of
-from qconvert.backends.cpu.simd import LANES
+from qconvert.backends.cpu.operands import LANES, MAGNITUDE, SIGN, Kind, Operand, grid_of, rule_of
 from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scaling import Scaling
 
@@ -29,10 +29,18 @@ _ONE = np.ones(1, np.float32)
 Matrix = tuple[Kind, Operand]
 
 
+@cache
+def _kernels() -> ModuleType:
+    """Numba takes half a second to start. Meanwhile other workers copy tensors, so the disk has begun."""
+    from qconvert.backends.cpu import kernels
+
+    return kernels
+
+
 class CpuBackend(Backend):
     def amax(self, tile: Tile) -> float:
         kind, source = self._input(tile, "a")
-        kernel = kernels.block_maxima(kind, kernels.MAGNITUDE, 0)
+        kernel = _kernels().block_maxima(kind, MAGNITUDE, 0)
         return _float(kernel(source, tile.shape, tile.shape, np.zeros(1, np.int32)))
 
     def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
@@ -41,20 +49,20 @@ class CpuBackend(Backend):
         source, count = self._input(tile, "a"), grid[0] * grid[1]
         zeros = None
         if scheme.zero_point:
-            below = self._maxima("below", source, tile.shape, block, count, -1, kernels.SIGN)
+            below = self._maxima("below", source, tile.shape, block, count, -1, SIGN)
             scales = self._maxima("scales", source, tile.shape, block, count, -1, 0)
             with np.errstate(over="ignore", invalid="ignore"):  # the slack past `count` holds zeros
                 scales += below
-                kernels.choose_scales(scales, count, rule_of(scaling))
+                _kernels().choose_scales(scales, count, rule_of(scaling))
                 zeros = np.minimum(np.rint(below / scales), np.float32(element.top_code))
         else:
             if scaling.amax is None:
-                scales = self._maxima("scales", source, tile.shape, block, count, kernels.MAGNITUDE, 0)
+                scales = self._maxima("scales", source, tile.shape, block, count, MAGNITUDE, 0)
             elif math.isfinite(self.amax(tile)):
                 scales = np.full(count + LANES, scaling.amax, np.float32)
             else:
                 raise NonFiniteError
-            kernels.choose_scales(scales, count, rule_of(scaling))
+            _kernels().choose_scales(scales, count, rule_of(scaling))
         if len(scaling.offsets) > 1:
             self._search(source, tile.shape, scaling, importance, scales, zeros)
         stored = self._cast_flat(scales.view(np.uint8), count, F32, scaling.scale_format, "stored")
@@ -89,7 +97,7 @@ class CpuBackend(Backend):
         divisors = y.scales
         if y_kind.coded and not divisors.min() >= F32.smallest:
             divisors = np.copysign(np.maximum(np.abs(divisors), np.float32(F32.smallest)), divisors)
-        kernel = kernels.compare(x_kind, y_kind, step_grid(candidate), gain != 1)
+        kernel = _kernels().compare(x_kind, y_kind, step_grid(candidate), gain != 1)
         xx, xe, ee, largest, steps, clipped, flushed = kernel(x, y, divisors, (rows, columns), gain)
         return Errors(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
 
@@ -115,12 +123,14 @@ class CpuBackend(Backend):
         if held == format:
             return data[: count * held.bits // 8].view(carrier(format))
         width = count + -count % LANES
-        return self._cast(_dense(data, 0, held, width), (1, width), format, slot)[0][0, :count]
+        return self._cast(_dense(data, 0, held, width), (1, width), format, slot, brief=True)[0][0, :count]
 
-    def _cast(self, source: Matrix, shape: tuple[int, int], format: Format, slot: str) -> tuple[Array, float]:
+    def _cast(
+        self, source: Matrix, shape: tuple[int, int], format: Format, slot: str, brief: bool = False
+    ) -> tuple[Array, float]:
         stride = shape[1] * format.bits // 8
         data = self.buffer(slot, shape[0] * stride + SLACK)
-        peak = _transcode(source, _dense(data, stride, format, shape[1]), shape)
+        peak = _transcode(source, _dense(data, stride, format, shape[1]), shape, brief)
         return data[:-SLACK].view(carrier(format)).reshape(shape), peak
 
     def _maxima(
@@ -135,7 +145,7 @@ class CpuBackend(Backend):
     ) -> Array:
         out = self.buffer(slot, 4 * count + SLACK).view(np.int32)
         out.fill(0)
-        if not math.isfinite(_float(kernels.block_maxima(source[0], mask, flip)(source[1], shape, block, out))):
+        if not math.isfinite(_float(_kernels().block_maxima(source[0], mask, flip)(source[1], shape, block, out))):
             raise NonFiniteError
         return out.view(np.float32)
 
@@ -150,7 +160,7 @@ class CpuBackend(Backend):
     ) -> None:
         element, block = scaling.scheme.element, scaling.scheme.block_shape(*shape)
         size = -(-block[0] * block[1] // LANES) * LANES
-        kernels.search(
+        _kernels().search(
             self._cast(source, shape, F32, "searched")[0].view(np.float32),
             np.ones(shape[1], np.float32) if importance is None else np.require(importance, np.float32, ["C", "W"]),
             block,
@@ -175,8 +185,8 @@ def _combine(scales: Array, global_scale: float, divides: bool) -> Array:
         return scales / np.float32(global_scale) if divides else scales * np.float32(global_scale)
 
 
-def _transcode(source: Matrix, target: Matrix, shape: tuple[int, int]) -> float:
-    return _float(kernels.transcode(source[0], target[0])(source[1], target[1], shape))
+def _transcode(source: Matrix, target: Matrix, shape: tuple[int, int], brief: bool = False) -> float:
+    return _float(_kernels().transcode(source[0], target[0], brief)(source[1], target[1], shape))
 
 
 def _dense(data: Bytes, stride: int, format: Format, columns: int) -> Matrix:

@@ -5,30 +5,43 @@ Numba's cache watches this file alone. After a change to simd.py or operands.py,
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from numba import njit
 
 from qconvert.backends.base import Array
 from qconvert.backends.cpu import simd as v
-from qconvert.backends.cpu.operands import BRAIN_FLOAT, EXPONENT, FULL_FLOAT, INTEGER, Form, Grid, Kind, Operand, Rule
-from qconvert.backends.cpu.simd import LANES
+from qconvert.backends.cpu.operands import (
+    BRAIN_FLOAT,
+    EXPONENT,
+    FULL_FLOAT,
+    INTEGER,
+    LANES,
+    MAGNITUDE,
+    SIGN,
+    Form,
+    Grid,
+    Kind,
+    Operand,
+    Rule,
+)
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE
 
 Lanes = Any
-MAGNITUDE, SIGN, EXPONENT_BITS = 0x7FFFFFFF, -0x80000000, 0x7F800000
+EXPONENT_BITS = 0x7F800000
 WHOLE = 1.5 * 2**23  # its last place is 1, so adding it rounds to an integer, which the low bits then hold
 
 # Nothing here allocates, so reference counting (_nrt) is off.
 _helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
-def _kernel(function: Callable[..., Any], *variant: str) -> Any:
+def _kernel(function: Callable[..., Any], *variant: str, brief: bool = False) -> Any:
+    """A `brief` one keeps Python's lock: among many workers, getting it back would take longer than the kernel."""
     # A name of its own gives it a cache index of its own. Two processes that add to one can swap their entries.
-    function.__qualname__ = "__".join([function.__name__, *variant])
-    compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    function.__qualname__ = "__".join([function.__name__, *variant, *(["brief"] if brief else [])])
+    compiled = njit(nogil=not brief, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
     try:
         compiled.enable_caching()
     except RuntimeError:  # no folder is writable, the user's cache included: compile on every run
@@ -65,7 +78,7 @@ def _widen(code: Lanes, grid: Grid) -> Lanes:
         return v.from_bits(v.extend(code) << 16)
     if grid.kind == EXPONENT:
         return v.from_bits(v.maximum(v.extend(code) << 23, 0x400000))
-    if grid.half_gain:
+    if v.HAS_HALVES and grid.half_gain:
         # The sign goes to the top, and its copies fill the exponent's spare bits until they are cleared.
         spare = 15 - (32 - grid.sign_shift - 1) - (grid.shift - 13)
         half = v.signed_shift(code << (grid.sign_shift - 16), spare)
@@ -165,7 +178,7 @@ def _narrow(scale: Lanes, rule: Rule) -> Lanes:
     return v.where(stored < scale * rule.tolerance, stored + grid.smallest, stored)
 
 
-@_kernel
+@partial(_kernel, brief=True)
 def choose_scales(extents: Array, count: int, rule: Rule) -> None:
     """Replace each block's extent by its scale."""
     for at in range(0, count, LANES):
@@ -212,7 +225,7 @@ def _write(form: Form, tile: Operand, row: int, column: int, block: int, x: Lane
 
 
 @cache
-def transcode(source_kind: Kind, target_kind: Kind) -> Any:
+def transcode(source_kind: Kind, target_kind: Kind, brief: bool) -> Any:
     """Its kernel encodes, decodes or casts. For a dense target it returns the bits of the largest magnitude read."""
     source_form, form = source_kind.form, target_kind.form
 
@@ -233,7 +246,7 @@ def transcode(source_kind: Kind, target_kind: Kind) -> Any:
                 column += LANES
         return v.greatest(peak)
 
-    return _kernel(transcode, source_kind.label, target_kind.label)
+    return _kernel(transcode, source_kind.label, target_kind.label, brief=brief)
 
 
 @cache

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qconvert.backends.base import Array, Bytes
-from qconvert.backends.cpu.simd import HAS_HALVES
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, Format
 from qconvert.schemes.scaling import Scaling
 
+LANES = 16
+MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
 SMALL_FLOAT, INTEGER, BRAIN_FLOAT, FULL_FLOAT, EXPONENT = range(5)
 
 
@@ -95,9 +96,7 @@ def grid_of(format: Format) -> Grid:
         largest=np.float32(format.largest),
         smallest=np.float32(format.smallest),
         clipping=np.float32(min(format.overflow, F32.largest)),
-        half_gain=np.float32(
-            2.0 ** (F16.bias - format.bias) if HAS_HALVES and format in (F16, E5M2, E4M3, E2M1) else 0
-        ),
+        half_gain=np.float32(2.0 ** (F16.bias - format.bias) if format in (F16, E5M2, E4M3, E2M1) else 0),
     )
 
 

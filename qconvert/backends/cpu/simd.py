@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-LANES = 16
+from qconvert.backends.cpu.operands import LANES
+
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 HAS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))  # or `from_halves` cannot be linked
 

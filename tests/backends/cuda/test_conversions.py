@@ -11,6 +11,7 @@ import qconvert
 from qconvert.backends import devices, select
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import launch
+from qconvert.backends.cuda.backend import CudaBackend
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import ScaleRule, scaling
 from qconvert.schemes.scheme import SCHEMES
@@ -44,8 +45,9 @@ def test_the_engine_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monke
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_conversion_on_the_gpu_writes_the_cpus_bytes(tmp_path, scheme):
-    source = checkpoint(tmp_path, (2304, 4096))  # more than two of the GPU's tiles a weight
+def test_a_conversion_on_the_gpu_writes_the_cpus_bytes(tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(CudaBackend, "tile_values", 1 << 22)
+    source = checkpoint(tmp_path, (2304, 4096))  # more than two tiles a weight
     assert there_and_back(source, scheme, "cuda", "cuda") == there_and_back(source, scheme, "cpu", "cpu")
 
 
@@ -99,6 +101,7 @@ def test_offsets_past_two_to_the_31_reach_the_right_values():
     tail, chosen = parity.weights((128, 4096)), scaling(SCHEMES["fp8-group128"], BF16, ScaleRule())
     bits = torch.zeros(((1 << 19) + 128, 4096), dtype=torch.int16, device="cuda")
     bits[-128:] = torch.from_numpy(tail.bits.view(np.int16))
-    decoded, _ = launch.decode(launch.encode(launch.dense(bits, BF16), chosen)[0], BF16)
+    space = launch.Workspace(bits.device)
+    decoded, _ = launch.decode(space, launch.encode(space, launch.dense(bits, BF16), chosen)[0], BF16)
     expected = parity.REFERENCE.decode(parity.REFERENCE.encode(tail, chosen), BF16).bits
     parity.assert_same_bytes(decoded[-128:].cpu().numpy().view(np.uint16), expected, "values")
