@@ -19,7 +19,7 @@ from huggingface_hub import snapshot_download
 
 import qconvert
 from qconvert.api.budget import FINER
-from qconvert.api.common import open_whole
+from qconvert.api.options import open_whole
 from qconvert.evaluate.logits import baseline, hold_against
 from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
 from qconvert.plan.quantize import plan_quantize

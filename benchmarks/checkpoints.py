@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,18 +24,21 @@ def write(folder: Path, shapes: dict[str, tuple[int, ...]], config: dict, shard_
         groups[-1].append(tensor)
         size += tensor.nbytes
     folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
-    for number, tensors in enumerate(groups, 1):
-        name = f"model-{number:05}-of-{len(groups):05}.safetensors"
+    names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
+
+    def fill(name: str, tensors: list[Tensor], cuts: np.random.Generator) -> None:
         head, size = write_header(name, tensors, {"format": "pt"})
-        weight_map |= {tensor.name: name for tensor in tensors}
         with open(folder / name, "wb") as file:
             file.write(head)
             left = (size - len(head)) // 2
             while left:
-                piece = pool[rng.integers(POOL_VALUES // 2) :][:left]
+                piece = pool[cuts.integers(POOL_VALUES // 2) :][:left]
                 file.write(piece)
                 left -= len(piece)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(fill, names, groups, rng.spawn(len(groups))))
+    weight_map = {tensor.name: name for name, tensors in zip(names, groups, strict=True) for tensor in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16", "tie_word_embeddings": False}))
     return folder
@@ -72,7 +76,7 @@ def _config(kind: str, architecture: str, layers: int, hidden: int, inner: int, 
     }
 
 
-def llama(folder: Path, gigabytes: float) -> Path:
+def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8) -> Path:
     """Mistral-7B's widths, or narrower under 1 GB, with as many layers as fill the size."""
     hidden, inner, vocabulary = (4096, 14336, 32000) if gigabytes >= 1 else (1024, 3584, 4096)
     mlp = _mlp("mlp", hidden, inner)
@@ -82,6 +86,7 @@ def llama(folder: Path, gigabytes: float) -> Path:
         folder,
         _decoder(layers, hidden, vocabulary, mlp),
         _config("llama", "LlamaForCausalLM", layers, hidden, inner, vocabulary),
+        shard_bytes,
     )
 
 

@@ -59,9 +59,7 @@ def report(device, shape):
     print(
         f"{shape[0]} × {shape[1]} BF16 values. A device-to-device copy moves {copy / 1e9:.0f} GB/s, read plus written."
     )
-    print(
-        "\n| Kernel | GB/s | Of the copy (goal: 85%) | Eager torch, GB/s | torch.compile, GB/s |\n|---|---|---|---|---|"
-    )
+    print("\n| Kernel | GB/s | Of the copy | Eager torch, GB/s | torch.compile, GB/s |\n|---|--:|--:|--:|--:|")
     for name in CORE:
         for job, moved, ours, theirs, arguments in _jobs(name, x):
             rate = moved / seconds(ours)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import checkpoints
 from benchmarks.chart import draw
-from benchmarks.timing import QCONVERT, Timing, copy_command, gigabytes, machine, prepare, timed
+from benchmarks.timing import QCONVERT, Timing, compile_bytecode, copy_command, gigabytes, machine, prepare, timed
 
 PEER_QUANTIZE = """
 import sys
@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=[job.name for job in JOBS], metavar="NAME")
     parser.add_argument("--chart", type=Path, help="draw the jobs that have a peer, as SVG")
     options = parser.parse_args()
+    compile_bytecode()
     make_sources(options.work, options.gigabytes)
     print(f"{machine()}; {gigabytes(options.work / 'dense'):.2f} GB of BF16; medians of {options.runs}, with ranges\n")
     print("| Job | Seconds | Copy, seconds | × copy | Peak MB | Peer, seconds | × faster | Peer's MB |")

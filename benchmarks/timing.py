@@ -1,5 +1,6 @@
 """Timing whole processes."""
 
+import compileall
 import os
 import platform
 import re
@@ -30,6 +31,11 @@ def timed(command: list, environment: dict | None = None) -> Timing:
             log.seek(0)
             raise SystemExit(f"{command} exited with {status}:\n{log.read().decode()[-3000:]}")
         return Timing(seconds, int(peak.read()) * 1024 / 1e6)
+
+
+def compile_bytecode() -> None:
+    """As installing does. A checkout that may not write bytecode would compile its source on every run."""
+    compileall.compile_dir(Path(__file__).parent.parent / "qconvert", quiet=1)
 
 
 def copy_command(source: Path, output: Path) -> list:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from qconvert.api.common import ReadOptions
+from qconvert.api.options import ReadOptions
 from qconvert.errors import InputError
 from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
 from qconvert.plan.guidance import guides_for
@@ -75,11 +75,12 @@ def _all_lifted(opened: Opened, request: Request, free: Sets) -> tuple[Scheme, S
 
 def _survey(opened: Opened, request: Request, sets: Sets, options: ReadOptions) -> dict[str, float]:
     # Imported here, so that a refusal loads neither NumPy nor a compiler.
-    from qconvert.backends.select import choose
+    from qconvert.backends.select import choose, workload
     from qconvert.engine.survey import survey
 
     tasks = [task for members in sets.values() for task in members if task.scale_set]
     guides = guides_for(tasks, opened, request.calibration)
     tasks = [task._replace(guide=guide) for task, guide in zip(tasks, guides, strict=True)]
-    device = choose(options.get("device", "auto"), options.get("threads"), opened.checkpoint.size)
+    load = workload(opened.checkpoint.size, len(tasks), request.rule.name == "search")
+    device = choose(options.get("device", "auto"), options.get("threads"), load)
     return harms(fused_sets(opened, tasks), survey(opened.checkpoint, tasks, request.rule, device))

@@ -4,8 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from qconvert.api.common import Progress, advancing, open_whole
 from qconvert.api.guard import guarded
+from qconvert.api.options import Progress, advancing, open_whole
 from qconvert.checkpoint.calibration import is_calibration, write_calibration
 from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack, cast
 
-from qconvert.api.common import WriteOptions, gates_of, one_of, open_whole, size_of, targets_of
 from qconvert.api.execute import Conversion, execute
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.options import WriteOptions, gates_of, one_of, open_whole, size_of, targets_of
 from qconvert.checkpoint.calibration import read_calibration
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source, path_of

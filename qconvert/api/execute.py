@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from qconvert.api.common import WriteOptions, reports_of
+from qconvert.api.options import WriteOptions, reports_of
 from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.origin import Folder

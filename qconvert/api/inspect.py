@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Unpack
 
-from qconvert.api.common import ReadOptions, advancing, hints_of, open_source
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.options import ReadOptions, advancing, hints_of, open_source
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
 from qconvert.layouts.weight import dense

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.api.common import WriteOptions, advancing
-from qconvert.backends.select import choose
+from qconvert.api.options import WriteOptions, advancing
+from qconvert.backends.select import choose, workload
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.sides import REPORT_FILE
@@ -50,7 +50,8 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
     asked = options.get("device", "auto"), options.get("threads")
     with connect(options.get("ray"), *asked) as cluster, ExitStack() as stack:
-        device = cluster.device if cluster else choose(*asked, sum(work.values()))
+        load = workload(sum(work.values()), len(plan.tasks), plan.rule.name == "search")
+        device = cluster.device if cluster else choose(*asked, load)
         run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
         stack.enter_context(stage)
         finished, pending = _resume(plan, jobs, stage, spools=cluster is None)

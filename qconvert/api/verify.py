@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Unpack
 
-from qconvert.api.common import GateOptions, advancing, gates_of, hints_of, open_source, reports_of, targets_of
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.options import GateOptions, advancing, gates_of, hints_of, open_source, reports_of, targets_of
 from qconvert.audit.completeness import audit_decoder, audit_experts
 from qconvert.audit.weights import audit_files, audit_weights
-from qconvert.backends.select import choose
+from qconvert.backends.select import choose, workload
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source, path_of
 from qconvert.engine.check import work_size
@@ -127,8 +127,9 @@ def _check(
     checks = [check for each in rounds for check in each.checks]
     size = sum(map(work_size, checks))
     origins = checkpoint.origin, reference.checkpoint.origin if reference else None
-    with connect(options.get("ray"), options.get("device", "auto"), options.get("threads")) as cluster:
-        device = cluster.device if cluster else choose(options.get("device", "auto"), options.get("threads"), size)
+    asked = options.get("device", "auto"), options.get("threads")
+    with connect(options.get("ray"), *asked) as cluster:
+        device = cluster.device if cluster else choose(*asked, workload(size, len(checks)))
         run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
         advance = advancing(options.get("progress"), size)
         if cluster:

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 MAX_THREADS = 1024
 # A CPU worker holds about 12 MB of tiles (a search, twice that) and the rest of the process about 150 MB.
 DEFAULT_CPU_THREADS = 12
-# A CUDA worker pins about 32 MB. Reading files is the slow part, so one card takes several to keep busy.
-DEFAULT_CUDA_THREADS, THREADS_PER_GPU = 16, 8
-# Under this many dense bytes for each CPU thread, `auto` leaves CUDA alone. An estimate, not a measurement: some
-# seconds to import torch, start CUDA and probe it, at about 1 GB/s a core. benchmarks/gpu.py measures it.
-AUTO_CUDA_BYTES_PER_THREAD = 8 * 10**9
+# A CUDA worker pins about 80 MB. Reading and writing files is the slow part, so even one card takes many.
+DEFAULT_CUDA_THREADS = 16
+# Under this `workload` for each CPU thread, `auto` leaves CUDA alone. All three are from benchmarks/gpu.py.
+AUTO_CUDA_BYTES_PER_THREAD = 3 * 10**9
+SEARCH_FACTOR, BYTES_LOST_PER_TENSOR = 7, 4 * 10**6
 
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -70,8 +70,13 @@ def _quotas() -> Iterator[int]:
                 yield math.ceil(quota / period)
 
 
+def workload(size: int, tensors: int, search: bool = False) -> int:
+    """What a GPU would take off the CPU, as bytes to convert by the max rule. On a small tensor it gains nothing."""
+    return size * (SEARCH_FACTOR if search else 1) - tensors * BYTES_LOST_PER_TENSOR
+
+
 def choose(device: str, threads: int | None, job_bytes: int) -> Device:
-    """`device` is what the user asked for, and `job_bytes` the dense size of what will be computed on."""
+    """`device` is what the user asked for, and `job_bytes` the job's `workload`."""
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads}. Give a number from 1 to {MAX_THREADS}.")
     name, cpu_threads = "".join(device.lower().split()), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
@@ -100,8 +105,8 @@ def _worth_using(job_bytes: int, cpu_threads: int) -> tuple[list[int], str]:
     """The GPUs that `auto` takes, and why. Each check is dearer than the one before."""
     if driver.load() is None:
         return [], driver.NONE_FOUND
-    if job_bytes < (least := AUTO_CUDA_BYTES_PER_THREAD * cpu_threads):
-        return [], f"a job under {least / 1e9:.0f} GB is too small to repay starting CUDA"
+    if job_bytes < AUTO_CUDA_BYTES_PER_THREAD * cpu_threads:
+        return [], "the job or its tensors are too small to repay starting CUDA"
     visible, absent = _visible()
     failures = {index: _failure(index) for index in visible}
     working = [index for index in visible if failures[index] is None]
@@ -125,9 +130,7 @@ def _failure(index: int) -> str | None:
 
 def _cuda(indices: Sequence[int], reason: str, threads: int | None) -> Device:
     # Two workers a card at the least, so that one can copy while the other computes.
-    threads = threads or max(
-        2 * len(indices), min(usable_cores(), THREADS_PER_GPU * len(indices), DEFAULT_CUDA_THREADS)
-    )
+    threads = threads or max(2 * len(indices), min(usable_cores(), DEFAULT_CUDA_THREADS))
     return Device(_name(indices[:threads]), reason, threads)
 
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qconvert.backends.select import THREADS_PER_GPU, Device, choose
+from qconvert.backends.select import Device, choose
 from qconvert.checkpoint.origin import Origin
 from qconvert.engine import node
 from qconvert.engine.check import Outcome, work_size
@@ -24,6 +24,7 @@ from qconvert.plan.verify import Round
 T = TypeVar("T")
 
 RETRIES = 3
+THREADS_PER_GPU = 8
 CPU_THREADS = 4  # of a task: a process for every core would multiply memory, scratch and connections
 ROUNDS = 16  # of a task, at the most: about a shard's worth
 POLL_SECONDS, CANCEL_SECONDS, SURVEY_SECONDS = 0.2, 10, 120

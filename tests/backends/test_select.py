@@ -70,7 +70,7 @@ def test_finding_no_gpu_imports_neither_torch_nor_numpy():
 
 @pytest.mark.parametrize(
     ("asked", "name", "threads"),
-    [("cuda", "cuda:0,1,2", 16), ("cuda:1", "cuda:1", 8), (" CUDA:2, 0", "cuda:2,0", 16), ("auto", "cuda:0,1,2", 16)],
+    [("cuda", "cuda:0,1,2", 16), ("cuda:1", "cuda:1", 16), (" CUDA:2, 0", "cuda:2,0", 16), ("auto", "cuda:0,1,2", 16)],
 )
 def test_the_gpus_asked_for_are_probed_and_used(machine, asked, name, threads):
     probed = machine(gpus=3)
@@ -88,6 +88,7 @@ def test_every_gpu_named_gets_a_worker(machine):
 def test_workers_take_the_gpus_in_turn(monkeypatch):
     card = pytest.importorskip("qconvert.backends.cuda.card")
     opened = []
+    monkeypatch.setattr(card.Card, "device", "cpu", raising=False)
     monkeypatch.setattr(card.Card, "__init__", lambda _, index: opened.append(index))
     for worker in range(5):
         select.Device("cuda:10,2", "", 5).backend(worker)
@@ -101,6 +102,15 @@ def test_auto_leaves_cuda_alone_for_a_small_job(machine):
     assert (chosen.name, chosen.threads, probed) == ("cpu", 4, [])
     assert "too small to repay starting CUDA" in chosen.reason
     assert select.choose("auto", None, least).name == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "tensors", "search", "name"),
+    [(15, 300, False, "cpu"), (140, 700, False, "cuda:0"), (15, 300, True, "cuda:0"), (60, 18000, False, "cpu")],
+)
+def test_auto_weighs_the_rule_and_the_size_of_tensors(machine, gigabytes, tensors, search, name):
+    machine(gpus=1)
+    assert select.choose("auto", None, select.workload(gigabytes * 10**9, tensors, search)).name == name
 
 
 def test_auto_passes_over_gpus_that_fail_and_says_so(machine):

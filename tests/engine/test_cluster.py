@@ -16,7 +16,7 @@ import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
-from qconvert.api.common import open_whole
+from qconvert.api.options import open_whole
 from qconvert.checkpoint.origin import Folder
 from qconvert.engine import node
 from qconvert.engine.cluster import connect

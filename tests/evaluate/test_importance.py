@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import qconvert
-from qconvert.api.common import open_whole
+from qconvert.api.options import open_whole
 from qconvert.backends.select import choose
 from qconvert.checkpoint.calibration import SQUARES
 from qconvert.engine.importance import input_squares

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import qconvert
 from qconvert import InputError
-from qconvert.api.common import open_whole
+from qconvert.api.options import open_whole
 from qconvert.errors import BrokenCheckpointError
 from qconvert.evaluate import loading
 from qconvert.evaluate.logits import compare_logits

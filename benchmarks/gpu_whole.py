@@ -1,0 +1,95 @@
+"""Whole conversions in memory-backed storage: beside its limits, by threads and by device. `benchmarks.gpu` runs it."""
+
+import os
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import qconvert
+from benchmarks.storage import traffic
+from benchmarks.timing import QCONVERT
+from qconvert.backends import select
+from qconvert.schemes.scheme import SCHEMES
+
+GPU = "cuda:0"
+
+
+def shard_bytes(folder):
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def measure(work, source, runs):
+    """The median seconds of `work(output)`, and the bytes that it writes."""
+    output, times = source.with_name("output"), []
+    for _ in range(runs):
+        start = time.perf_counter()
+        work(output)
+        times.append(time.perf_counter() - start)
+        written = shard_bytes(output)
+        with ThreadPoolExecutor() as threads:  # freeing the pages takes as long as filling them
+            list(threads.map(os.unlink, output.iterdir()))
+        output.rmdir()
+    return statistics.median(times), written
+
+
+def conversion(source, runs, scheme="fp8-block128", **options):
+    """In this process, so start-up is left out."""
+
+    def work(output):
+        assert qconvert.quantize(source, scheme, output=output, **options)["passed"]
+
+    return measure(work, source, runs)
+
+
+def whole_process(source, device, *flags):
+    command = [*QCONVERT, "quantize", source, "--device", device, "--quiet", *flags, "-o"]
+    return measure(lambda output: subprocess.run([*command, output], check=True), source, 1)[0]
+
+
+def report_conversions(source, runs, links):
+    (up, down), size, cores = links, shard_bytes(source), select.usable_cores()
+
+    def moving(**what):
+        return measure(partial(traffic, source, threads=cores, **what), source, runs)[0]
+
+    read = moving(reads=1)
+    print(f"{size / 1e9:.1f} GB of source. PCIe moves {up / 1e9:.0f} GB/s up and {down / 1e9:.0f} GB/s down.\n")
+    print(
+        "| Scheme | Seconds | PCIe | Read | Write | Slowest of those, over ours | All file traffic | That, over ours |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for scheme in ("fp8-block128", "int8-row", "nvfp4"):
+        conversion(source, 1, scheme, device=GPU)  # compiles, and pins memory
+        took, written = conversion(source, runs, scheme, device=GPU)
+        limits = max(size / up, written / down), read, moving(share=written / size)
+        # A shared scale takes a measuring pass first, and verification reads the output back.
+        floor = moving(reads=1 + SCHEMES[scheme].shares_scale, share=written / size, back=True)
+        seconds = " | ".join(f"{each:.2f}" for each in (took, *limits))
+        print(f"| {scheme} | {seconds} | {max(limits) / took:.0%} | {floor:.2f} | {floor / took:.0%} |")
+
+
+def report_threads(source, runs):
+    cores, size, alone = select.usable_cores(), shard_bytes(source), None
+    conversion(source, 1, device="cpu")
+    print(f"{size / 1e9:.1f} GB of source.\n\n| Threads | Seconds | GB/s | Speed-up |\n|--:|--:|--:|--:|")
+    for threads in sorted({cores, *(count for count in (1, 2, 4, 8, 12, 16, 32, 64) if count < cores)}):
+        took, _ = conversion(source, runs, device="cpu", threads=threads)
+        alone = alone or took
+        print(f"| {threads} | {took:.2f} | {size / took / 1e9:.1f} | {alone / took:.1f} |")
+
+
+def report_auto(cases, runs):
+    """Each case is a label, a source and flags. The devices take turns, after one run each that fills their caches."""
+    devices, warmed = ("cpu", GPU, "auto"), set()
+    print("| Job | GB | `cpu` | `cuda` | `auto` | `auto` over the better |\n|---|--:|--:|--:|--:|--:|")
+    for label, source, flags in cases:
+        if (kernels := tuple(flag for flag in flags if "threads" not in flag)) not in warmed:
+            warmed.add(kernels)
+            for device in devices[:2]:
+                whole_process(source, device, *kernels)
+        rounds = [[whole_process(source, device, *flags) for device in devices] for _ in range(runs)]
+        cpu, cuda, auto = map(statistics.median, zip(*rounds, strict=True))
+        times = f"{cpu:.1f} | {cuda:.1f} | {auto:.1f}"
+        print(f"| {label} | {shard_bytes(source) / 1e9:.1f} | {times} | {auto / min(cpu, cuda):.2f} |")
