@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import checkpoints
 from benchmarks.chart import draw
+from benchmarks.storage import seconds_to_write
 from benchmarks.timing import QCONVERT, Timing, compile_bytecode, copy_command, gigabytes, machine, prepare, timed
 
 PEER_QUANTIZE = """
@@ -63,51 +64,40 @@ def make_sources(work: Path, size: float) -> None:
 
 
 def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
-    """Copy and conversion take turns. The copy is always of the dense checkpoint; the slow peer runs once."""
-    source, output, copies, ours = work / job.source, work / "out", [], []
+    """Copy, conversion, bare writing and peer take turns. The copy is always of the dense checkpoint."""
+    source, output, copies, ours, floors, peers = work / job.source, work / "out", [], [], [], []
     for _ in range(runs):
         prepare(work / "dense", output, job.cold)
         copies.append(timed(copy_command(work / "dense", output)))
         prepare(source, output, job.cold)
         ours.append(timed([*QCONVERT, *job.arguments.split(), source, "-o", output, "--device", "cpu"]))
+        size = gigabytes(output) * 1e9
+        prepare(source, output)
+        floors.append(seconds_to_write(output, size))
+        if peer and job.peer:
+            prepare(source, output)
+            peers.append(timed([peer, "-c", job.peer, source, output]))
+    shutil.rmtree(output)
     result = {
         "job": job.name,
         "copy": _median(copies),
         "seconds": _median(ours),
+        "floor": statistics.median(floors),
         "megabytes": max(run.megabytes for run in ours),
+        "spread": [[min(each).seconds, max(each).seconds] for each in (ours, copies)],
     }
-    result["spread"] = [[min(each).seconds, max(each).seconds] for each in (ours, copies)]
-    if peer and job.peer:
-        prepare(source, output)
-        result["peer"], result["peer_megabytes"] = timed([peer, "-c", job.peer, source, output])
-    shutil.rmtree(output)
-    return result
+    return result | ({"peer": _median(peers), "peer_megabytes": max(run.megabytes for run in peers)} if peers else {})
 
 
 def _median(timings: list[Timing]) -> float:
     return statistics.median(timing.seconds for timing in timings)
 
 
-def floor(work: Path, runs: int) -> None:
-    """What no converter can beat on this disk: the output's bytes written and synced, with nothing read."""
-    for name in ("nvfp4", "fp8-block128", "dense"):
-        size, timings = gigabytes(work / name), []
-        for _ in range(runs):
-            prepare(work / name, work / "out")
-            (work / "out").mkdir()
-            blocks = f"count={round(size * 1e9 / 2**22)}"
-            timings.append(
-                timed(["dd", "if=/dev/zero", f"of={work}/out/zeros", "bs=4M", blocks, "oflag=direct", "conv=fsync"])
-            )
-        print(f"writing {size:.2f} GB, the size of {name}: {_median(timings):.1f} s")
-    shutil.rmtree(work / "out")
-
-
 def start_up(work: Path) -> None:
     small = checkpoints.llama(work / "small", 0.05)
     for name, arguments in (("--help", ["--help"]), ("inspect", ["inspect", work / "nvfp4"])):
         print(f"{name}: {_median([timed([*QCONVERT, *arguments]) for _ in range(25)]):.2f} s")
-    for arguments in ("-s fp8-block128", "-s nvfp4 --scale-rule search"):
+    for arguments in ("-s fp8-block128", "-s nvfp4", "-s nvfp4 --scale-rule search"):
         with tempfile.TemporaryDirectory() as cache:
             command = [*QCONVERT, "quantize", small, *arguments.split(), "-o", work / "out", "--overwrite"]
             first, *later = (timed(command, {"NUMBA_CACHE_DIR": cache}) for _ in range(4))
@@ -126,8 +116,8 @@ def main() -> None:
     compile_bytecode()
     make_sources(options.work, options.gigabytes)
     print(f"{machine()}; {gigabytes(options.work / 'dense'):.2f} GB of BF16; medians of {options.runs}, with ranges\n")
-    print("| Job | Seconds | Copy, seconds | × copy | Peak MB | Peer, seconds | × faster | Peer's MB |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Job | Seconds | Writing alone | Copy | × copy | Peak MB | Peer | × faster | Peer's MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for job in JOBS:
         if not options.only or job.name in options.only:
@@ -141,16 +131,13 @@ def main() -> None:
                 if "peer" in r
                 else "| |"
             )
-            print(
-                f"| {job.name} | {ours} | {copy} | {r['seconds'] / r['copy']:.2f} | {r['megabytes']:.0f} | {peer} |",
-                flush=True,
-            )
+            against = f"{r['floor']:.1f} | {copy} | {r['seconds'] / r['copy']:.2f}"
+            print(f"| {job.name} | {ours} | {against} | {r['megabytes']:.0f} | {peer} |", flush=True)
     (options.work / "results.json").write_text(json.dumps(results, indent=2))
     if options.chart:
         options.chart.write_text(draw([result for result in results if "peer" in result]))
     if not options.only:
         print()
-        floor(options.work, options.runs)
         start_up(options.work)
 
 

@@ -1,6 +1,7 @@
-"""What a folder's storage allows, to threads that do nothing else. Each has shards of its own, as a conversion's do."""
+"""What a folder's storage allows, to threads that do nothing else. Each has files of its own, as a conversion's do."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,3 +28,21 @@ def traffic(source: Path, output: Path, threads: int, reads: int = 0, share: flo
     output.mkdir()
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(move, sorted(source.glob("*.safetensors"))))
+
+
+def seconds_to_write(output: Path, size: float, threads: int = 4) -> float:
+    """To write and sync so many bytes. Syncing on the way is quicker than direct I/O, or one sync at the end."""
+    chunk = os.urandom(CHUNK)
+
+    def write(number: int) -> None:
+        with (output / str(number)).open("wb", buffering=0) as file:
+            for left in reversed(range(round(size / threads / CHUNK))):
+                file.write(chunk)
+                if left % 16 == 0:
+                    os.fsync(file.fileno())
+
+    output.mkdir()
+    started = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(write, range(threads)))
+    return time.perf_counter() - started

@@ -87,6 +87,7 @@ class Backend(ABC):
     """
 
     tile_values = 1 << 21
+    search_shrink = 1  # a search's tiles are this many times smaller
 
     def __init__(self) -> None:
         self._buffers: dict[str, Bytes] = {}

@@ -83,10 +83,10 @@ def _holds_numbers(check: Check) -> bool:
 def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
     def run(backend: Backend, item: Item) -> tuple[bool, Finding | None]:
         (weight, other, _), (_, start, stop) = pairs[item[0]][0], item[1]
-        own, same = backend.buffer("candidate", stop - start), True
+        own, same = backend.buffer("tile", stop - start), True
         stored.read(weight.data.tensor.name, start, own)
         if reference and isinstance(other, Weight):
-            theirs, word = backend.buffer("source", stop - start), np.uint8 if len(own) % 8 else np.uint64
+            theirs, word = backend.buffer("reference", stop - start), np.uint8 if len(own) % 8 else np.uint64
             reference.read(other.data.tensor.name, start, theirs)
             same = np.array_equal(own.view(word), theirs.view(word))
         pool.advance(stop - start)
@@ -129,7 +129,7 @@ def _check_tile(
 ) -> tuple[Errors | None, list[Finding | None]]:
     weight, view, _ = check
     try:
-        raw = read_stored(backend, stored, weight, span, "candidate")
+        raw = read_stored(backend, stored, weight, span, "tile")
         tile = regular(stored, weight, raw)
     except BrokenCheckpointError as error:
         return None, [error.finding]
@@ -138,7 +138,7 @@ def _check_tile(
         return None, found if math.isfinite(backend.amax(tile)) else [*found, non_finite(weight, span, tile, "")]
     if known and math.isfinite(known.errors.ee) and known.digest == digest(tile):
         return known.errors, found
-    other = read_tile(backend, reference, view, span)
+    other = read_tile(backend, reference, view, span, "reference")
     errors = _turned_round(backend.compare(tile, other)) if check.reversed else backend.compare(other, tile)
     if not math.isfinite(errors.ee):
         found.append(non_finite(weight, span, tile, "") or non_finite(view, span, other, "the source's "))

@@ -96,7 +96,7 @@ def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task]
         number, span = item
         task = tasks[number]
         if task.action == "copy":
-            buffer = backend.buffer("source", span.stop - span.start)
+            buffer = backend.buffer("tile", span.stop - span.start)
             source.read(task.target.name, span.start, buffer)
             output.write(task.target.name, span.start, buffer)
             return None

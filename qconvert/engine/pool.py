@@ -39,9 +39,9 @@ class _Batch:
 
 
 class Pool:
-    def __init__(self, device: Device, advance: Callable[[int], None] | None = None) -> None:
+    def __init__(self, device: Device, advance: Callable[[int], None] | None = None, search: bool = False) -> None:
         self._backends = [device.backend(worker) for worker in range(device.threads)]
-        self.tile_values = self._backends[0].tile_values
+        self.tile_values = self._backends[0].tile_values // (self._backends[0].search_shrink if search else 1)
         self._advance, self._advancing = advance, threading.Lock()
         self._lock, self._own = threading.Lock(), threading.local()
         self._opened, self._settled = threading.Condition(self._lock), threading.Condition(self._lock)

@@ -61,7 +61,8 @@ def run_jobs(
     scratch: Path | None = None,
 ) -> list[list[Outcome]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
-    with Pool(device, advance) as pool, _Disk() as disk:
+    search = any(job.rule.name == "search" for job, _ in jobs)
+    with Pool(device, advance, search) as pool, _Disk() as disk:
 
         def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Outcome]]:
             batches = [wave.extents for job, _ in some for wave in job.waves]

@@ -72,7 +72,7 @@ def position(view: View, span: Span, row: int, column: int) -> str:
     return f"{weight.name}{[int(index) for index in np.unravel_index(flat, weight.shape)]}"
 
 
-def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str = "source") -> Tile:
+def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str = "tile") -> Tile:
     if isinstance(view, Weight):
         return _read_weight(backend, store, view, span, slot)
     if isinstance(view, Slice):

@@ -38,6 +38,8 @@ def _kernels() -> ModuleType:
 
 
 class CpuBackend(Backend):
+    search_shrink = 4  # it keeps an FP32 copy
+
     def amax(self, tile: Tile) -> float:
         kind, source = self._input(tile, "a")
         kernel = _kernels().block_maxima(kind, MAGNITUDE, 0)
