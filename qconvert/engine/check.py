@@ -95,7 +95,7 @@ def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pa
     items = []
     for number, (check, outcome) in enumerate(pairs):
         outcome.identical = True if check.reference else None
-        items += [(number, span) for span in byte_spans(check.candidate.nbytes, pool.tile_values)]
+        items += [(number, span) for span in byte_spans(check.candidate.nbytes, pool.tile_values // 2)]
     for (number, _), (same, finding) in zip(items, pool.map(run, items), strict=True):
         outcome = pairs[number][1]
         outcome.identical = outcome.identical and same
