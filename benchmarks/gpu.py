@@ -72,7 +72,7 @@ def main():
             experts = checkpoints.moe(Path(scratch, "experts"), max(round(size / 12), 1), 128, 2048, 768)
             cases = [
                 *(("FP8", llama(part), FP8) for part in (12, 3, 1)),
-                ("FP8, two threads", llama(3), [*FP8, "--threads=2"]),
+                ("FP8, two threads", llama(6), [*FP8, "--threads=2"]),
                 ("FP8, 3 MB experts", experts, FP8),
                 *(("NVFP4, search", llama(part), SEARCH) for part in (12, 3)),
             ]

@@ -68,6 +68,7 @@ def quantize(
         opened = open_whole(source, options)
         inputs = [path_of(path).resolve() for path in (recipe, calibration) if path]
         template, documents = None, {}
+        reshards = opened.reading.reader and like is None and budget is None and _only_reshards(request)
         if like is not None:
             if chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations:
                 raise InputError(
@@ -75,7 +76,7 @@ def quantize(
                 )
             template = open_whole(like, options | {"revision": None})
             plan = plan_like(opened, template, request)
-        elif opened.reading.reader and budget is None and _only_reshards(request):
+        elif reshards:
             plan = plan_like(opened, opened, request)
         else:
             if not (chosen.scheme or chosen.rules or opened.reading.reader):
@@ -102,7 +103,8 @@ def quantize(
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
         }
-        name, others = _result_name(plan, chosen.scheme, layout), [template.checkpoint] if template else []
+        name = "resharded" if reshards else _result_name(plan, chosen.scheme, layout)
+        others = [template.checkpoint] if template else []
         conversion = Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents)
         return execute(conversion, options)
 

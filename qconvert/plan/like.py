@@ -21,15 +21,17 @@ SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_mod
 
 
 def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
+    """A source that is its own template is only resharded."""
     label, reading = template.checkpoint.label, template.reading
     if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
         raise InputError(f"--like {label}: it holds no quantized weight.")
     matcher = Matcher(source.reading.weights, source.model, template.model)
-    tasks, lacking = [], []
+    tasks, lacking, flag = [], [], "Resharding" if template is source else "--like"
     for weight in reading.weights.values():
         target, view = matcher.match(weight)
         if view is not None:
-            tasks.append(_quantized(view, target, template, request) if target.scheme else _dense(source, view, target))
+            task = _quantized(view, target, template, request, flag) if target.scheme else _dense(source, view, target)
+            tasks.append(task._replace(reason="as in the source") if template is source else task)
         elif weight.scheme:
             own = source.checkpoint.label
             raise InputError(f"--like {label}: it quantizes {weight.name}, which {own} does not have.")
@@ -55,9 +57,9 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     return finish(source, request, draft, [task.target for task in tasks])
 
 
-def _quantized(view: View, target: Weight, template: Opened, request: Request) -> Task:
+def _quantized(view: View, target: Weight, template: Opened, request: Request, flag: str) -> Task:
     assert target.scheme
-    scheme, scale_format, subject = target.scheme, target.scale_format, f"--like {template.checkpoint.label}"
+    scheme, scale_format, subject = target.scheme, target.scale_format, f"{flag} {template.checkpoint.label}"
     if geometry_of(view) != target.geometry:
         raise InputError(
             f"{subject}: {target.name} is {list(target.shape)} there, and has another shape in the source."

@@ -111,8 +111,9 @@ def test_resharding_alone_keeps_the_config_and_cache_scales(tmp_path):
     }
     config = checkpoints.CONFIG | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
     vendor = checkpoints.save_folder(tmp_path / "vendor", [tensors], config)
-    assert qconvert.quantize(vendor, max_shard_size="1GB", output=tmp_path / "out")["passed"]
-    assert same_tensors(vendor, tmp_path / "out") and json.loads((tmp_path / "out/config.json").read_text()) == config
+    record, out = qconvert.quantize(vendor, max_shard_size="1GB"), tmp_path / "vendor-resharded"
+    assert record["passed"] and record["tensors"][0]["reason"] == "as in the source"
+    assert same_tensors(vendor, out) and json.loads((out / "config.json").read_text()) == config
 
 
 @pytest.mark.parametrize("change", [{"max_shard_size": "1GB"}, {"layout": "modelopt"}, {"layout": "dense"}])
