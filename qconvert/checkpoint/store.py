@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from qconvert.errors import ResourceError
@@ -27,9 +26,9 @@ class Place(NamedTuple):
     label: str
 
 
-@dataclass(frozen=True)
 class Store:
-    places: Mapping[str, Place]
+    def __init__(self, places: Mapping[str, Place]) -> None:
+        self.places = places
 
     def read(self, name: str, offset: int, into: Any) -> None:
         """Fill a flat byte buffer from `offset` bytes into a tensor."""
