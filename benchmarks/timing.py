@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 QCONVERT = [sys.executable, "-m", "qconvert"]
+SETTLE_SECONDS = 5  # a virtual disk stays busy for a while after gigabytes are deleted
 
 
 class Timing(NamedTuple):
@@ -46,6 +47,7 @@ def prepare(source: Path, output: Path, cold: bool = False) -> None:
     """No earlier output, nothing left to write back, and the source wholly in the page cache or wholly out of it."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
+    time.sleep(SETTLE_SECONDS)
     buffer = bytearray(1 << 22)
     for path in source.iterdir():
         with path.open("rb", buffering=0) as file:
