@@ -74,7 +74,7 @@ def report_threads(source, runs):
     cores, size, alone = select.usable_cores(), shard_bytes(source), None
     conversion(source, 1, device="cpu")
     print(f"{size / 1e9:.1f} GB of source.\n\n| Threads | Seconds | GB/s | Speed-up |\n|--:|--:|--:|--:|")
-    for threads in sorted({cores, *(count for count in (1, 2, 4, 8, 12, 16, 32, 64) if count < cores)}):
+    for threads in sorted({cores, *(count for count in (1, 2, 4, 8, 10, 16, 32, 64) if count < cores)}):
         took, _ = conversion(source, runs, device="cpu", threads=threads)
         alone = alone or took
         print(f"| {threads} | {took:.2f} | {size / took / 1e9:.1f} | {alone / took:.1f} |")

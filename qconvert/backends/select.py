@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from qconvert.backends.base import Backend
 
 MAX_THREADS = 1024
-# A CPU worker holds about 12 MB of tiles (a search, twice that) and the rest of the process about 150 MB.
-DEFAULT_CPU_THREADS = 12
+# A CPU worker holds up to 13 MB of tiles, and the rest of the process about 150 MB.
+DEFAULT_CPU_THREADS = 10
 # A CUDA worker pins about 80 MB. Reading and writing files is the slow part, so even one card takes many.
 DEFAULT_CUDA_THREADS = 16
 # Under this `workload` for each CPU thread, `auto` leaves CUDA alone. All three are from benchmarks/gpu.py.

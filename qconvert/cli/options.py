@@ -58,7 +58,7 @@ machine_flags = together(
         shell_complete=offering(("auto", "cpu", "cuda")),
         help="auto (the default), cpu, cuda for every GPU, or cuda:0,2.",
     ),
-    click.option("--threads", type=int, metavar="N", help="Worker threads. Default: the usable cores, up to 12."),
+    click.option("--threads", type=int, metavar="N", help="Default: the usable cores, up to 10, or 16 with a GPU."),
 )
 bare_pair_flags = together(
     click.option("--block-size", type=block, metavar="N|RxC", help="With no config: the block that a scale covers."),

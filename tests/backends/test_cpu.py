@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -75,3 +79,21 @@ def test_statistics_hold_where_squares_leave_fp32(size):
 def test_non_finite_values_are_refused(name):
     parity.check_refusals(CPU, SCHEMES[name])
     parity.check_refusals(parity.REFERENCE, SCHEMES[name])
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="other processors all convert FP16")
+def test_a_processor_with_no_vector_extensions_gives_the_same_values(tmp_path):
+    """Such as a virtual machine's default one, which cannot convert FP16 either."""
+    script = """
+from qconvert.backends.cpu import backend, simd
+from tests.backends.parity import *
+assert not simd.HAS_HALVES
+cpu = backend.CpuBackend()
+check_decode(cpu, every_finite_pattern(F16), F32)
+for element in (E4M3, formats.E5M2, formats.E2M1):
+    check_decode(cpu, random_coded(element, (8, 32), (1, 32), F32), F32)
+assert math.isnan(cpu.amax(Dense(np.full((1, 16), 0xFF, np.uint8), E4M3)))
+"""
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", script], env=os.environ | plain, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
