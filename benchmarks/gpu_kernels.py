@@ -72,12 +72,11 @@ def _jobs(name, x):
     scheme, source = SCHEMES[name], launch.dense(x.view(torch.int16), BF16)
     amax = x.abs().max().item() if scheme.shares_scale else None
     chosen = scaling(scheme, scheme.scale_format or BF16, ScaleRule(), amax, True)
-    space = launch.Workspace(x.device)
-    coded, _ = launch.encode(space, source, chosen)
+    coded, _ = launch.encode(source, chosen)
     moved = x.nbytes + coded.operand.data.nbytes + coded.operand.scales.nbytes
     encode, decode = in_torch(chosen, tuple(x.shape), x.device)
-    yield "encode", moved, lambda: launch.encode(space, source, chosen), encode, (x,)
-    yield "decode", moved, lambda: launch.decode(space, coded, BF16), decode, encode(x)
+    yield "encode", moved, lambda: launch.encode(source, chosen), encode, (x,)
+    yield "decode", moved, lambda: launch.decode(coded, BF16), decode, encode(x)
 
 
 def _rate(moved, function, arguments):

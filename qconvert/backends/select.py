@@ -20,9 +20,9 @@ MAX_THREADS = 1024
 DEFAULT_CPU_THREADS = 10
 # A CUDA worker pins about 80 MB. Reading and writing files is the slow part, so even one card takes many.
 DEFAULT_CUDA_THREADS = 16
-# Under this `workload` for each CPU thread, `auto` leaves CUDA alone. All three are from benchmarks/gpu.py.
-AUTO_CUDA_BYTES_PER_THREAD = 3 * 10**9
-SEARCH_FACTOR, BYTES_LOST_PER_TENSOR = 7, 4 * 10**6
+# Under this `workload` for each CPU thread, `auto` leaves CUDA alone. These are estimates: see docs/gpu.md.
+AUTO_CUDA_BYTES_PER_THREAD = 5 * 10**9
+SEARCH_FACTOR, BYTES_LOST_PER_TENSOR = 5, 20 * 10**6
 
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 

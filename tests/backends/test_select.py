@@ -4,9 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from qconvert.backends import devices, select
@@ -29,14 +27,6 @@ int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (size_t)80 << 30; 
 int cuDeviceGetAttribute(int *value, int which, int device) {
     *value = which == 75 ? capabilities[device - 10] / 10 : capabilities[device - 10] % 10;
     return which != 75 && which != 76;
-}
-static __thread long current;
-int cuDevicePrimaryCtxRetain(long *context, int device) { *context = (long)device << 32; return 0; }
-int cuCtxSetCurrent(long context) { current = context; return 0; }
-int cuMemcpyAsync(char *to, const char *from, size_t size, long stream) {
-    if (current != 11L << 32 || stream != 7L << 32) return 201;
-    while (size--) to[size] = from[size];
-    return 0;
 }
 """
 
@@ -98,21 +88,10 @@ def test_every_gpu_named_gets_a_worker(machine):
 def test_workers_take_the_gpus_in_turn(monkeypatch):
     card = pytest.importorskip("qconvert.backends.cuda.card")
     opened = []
-    monkeypatch.setattr(card.Card, "device", "cpu", raising=False)
     monkeypatch.setattr(card.Card, "__init__", lambda _, index: opened.append(index))
     for worker in range(5):
         select.Device("cuda:10,2", "", 5).backend(worker)
     assert opened == [10, 2, 10, 2, 10]
-
-
-def test_a_copy_from_a_new_thread_goes_to_its_own_card_and_stream(machine):
-    machine(gpus=2)
-    source, to = np.arange(5), np.zeros(5, int)
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(driver.Copier(1, 7 << 32).copy, to.ctypes.data, source.ctypes.data, source.nbytes).result()
-    assert to.tolist() == [0, 1, 2, 3, 4]
-    with pytest.raises(driver.DriverError, match="CUDA error 201"):
-        driver.Copier(0, 7 << 32).copy(to.ctypes.data, source.ctypes.data, source.nbytes)
 
 
 def test_auto_leaves_cuda_alone_for_a_small_job(machine):

@@ -4,7 +4,6 @@ A worker does not overlap its own copies with its own compute. Several workers, 
 one another's, and their reads and writes too.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,13 +30,7 @@ from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import Scaling
 
 # torch does little with wide unsigned integers, so bit patterns cross as signed ones.
-_DTYPES = {
-    "uint8": torch.uint8,
-    "uint16": torch.int16,
-    "uint32": torch.int32,
-    "int32": torch.int32,
-    "float32": torch.float32,
-}
+_SIGNED: dict[Any, Any] = {np.dtype(np.uint16): np.int16, np.dtype(np.uint32): np.int32}
 
 
 class CudaBackend(Backend):
@@ -45,7 +38,7 @@ class CudaBackend(Backend):
 
     def __init__(self, card: Card) -> None:
         super().__init__()
-        self._card, self._space = card, launch.Workspace(card.device)
+        self._card = card
         self._sending: list[Array] = []  # kept alive until their copies are known to be over
 
     def _allocate(self, size: int) -> Bytes:
@@ -59,7 +52,7 @@ class CudaBackend(Backend):
 
     def amax(self, tile: Tile) -> float:
         with self._queue():
-            peaks = self._download("partial", launch.peaks(self._space, self._upload("a", tile)), np.float32)
+            peaks = self._download("partial", launch.peaks(self._upload(tile)), np.float32)
         return _greatest(peaks)
 
     def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
@@ -67,13 +60,13 @@ class CudaBackend(Backend):
         with self._queue():
             if len(scaling.offsets) > 1:
                 weights = np.ones(tile.shape[1], np.float32) if importance is None else importance.astype(np.float32)
-                search = self._send("offsets", np.array(scaling.offsets, np.int32)), self._send("weights", weights)
-            target, partial = launch.encode(self._space, self._upload("a", tile), scaling, search)
+                search = self._send(np.array(scaling.offsets, np.int32)), self._send(weights)
+            target, partial = launch.encode(self._upload(tile), scaling, search)
             peaks = self._download("partial", partial, np.float32)
             codes = self._download("codes", target.operand.data, np.uint8)
             scales = self._download("scales", target.operand.scales, carrier(scaling.scale_format))
             zeros = self._download("zeros", target.operand.zeros, np.uint8) if scheme.zero_point else None
-        if not math.isfinite(_greatest(peaks)):
+        if not np.isfinite(peaks).all():
             raise NonFiniteError
         return Coded(
             element=scheme.element,
@@ -88,7 +81,7 @@ class CudaBackend(Backend):
 
     def decode(self, tile: Tile, format: Format) -> Dense:
         with self._queue():
-            out, partial = launch.decode(self._space, self._upload("a", tile), format)
+            out, partial = launch.decode(self._upload(tile), format)
             peaks = self._download("partial", partial, np.float32)
             bits = self._download("decoded", out, carrier(format))
         if not _greatest(peaks) < format.overflow:
@@ -97,37 +90,34 @@ class CudaBackend(Backend):
 
     def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
         with self._queue():
-            partial = launch.compare(
-                self._space, self._upload("a", reference), self._upload("b", candidate), step_grid(candidate), gain
-            )
+            partial = launch.compare(self._upload(reference), self._upload(candidate), step_grid(candidate), gain)
             fields = self._download("partial", partial, np.float32)
         with np.errstate(invalid="ignore"):  # infinities of both signs: the caller reports them
             xx, xe, ee, _, _, clipped, flushed = fields.sum(0, dtype=np.float64).tolist()
             largest, steps = fields[:, 3:5].max(0).tolist()
         return Errors(reference.shape[0] * reference.shape[1], xx, xe, ee, largest, steps, int(clipped), int(flushed))
 
-    def _upload(self, slot: str, tile: Tile) -> launch.Matrix:
+    def _upload(self, tile: Tile) -> launch.Matrix:
         if isinstance(tile, Dense):
-            return launch.dense(self._send(slot, tile.bits), tile.format)
+            return launch.dense(self._send(tile.bits), tile.format)
         # Small arrays go first: a copy from memory that is not pinned may wait for all that is queued before it.
-        scales = self._upload(f"{slot}.scales", tile.scales)
-        zeros = None if tile.zeros is None else self._send(f"{slot}.zeros", tile.zeros)
-        codes = self._send(slot, tile.codes)
+        scales, zeros = self._upload(tile.scales), None if tile.zeros is None else self._send(tile.zeros)
+        codes = self._send(tile.codes)
         return launch.coded(
             tile.element, tile.columns, codes, tile.block, scales, zeros, tile.global_scale, tile.global_divides
         )
 
-    def _send(self, slot: str, array: Array) -> Tensor:
+    def _send(self, array: Array) -> Tensor:
         """CUDA knows pinned memory by its address. Any other is slower, and just as right."""
-        self._sending.append(array := np.ascontiguousarray(array))
-        tensor = self._space.tensor(slot, array.shape, _DTYPES[array.dtype.name])
-        self._card.copy(tensor.data_ptr(), array.ctypes.data, array.nbytes)
-        return tensor
+        flat = np.require(array, requirements=["C", "A", "W"]).reshape(-1)
+        self._sending.append(flat)
+        host = torch.from_numpy(flat.view(_SIGNED.get(flat.dtype, flat.dtype)))
+        return host.to(self._card.device, non_blocking=True, copy=True).view(array.shape)
 
     def _download(self, slot: str, tensor: Tensor, dtype: Any) -> Array:
         """The array is filled only once the queue has been left."""
         host = self.buffer(f"cuda.{slot}", tensor.nbytes)
-        self._card.copy(host.ctypes.data, tensor.data_ptr(), tensor.nbytes)
+        torch.from_numpy(host).copy_(tensor.view(-1).view(torch.uint8), non_blocking=True)
         array: Array = host.view(dtype).reshape(tensor.shape)
         return array
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from qconvert.backends.cuda import driver
 from qconvert.errors import ResourceError
 
 
@@ -19,7 +18,6 @@ class Card:
             self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             # A blocking event sleeps, where waiting on the stream would spin on a core that could be reading.
             self._done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            self.copy = driver.Copier(index, self._stream.cuda_stream).copy
 
     def pinned(self, size: int) -> Tensor:
         with self._current():
@@ -39,7 +37,7 @@ class Card:
         try:
             with torch.cuda.device(self.device):
                 yield
-        except (RuntimeError, driver.DriverError, TritonError, CalledProcessError) as error:  # from Triton's C compiler
+        except (RuntimeError, TritonError, CalledProcessError) as error:  # the last is Triton's C compiler
             raise ResourceError(f"{self.device} failed: {first_line(error)}. Run again with --device cpu.") from error
 
 

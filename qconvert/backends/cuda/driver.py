@@ -1,4 +1,4 @@
-"""NVIDIA's driver: what it says is there, and copies. Asking torch would cost two seconds on machines with no GPU."""
+"""What NVIDIA's driver says is there. Asking torch instead would cost two seconds on machines with no GPU."""
 
 import ctypes
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Gpu:
 
 
 class DriverError(Exception):
-    """A call failed. The first does if the driver is installed and does not work, as after an upgrade."""
+    """The driver is installed and does not work, as after an upgrade without a restart."""
 
 
 def load() -> ctypes.CDLL | None:
@@ -49,21 +49,6 @@ def _gpu(library: ctypes.CDLL, index: int) -> Gpu:
     _check(library.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, handle))
     _check(library.cuDeviceTotalMem_v2(ctypes.byref(memory), handle))
     return Gpu(index, name.value.decode(), (major.value, minor.value), memory.value)
-
-
-class Copier:
-    """Queues copies on a stream, holding Python's lock. Torch would let it go at each step, and wait to get it back."""
-
-    def __init__(self, index: int, stream: int) -> None:
-        self._library, self._stream = ctypes.PyDLL(_LIBRARY), ctypes.c_void_p(stream)
-        self._library.cuMemcpyAsync.argtypes = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_void_p
-        handle, self._context = ctypes.c_int(), ctypes.c_void_p()
-        _check(self._library.cuDeviceGet(ctypes.byref(handle), index))
-        _check(self._library.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))  # the one that torch uses
-
-    def copy(self, to: int, source: int, size: int) -> None:
-        _check(self._library.cuCtxSetCurrent(self._context))  # a new thread has none
-        _check(self._library.cuMemcpyAsync(to, source, size, self._stream))
 
 
 def _check(status: int) -> None:

@@ -1,8 +1,6 @@
 """The kernels as functions of device tensors. They queue work on the current stream and never wait for it."""
 
-import math
 import threading
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,9 +14,11 @@ from qconvert.schemes.scaling import Scaling
 from qconvert.schemes.scheme import NVFP4, TENSOR
 
 PATCH_VALUES, PATCH_COLUMNS = 2048, 1024
+WARP_VALUES = 2048
+LEAST_WARPS = 2
 MOST_HELD = 16384  # values that a program keeps in registers
 # Triton compiles and loads a kernel at its first launch, with no lock of its own.
-_FIRST_LAUNCH = threading.Lock()
+_LAUNCHING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -82,24 +82,6 @@ class Cut:
     uniform: bool  # one known scale serves the whole tile
 
 
-class Workspace:
-    """One worker's device tensors. Each slot holds one at a time, in bytes that are reused."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.launched: set[tuple[object, ...]] = set()  # kernels, with all that they may be compiled for
-        self._slots: dict[str, tuple[Tensor, dict[object, Tensor]]] = {}
-
-    def tensor(self, slot: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if slot not in self._slots or self._slots[slot][0].numel() < size:
-            self._slots[slot] = torch.empty(size, dtype=torch.uint8, device=self._device), {}
-        held, views = self._slots[slot]
-        if (shape, dtype) not in views:
-            views[shape, dtype] = held[:size].view(dtype).view(shape)
-        return views[shape, dtype]
-
-
 def carrier(format: Format) -> torch.dtype:
     return {32: torch.int32, 16: torch.int16}.get(format.bits, torch.uint8)
 
@@ -129,50 +111,46 @@ def coded(
     return Matrix((rows, columns), kind, operand)
 
 
-def peaks(space: Workspace, tile: Matrix) -> Tensor:
-    """The bits of FP32 magnitudes whose greatest is the tile's; one is NaN if any value is."""
-    return _decode(space, tile, tile.operand.data, None)
+def peaks(tile: Matrix) -> Tensor:
+    """FP32 magnitudes whose greatest is the tile's; one is NaN if any value is."""
+    return _decode(tile, tile.operand.data, None)
 
 
-def decode(space: Workspace, tile: Matrix, format: Format) -> tuple[Tensor, Tensor]:
+def decode(tile: Matrix, format: Format) -> tuple[Tensor, Tensor]:
     """The bit patterns, and `peaks` from before they were rounded."""
-    out = space.tensor("decoded", tile.shape, carrier(format))
-    return out, _decode(space, tile, out, format)
+    out = tile.operand.data.new_empty(tile.shape, dtype=carrier(format))
+    return out, _decode(tile, out, format)
 
 
-def _decode(space: Workspace, tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
+def _decode(tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
     patch = PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
-    programs = _count(tile.shape, patch)
-    partial = space.tensor("partial", (programs,), torch.int32)
-    _run(space, kernels.decode, programs, 2, tile.operand, out, partial, *tile.shape, tile.kind, format, *patch)
-    return partial
+    partial = out.new_empty(_count(tile.shape, patch), dtype=torch.int32)
+    _run(kernels.decode, len(partial), PATCH_VALUES, tile.operand, out, partial, *tile.shape, tile.kind, format, *patch)
+    return partial.view(torch.float32)
 
 
-def compare(space: Workspace, reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], gain: float) -> Tensor:
+def compare(reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], gain: float) -> Tensor:
     """A row a patch: the fields of `Errors` after its count."""
     patch = 2 * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS  # fewer sums to download
-    programs = _count(reference.shape, patch)
-    partial = space.tensor("partial", (programs, 7), torch.float32)
+    partial = reference.operand.data.new_empty((_count(reference.shape, patch), 7), dtype=torch.float32)
     tiles = reference.operand, candidate.operand
     constants = reference.kind, candidate.kind, *step_grid, *patch
-    # More warps, since each value is held in several forms.
-    _run(space, kernels.compare, programs, 8, *tiles, partial, gain, *reference.shape, *constants)
+    # Sixteen values a thread, since each is held in several forms.
+    _run(kernels.compare, len(partial), 8 * PATCH_VALUES, *tiles, partial, gain, *reference.shape, *constants)
     return partial
 
 
-def encode(
-    space: Workspace, tile: Matrix, scaling: Scaling, search: tuple[Tensor, Tensor] | None = None
-) -> tuple[Matrix, Tensor]:
+def encode(tile: Matrix, scaling: Scaling, search: tuple[Tensor, Tensor] | None = None) -> tuple[Matrix, Tensor]:
     """The encoded tile, and the source's `peaks`. A search needs its offsets (int32) and column weights (FP32)."""
-    scheme, (rows, columns) = scaling.scheme, tile.shape
+    scheme, (rows, columns), like = scaling.scheme, tile.shape, tile.operand.data
     block, grid = scheme.block_shape(rows, columns), scheme.grid(rows, columns)
     target = coded(
         scheme.element,
         columns,
-        space.tensor("codes", (rows, code_bytes(scheme.element, columns)), torch.uint8),
+        like.new_empty((rows, code_bytes(scheme.element, columns)), dtype=torch.uint8),
         block,
-        dense(space.tensor("scales", grid, carrier(scaling.scale_format)), scaling.scale_format),
-        space.tensor("zeros", grid, torch.uint8) if scheme.zero_point else None,
+        dense(like.new_empty(grid, dtype=carrier(scaling.scale_format)), scaling.scale_format),
+        like.new_empty(grid, dtype=torch.uint8) if scheme.zero_point else None,
         scaling.global_scale,
         scaling.global_divides,
     )
@@ -189,31 +167,17 @@ def encode(
     )
     if scheme == NVFP4 and tile.kind == Kind(BF16) and rule.moderate and not search and not scheme.is_ragged(columns):
         blocks, each = grid[0] * grid[1], PATCH_VALUES // 16
-        programs = -(-blocks // each)
-        partial = space.tensor("partial", (programs,), torch.int32)
-        _run(
-            space,
-            nvfp4.encode,
-            programs,
-            2,
-            tile.operand.data,
-            target.operand,
-            partial,
-            blocks,
-            target.kind,
-            rule,
-            each,
-        )
-        return target, partial
+        partial = like.new_empty(-(-blocks // each), dtype=torch.int32)
+        arguments = like.view(torch.int32), target.operand, partial, blocks, target.kind, rule, each
+        _run(nvfp4.encode, len(partial), PATCH_VALUES, *arguments)
+        return target, partial.view(torch.float32)
     cut, region = _cut(scaling, block, columns)
-    programs = _count(tile.shape, region)
-    partial = space.tensor("partial", (programs,), torch.int32)
+    partial = like.new_empty(_count(tile.shape, region), dtype=torch.int32)
     tensors = tile.operand, target.operand, partial, *(search or (partial, partial))
     numbers = float(scaling.amax or 0), rows, columns, *region, block[0] * block[1]
-    # A thread holds up to 64 values, or 32 in a search.
-    warps = min(max(cut.rows * cut.columns // (1024 if search else 2048), 2), 16)
-    _run(space, kernels.encode, programs, warps, *tensors, *numbers, tile.kind, target.kind, rule, cut)
-    return target, partial
+    held = cut.rows * cut.columns * (2 if search else 1)
+    _run(kernels.encode, len(partial), held, *tensors, *numbers, tile.kind, target.kind, rule, cut)
+    return target, partial.view(torch.float32)
 
 
 def _cut(scaling: Scaling, block: tuple[int, int], columns: int) -> tuple[Cut, tuple[int, int]]:
@@ -238,9 +202,9 @@ def _count(shape: tuple[int, int], patch: tuple[int, int]) -> int:
     return -(-shape[0] // patch[0]) * -(-shape[1] // patch[1])
 
 
-def _run(space: Workspace, kernel: Any, programs: int, warps: int, *arguments: object) -> None:
-    variant = kernel, *(argument for argument in arguments if not isinstance(argument, Tensor | Operand | float))
-    with nullcontext() if variant in space.launched else _FIRST_LAUNCH:
+def _run(kernel: Any, programs: int, values: int, *arguments: object) -> None:
+    with _LAUNCHING:
         # A fused multiply-add rounds once where the reference rounds twice. Loops are too short to pipeline.
-        kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=False)
-        space.launched.add(variant)
+        kernel[(programs,)](
+            *arguments, num_warps=min(max(values // WARP_VALUES, LEAST_WARPS), 16), num_stages=1, enable_fp_fusion=False
+        )

@@ -42,7 +42,7 @@ def encode(
     block = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)
     inside = block < blocks
     # Two loads of four words, since Triton would share one load of eight between two threads.
-    at = source.to(tl.pointer_type(tl.int32)) + block[:, None] * 8 + tl.arange(0, 4)
+    at = source + block[:, None] * 8 + tl.arange(0, 4)
     first, second = tl.load(at, inside[:, None], 0), tl.load(at + 4, inside[:, None], 0)
     extent = tl.max(tl.maximum(_peak(first), _peak(second)), 1)
     global_scale = tl.cast(target.global_scale, tl.float32)

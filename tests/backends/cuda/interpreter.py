@@ -1,7 +1,6 @@
 """The CUDA backend on Triton's interpreter, in a process of its own: the choice is made as triton is imported."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import warnings
@@ -20,7 +19,6 @@ class HostCard:
 
     device = torch.device("cpu")
     queue = contextlib.nullcontext
-    copy = staticmethod(ctypes.memmove)
 
     def __init__(self, index=0):
         self.index = index

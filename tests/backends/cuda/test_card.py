@@ -8,12 +8,8 @@ import pytest
 import torch
 
 from qconvert.backends.cpu.backend import CpuBackend
-from qconvert.backends.cuda import card, driver, probe
+from qconvert.backends.cuda import card, probe
 from qconvert.errors import ResourceError
-
-
-class Stream(str):
-    cuda_stream = 1
 
 
 @pytest.fixture
@@ -30,8 +26,7 @@ def calls(monkeypatch):
     event = SimpleNamespace(record=lambda on: log.append(f"record {on}"), synchronize=lambda: log.append("wait"))
     monkeypatch.setattr(torch.cuda, "device", scope)
     monkeypatch.setattr(torch.cuda, "stream", scope)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(f"stream of {device}"))
-    monkeypatch.setattr(driver, "Copier", lambda index, stream: SimpleNamespace(copy=None))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: f"stream of {device}")
     monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     return log

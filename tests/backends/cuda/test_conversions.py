@@ -101,7 +101,6 @@ def test_offsets_past_two_to_the_31_reach_the_right_values():
     tail, chosen = parity.weights((128, 4096)), scaling(SCHEMES["fp8-group128"], BF16, ScaleRule())
     bits = torch.zeros(((1 << 19) + 128, 4096), dtype=torch.int16, device="cuda")
     bits[-128:] = torch.from_numpy(tail.bits.view(np.int16))
-    space = launch.Workspace(bits.device)
-    decoded, _ = launch.decode(space, launch.encode(space, launch.dense(bits, BF16), chosen)[0], BF16)
+    decoded, _ = launch.decode(launch.encode(launch.dense(bits, BF16), chosen)[0], BF16)
     expected = parity.REFERENCE.decode(parity.REFERENCE.encode(tail, chosen), BF16).bits
     parity.assert_same_bytes(decoded[-128:].cpu().numpy().view(np.uint16), expected, "values")
