@@ -316,8 +316,15 @@ def test_access_lost_in_mid_run_keeps_the_finished_shards(hub, separate):
     assert convert()["run"]["resumed_files"] == 1
 
 
+def heed_ctrl_c():
+    """A test run in the background would pass the signal on as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(*arguments):
-    return subprocess.Popen([sys.executable, "-m", "qconvert", *arguments, "-q"], stderr=subprocess.DEVNULL)
+    return subprocess.Popen(
+        [sys.executable, "-m", "qconvert", *arguments, "-q"], stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c
+    )
 
 
 @pytest.mark.parametrize(("sign", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
