@@ -14,7 +14,7 @@ from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.sides import REPORT_FILE
 from qconvert.engine.check import Outcome, work_size
 from qconvert.engine.cluster import connect
-from qconvert.engine.receipts import fingerprint, load_receipt, part_path
+from qconvert.engine.receipts import fingerprint, load_receipt, part_path, receipt_path
 from qconvert.engine.run import run_jobs
 from qconvert.engine.staging import Stage
 from qconvert.errors import Finding, ResourceError
@@ -39,13 +39,13 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
         return conversion.record(list(conversion.rows()), findings)
     overwrite, repository = options.get("overwrite", False), options.get("push_to_hub")
     stage, single = Stage(output, source.is_file, overwrite), output.name if source.is_file else None
-    parts = {job.shard.file: part_path(stage.parts, job) for job in jobs}
+    parts = {job.shard.file: part_path(stage.parts, job.shard.file) for job in jobs}
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if repository is not None:
         from qconvert.engine.upload import check_push, push
 
         # With nothing left to convert, the model that is there may be this one. `push` can tell.
-        converted = all(part.with_suffix(".receipt").exists() for part in parts.values())
+        converted = all(receipt_path(part).exists() for part in parts.values())
         check_push(repository, source.origin, single, overwrite or converted)
     work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
     asked = options.get("device", "auto"), options.get("threads")
@@ -108,7 +108,7 @@ def _resume(
             finished[job.shard.file] = deque(outcomes)
     size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in plan.copies)
     size += origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves]) if spools else 0
-    kept = {part_path(stage.parts, job).stem for job in jobs if job.shard.file in finished}
+    kept = {part_path(stage.parts, job.shard.file).stem for job in jobs if job.shard.file in finished}
     stage.reserve(kept, size + BOOKKEEPING_BYTES * len(plan.tasks))
     return finished, pending
 

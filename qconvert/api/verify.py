@@ -138,7 +138,7 @@ def _check(
             outcomes = run_rounds(rounds, *origins, device, advance)
     results, rows = Results(gates, reading.stamp), []
     for check, outcome in zip(checks, outcomes, strict=True):
-        weight, view, _ = check
+        weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale
             findings += outcome.findings
             continue

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from qconvert.checkpoint import limits
 from qconvert.checkpoint.documents import Json, broken_file, parse_object
 from qconvert.checkpoint.header import Shard, Tensor, read_header
-from qconvert.checkpoint.origin import Folder, Origin
+from qconvert.checkpoint.origin import Origin
 from qconvert.checkpoint.store import Extent
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 
@@ -115,7 +115,7 @@ def open_folder(origin: Origin, index_file: str | None = None) -> Checkpoint:
     series = set(map(_series, files))
     files = sorted({*files, *(file for file in candidates if _series(file) in series)})
     # Remote headers are worth fetching side by side; parsing local ones in threads would only be slower.
-    with ThreadPoolExecutor(1 if isinstance(origin, Folder) else 8) as pool:
+    with ThreadPoolExecutor(1 if origin.is_local else 8) as pool:
         shards = list(pool.map(partial(_shard, origin), files))
     findings = [*_cross_check(origin, shards, listed, index_file)]
     for file in sorted(set(candidates) - set(files)):

@@ -21,6 +21,7 @@ class Origin(ABC):
     """File names are relative and use `/`. An origin can be pickled, to be read on another machine."""
 
     name: str  # of the folder or repository
+    is_local = False
     revision: str | None = None
     dangling: Sequence[str] = ()  # links to nothing, met while listing `files`
 
@@ -59,6 +60,8 @@ class Origin(ABC):
 
 
 class Folder(Origin):
+    is_local = True
+
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, path.resolve()
         self.name = self.path.name

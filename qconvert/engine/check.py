@@ -70,7 +70,7 @@ def check_wave(
 
 
 def _is_copy(check: Check) -> bool:
-    weight, other, _ = check
+    weight, other = check.candidate, check.reference
     if weight.scheme or other is None:
         return weight.scheme is None
     return isinstance(other, Weight) and not other.scheme and other.data.tensor.dtype == weight.data.tensor.dtype
@@ -82,7 +82,7 @@ def _holds_numbers(check: Check) -> bool:
 
 def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
     def run(backend: Backend, item: Item) -> tuple[bool, Finding | None]:
-        (weight, other, _), (_, start, stop) = pairs[item[0]][0], item[1]
+        (weight, other), (_, start, stop) = pairs[item[0]][0][:2], item[1]
         own, same = backend.buffer("tile", stop - start), True
         stored.read(weight.data.tensor.name, start, own)
         if reference and isinstance(other, Weight):
@@ -115,9 +115,8 @@ def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[P
     items = []
     for number, (check, outcome) in enumerate(pairs):
         outcome.errors = Errors() if check.reference else None
-        scheme = check.candidate.scheme if known else None  # then cut as the conversion cut
-        block_rows = (scheme and scheme.block[0]) or 1
-        items += [(number, span) for span in spans(check.candidate, pool.tile_values, check.reference, block_rows)]
+        tiles = spans(check.candidate, pool.tile_values, check.reference, check.block_rows)
+        items += [(number, span) for span in tiles]
     for (number, _), (errors, findings) in zip(items, pool.map(run, items), strict=True):
         outcome = pairs[number][1]
         outcome.errors = outcome.errors and errors and outcome.errors + errors
@@ -127,7 +126,7 @@ def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[P
 def _check_tile(
     backend: Backend, stored: Store, reference: Store | None, check: Check, span: Span, known: Compared | None
 ) -> tuple[Errors | None, list[Finding | None]]:
-    weight, view, _ = check
+    weight, view = check.candidate, check.reference
     try:
         raw = read_stored(backend, stored, weight, span, "tile")
         tile = regular(stored, weight, raw)

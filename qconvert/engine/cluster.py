@@ -94,7 +94,7 @@ class Cluster:
         def arrived(number: int, outcomes: list[Outcome]) -> None:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.
             job, fingerprint = jobs[number]
-            with part_path(folder, job).open("rb") as part:
+            with part_path(folder, job.shard.file).open("rb") as part:
                 if part.read(len(job.shard.head)) != job.shard.head or part.seek(0, 2) != job.shard.size:
                     raise ResourceError(f"{part.name} is not here as its node wrote it. Check the shared storage.")
             save_receipt(folder, job, fingerprint, outcomes)

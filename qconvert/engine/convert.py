@@ -82,8 +82,7 @@ def _scale_key(task: Task, span: Span) -> tuple[str, int]:
 def task_spans(task: Task, tile_values: int) -> list[Span]:
     if task.action == "copy":
         return byte_spans(task.target.data.tensor.nbytes, tile_values)
-    block_rows = task.scheme.block[0] if task.scheme and task.action != "decode" else 1
-    return list(spans(task.source, tile_values, task.target, block_rows or 1))
+    return list(spans(task.source, tile_values, task.target, task.block_rows))
 
 
 def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task], rule: ScaleRule) -> Known:

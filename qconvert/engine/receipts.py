@@ -27,9 +27,13 @@ def fingerprint(job: Job, origin: Origin) -> str:
     return digest.hexdigest()
 
 
-def part_path(folder: Path, job: Job) -> Path:
+def part_path(folder: Path, file: str) -> Path:
     """Until the whole output has passed, a shard has a name that no loader opens."""
-    return folder / f"{Path(job.shard.file).name}.part"
+    return folder / f"{Path(file).name}.part"
+
+
+def receipt_path(part: Path) -> Path:
+    return part.with_suffix(".receipt")
 
 
 def _stamp(path: Path) -> list[int]:
@@ -38,7 +42,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Outcome]) -> None:
-    part = part_path(folder, job)
+    part = part_path(folder, job.shard.file)
     rows = [
         (
             o.errors and _ERROR_FIELDS(o.errors),
@@ -51,14 +55,14 @@ def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Ou
     ]
     draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
     draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "outcomes": rows}))
-    draft.replace(part.with_suffix(".receipt"))
+    draft.replace(receipt_path(part))
 
 
 def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Outcome] | None:
     """None if the shard must be converted: it never was, or something has changed since."""
-    part = part_path(folder, job)
+    part = part_path(folder, job.shard.file)
     try:
-        receipt = json.loads(part.with_suffix(".receipt").read_bytes())
+        receipt = json.loads(receipt_path(part).read_bytes())
         if receipt["fingerprint"] != fingerprint or receipt["part"] != _stamp(part):
             return None
         return [

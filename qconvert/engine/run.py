@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from qconvert.backends.select import Device
-from qconvert.checkpoint.origin import Folder, Origin
+from qconvert.checkpoint.origin import Origin
 from qconvert.checkpoint.store import Store
 from qconvert.engine.check import Outcome, check_wave
 from qconvert.engine.convert import convert_wave
@@ -29,7 +29,7 @@ def run_jobs(
 ) -> list[list[Outcome]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
     search = any(job.rule.name == "search" for job, _ in jobs)
-    with Pool(device, advance, search) as pool, Disk() as disk:
+    with Pool(device, advance, search) as pool, Disk(device.threads) as disk:
 
         def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Outcome]]:
             batches = [wave.extents for job, _ in some for wave in job.waves]
@@ -37,8 +37,7 @@ def run_jobs(
                 return [_run_job(pool, disk, sources, folder, *each) for each in some]
 
         # Local shards are made side by side. A download is one stream, which fetches ahead from shard to shard.
-        local = isinstance(origin, Folder)
-        results = pool.map(lambda _, each: in_turn([each])[0], jobs) if local else in_turn(jobs)
+        results = pool.map(lambda _, each: in_turn([each])[0], jobs) if origin.is_local else in_turn(jobs)
     disk.check()
     return results
 
@@ -47,7 +46,7 @@ def _run_job(
     pool: Pool, disk: Disk, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Outcome]:
     outcomes = []
-    with closing(ShardFile(part_path(folder, job), job.shard, disk)) as output:
+    with closing(ShardFile(part_path(folder, job.shard.file), job.shard, disk)) as output:
         for wave in job.waves:
             disk.check()
             source = next(sources)

@@ -1,9 +1,10 @@
 """A shard while it is written: syncing it as it grows, and letting its verified pages go."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors import safe_open
 
 from qconvert.checkpoint.header import read_header
 from qconvert.checkpoint.store import Place, Store, advise, write_at
+from qconvert.engine.receipts import receipt_path
 from qconvert.errors import ResourceError
 from qconvert.plan.plan import Output
 
@@ -21,22 +23,22 @@ LARGE_BYTES, WAVES_IN_WRITE_BACK = 1 << 18, 8
 
 
 class Disk(ThreadPoolExecutor):
-    """One more thread, which waits on the disk so that workers need not."""
+    """More threads, which wait on the disk so that workers need not. Files sync side by side, and share flushes."""
 
-    def __init__(self) -> None:
-        super().__init__(1)
+    def __init__(self, workers: int) -> None:
+        super().__init__(2 * workers)  # for each worker's shard, and the one that it has just left
         self._failure: Exception | None = None
 
-    def later(self, step: Callable[[], None]) -> Future[None]:
-        """The kernel reports a lost write once only, so after a failure no later step is taken."""
+    def later(self, step: Callable[[], None], after: Future[None] | None, always: bool) -> Future[None]:
+        """The kernel reports a lost write once only, so after a failure only a step marked `always` is taken."""
 
         def take() -> None:
-            self.check()
+            wait([after] if after else [])  # it was submitted first, so it has a thread
             try:
-                step()
+                if always or not self._failure:
+                    step()
             except Exception as error:
-                self._failure = error
-                raise
+                self._failure = self._failure or error
 
         return self.submit(take)
 
@@ -49,10 +51,11 @@ class ShardFile(Store):
     def __init__(self, path: Path, planned: Output, disk: Disk) -> None:
         self._path, self._head, self._disk = path, planned.head, disk
         self._unsynced = 0
-        self._syncing: Future[None] | None = None
+        self._last_step: Future[None] | None = None
+        self._queueing = threading.Lock()
         self._verified = deque[list[Place]](maxlen=WAVES_IN_WRITE_BACK)
         # A new inode: a dead run's worker, should it wake, writes to a file that no longer has this name.
-        path.with_suffix(".receipt").unlink(missing_ok=True)
+        receipt_path(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
@@ -75,8 +78,9 @@ class ShardFile(Store):
     def write(self, name: str, offset: int, data: Any) -> None:
         super().write(name, offset, data)
         self._unsynced += memoryview(data).nbytes  # with no lock, since a miscount only moves a sync
-        if self._unsynced >= SYNC_BYTES and (self._syncing is None or self._syncing.done()):
-            self._unsynced, self._syncing = 0, self._disk.later(partial(os.fsync, self._descriptor))
+        if self._unsynced >= SYNC_BYTES and (self._last_step is None or self._last_step.done()):
+            self._unsynced = 0
+            self._queue(partial(os.fsync, self._descriptor))
 
     def release(self, names: Iterable[str]) -> None:
         """Letting a wave's verified pages go gives the next one warm memory, and keeps the source cached.
@@ -100,7 +104,12 @@ class ShardFile(Store):
             with safe_open(self._path, "numpy"):
                 then()
 
-        self._disk.later(step)
+        self._queue(step)
 
     def close(self) -> None:
-        self._disk.submit(os.close, self._descriptor)
+        self._queue(partial(os.close, self._descriptor), always=True)
+
+    def _queue(self, step: Callable[[], None], always: bool = False) -> None:
+        """One file's steps are taken in order."""
+        with self._queueing:
+            self._last_step = self._disk.later(step, self._last_step, always)

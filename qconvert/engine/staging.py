@@ -15,6 +15,7 @@ from typing import Self
 
 from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX
 from qconvert.engine.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
+from qconvert.engine.receipts import part_path, receipt_path
 from qconvert.errors import InputError, ResourceError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -50,7 +51,7 @@ class Stage:
         """Finished shards are left for a later run, unless the input itself was bad."""
         try:
             self._settle()
-            sealed = {part.stem for part in self.parts.glob("*.part") if part.with_suffix(".receipt").exists()}
+            sealed = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
             if self._published or isinstance(error, InputError) or not sealed:
                 shutil.rmtree(self.folder)
             else:
@@ -143,8 +144,9 @@ class Stage:
         elif self.old.exists():
             self.old.rename(self._spent if self.output.exists() else self.output)
         for shard in self.new.rglob("*"):
-            if (self.parts / f"{shard.name}.receipt").exists() and not (self.parts / f"{shard.name}.part").exists():
-                shard.rename(self.parts / f"{shard.name}.part")
+            part = part_path(self.parts, shard.name)
+            if receipt_path(part).exists() and not part.exists():
+                shard.rename(part)
         for path in (self.new, self.old, self._ready, self._spent):
             _remove(path)
 

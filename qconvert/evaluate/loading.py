@@ -80,7 +80,7 @@ def failures(checkpoint: Checkpoint) -> Generator[None]:
             raise InputError(
                 f"{checkpoint.label} needs its own Python code to run. Read that code, then pass --trust-remote-code."
             ) from None
-        if isinstance(error, OSError) and (error.errno or not isinstance(checkpoint.origin, Folder)):
+        if isinstance(error, OSError) and (error.errno or not checkpoint.origin.is_local):
             raise  # the disk's fault or the network's
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
         raise _broken(checkpoint.label, f"transformers fails on it ({cause})", "It does not run") from error

@@ -47,6 +47,11 @@ class Task(NamedTuple):
     input_scale: float | None = None  # multiplies activation codes; None carries the source's over
 
     @property
+    def block_rows(self) -> int:
+        """Its tiles start on multiples of this."""
+        return (self.scheme.block[0] if self.scheme and self.action != "decode" else None) or 1
+
+    @property
     def needs(self) -> list[Weight]:
         if self.guide is None:
             return weights_in(self.source)
@@ -61,6 +66,7 @@ class Check(NamedTuple):
     reference: View | None
     # The candidate is dense, and may be what the quantized reference was made from. So it is held to that grid.
     reversed: bool = False
+    block_rows: int = 1  # its task's, so that both cut the same tiles
 
 
 @dataclass(frozen=True)

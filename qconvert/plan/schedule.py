@@ -50,5 +50,6 @@ def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Wave:
                 f"Loaders would take {task.target.name} for a part of a quantized layer. --skip that layer."
             )
         found = oriented(written.weights[task.target.name], task.target.transposed)
-        checks.append(Check(task.target if found == task.target else found, task.source))  # one copy is enough to keep
+        found = task.target if found == task.target else found  # one copy is enough to keep
+        checks.append(Check(found, task.source, block_rows=task.block_rows))
     return Wave(tasks, checks, extents_of(plan.source, (weight for task in tasks for weight in task.needs)))

@@ -51,7 +51,7 @@ class Results:
     ) -> None:
         """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
         `may_differ` leaves a dense weight to --max-error."""
-        weight, reference, _ = check
+        weight, reference = check.candidate, check.reference
         self.findings += outcome.findings
         self.findings += self._fused(check, outcome)
         row |= _statistics(Errors() if outcome.identical else outcome.errors)

@@ -23,6 +23,7 @@ LAYOUTS = [
     ("modelopt", "fp8-token"),
     ("comfyui", "nvfp4"),
     ("dense", "nvfp4"),
+    ("dense", "fp8-block128"),
 ]
 
 

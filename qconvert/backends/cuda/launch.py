@@ -15,7 +15,8 @@ from qconvert.schemes.scheme import NVFP4, TENSOR
 
 PATCH_VALUES, PATCH_COLUMNS = 2048, 1024
 WARP_VALUES = 2048
-LEAST_WARPS = 2
+LEAST_WARPS, MOST_WARPS = 2, 16
+COMPARE_WARPS = 8  # sixteen values a thread, since each is held in several forms
 MOST_HELD = 16384  # values that a program keeps in registers
 # Triton compiles and loads a kernel at its first launch, with no lock of its own.
 _LAUNCHING = threading.Lock()
@@ -125,7 +126,7 @@ def decode(tile: Matrix, format: Format) -> tuple[Tensor, Tensor]:
 def _decode(tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
     patch = PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
     partial = out.new_empty(_count(tile.shape, patch), dtype=torch.int32)
-    _run(kernels.decode, len(partial), PATCH_VALUES, tile.operand, out, partial, *tile.shape, tile.kind, format, *patch)
+    _run(kernels.decode, len(partial), LEAST_WARPS, tile.operand, out, partial, *tile.shape, tile.kind, format, *patch)
     return partial.view(torch.float32)
 
 
@@ -135,8 +136,7 @@ def compare(reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], ga
     partial = reference.operand.data.new_empty((_count(reference.shape, patch), 7), dtype=torch.float32)
     tiles = reference.operand, candidate.operand
     constants = reference.kind, candidate.kind, *step_grid, *patch
-    # Sixteen values a thread, since each is held in several forms.
-    _run(kernels.compare, len(partial), 8 * PATCH_VALUES, *tiles, partial, gain, *reference.shape, *constants)
+    _run(kernels.compare, len(partial), COMPARE_WARPS, *tiles, partial, gain, *reference.shape, *constants)
     return partial
 
 
@@ -169,14 +169,15 @@ def encode(tile: Matrix, scaling: Scaling, search: tuple[Tensor, Tensor] | None 
         blocks, each = grid[0] * grid[1], PATCH_VALUES // 16
         partial = like.new_empty(-(-blocks // each), dtype=torch.int32)
         arguments = like.view(torch.int32), target.operand, partial, blocks, target.kind, rule, each
-        _run(nvfp4.encode, len(partial), PATCH_VALUES, *arguments)
+        _run(nvfp4.encode, len(partial), LEAST_WARPS, *arguments)
         return target, partial.view(torch.float32)
     cut, region = _cut(scaling, block, columns)
     partial = like.new_empty(_count(tile.shape, region), dtype=torch.int32)
     tensors = tile.operand, target.operand, partial, *(search or (partial, partial))
     numbers = float(scaling.amax or 0), rows, columns, *region, block[0] * block[1]
-    held = cut.rows * cut.columns * (2 if search else 1)
-    _run(kernels.encode, len(partial), held, *tensors, *numbers, tile.kind, target.kind, rule, cut)
+    held = cut.rows * cut.columns * (2 if search else 1)  # a search holds a weight for each value
+    warps = min(max(held // WARP_VALUES, LEAST_WARPS), MOST_WARPS)
+    _run(kernels.encode, len(partial), warps, *tensors, *numbers, tile.kind, target.kind, rule, cut)
     return target, partial.view(torch.float32)
 
 
@@ -202,9 +203,7 @@ def _count(shape: tuple[int, int], patch: tuple[int, int]) -> int:
     return -(-shape[0] // patch[0]) * -(-shape[1] // patch[1])
 
 
-def _run(kernel: Any, programs: int, values: int, *arguments: object) -> None:
+def _run(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
     with _LAUNCHING:
         # A fused multiply-add rounds once where the reference rounds twice. Loops are too short to pipeline.
-        kernel[(programs,)](
-            *arguments, num_warps=min(max(values // WARP_VALUES, LEAST_WARPS), 16), num_stages=1, enable_fp_fusion=False
-        )
+        kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=False)
