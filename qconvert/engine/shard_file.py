@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,6 +20,7 @@ from qconvert.plan.plan import Output
 
 SYNC_BYTES = 32 << 20
 LARGE_BYTES, WAVES_IN_WRITE_BACK = 1 << 18, 8
+Step = Callable[[], None]
 
 
 class Disk(ThreadPoolExecutor):
@@ -28,19 +29,25 @@ class Disk(ThreadPoolExecutor):
     def __init__(self, workers: int) -> None:
         super().__init__(2 * workers)  # for each worker's shard, and the one that it has just left
         self._failure: Exception | None = None
+        self._queueing = threading.Lock()
 
-    def later(self, step: Callable[[], None], after: Future[None] | None, always: bool) -> Future[None]:
-        """The kernel reports a lost write once only, so after a failure only a step marked `always` is taken."""
+    def later(self, steps: deque[Step], step: Step) -> None:
+        """Add to one file's steps, which one thread takes in order."""
+        with self._queueing:
+            steps.append(step)
+            if len(steps) == 1:
+                self.submit(self._take, steps)
 
-        def take() -> None:
-            wait([after] if after else [])  # it was submitted first, so it has a thread
+    def _take(self, steps: deque[Step]) -> None:
+        while True:
             try:
-                if always or not self._failure:
-                    step()
+                steps[0]()
             except Exception as error:
                 self._failure = self._failure or error
-
-        return self.submit(take)
+            with self._queueing:
+                steps.popleft()
+                if not steps:
+                    return
 
     def check(self) -> None:
         if self._failure:
@@ -51,8 +58,7 @@ class ShardFile(Store):
     def __init__(self, path: Path, planned: Output, disk: Disk) -> None:
         self._path, self._head, self._disk = path, planned.head, disk
         self._unsynced = 0
-        self._last_step: Future[None] | None = None
-        self._queueing = threading.Lock()
+        self._steps = deque[Step]()
         self._verified = deque[list[Place]](maxlen=WAVES_IN_WRITE_BACK)
         # A new inode: a dead run's worker, should it wake, writes to a file that no longer has this name.
         receipt_path(path).unlink(missing_ok=True)
@@ -78,9 +84,9 @@ class ShardFile(Store):
     def write(self, name: str, offset: int, data: Any) -> None:
         super().write(name, offset, data)
         self._unsynced += memoryview(data).nbytes  # with no lock, since a miscount only moves a sync
-        if self._unsynced >= SYNC_BYTES and (self._last_step is None or self._last_step.done()):
+        if self._unsynced >= SYNC_BYTES and not self._steps:
             self._unsynced = 0
-            self._queue(partial(os.fsync, self._descriptor))
+            self._disk.later(self._steps, partial(os.fsync, self._descriptor))
 
     def release(self, names: Iterable[str]) -> None:
         """Letting a wave's verified pages go gives the next one warm memory, and keeps the source cached.
@@ -92,10 +98,11 @@ class ShardFile(Store):
         for place in chain(*self._verified):
             advise(self._descriptor, place.offset, place.size, "DONTNEED")
 
-    def seal(self, then: Callable[[], None]) -> None:
+    def seal(self, then: Step) -> None:
         """`then` is called once the whole file is on the disk, and the library has opened it."""
 
         def step() -> None:
+            self._disk.check()  # the kernel reports a lost write once only, so this sync might pass
             os.fsync(self._descriptor)
             advise(self._descriptor, 0, 0, "DONTNEED")
             same = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
@@ -104,12 +111,7 @@ class ShardFile(Store):
             with safe_open(self._path, "numpy"):
                 then()
 
-        self._queue(step)
+        self._disk.later(self._steps, step)
 
     def close(self) -> None:
-        self._queue(partial(os.close, self._descriptor), always=True)
-
-    def _queue(self, step: Callable[[], None], always: bool = False) -> None:
-        """One file's steps are taken in order."""
-        with self._queueing:
-            self._last_step = self._disk.later(step, self._last_step, always)
+        self._disk.later(self._steps, partial(os.close, self._descriptor))
