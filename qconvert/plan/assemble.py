@@ -20,7 +20,7 @@ from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import Verdict
 
-HEADER_ALLOWANCE = 4096  # for a shard's metadata, under --max-shard-size
+HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until it proves too little
 
 
 def assemble(
@@ -29,16 +29,9 @@ def assemble(
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    dealt = _deal(source, units_of(draft.tasks), max_shard_size)
-    files, index_file = file_names(checkpoint, len(dealt), bool(max_shard_size))
     whole = draft.describe(draft.tasks)
     _refuse_clashes(draft.tasks)
-    shards = []
-    for file, units in zip(files, dealt, strict=True):
-        own = [task for unit in units for task in unit]
-        metadata = _metadata(source, draft.stamp, whole if len(dealt) == 1 else draft.describe(own), own)
-        head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
-        shards.append(Output(file, head, size, metadata, units))
+    shards, index_file = _shards(source, draft, whole, max_shard_size)
     copies, left_out = side_files(checkpoint)
     return Plan(
         source=checkpoint,
@@ -54,6 +47,23 @@ def assemble(
         findings=[*checkpoint.findings, *_linked_out(source, copies)],
         notes=[*draft.notes, *([f"Not copied: {_some(left_out)}."] if left_out else [])],
     )
+
+
+def _shards(source: Opened, draft: Draft, whole: Description, limit: int | None) -> tuple[list[Output], str | None]:
+    """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
+    all_units, allowance = units_of(draft.tasks), HEADER_ALLOWANCE
+    while True:
+        dealt = list(batches(all_units, stored_size, limit - allowance)) if limit else _as_in(source, all_units)
+        files, index_file = file_names(source.checkpoint, len(dealt), bool(limit))
+        shards = []
+        for file, units in zip(files, dealt, strict=True):
+            own = [task for unit in units for task in unit]
+            metadata = _metadata(source, draft.stamp, whole if len(dealt) == 1 else draft.describe(own), own)
+            head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
+            shards.append(Output(file, head, size, metadata, units))
+        if not limit or all(shard.size <= limit or len(shard.units) == 1 for shard in shards):
+            return shards, index_file
+        allowance *= 2
 
 
 def _refuse_clashes(tasks: Sequence[Task]) -> None:
@@ -72,9 +82,7 @@ def _linked_out(source: Opened, copies: list[str]) -> Iterable[Finding]:
         yield Finding("linked-file", file, problem, "It ships with the model", "Check that it should", "warning")
 
 
-def _deal(source: Opened, units: list[Unit], max_shard_size: int | None) -> list[list[Unit]]:
-    if max_shard_size:
-        return list(batches(units, stored_size, max_shard_size - HEADER_ALLOWANCE))
+def _as_in(source: Opened, units: list[Unit]) -> list[list[Unit]]:
     homes = defaultdict(list)
     for unit in units:
         homes[_home(source, unit[0]).file].append(unit)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import qconvert
 from tests import checkpoints
@@ -147,6 +148,16 @@ def test_input_scales_are_carried_borrowed_or_dropped_aloud(tmp_path):
     assert list(load(tmp_path / "dense")) == [f"{DOWN}.weight"] and "input_scale" in record["notes"][0]
     record = qconvert.quantize(tmp_path / "dense", like=vendor, output=tmp_path / "like")
     assert form(tmp_path / "like") == form(vendor) and "copied from" in record["notes"][0]
+
+
+@pytest.mark.parametrize("notes", [0, 5_000, 30_000, 70_000])
+def test_a_shards_metadata_counts_towards_its_size(tmp_path, notes):
+    tensors = {f"model.layers.{n}.mlp.down_proj.weight": normal(32, 64, seed=n) for n in range(60)}
+    source = checkpoints.save_folder(tmp_path / "source", [tensors])
+    save_file(tensors, source / "model.safetensors", {"format": "pt", "notes": "n" * notes})
+    assert qconvert.quantize(source, "fp8-token", output=tmp_path / "out", max_shard_size="60KB")["passed"]
+    sizes = [path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")]
+    assert max(sizes) <= 60_000 and len(sizes) < 10 if notes < 60_000 else len(sizes) == len(tensors)
 
 
 @pytest.mark.parametrize(("size", "several"), [("60KB", True), ("1GB", False)])
