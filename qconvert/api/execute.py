@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from qconvert.api.options import WriteOptions, reports_of
+from qconvert.backends.select import checked_name
 from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.origin import Folder
@@ -57,6 +58,7 @@ class Conversion:
 
 def execute(conversion: Conversion, options: WriteOptions) -> Json:
     plan, gates, reports = conversion.plan, conversion.gates, reports_of(options)
+    checked_name(options.get("device", "auto"), options.get("threads"))
     output = output_for(plan.source, options.get("output"), conversion.name)
     inputs = {*conversion.input_files}.union(*map(inputs_of, (plan.source, *conversion.input_checkpoints)))
     refuse_overlap(output, inputs)

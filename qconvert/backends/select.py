@@ -75,21 +75,27 @@ def workload(size: int, tensors: int, search: bool = False) -> int:
     return size * (SEARCH_FACTOR if search else 1) - tensors * BYTES_LOST_PER_TENSOR
 
 
-def choose(device: str, threads: int | None, job_bytes: int) -> Device:
-    """`device` is what the user asked for, and `job_bytes` the job's `workload`."""
+def checked_name(device: str, threads: int | None) -> str:
+    """The device's plain spelling. This refuses only what no machine could do, so a dry run can ask too."""
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads}. Give a number from 1 to {MAX_THREADS}.")
-    name, cpu_threads = "".join(device.lower().split()), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
+    name = "".join(device.lower().split())
+    if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
+        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or a list such as cuda:0,2.")
+    if len(set(asked := _indices(name))) < len(asked):
+        raise InputError(f"--device {name} names a GPU twice. Name each once; --threads sets the number of workers.")
+    return name
+
+
+def choose(device: str, threads: int | None, job_bytes: int) -> Device:
+    """`device` is what the user asked for, and `job_bytes` the job's `workload`."""
+    name, cpu_threads = checked_name(device, threads), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
     if name in ("cpu", "reference"):
         return Device(name, "as asked", cpu_threads)
     if name == "auto":
         working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()))
         return _cuda(working, reason, threads) if working else Device("cpu", reason, cpu_threads)
-    if not re.fullmatch(r"cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
-        raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or a list such as cuda:0,2.")
     asked = _indices(name)
-    if len(set(asked)) < len(asked):
-        raise InputError(f"--device {name} names a GPU twice. Name each once; --threads sets the number of workers.")
     visible, absent = _visible()
     if not visible:
         raise ResourceError(f"--device {name}: {absent}. Use --device cpu.")

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qconvert.backends.select import Device, choose
+from qconvert.backends.select import Device, checked_name
 from qconvert.checkpoint.origin import Origin
 from qconvert.engine import node
 from qconvert.engine.check import Outcome, work_size
@@ -52,12 +52,11 @@ def connect(address: str | None, device: str, threads: int | None) -> Generator[
         return
     from qconvert.engine.ray_session import ray_session
 
-    name = "".join(device.lower().split())
+    name = checked_name(device, threads)
     if name.startswith("cuda:"):
         raise InputError(f"--device {name} names GPUs of one machine. With --ray use --device cuda: Ray assigns them.")
-    # `auto` must not take a GPU that Ray has not assigned. `choose` refuses bad names and thread counts.
+    # `auto` must not take a GPU that Ray has not assigned.
     name = "cpu" if name == "auto" else name
-    choose("cpu" if name == "cuda" else name, threads, 0)
     with ray_session(address) as ray:
         if not (nodes := _able_nodes(ray, name, 1)):
             lack = "a CPU and a GPU. Add one, or use --device cpu" if name == "cuda" else "a CPU. Add one"

@@ -155,6 +155,16 @@ def test_a_dry_run_writes_nothing_and_knows_the_size(tmp_path, model):
     )
 
 
+@pytest.mark.parametrize("option", [{"device": "cdua"}, {"device": "cuda:0,0"}, {"threads": 0}])
+def test_a_dry_run_refuses_what_no_machine_could_run(model, option):
+    with pytest.raises(qconvert.InputError, match=next(iter(option))):
+        qconvert.quantize(model, "nvfp4", dry_run=True, **option)
+
+
+def test_a_dry_run_needs_no_gpu_to_plan_for_one(model):
+    assert qconvert.quantize(model, "nvfp4", dry_run=True, device="cuda:99")["passed"]
+
+
 def test_a_nan_in_a_kept_tensor_fails_the_run(tmp_path, model):
     with editing(model) as tensors:
         tensors["model.norm.weight"][5] = math.nan
