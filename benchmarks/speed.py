@@ -65,15 +65,17 @@ def make_sources(work: Path, size: float) -> None:
 
 def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
     """Copy, conversion, bare writing and peer take turns. The copy is always of the dense checkpoint."""
-    source, output, copies, ours, floors, peers = work / job.source, work / "out", [], [], [], []
+    source, output, copies, ours, peers = work / job.source, work / "out", [], [], []
+    floors = {False: [], True: []}
     for _ in range(runs):
         prepare(work / "dense", output, job.cold)
         copies.append(timed(copy_command(work / "dense", output)))
         prepare(source, output, job.cold)
         ours.append(timed([*QCONVERT, *job.arguments.split(), source, "-o", output, "--device", "cpu"]))
         size = gigabytes(output) * 1e9
-        prepare(source, output)
-        floors.append(seconds_to_write(output, size))
+        for direct, times in floors.items():
+            prepare(source, output)
+            times.append(seconds_to_write(output, size, direct))
         if peer and job.peer:
             prepare(source, output)
             peers.append(timed([peer, "-c", job.peer, source, output]))
@@ -82,7 +84,8 @@ def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
         "job": job.name,
         "copy": _median(copies),
         "seconds": _median(ours),
-        "floor": statistics.median(floors),
+        "cached": statistics.median(floors[False]),
+        "direct": statistics.median(floors[True]),
         "megabytes": max(run.megabytes for run in ours),
         "spread": [[min(each).seconds, max(each).seconds] for each in (ours, copies)],
     }
@@ -116,7 +119,7 @@ def main() -> None:
     compile_bytecode()
     make_sources(options.work, options.gigabytes)
     print(f"{machine()}; {gigabytes(options.work / 'dense'):.2f} GB of BF16; medians of {options.runs}, with ranges\n")
-    print("| Job | Seconds | Writing alone | Copy | × copy | Peak MB | Peer | × faster | Peer's MB |")
+    print("| Job | Seconds | Writing alone: cached, direct | Copy | × copy | Peak MB | Peer | × faster | Peer's MB |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for job in JOBS:
@@ -131,7 +134,7 @@ def main() -> None:
                 if "peer" in r
                 else "| |"
             )
-            against = f"{r['floor']:.1f} | {copy} | {r['seconds'] / r['copy']:.2f}"
+            against = f"{r['cached']:.1f}, {r['direct']:.1f} | {copy} | {r['seconds'] / r['copy']:.2f}"
             print(f"| {job.name} | {ours} | {against} | {r['megabytes']:.0f} | {peer} |", flush=True)
     (options.work / "results.json").write_text(json.dumps(results, indent=2))
     if options.chart:

@@ -1,5 +1,6 @@
 """What a folder's storage allows, to threads that do nothing else. Each has files of its own, as a conversion's do."""
 
+import mmap
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,16 +31,21 @@ def traffic(source: Path, output: Path, threads: int, reads: int = 0, share: flo
         list(pool.map(move, sorted(source.glob("*.safetensors"))))
 
 
-def seconds_to_write(output: Path, size: float, threads: int = 4) -> float:
-    """To write and sync so many bytes. Syncing on the way is quicker than direct I/O, or one sync at the end."""
-    chunk = os.urandom(CHUNK)
+def seconds_to_write(output: Path, size: float, direct: bool, threads: int = 4) -> float:
+    """To write and sync so many bytes: past the page cache, or through it with syncs on the way."""
+    chunk, count = mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE), round(size / threads / CHUNK)
+    chunk.madvise(mmap.MADV_HUGEPAGE)  # so that a request is not split into pages
+    chunk.write(os.urandom(CHUNK))
 
     def write(number: int) -> None:
-        with (output / str(number)).open("wb", buffering=0) as file:
-            for left in reversed(range(round(size / threads / CHUNK))):
-                file.write(chunk)
-                if left % 16 == 0:
-                    os.fsync(file.fileno())
+        descriptor = os.open(output / str(number), os.O_WRONLY | os.O_CREAT | os.O_DIRECT * direct)
+        os.posix_fallocate(descriptor, 0, max(count, 1) * CHUNK)
+        for left in reversed(range(count)):
+            os.write(descriptor, chunk)
+            if left == 0 or (left % 16 == 0 and not direct):
+                os.fsync(descriptor)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
 
     output.mkdir()
     started = time.perf_counter()
