@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import checkpoints
 from benchmarks.chart import draw
-from benchmarks.storage import seconds_to_write
+from benchmarks.storage import seconds_to_store
 from benchmarks.timing import QCONVERT, Timing, compile_bytecode, copy_command, gigabytes, machine, prepare, timed
 
 PEER_QUANTIZE = """
@@ -64,7 +64,7 @@ def make_sources(work: Path, size: float) -> None:
 
 
 def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
-    """Copy, conversion, bare writing and peer take turns. The copy is always of the dense checkpoint."""
+    """Copy, conversion, bare I/O and peer take turns. The copy is always of the dense checkpoint."""
     source, output, copies, ours, peers = work / job.source, work / "out", [], [], []
     floors = {False: [], True: []}
     for _ in range(runs):
@@ -75,7 +75,7 @@ def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
         size = gigabytes(output) * 1e9
         for direct, times in floors.items():
             prepare(source, output)
-            times.append(seconds_to_write(output, size, direct))
+            times.append(seconds_to_store(output, size, direct))
         if peer and job.peer:
             prepare(source, output)
             peers.append(timed([peer, "-c", job.peer, source, output]))
@@ -119,7 +119,7 @@ def main() -> None:
     compile_bytecode()
     make_sources(options.work, options.gigabytes)
     print(f"{machine()}; {gigabytes(options.work / 'dense'):.2f} GB of BF16; medians of {options.runs}, with ranges\n")
-    print("| Job | Seconds | Writing alone: cached, direct | Copy | × copy | Peak MB | Peer | × faster | Peer's MB |")
+    print("| Job | Seconds | Bare I/O: cached, direct | Copy | × copy | Peak MB | Peer | × faster | Peer's MB |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for job in JOBS:

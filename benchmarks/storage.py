@@ -31,18 +31,20 @@ def traffic(source: Path, output: Path, threads: int, reads: int = 0, share: flo
         list(pool.map(move, sorted(source.glob("*.safetensors"))))
 
 
-def seconds_to_write(output: Path, size: float, direct: bool, threads: int = 4) -> float:
-    """To write and sync so many bytes: past the page cache, or through it with syncs on the way."""
-    chunk, count = mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE), round(size / threads / CHUNK)
-    chunk.madvise(mmap.MADV_HUGEPAGE)  # so that a request is not split into pages
-    chunk.write(os.urandom(CHUNK))
+def seconds_to_store(output: Path, size: float, direct: bool, threads: int = 4) -> float:
+    """To write, read back and sync so many bytes: past the page cache, or through it with syncs on the way."""
+    noise, count = os.urandom(CHUNK), max(round(size / threads / CHUNK), 1)
 
     def write(number: int) -> None:
-        descriptor = os.open(output / str(number), os.O_WRONLY | os.O_CREAT | os.O_DIRECT * direct)
-        os.posix_fallocate(descriptor, 0, max(count, 1) * CHUNK)
-        for left in reversed(range(count)):
+        chunk = mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE)
+        chunk.madvise(mmap.MADV_HUGEPAGE)  # so that a request is not split into pages
+        chunk.write(noise)
+        descriptor = os.open(output / str(number), os.O_RDWR | os.O_CREAT | os.O_DIRECT * direct)
+        os.posix_fallocate(descriptor, 0, count * CHUNK)
+        for done in range(1, count + 1):
             os.write(descriptor, chunk)
-            if left == 0 or (left % 16 == 0 and not direct):
+            os.preadv(descriptor, [chunk], (done - 1) * CHUNK)
+            if done == count or (done % 16 == 0 and not direct):
                 os.fsync(descriptor)
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.close(descriptor)
