@@ -134,14 +134,14 @@ def compare(reference_kind: Kind, kind: Kind, steps: tuple[int, int], gained: bo
                 if form.grid.kind == INTEGER:
                     wanted = clamp(t, form.grid, zero_of(form, candidate, block))
                     worst = v.raise_to(worst, magnitude(wanted - held))
-                    clipped = v.count_negative(clipped, v.bits_of(0.5 - v.absolute(t - wanted)))
+                    clipped = v.count_greater(clipped, v.absolute(t - wanted), v.floats(0.5))
                 else:
                     wanted = clamp(t, form.grid, t) if form.coded else t
                     exponent = v.maximum(v.minimum(magnitude(t), magnitude(held)), least_exponent) & EXPONENT_BITS
                     worst = v.raise_to(worst, magnitude((wanted - held) * v.from_bits(per_step - exponent)))
                     if form.coded:
-                        clipped = v.count_negative(clipped, v.bits_of(form.grid.clipping - v.absolute(t)))
-                flushed = v.count_negative(flushed, (magnitude(y) - 1) & (0 - magnitude(x)))
+                        clipped = v.count_greater(clipped, v.absolute(t), v.floats(form.grid.clipping))
+                flushed = v.count_zeroed(flushed, x, y)
                 if gained:
                     x, y = x * gain, y * gain
                 error = y - x

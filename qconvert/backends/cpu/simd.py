@@ -185,10 +185,25 @@ def add_products(builder: Any, sums: Any, x: Any, y: Any) -> Any:
     return sums
 
 
-@_primitive(TALLIES, 2)
-def count_negative(builder: Any, counts: Any, x: Any) -> Any:
-    """Counting by the sign of a difference is quicker than by a comparison, whose mask LLVM packs and unpacks."""
-    return reduce(builder.add, _halves(builder, builder.lshr(x, _constant([31] * LANES))), counts)
+def _count(builder: Any, counts: Any, test: Emit, x: Any, y: Any) -> Any:
+    """Each half is tested by itself, or LLVM packs and unpacks the mask."""
+    for pair in zip(_halves(builder, x), _halves(builder, y), strict=True):
+        counts = builder.sub(counts, builder.sext(test(*pair), counts.type))
+    return counts
+
+
+@_primitive(TALLIES, 3)
+def count_greater(builder: Any, counts: Any, x: Any, y: Any) -> Any:
+    return _count(builder, counts, partial(builder.fcmp_ordered, ">"), x, y)
+
+
+@_primitive(TALLIES, 3)
+def count_zeroed(builder: Any, counts: Any, before: Any, after: Any) -> Any:
+    def test(x: Any, y: Any) -> Any:
+        zero = ir.Constant(x.type, None)
+        return builder.and_(builder.fcmp_unordered("!=", x, zero), builder.fcmp_ordered("==", y, zero))
+
+    return _count(builder, counts, test, before, after)
 
 
 @_primitive(types.none, 0)
