@@ -79,6 +79,8 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    if not fields:
+        raise InputError("the recipe is empty. Write it again, or leave out --recipe.")
     if isinstance(fields.get("skip"), str):
         fields["skip"] = [fields["skip"]]
     if type(fields.get("version")) is int and fields["version"] != VERSION:

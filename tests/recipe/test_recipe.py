@@ -58,6 +58,8 @@ def test_a_saved_recipe_decides_as_it_did_when_a_flag_repeats_one_of_its_pattern
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "recipe is empty"),
+        ("# scheme = 'nvfp4'\n", "recipe is empty"),
         ('sceme = "nvfp4"', "no setting 'sceme'"),
         ("version = 2", "version 2"),
         ('scheme = "fp9"', "no scheme 'fp9'"),
