@@ -108,7 +108,7 @@ def _resume(
             finished[job.shard.file] = deque(outcomes)
     size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in plan.copies)
     size += origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves]) if spools else 0
-    kept = {part_path(stage.parts, job.shard.file).stem for job in jobs if job.shard.file in finished}
+    kept = {part_path(stage.parts, file).stem for file in finished}
     stage.reserve(kept, size + BOOKKEEPING_BYTES * len(plan.tasks))
     return finished, pending
 

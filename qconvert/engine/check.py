@@ -82,7 +82,8 @@ def _holds_numbers(check: Check) -> bool:
 
 def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
     def run(backend: Backend, item: Item) -> tuple[bool, Finding | None]:
-        (weight, other), (_, start, stop) = pairs[item[0]][0][:2], item[1]
+        (check, _), (_, start, stop) = pairs[item[0]], item[1]
+        weight, other = check.candidate, check.reference
         own, same = backend.buffer("tile", stop - start), True
         stored.read(weight.data.tensor.name, start, own)
         if reference and isinstance(other, Weight):
