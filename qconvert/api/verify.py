@@ -16,6 +16,7 @@ from qconvert.engine.check import work_size
 from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.evaluate.trial import run_trial, trial_of
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL
 from qconvert.plan.history import roundings
@@ -41,6 +42,10 @@ def verify(
     text: Source | None = None,
     max_kl: float | None = None,
     trust_remote_code: bool = False,
+    run: str | None = None,
+    engine_python: Source | None = None,
+    run_timeout: float | None = None,
+    max_output_error: float | None = None,
     **options: Unpack[GateOptions],
 ) -> Json:
     """Audit a checkpoint from any tool and, given its source, measure its error. The arguments are the command's flags.
@@ -53,21 +58,24 @@ def verify(
         targets, reports = targets_of(target, tensor_parallel), reports_of(options)
         if against is None:
             needs = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error}
+            needs |= {"--max-output-error": max_output_error}
             for flag, value in (needs | {"--logits": logits or None, "--against-revision": against_revision}).items():
                 if value is not None:
                     raise InputError(f"{flag} needs --against, to have something to compare with.")
         if not logits and (text is not None or max_kl is not None):
             raise InputError("--text and --max-kl need --logits.")
         check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
+        machine = tensor_parallel, options.get("device", "auto"), options.get("threads")
+        trial = trial_of(run, engine_python, run_timeout, max_output_error, trust_remote_code, *machine)
         reference = None if against is None else open_source(against, against_revision, hints)
         if reference:
             reference.reading.whole()
         sections: Json = {
-            "options": {"target": targets, "tensor_parallel": tensor_parallel, **asdict(gates)},
+            "options": {"target": targets, "tensor_parallel": tensor_parallel, "run": run, **asdict(gates)},
             "versions": versions(),
             "source": identity(reference.checkpoint) if reference else None,
         }
-        run: Json = {}
+        ran: Json = {}
         try:
             candidate = open_source(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
@@ -78,16 +86,18 @@ def verify(
             predictions, unrun = (
                 _run_both(candidate, reference, text, trust_remote_code, options) if logits and reference else ({}, [])
             )
-            rows, summary, findings = _check(candidate, reference, gates, options, run)
-            found = _verdicts(candidate, tensor_parallel)
+            tried = run_trial(trial, candidate.checkpoint, reference.checkpoint if reference else None)
+            rows, summary, findings = _check(candidate, reference, gates, options, ran)
+            found = tried.settle(_verdicts(candidate, tensor_parallel))
             findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
-            summary |= predictions
-            findings += unrun
+            summary |= predictions | tried.summary
+            ran |= tried.run
+            findings += [*unrun, *tried.findings]
             findings += judge_totals(summary, gates)
             record = make_record(
                 "verify", summary, rows, findings, found, checkpoint=identity(candidate.checkpoint), **sections
             )
-        record["run"] = run | {"seconds": round(time.monotonic() - started, 3)}
+        record["run"] = ran | {"seconds": round(time.monotonic() - started, 3)}
         write_reports(record, reports)
         return record
 

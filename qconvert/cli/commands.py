@@ -7,6 +7,7 @@ import click
 
 from qconvert.cli import options as flags
 from qconvert.cli.options import PATH, offering
+from qconvert.evaluate.engines import ENGINES
 from qconvert.schemes.scheme import ALIASES, SCHEMES
 
 _SCHEME_LIST = textwrap.fill(
@@ -162,6 +163,17 @@ def inspect(**arguments: Any) -> int:
 @flags.target_flags
 @click.option("--logits", is_flag=True, help="Also compare both models' predictions. Needs the extra `eval`.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
+@click.option("--run", type=click.Choice(tuple(ENGINES)), help="Also load it in this engine, and run a few tokens.")
+@click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")
+@click.option(
+    "--run-timeout", type=float, metavar="SECONDS", help="For each model in the engine. Default: 900, and 40 a GB."
+)
+@click.option(
+    "--max-output-error",
+    type=flags.share,
+    metavar="X",
+    help="Fail if the engine's outputs are this far from the source's. Default: 0.8.",
+)
 @flags.model_flags
 @flags.gate_flags
 @flags.bare_pair_flags
@@ -175,6 +187,7 @@ def verify(**arguments: Any) -> int:
       qconvert verify model-nvfp4/ --target vllm
       qconvert verify model-nvfp4/ --against model/ --report report.html --report junit.xml
       qconvert verify model-nvfp4/ --against model/ --logits --max-kl 0.2
+      qconvert verify model-nvfp4/ --run vllm --engine-python vllm-venv/bin/python
     """
     return _run("verify", **arguments)
 

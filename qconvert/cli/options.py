@@ -113,5 +113,5 @@ target_flags = together(
 )
 model_flags = together(
     click.option("--text", type=PATH, metavar="FILE", help="UTF-8 text to run. Default: text that the model samples."),
-    click.option("--trust-remote-code", is_flag=True, help="Let transformers run code that came with the checkpoint."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the engine run code that came with the checkpoint."),
 )

@@ -1,1 +1,1 @@
-"""Running models in transformers, which the `eval` extra installs. Nothing else in the package needs it."""
+"""Running models: here in transformers, which the `eval` extra installs, or in an engine's own process."""

@@ -4,10 +4,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -17,13 +16,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from qconvert.backends.select import choose
-from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint
+from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.origin import Folder
 from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
+from qconvert.evaluate.engines.in_transformers import memory_for
+from qconvert.evaluate.pretrained import pretrained
 
 EXTRA = ("transformers", "accelerate", "compressed_tensors")
-WEIGHTS_SHARE = 0.7  # of a device's free memory; activations and logits need the rest
 _PRODUCTS = (
     functional.linear,
     functional.scaled_dot_product_attention,
@@ -47,21 +46,6 @@ def require_extra(user: str) -> None:
         raise InputError(
             f"{user} needs {absent[0]}, of the extra qconvert[eval]: pip install '.[eval]' in the checkout."
         )
-
-
-def pretrained(checkpoint: Checkpoint, trust_remote_code: bool) -> Json:
-    """The arguments by which `from_pretrained` finds this very checkpoint."""
-    origin, entry = checkpoint.origin, checkpoint.index_file or checkpoint.shards[0].file
-    if checkpoint.config_file != "config.json" or entry not in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}"):
-        raise InputError(
-            f"transformers cannot run {checkpoint.label}. Name a folder with config.json and model{SUFFIX}."
-        )
-    local = isinstance(origin, Folder) and str(origin.path)
-    return {
-        "pretrained_model_name_or_path": local or origin.name,
-        "revision": None if local else origin.revision,
-        "trust_remote_code": bool(trust_remote_code),  # None would have transformers ask at the terminal
-    }
 
 
 @contextmanager
@@ -150,19 +134,6 @@ def _read(checkpoint: Checkpoint, arguments: Json, **settings: Any) -> Loaded:
     if found["missing_keys"]:
         raise misloaded(checkpoint, list(found["missing_keys"]), "missing")
     return Loaded(model, frozenset(found["unexpected_keys"]))
-
-
-def memory_for(device: str) -> dict[int | str, int]:
-    """The bytes of weights that each of the chosen GPUs, and then the host, may hold."""
-    import psutil  # type: ignore[import-untyped]  # accelerate needs it too
-
-    free: dict[int | str, int] = {
-        int(index): torch.cuda.mem_get_info(int(index))[0] for index in device.partition(":")[2].split(",") if index
-    }
-    free["cpu"] = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, unless it is absent or "max"
-        free["cpu"] = min(free["cpu"], int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return {place: int(size * WEIGHTS_SHARE) for place, size in free.items()}
 
 
 class _WideProducts(TorchFunctionMode):

@@ -9,7 +9,8 @@ from torch import Tensor
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.evaluate.loading import load, misloaded, pretrained, require_extra
+from qconvert.evaluate.loading import load, misloaded, require_extra
+from qconvert.evaluate.pretrained import pretrained
 from qconvert.evaluate.text import encode, logits_of, read_text, sample, windows
 from qconvert.plan.source import Opened
 from qconvert.report.record import finite

@@ -9,13 +9,13 @@ from torch import Tensor
 from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.locate import Source, path_of
 from qconvert.errors import InputError
-from qconvert.evaluate.loading import failures, pretrained
+from qconvert.evaluate.loading import failures
+from qconvert.evaluate.pretrained import has_tokenizer, pretrained
 
 WINDOW = 512  # tokens of text that are run at once
 # Each step of sampling reads every weight, from disk if the model is offloaded, so samples are short and many.
 SAMPLE_LENGTH, SAMPLES_AT_ONCE = 128, 64
 CHARACTERS_A_TOKEN = 32  # more than any tokenizer averages; the rest of a large file is not read
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 def read_text(path: Source, tokens: int) -> str:
@@ -36,7 +36,7 @@ def encode(checkpoint: Checkpoint, text: str | None, trust_remote_code: bool) ->
     from transformers import AutoTokenizer
 
     arguments = pretrained(checkpoint, trust_remote_code)
-    if all(checkpoint.origin.size(file) is None for file in _TOKENIZER_FILES):
+    if not has_tokenizer(checkpoint):
         if text is None:
             return [], []
         raise InputError(

@@ -80,6 +80,8 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
         yield "error", _error(summary)
     if logits := summary.get("logits"):
         yield "logits", _logits(logits)
+    if engine := summary.get("engine"):
+        yield "engine", engine_result(engine)
     if "device" in run:
         resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
         yield "ran", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
@@ -101,6 +103,17 @@ def _logits(logits: Json) -> str:
         f"perplexity {number(logits['source_perplexity'], '.4g')} → {number(logits['perplexity'], '.4g')}, "
         f"on {logits['tokens']:,} tokens"
     )
+
+
+def engine_result(engine: Json) -> str:
+    words = (
+        f"{'passed' if engine['passed'] else 'failed'} in {engine['name']} {engine['version']} on {engine['device']}"
+    )
+    if engine["model"]:
+        words += f", as {engine['model']}; outputs {'finite' if engine['finite'] else 'not finite'}"
+    if engine["output_error"] is not None:
+        words += f", {number(engine['output_error'])} from the source's (limit {engine['max_output_error']:g})"
+    return words
 
 
 def overview(record: Json) -> list[tuple[str, str]]:

@@ -1,0 +1,12 @@
+"""What runs in the engine's Python, which may have no qconvert and be as old as 3.10. No file here imports another.
+
+`child.py` is the program. Each engine is a file `in_NAME.py` that imports nothing heavy until it is called, with:
+
+- `NEEDS`, the modules that must be installed;
+- `start(job)`, which imports the engine, and returns its `version` and `device` or raises if it cannot work here;
+- `run(job, inputs)`, which returns the `model`'s class, its `outputs` as a matrix with a row for each result, and the
+  names of the tensors that the engine says are `missing`, `unused`, or `ignored` by a layer that they belong to;
+- `control(job)`, which runs a small sound model, and so raises if the fault is the machine's.
+"""
+
+ENGINES = {"transformers": "transformers", "vllm": "vLLM"}  # by the flag's value, the name in a sentence

@@ -1,0 +1,121 @@
+"""A checkpoint in vLLM, through its `LLM` class."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+NEEDS = ("vllm",)
+CONTEXT = 256
+CPU_CACHE_BYTES = 1 << 30  # the CPU build would take most of the machine's memory
+
+
+def start(job: Json) -> Json:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # so that an error reaches us as itself
+    if job["threads"]:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or it starts a thread on every core
+    import vllm
+    from vllm.platforms import current_platform
+
+    if not current_platform.device_type:
+        raise RuntimeError("this build finds no device that it supports")
+    if current_platform.is_cpu():
+        return {"version": vllm.__version__, "device": "cpu"}
+    if (count := current_platform.device_count()) < job["tensor_parallel"]:
+        raise RuntimeError(f"it needs {job['tensor_parallel']} devices, and finds {count}")
+    return {"version": vllm.__version__, "device": current_platform.get_device_name()}
+
+
+def control(job: Json) -> None:
+    ranks = job["tensor_parallel"]
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": 128 * ranks,
+        "intermediate_size": 128 * ranks,
+        "num_attention_heads": 2 * ranks,
+        "num_hidden_layers": 1,
+        "vocab_size": 256 * ranks,
+    }
+    Path(job["scratch"], "config.json").write_text(json.dumps(config))
+    engine = _engine(job, job["scratch"], load_format="dummy", skip_tokenizer_init=True, max_model_len=CONTEXT)
+    _next_tokens(engine, [{"prompt_token_ids": [1, 2, 3]}])
+
+
+def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
+    found, config = job["pretrained"], job["config"]
+    is_quantized = "quantization_config" in config or "quantization_config" in config.get("text_config", {})
+    engine = _engine(
+        job,
+        found["pretrained_model_name_or_path"],
+        revision=found["revision"],
+        tokenizer_revision=found["revision"],
+        trust_remote_code=found["trust_remote_code"],
+        skip_tokenizer_init=not job["has_tokenizer"],
+        language_model_only=not job["has_tokenizer"],  # its other parts need a processor, and that a tokenizer
+        skip_mm_profiling=True,
+        max_model_len=_context(config),
+        # By default it looks for missing weights only in an unquantized model.
+        model_loader_extra_config={"enable_weights_track": True} if is_quantized else {},
+    )
+    tokenizer = engine.get_tokenizer() if job["has_tokenizer"] else None
+    prompts = [{"prompt_token_ids": each} for each in inputs(tokenizer, engine.model_config.hf_text_config)]
+    if "transcription" in engine.supported_tasks and engine.model_config.is_encoder_decoder:
+        prompts = _with_sound(prompts[:4])
+    outputs = _pooled(engine, prompts) if engine.runner_type == "pooling" else _next_tokens(engine, prompts)
+    # It raises for a tensor that is missing or that it has no place for, so there is none to list.
+    return {"model": engine.model_config.architecture, "outputs": outputs, "missing": [], "unused": [], "ignored": []}
+
+
+def _engine(job: Json, model: str, **settings: Any) -> Any:
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    return LLM(
+        model,
+        tensor_parallel_size=job["tensor_parallel"],
+        enforce_eager=True,
+        max_num_seqs=16,
+        max_logprobs=-1,
+        kv_cache_memory_bytes=CPU_CACHE_BYTES if current_platform.is_cpu() else None,
+        **settings,
+    )
+
+
+def _context(config: Json) -> int:
+    """Short, since the cache for a model's full length may not fit. -1 asks for the longest that does."""
+    return CONTEXT if config.get("text_config", config).get("max_position_embeddings", 0) >= 2 * CONTEXT else -1
+
+
+def _with_sound(prompts: list[Json]) -> list[Json]:
+    import numpy
+
+    sound = numpy.random.RandomState(0).normal(0, 0.1, 16000).astype(numpy.float32), 16000
+    heard = {"prompt": "", "multi_modal_data": {"audio": sound}}
+    return [{"encoder_prompt": heard, "decoder_prompt": prompt} for prompt in prompts]
+
+
+def _next_tokens(engine: Any, prompts: list[Json]) -> Any:
+    """For each prompt, the log-probability of every token that might follow, less their mean."""
+    import numpy
+    from vllm import SamplingParams
+
+    settings = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
+    rows = numpy.full((len(prompts), engine.model_config.get_vocab_size()), numpy.nan)
+    for row, prompt in zip(rows, prompts, strict=True):  # one at a time: each token's figure is a Python object
+        (answer,) = engine.generate([prompt], settings, use_tqdm=False)
+        for token, entry in answer.outputs[0].logprobs[0].items():
+            row[token] = entry.logprob
+    return rows - numpy.nan_to_num(rows, neginf=0).mean(1, keepdims=True)
+
+
+def _pooled(engine: Any, prompts: list[Json]) -> Any:
+    import numpy
+
+    task = next(task for task in ("embed", "classify", *engine.supported_tasks) if task in engine.supported_tasks)
+    answers = engine.encode(prompts, pooling_task=task, use_tqdm=False)
+    return numpy.concatenate([numpy.atleast_2d(answer.outputs.data.float().cpu().numpy()) for answer in answers])
