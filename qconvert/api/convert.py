@@ -7,7 +7,7 @@ from typing import Any, Unpack, cast
 
 from qconvert.api.execute import Conversion, execute
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.options import WriteOptions, gates_of, one_of, open_whole, size_of, targets_of
+from qconvert.api.options import WriteOptions, gates_of, one_of, open_whole_parts, size_of, targets_of
 from qconvert.checkpoint.calibration import read_calibration
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source, path_of
@@ -15,11 +15,13 @@ from qconvert.checkpoint.sides import RECIPE_FILE
 from qconvert.errors import InputError
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.like import plan_like
+from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requests_for, template_for
 from qconvert.plan.plan import Plan
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.request import Request
+from qconvert.plan.source import Opened
 from qconvert.recipe.recipe import Recipe, make_recipe, read_recipe
-from qconvert.schemes.formats import DENSE
+from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
 
@@ -65,28 +67,24 @@ def quantize(
             tensor_parallel=tensor_parallel,
             max_shard_size=size_of("--max-shard-size", options.get("max_shard_size")),
         )
-        opened = open_whole(source, options)
+        parts = open_whole_parts(source, options)
         inputs = [path_of(path).resolve() for path in (recipe, calibration) if path]
-        template, documents = None, {}
-        reshards = opened.reading.reader and like is None and budget is None and _only_reshards(request)
+        template, documents, is_quantized = None, {}, any(part.reading.reader for part in parts)
+        reshards = is_quantized and like is None and budget is None and _only_reshards(request)
         if like is not None:
             if chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations:
                 raise InputError(
                     "--like takes the schemes, skips and layout from its checkpoint. Drop the flags that set them."
                 )
-            template = open_whole(like, options | {"revision": None})
-            plan = plan_like(opened, template, request)
+            templates = open_whole_parts(like, options | {"revision": None})
+            template, plans = templates[0], _plans_like(parts, templates, request)
         elif reshards:
-            plan = plan_like(opened, opened, request)
+            plans = _plans_like(parts, parts, request)
         else:
-            if not (chosen.scheme or chosen.rules or opened.reading.reader):
+            if not (chosen.scheme or chosen.rules or is_quantized):
                 raise InputError("Name a scheme with --scheme, such as fp8-block128, or give --recipe or --like.")
-            if budget is not None:
-                from qconvert.api.budget import within_budget
-
-                request = replace(request, recipe=within_budget(opened, request, budget, options))
-                documents = {RECIPE_FILE: request.recipe.toml().encode()}
-            plan = plan_quantize(opened, request)
+            plans, followed = _plans(parts, request, budget, options)
+            documents = {} if budget is None else {RECIPE_FILE: followed.toml().encode()}
         settings = {
             "scheme": chosen.scheme and chosen.scheme.name,
             "skip": list(chosen.skip),
@@ -103,10 +101,46 @@ def quantize(
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
         }
-        name = "resharded" if reshards else _result_name(plan, chosen.scheme, layout)
+        name = "resharded" if reshards else _result_name(plans, chosen.scheme, layout)
         others = [template.checkpoint] if template else []
-        conversion = Conversion("quantize", plan, name, settings, gates, started, inputs, others, documents)
+        conversion = Conversion("quantize", plans, name, settings, gates, started, inputs, others, documents)
         return execute(conversion, options)
+
+
+def _plans(
+    parts: Sequence[Opened], request: Request, budget: float | None, options: WriteOptions
+) -> tuple[list[Plan], Recipe]:
+    """And the recipe that they follow. Each denoiser meets the budget by itself."""
+    pairs = list(zip(parts, requests_for(parts, request), strict=True))
+    affected = [len(parts) == 1 or is_affected(*pair) for pair in pairs]
+    plans, recipes = [], []
+    for (part, own), changes in zip(pairs, affected, strict=True):
+        if any(affected) and not changes:  # if none would change, the planner says why
+            plans.append(plan_unchanged(part, own))
+        else:
+            if budget is not None:
+                from qconvert.api.budget import within_budget
+
+                own = replace(own, recipe=within_budget(part, own, budget, options))
+            plans.append(plan_quantize(part, own))
+        recipes.append(own.recipe)
+    return plans, joined_recipe(parts, request.recipe, recipes)
+
+
+def _plans_like(parts: Sequence[Opened], templates: Sequence[Opened], request: Request) -> list[Plan]:
+    plans, models = [], [template_for(part, templates) for part in parts]
+    for part, template, own in zip(parts, models, requests_for(parts, request), strict=True):
+        if template.is_quantized or not any(model.is_quantized for model in models):
+            plans.append(plan_like(part, template, own))
+        else:
+            plans.append(_plan_dense(part, None, own.max_shard_size))
+    return plans
+
+
+def _plan_dense(part: Opened, format: Format | None, max_shard_size: int | None) -> Plan:
+    if part.is_quantized:
+        return plan_dequantize(part, format or part.model_format(), max_shard_size)
+    return plan_unchanged(part, Request(Recipe(), ScaleRule(), max_shard_size=max_shard_size))
 
 
 def _only_reshards(request: Request) -> bool:
@@ -114,8 +148,9 @@ def _only_reshards(request: Request) -> bool:
     return size is not None and request == Request(Recipe(), ScaleRule(), max_shard_size=size)
 
 
-def _result_name(plan: Plan, scheme: Scheme | None, layout: str | None) -> str:
-    schemes = {task.scheme.name for task in plan.tasks if task.scheme and (task.target.scheme or task.scale_format)}
+def _result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None) -> str:
+    tasks = (task for plan in plans for task in plan.tasks)
+    schemes = {task.scheme.name for task in tasks if task.scheme and (task.target.scheme or task.scale_format)}
     name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
     return f"{name}-{layout}" if layout == "dense" or (layout and not scheme) else name
 
@@ -127,8 +162,11 @@ def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unp
         started, gates = time.monotonic(), gates_of(options)
         max_shard_size = size_of("--max-shard-size", options.get("max_shard_size"))
         asked = DENSE[one_of("--dtype", dtype, DENSE)] if dtype else None
-        opened = open_whole(source, options)
-        format = asked or opened.model_format()
-        plan = plan_dequantize(opened, format, max_shard_size)
+        parts = open_whole_parts(source, options)
+        if not (quantized := [part for part in parts if part.is_quantized]):
+            label = parts[0].checkpoint.origin.label("") if len(parts) > 1 else parts[0].checkpoint.label
+            raise InputError(f"{label} holds no quantized weight, so there is nothing to dequantize.")
+        format = asked or quantized[0].model_format()
+        plans = [_plan_dense(part, asked, max_shard_size) for part in parts]
         settings = {"dtype": format.name, "max_shard_size": max_shard_size}
-        return execute(Conversion("dequantize", plan, SHORT_NAMES[format.name], settings, gates, started), options)
+        return execute(Conversion("dequantize", plans, SHORT_NAMES[format.name], settings, gates, started), options)

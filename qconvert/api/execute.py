@@ -13,9 +13,11 @@ from qconvert.checkpoint.origin import Folder
 from qconvert.checkpoint.sides import REPORT_FILE
 from qconvert.engine.destination import inputs_of, output_for, refuse_occupied, refuse_overlap
 from qconvert.errors import Finding, InputError
-from qconvert.plan.plan import Plan
+from qconvert.plan.plan import Output, Plan
+from qconvert.plan.sides import Sides, plan_sides
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
+from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import STATISTICS, identity, make_record, totals, versions, weight_row
 from qconvert.schemes.formats import INT8
 
@@ -23,7 +25,7 @@ from qconvert.schemes.formats import INT8
 @dataclass(frozen=True)
 class Conversion:
     command: str
-    plan: Plan
+    plans: Sequence[Plan]  # one for each of the source's parts
     name: str  # of the result, for the default output
     settings: Json
     gates: Gates
@@ -31,42 +33,70 @@ class Conversion:
     input_files: Sequence[Path] = ()
     input_checkpoints: Sequence[Checkpoint] = ()
     documents: Mapping[str, bytes] = field(default_factory=dict)  # more files for the output folder
+    sides: Sides = field(default_factory=Sides)  # `execute` plans them
+
+    @property
+    def source(self) -> Checkpoint:
+        return self.plans[0].source
+
+    @property
+    def parts(self) -> list[tuple[str, Plan]]:
+        """Each plan, with what stands before its names in the record."""
+        return list(zip(prefixes(self.source), self.plans, strict=True))
+
+    @property
+    def shards(self) -> list[Output]:
+        return [shard for plan in self.plans for shard in plan.shards]
+
+    @property
+    def files(self) -> list[str]:
+        """The output's shards and copies."""
+        return [*(shard.file for shard in self.shards), *self.sides.copies]
 
     def rows(self) -> Iterator[Json]:
         blank = dict.fromkeys(STATISTICS)
-        return ({**weight_row(task.target, task.scheme), "reason": task.reason, **blank} for task in self.plan.tasks)
+        for prefix, plan in self.parts:
+            for task in plan.tasks:
+                yield named_row(prefix, {**weight_row(task.target, task.scheme), "reason": task.reason, **blank})
 
     def totals(self, rows: Iterable[Json]) -> Json:
-        plan = self.plan
-        return totals(rows, plan.layout, plan.size, len(plan.shards)) | {"source_bytes": plan.source.size}
+        layout, size = joined_layout(plan.layout for plan in self.plans), sum(plan.size for plan in self.plans)
+        return totals(rows, layout, size, len(self.shards)) | {"source_bytes": sum(p.source.size for p in self.plans)}
 
     def record(self, rows: list[Json], findings: Iterable[Finding] = (), measured: Json | None = None) -> Json:
-        plan, notes, summary = self.plan, list(self.plan.notes), self.totals(rows) | (measured or {})
-        narrow = any(task.scale_set and task.scheme and task.scheme.element.bits == 4 for task in plan.tasks)
-        if narrow and plan.rule.name == "max":
+        summary, tasks = self.totals(rows) | (measured or {}), [task for plan in self.plans for task in plan.tasks]
+        notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in self.parts for note in plan.notes]
+        notes += self.sides.notes
+        narrow = any(task.scale_set and task.scheme and task.scheme.element.bits == 4 for task in tasks)
+        if narrow and all(plan.rule.name == "max" for plan in self.plans):
             notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
-        if any(task.target.activations != "none" and task.target.format == INT8 for task in plan.tasks):
+        if any(task.target.activations != "none" and task.target.format == INT8 for task in tasks):
             notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
-        findings = [*plan.findings, *judge_totals(summary, self.gates), *findings]
+        planned = [finding for prefix, plan in self.parts for finding in named_findings(prefix, plan.findings)]
+        findings = [*planned, *self.sides.findings, *judge_totals(summary, self.gates), *findings]
         sections = {
             "options": self.settings | asdict(self.gates),
             "versions": versions(),
-            "source": identity(plan.source),
+            "source": identity(self.source),
         }
-        return make_record(self.command, summary, rows, findings, plan.verdicts, notes, **sections)
+        verdicts = joined_verdicts(plan.verdicts for plan in self.plans)
+        return make_record(self.command, summary, rows, findings, verdicts, notes, **sections)
 
 
 def execute(conversion: Conversion, options: WriteOptions) -> Json:
-    plan, gates, reports = conversion.plan, conversion.gates, reports_of(options)
+    source, gates, reports = conversion.source, conversion.gates, reports_of(options)
     checked_name(options.get("device", "auto"), options.get("threads"))
-    output = output_for(plan.source, options.get("output"), conversion.name)
-    inputs = {*conversion.input_files}.union(*map(inputs_of, (plan.source, *conversion.input_checkpoints)))
+    output = output_for(source, options.get("output"), conversion.name)
+    inputs = {*conversion.input_files}.union(*map(inputs_of, (source, *conversion.input_checkpoints)))
     refuse_overlap(output, inputs)
-    if isinstance(origin := plan.source.origin, Folder):  # an earlier run's report is no part of the model
+    sides = plan_sides(source, {shard.file for shard in conversion.shards})
+    if isinstance(origin := source.origin, Folder):  # an earlier run's report is no part of the model
         stale = {path.resolve() for path in reports}
-        plan = replace(plan, copies=[file for file in plan.copies if origin.path / file not in stale])
-        conversion = replace(conversion, plan=plan)
-    own = plan.source.config_file or "config.json", plan.index_file or "", REPORT_FILE, *plan.side_configs, *plan.copies
+        sides = replace(sides, copies=[file for file in sides.copies if origin.path / file not in stale])
+    conversion, own = replace(conversion, sides=sides), [REPORT_FILE, *sides.copies]
+    for plan in conversion.plans:
+        own += [plan.source.config_file or "config.json", plan.index_file or ""]
+        own += [plan.source.root + name for name in plan.side_configs]
     check_reports(reports, inputs, [*conversion.input_files, *(output / file for file in own)])
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     # A gate that headers can fail is failed before any work.
@@ -74,14 +104,14 @@ def execute(conversion: Conversion, options: WriteOptions) -> Json:
     if run["dry_run"] or (has_totals and any(judge_totals(conversion.totals(conversion.rows()), gates))):
         record = conversion.record(list(conversion.rows()))
         try:
-            refuse_occupied(output, plan.source.is_file, options.get("overwrite", False))
+            refuse_occupied(output, source.is_file, options.get("overwrite", False), conversion.files)
         except InputError as error:
             record["notes"].append(f"A real run would stop: {error}")
     else:
         from qconvert.api.publish import convert_and_publish  # so that a dry run loads neither NumPy nor a compiler
 
         record = convert_and_publish(conversion, options, output, run)
-    if plan.source.is_file and run["published"]:  # no folder holds them
+    if source.is_file and run["published"]:  # no folder holds them
         for file, content in conversion.documents.items():
             beside = output.with_name(f"{output.name.removesuffix(SUFFIX)}.{file}")
             beside.write_bytes(content)

@@ -4,11 +4,14 @@ from dataclasses import replace
 from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.options import ReadOptions, advancing, hints_of, open_source
+from qconvert.api.options import ReadOptions, advancing, hints_of, open_parts
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source
+from qconvert.errors import Finding
 from qconvert.layouts.weight import dense
+from qconvert.plan.source import Opened
 from qconvert.report import SCHEMA_VERSION
+from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
 from qconvert.report.record import finite, identity, make_record, totals, weight_row
 
 
@@ -16,40 +19,55 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
     """Describe a checkpoint from its headers. `stats` reads every value, for ranges, zeros and non-finite counts."""
     refuse_unknown("inspect", options, ReadOptions)
     with guarded():
-        opened = open_source(path, options.get("revision"), hints_of(options))
-        checkpoint, reading = opened.checkpoint, opened.reading
-        rows, claimed = list[Json](), set[str]()
-        for weight in reading.weights.values():
-            parts = {tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)} for tensor in weight.tensors}
-            rows.append(weight_row(weight) | {"parts": parts})
-            claimed.update(parts)
-        # Parts of weights that cannot be decoded, as in a shard whose scales lie in the next, are still shown.
-        rows += [
-            weight_row(dense(tensor)) | {"scheme": "unresolved", "parts": {}}
-            for name, tensor in checkpoint.tensors.items()
-            if name not in claimed and reading.faults
-        ]
-        for row in rows:
-            row["bits_per_weight"] = 8 * row["bytes"] / max(row["parameters"], 1)
+        parts = open_parts(path, options.get("revision"), hints_of(options))
+        whole, each = parts[0].checkpoint, [_rows(part) for part in parts]
         if stats:
-            from qconvert.backends.select import choose
-            from qconvert.engine.stats import measure_stats
+            _add_stats(parts, each, options)
+        rows, findings = list[Json](), list[Finding]()
+        for prefix, part, own in zip(prefixes(whole), parts, each, strict=True):
+            rows += [named_row(prefix, row) for row in own]
+            faults = (replace(fault, severity="warning") for fault in part.reading.faults)
+            findings += named_findings(prefix, (*part.checkpoint.findings, *faults))
+        resolved, described = (row for row in rows if row["scheme"] != "unresolved"), identity(whole)
+        layout = joined_layout(part.reading.layout for part in parts)
+        summary = totals(resolved, layout, described["bytes"], described["files"])
+        return make_record("inspect", summary, rows, findings, checkpoint=described)
 
-            size = sum(weight.nbytes for weight in reading.weights.values())
-            device = choose(options.get("device", "auto"), options.get("threads"), 0)
-            measured = measure_stats(opened, device, advancing(options.get("progress"), size))
-            for row in rows:
-                found = measured.get(row["name"])
-                row |= {
-                    "min": found and finite(found.min),
-                    "max": found and finite(found.max),
-                    "zeros": found and found.zeros,
-                    "non_finite": found and found.non_finite,
-                }
-        resolved = (row for row in rows if row["scheme"] != "unresolved")
-        summary = totals(resolved, reading.layout, checkpoint.size, len(checkpoint.shards))
-        findings = [*checkpoint.findings, *(replace(fault, severity="warning") for fault in reading.faults)]
-        return make_record("inspect", summary, rows, findings, checkpoint=identity(checkpoint))
+
+def _rows(part: Opened) -> list[Json]:
+    rows, claimed = list[Json](), set[str]()
+    for weight in part.reading.weights.values():
+        stored = {tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)} for tensor in weight.tensors}
+        rows.append(weight_row(weight) | {"parts": stored})
+        claimed.update(stored)
+    # Parts of weights that cannot be decoded, as in a shard whose scales lie in the next, are still shown.
+    rows += [
+        weight_row(dense(tensor)) | {"scheme": "unresolved", "parts": {}}
+        for name, tensor in part.checkpoint.tensors.items()
+        if name not in claimed and part.reading.faults
+    ]
+    for row in rows:
+        row["bits_per_weight"] = 8 * row["bytes"] / max(row["parameters"], 1)
+    return rows
+
+
+def _add_stats(parts: list[Opened], each: list[list[Json]], options: ReadOptions) -> None:
+    from qconvert.backends.select import choose
+    from qconvert.engine.stats import measure_stats
+
+    size = sum(weight.nbytes for part in parts for weight in part.reading.weights.values())
+    device = choose(options.get("device", "auto"), options.get("threads"), 0)
+    advance = advancing(options.get("progress"), size)
+    for part, rows in zip(parts, each, strict=True):
+        measured = measure_stats(part, device, advance)
+        for row in rows:
+            found = measured.get(row["name"])
+            row |= {
+                "min": found and finite(found.min),
+                "max": found and finite(found.max),
+                "zeros": found and found.zeros,
+                "non_finite": found and found.non_finite,
+            }
 
 
 def devices() -> Json:

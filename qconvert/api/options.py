@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Literal, TypedDict, TypeVar
 
 from qconvert.checkpoint.locate import Source, open_checkpoint, path_of
-from qconvert.errors import InputError
+from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.base import Hints
 from qconvert.layouts.reading import read_checkpoint
 from qconvert.plan.source import Opened
 from qconvert.report.gates import Gates
+from qconvert.report.parts import named_findings, prefixes
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -64,15 +65,22 @@ def hints_of(options: ReadOptions) -> Hints:
     )
 
 
-def open_source(source: Source, revision: str | None, hints: Hints) -> Opened:
-    checkpoint = open_checkpoint(source, revision)
-    return Opened(checkpoint, read_checkpoint(checkpoint, hints))
+def open_parts(source: Source, revision: str | None, hints: Hints) -> list[Opened]:
+    """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
+    return [Opened(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]
+
+
+def open_whole_parts(source: Source, options: ReadOptions) -> list[Opened]:
+    parts = open_parts(source, options.get("revision"), hints_of(options))
+    for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
+        for fault in named_findings(prefix, part.reading.faults):
+            raise BrokenCheckpointError(fault)
+    return parts
 
 
 def open_whole(source: Source, options: ReadOptions) -> Opened:
-    opened = open_source(source, options.get("revision"), hints_of(options))
-    opened.reading.whole()
-    return opened
+    """For running a model, which a pipeline is not."""
+    return open_whole_parts(source, options)[0]
 
 
 def gates_of(options: GateOptions, max_kl: float | None = None) -> Gates:

@@ -1,7 +1,7 @@
 """A conversion's steps: stage, convert what is not there yet, judge, publish."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,10 @@ from qconvert.engine.staging import Stage
 from qconvert.errors import Finding, ResourceError
 from qconvert.layouts.stamp import read_stamp
 from qconvert.plan.assemble import documents_of
-from qconvert.plan.plan import Job, Plan
+from qconvert.plan.plan import Job
 from qconvert.plan.schedule import schedule
 from qconvert.report import json_file
+from qconvert.report.parts import joined_results, named_findings, prefixes
 from qconvert.report.results import Results
 
 if TYPE_CHECKING:
@@ -33,12 +34,15 @@ BOOKKEEPING_BYTES = 1500  # for each weight: its receipt, its row in the report 
 
 def convert_and_publish(conversion: "Conversion", options: WriteOptions, output: Path, run: Json) -> Json:
     """Returns the record, and fills in `run`."""
-    plan, source = conversion.plan, conversion.plan.source
-    jobs, findings = schedule(plan)
+    source, jobs, findings = conversion.source, list[Job](), list[Finding]()
+    for prefix, plan in conversion.parts:
+        own, found = schedule(plan)
+        jobs += own
+        findings += named_findings(prefix, found)
     if any(finding.severity == "error" for finding in findings):
         return conversion.record(list(conversion.rows()), findings)
     overwrite, repository = options.get("overwrite", False), options.get("push_to_hub")
-    stage, single = Stage(output, source.is_file, overwrite), output.name if source.is_file else None
+    stage, single = Stage(output, source.is_file, overwrite, conversion.files), output.name if source.is_file else None
     parts = {job.shard.file: part_path(stage.parts, job.shard.file) for job in jobs}
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if repository is not None:
@@ -50,11 +54,12 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
     asked = options.get("device", "auto"), options.get("threads")
     with connect(options.get("ray"), *asked) as cluster, ExitStack() as stack:
-        load = workload(sum(work.values()), len(plan.tasks), plan.rule.name == "search")
+        count = sum(len(plan.tasks) for plan in conversion.plans)
+        load = workload(sum(work.values()), count, any(job.rule.name == "search" for job in jobs))
         device = cluster.device if cluster else choose(*asked, load)
         run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
         stack.enter_context(stage)
-        finished, pending = _resume(plan, jobs, stage, spools=cluster is None)
+        finished, pending = _resume(conversion, jobs, stage, spools=cluster is None)
         run["resumed_files"] = len(finished)
         advance = advancing(options.get("progress"), sum(work.values()), sum(work[file] for file in finished))
         if pending:
@@ -64,10 +69,14 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
             finished |= zip((job.shard.file for job, _ in pending), fresh, strict=True)
         record = _judge(conversion, jobs, finished, findings)
         if record["passed"]:
-            documents = {**{file: [text] for file, text in conversion.documents.items()}, **documents_of(plan)}
+            documents = dict[str, Iterable[bytes]]({file: [text] for file, text in conversion.documents.items()})
+            for plan in conversion.plans:
+                documents |= documents_of(plan)
             # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
             report = map(str.encode, json_file.lines(record))
-            copies = {file: partial(source.origin.copy, file) for file in plan.copies if file not in documents}
+            copies = {
+                file: partial(source.origin.copy, file) for file in conversion.sides.copies if file not in documents
+            }
             ready = stage.assemble(parts, {} if source.is_file else {REPORT_FILE: report, **documents}, copies)
             if repository is not None:  # before publishing, so that after a failure the same command resumes
                 message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None
@@ -84,38 +93,40 @@ def _judge(
     conversion: "Conversion", jobs: Sequence[Job], outcomes: dict[str, deque[Outcome]], findings: list[Finding]
 ) -> Json:
     """Each outcome is let go as its row is made, so that the two are never in memory in full together."""
-    plan, rows = conversion.plan, []
-    results = Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file))
+    rows, blank_rows, each = [], conversion.rows(), []
     checks = (
         (check, outcomes[job.shard.file].popleft()) for job in jobs for wave in job.waves for check in wave.checks
     )
-    for row, task, (check, outcome) in zip(conversion.rows(), plan.tasks, checks, strict=True):
-        results.add(row, check, outcome, [task.scheme.name] if task.scheme and task.action == "round" else ())
-        rows.append(row)
+    for plan in conversion.plans:
+        each.append(Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file)))
+        for task in plan.tasks:
+            rows.append(next(blank_rows))
+            each[-1].add(rows[-1], *next(checks), [task.scheme.name] if task.scheme and task.action == "round" else ())
+    results = joined_results(prefixes(conversion.source), each)
     return conversion.record(rows, findings + results.findings, results.summary(rows))
 
 
 def _resume(
-    plan: Plan, jobs: Sequence[Job], stage: Stage, spools: bool
+    conversion: "Conversion", jobs: Sequence[Job], stage: Stage, spools: bool
 ) -> tuple[dict[str, deque[Outcome]], list[tuple[Job, str]]]:
     """The outcomes of the shards that are staged already, and the other jobs, once there is room for those."""
-    origin, finished, pending = plan.source.origin, {}, []
+    origin, finished, pending = conversion.source.origin, {}, []
     for job in jobs:
         mark = fingerprint(job, origin)
         if (outcomes := load_receipt(stage.parts, job, mark)) is None:
             pending.append((job, mark))
         else:
             finished[job.shard.file] = deque(outcomes)
-    size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in plan.copies)
+    size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in conversion.sides.copies)
     size += origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves]) if spools else 0
     kept = {part_path(stage.parts, file).stem for file in finished}
-    stage.reserve(kept, size + BOOKKEEPING_BYTES * len(plan.tasks))
+    stage.reserve(kept, size + BOOKKEEPING_BYTES * sum(len(plan.tasks) for plan in conversion.plans))
     return finished, pending
 
 
 @contextmanager
 def _unchanging(source: Checkpoint) -> Generator[None]:
-    stamps = {shard.file: source.origin.stamp(shard.file) for shard in source.shards}
+    stamps = {shard.file: source.origin.stamp(shard.file) for part in source.parts for shard in part.shards}
     yield
     for file, stamp in stamps.items():
         if source.origin.stamp(file) != stamp:

@@ -1,18 +1,28 @@
 """verify: audit a checkpoint, and hold it against its source."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.options import GateOptions, advancing, gates_of, hints_of, open_source, reports_of, targets_of
+from qconvert.api.options import (
+    GateOptions,
+    advancing,
+    gates_of,
+    hints_of,
+    open_parts,
+    open_whole_parts,
+    reports_of,
+    targets_of,
+)
 from qconvert.audit.completeness import audit_decoder, audit_experts
 from qconvert.audit.weights import audit_files, audit_weights
 from qconvert.backends.select import choose, workload
+from qconvert.checkpoint.checkpoint import Checkpoint, folder_of
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.locate import Source, path_of
-from qconvert.engine.check import work_size
+from qconvert.engine.check import Outcome, work_size
 from qconvert.engine.cluster import connect
 from qconvert.engine.run import run_rounds
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
@@ -20,10 +30,12 @@ from qconvert.evaluate.trial import run_trial, trial_of
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL
 from qconvert.plan.history import roundings
+from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
 from qconvert.plan.source import Opened
-from qconvert.plan.verify import plan_verify
+from qconvert.plan.verify import Round, plan_verify
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.gates import Gates, judge_totals
+from qconvert.report.parts import joined_layout, joined_results, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import identity, make_record, totals, versions, weight_row
 from qconvert.report.results import Results
 from qconvert.targets import Verdict, verdicts
@@ -67,9 +79,8 @@ def verify(
         check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
         machine = tensor_parallel, options.get("device", "auto"), options.get("threads")
         trial = trial_of(run, engine_python, run_timeout, max_output_error, trust_remote_code, *machine)
-        reference = None if against is None else open_source(against, against_revision, hints)
-        if reference:
-            reference.reading.whole()
+        references = [] if against is None else open_whole_parts(against, options | {"revision": against_revision})
+        reference = references[0] if references else None
         sections: Json = {
             "options": {"target": targets, "tensor_parallel": tensor_parallel, "run": run, **asdict(gates)},
             "versions": versions(),
@@ -77,18 +88,19 @@ def verify(
         }
         ran: Json = {}
         try:
-            candidate = open_source(checkpoint, options.get("revision"), hints)
+            candidates = open_parts(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
             summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
             record = make_record("verify", summary, [], [error.finding], checkpoint=None, **sections)
         else:
+            candidate = candidates[0]
             # First, so that a missing extra or text is refused before the weights are read.
             predictions, unrun = (
                 _run_both(candidate, reference, text, trust_remote_code, options) if logits and reference else ({}, [])
             )
             tried = run_trial(trial, candidate.checkpoint, reference.checkpoint if reference else None)
-            rows, summary, findings = _check(candidate, reference, gates, options, ran)
-            found = tried.settle(_verdicts(candidate, tensor_parallel))
+            rows, summary, findings = _check(candidates, references, gates, options, ran)
+            found = tried.settle(joined_verdicts(_verdicts(part, tensor_parallel) for part in candidates))
             findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
             summary |= predictions | tried.summary
             ran |= tried.run
@@ -127,27 +139,64 @@ def _run_both(
 
 
 def _check(
-    candidate: Opened, reference: Opened | None, gates: Gates, options: GateOptions, run: Json
+    candidates: Sequence[Opened], references: Sequence[Opened], gates: Gates, options: GateOptions, run: Json
 ) -> tuple[list[Json], Json, list[Finding]]:
-    checkpoint, reading, whole = candidate.checkpoint, candidate.reading, not candidate.checkpoint.is_file
-    rounds, findings = plan_verify(candidate, reference)
-    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, candidate.model, whole), *findings]
-    if whole and not reading.faults and reference is None:  # a source says better what should be there
-        findings += [*audit_experts(candidate.model, True), *audit_decoder(candidate.model)]
+    """Rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings."""
+    checkpoint, source = candidates[0].checkpoint, references[0].checkpoint if references else None
+    pairs, findings = pair_parts(candidates, references)
+    submodels, lost = pair_submodels(checkpoint, source)
+    planned = [plan_verify(*pair) for pair in (*pairs, *submodels.values())]
+    outcomes = iter(_run([each for rounds, _ in planned for each in rounds], checkpoint, source, options, run))
+    names, rows, each = prefixes(checkpoint), list[Json](), list[Results]()
+    for prefix, pair, (rounds, unmatched) in zip(names, pairs, planned, strict=False):
+        own, results, loose = _judge(pair, rounds, outcomes, gates)
+        rows += [named_row(prefix, row) for row in own]
+        findings += named_findings(prefix, (*_audit(pair), *unmatched, *loose))
+        each.append(results)
+    joined = joined_results(names, each)
+    findings += [*joined.findings, *lost]
+    for (file, pair), (rounds, unmatched) in zip(submodels.items(), planned[len(pairs) :], strict=True):
+        copied = _judge(pair, rounds, outcomes, Gates())[1]
+        findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.findings))
+    layout, described = joined_layout(part.reading.layout for part in candidates), identity(checkpoint)
+    summary = totals(rows, layout, described["bytes"], described["files"]) | joined.summary(rows)
+    if references:
+        summary["source_bytes"] = sum(pair.reference.checkpoint.size for pair in pairs if pair.reference)
+    return rows, summary, findings
+
+
+def _audit(pair: Pair) -> list[Finding]:
+    checkpoint, reading, model = pair.candidate.checkpoint, pair.candidate.reading, pair.candidate.model
+    whole = not checkpoint.is_file
+    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, model, whole)]
+    if whole and not reading.faults and pair.reference is None:  # a source says better what should be there
+        findings += [*audit_experts(model, True), *audit_decoder(model)]
+    return findings
+
+
+def _run(
+    rounds: Sequence[Round], checkpoint: Checkpoint, source: Checkpoint | None, options: GateOptions, run: Json
+) -> list[Outcome]:
     checks = [check for each in rounds for check in each.checks]
     size = sum(map(work_size, checks))
-    origins = checkpoint.origin, reference.checkpoint.origin if reference else None
+    origins = checkpoint.origin, source.origin if source else None
     asked = options.get("device", "auto"), options.get("threads")
     with connect(options.get("ray"), *asked) as cluster:
         device = cluster.device if cluster else choose(*asked, workload(size, len(checks)))
         run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
         advance = advancing(options.get("progress"), size)
         if cluster:
-            outcomes = cluster.run_rounds(rounds, *origins, advance)
-        else:
-            outcomes = run_rounds(rounds, *origins, device, advance)
-    results, rows = Results(gates, reading.stamp), []
-    for check, outcome in zip(checks, outcomes, strict=True):
+            return cluster.run_rounds(rounds, *origins, advance)
+        return run_rounds(rounds, *origins, device, advance)
+
+
+def _judge(
+    pair: Pair, rounds: Sequence[Round], outcomes: Iterator[Outcome], gates: Gates
+) -> tuple[list[Json], Results, list[Finding]]:
+    """Takes one outcome for each of the pair's checks. The findings are those of scales that belong to no weight."""
+    (candidate, reference), reading = pair, pair.candidate.reading
+    results, rows, findings = Results(gates, reading.stamp), [], list[Finding]()
+    for check, outcome in zip((check for each in rounds for check in each.checks), outcomes, strict=False):
         weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale
             findings += outcome.findings
@@ -163,7 +212,4 @@ def _check(
             gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
         )
         results.add(rows[-1], check, outcome, earlier, may_differ and not reading.reader)
-    summary = totals(rows, reading.layout, checkpoint.size, len(checkpoint.shards)) | results.summary(rows)
-    if reference:
-        summary["source_bytes"] = reference.checkpoint.size
-    return rows, summary, findings + results.findings
+    return rows, results, findings

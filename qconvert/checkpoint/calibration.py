@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qconvert.checkpoint.checkpoint import open_file
 from qconvert.checkpoint.documents import Json, parse_object
+from qconvert.checkpoint.opening import open_file
 from qconvert.checkpoint.origin import Folder
 from qconvert.errors import InputError
 

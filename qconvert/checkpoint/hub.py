@@ -13,9 +13,11 @@ from urllib.parse import quote
 
 from huggingface_hub import constants, errors
 
-from qconvert.checkpoint.checkpoint import Checkpoint, open_folder
+from qconvert.checkpoint.belonging import names_a_part
+from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
 from qconvert.checkpoint.connections import Connections
 from qconvert.checkpoint.hub_http import Entry, RemoteFile, cause_of, explained, hub_headers, list_files
+from qconvert.checkpoint.opening import open_folder
 from qconvert.checkpoint.origin import Folder, Origin
 from qconvert.checkpoint.sides import side_files
 from qconvert.checkpoint.spool import Range, Sink, download, gather, range_of, scratch_size, spool
@@ -163,7 +165,8 @@ def open_repository(name: str, revision: str | None) -> Checkpoint:
     except KeyboardInterrupt:
         repository.abandoned.set_result(None)
         raise
-    repository.note_descriptors(checkpoint)
+    for part in checkpoint.parts:
+        repository.note_descriptors(part)
     return checkpoint
 
 
@@ -189,7 +192,9 @@ def _open_cached(name: str, revision: str, failure: str | None) -> Checkpoint:
     with suppress(errors.CachedRepoTreeNotFoundError):
         listed = {file.path: Entry(file.size, file.blob_id) for file in get_cached_repo_tree(name, revision=commit)}
         whole = replace(checkpoint, origin=Repository(name, commit, listed | entries))
-        if absent := [file for file in side_files(whole)[0] if file not in entries]:
+        copies, left_out = side_files(whole)
+        unread = [file for file in left_out if "/" not in file and file.endswith(SUFFIX) and names_a_part(file)]
+        if absent := [file for file in (*unread, *copies) if file not in entries]:
             problems.append(f"the cache lacks {', '.join(absent[:5])}{' and more' * (len(absent) > 5)}")
     if not problems:
         return checkpoint

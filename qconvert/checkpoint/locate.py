@@ -4,7 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from qconvert.checkpoint.checkpoint import Checkpoint, open_file, open_folder
+from qconvert.checkpoint.checkpoint import Checkpoint
+from qconvert.checkpoint.opening import open_file, open_folder
 from qconvert.checkpoint.origin import Folder
 from qconvert.errors import InputError
 

@@ -1,7 +1,8 @@
 """Whether an output may be written where the user asks."""
 
 import os
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint, has_loader_name
@@ -67,7 +68,8 @@ def contents(folder: Path) -> list[str]:
     return sorted(set(os.listdir(folder)) - {STAGE_SUFFIX, "lost+found", ".gitkeep"})
 
 
-def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
+def refuse_occupied(output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
+    """`files` are the new output's. Weights in a subfolder that it has too are a submodel, and may be replaced."""
     if not output.exists():
         if not existing_parent(output).is_dir():
             raise InputError(f"The output {output} lies under a file. Choose another place.")
@@ -77,7 +79,7 @@ def refuse_occupied(output: Path, is_file: bool, overwrite: bool) -> None:
             f"{output} exists, and is not a {'file' if is_file else 'folder'} as the output will be. Choose another -o."
         )
     names = [output.name] if is_file else contents(output)
-    if names and not (_is_shard(output) if is_file else _is_checkpoint(output, names)):
+    if names and not (_is_shard(output) if is_file else _is_checkpoint(output, names, files)):
         why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
         raise InputError(f"{output} exists and {why}, so even --overwrite will not delete it. Choose another -o.")
     if names and not overwrite:
@@ -89,7 +91,7 @@ def _is_shard(path: Path) -> bool:
         return path.name.endswith(SUFFIX) or file.read(10)[4:] == b'\0\0\0\0{"'
 
 
-def _is_checkpoint(folder: Path, names: list[str]) -> bool:
+def _is_checkpoint(folder: Path, names: list[str], files: Collection[str]) -> bool:
     """One model and its side files: not a collection of weights, nor a project or a training run that holds some."""
     if ".git" in names:
         return False
@@ -99,5 +101,7 @@ def _is_checkpoint(folder: Path, names: list[str]) -> bool:
     is_model = any(has_loader_name(name) or name.endswith(INDEX_SUFFIX) for name in weights) or (
         bool(weights) and REPORT_FILE in names
     )
-    nested = "modules.json" not in names and any(folder.glob(f"[!.]*/*{SUFFIX}"))
+    submodels = {posixpath.dirname(file) for file in files if file.endswith(SUFFIX)}
+    inner = {path.parent.name for path in folder.glob(f"[!.]*/*{SUFFIX}")}
+    nested = "modules.json" not in names and not inner <= submodels
     return is_model and not nested and (weights == names or not {*CONFIGS, REPORT_FILE}.isdisjoint(names))

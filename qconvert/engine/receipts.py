@@ -29,7 +29,7 @@ def fingerprint(job: Job, origin: Origin) -> str:
 
 def part_path(folder: Path, file: str) -> Path:
     """Until the whole output has passed, a shard has a name that no loader opens."""
-    return folder / f"{Path(file).name}.part"
+    return folder / f"{file.replace('%', '%25').replace('/', '%2F')}.part"  # two subfolders may use one name
 
 
 def receipt_path(part: Path) -> Path:

@@ -24,9 +24,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class Stage:
     """It holds `parts/` (shards and receipts), `new/` (the output, assembled) and, while publishing, `old/`."""
 
-    def __init__(self, output: Path, is_file: bool, overwrite: bool) -> None:
+    def __init__(self, output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
         self.shown, self.output = output, Path(os.path.realpath(output))
-        self.is_file, self.overwrite = is_file, overwrite
+        self.is_file, self.overwrite, self.files = is_file, overwrite, files
         inner = self.output / STAGE_SUFFIX
         self.inside = not is_file and self.output.is_dir() and (inner.exists() or _is_fixed(self.output))
         self.folder = inner if self.inside else self.output.with_name(f".{self.output.name}{STAGE_SUFFIX}")
@@ -37,11 +37,11 @@ class Stage:
 
     def __enter__(self) -> Self:
         if not self.folder.exists():
-            refuse_occupied(self.shown, self.is_file, self.overwrite)
+            refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
         self._lock = self._take_lock()
         try:
             self._settle()
-            refuse_occupied(self.shown, self.is_file, self.overwrite)
+            refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
         except BaseException:
             self.__exit__(None, None)
             raise
@@ -111,7 +111,7 @@ class Stage:
         return self.new / next(iter(shards)) if self.is_file else self.new
 
     def publish(self) -> None:
-        refuse_occupied(self.shown, self.is_file, self.overwrite)
+        refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
         if self.is_file:
             next(self.new.iterdir()).replace(self.output)
         elif self.inside:
@@ -144,7 +144,7 @@ class Stage:
         elif self.old.exists():
             self.old.rename(self._spent if self.output.exists() else self.output)
         for shard in self.new.rglob("*"):
-            part = part_path(self.parts, shard.name)
+            part = part_path(self.parts, shard.relative_to(self.new).as_posix())
             if receipt_path(part).exists() and not part.exists():
                 shard.rename(part)
         for path in (self.new, self.old, self._ready, self._spent):

@@ -9,11 +9,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
 
 from qconvert.checkpoint import hub_http
-from qconvert.checkpoint.checkpoint import STEMS, SUFFIX
+from qconvert.checkpoint.checkpoint import STEMS, SUFFIX, is_weights
 from qconvert.checkpoint.hub_http import LOG_IN, Entry, ask, back_off, cause_of, list_files, status_of, understood
 from qconvert.checkpoint.locate import is_hub_id
 from qconvert.checkpoint.origin import Folder, Origin
-from qconvert.checkpoint.sides import QUANTIZATION_FILES, is_weights
+from qconvert.checkpoint.sides import QUANTIZATION_FILES
 from qconvert.errors import InputError, QconvertError, ResourceError
 
 CARD = "README.md"

@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from qconvert.checkpoint.documents import dump_json
+from qconvert.checkpoint.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
+from qconvert.checkpoint.documents import Json, dump_json
 from qconvert.checkpoint.header import Shard, write_header
-from qconvert.checkpoint.sides import side_files
-from qconvert.errors import Finding, InputError
+from qconvert.errors import InputError
 from qconvert.layouts.base import Description
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import weights_in
 from qconvert.plan.history import history_after
 from qconvert.plan.plan import Draft, Output, Plan, Task
-from qconvert.plan.sharding import Unit, batches, file_names, stored_size, units_of
+from qconvert.plan.sharding import Unit, batches, file_names, keeps_name, stored_size, units_of
 from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.targets import Verdict
@@ -32,31 +32,42 @@ def assemble(
     whole = draft.describe(draft.tasks)
     _refuse_clashes(draft.tasks)
     shards, index_file = _shards(source, draft, whole, max_shard_size)
-    copies, left_out = side_files(checkpoint)
+    config = _pointing_at(draft.config, checkpoint, shards, index_file)
     return Plan(
         source=checkpoint,
         layout=draft.layout,
         rule=rule,
         shards=shards,
         index_file=index_file,
-        config=draft.config | ({"quantization_config": whole.quantization} if whole.quantization else {}),
+        config=config | ({"quantization_config": whole.quantization} if whole.quantization else {}),
         side_configs={} if checkpoint.is_file else whole.documents,
         hints=draft.hints,
-        copies=copies,
         verdicts=verdicts,
-        findings=[*checkpoint.findings, *_linked_out(source, copies)],
-        notes=[*draft.notes, *([f"Not copied: {_some(left_out)}."] if left_out else [])],
+        findings=checkpoint.findings,
+        notes=draft.notes,
     )
+
+
+def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], index_file: str | None) -> Json:
+    """A config that names its weights names the output's."""
+    if config.get(WEIGHTS_KEY) is None:
+        return config
+    main, files = (
+        [shard.file for shard in source.shards if shard.file not in source.unindexed],
+        [s.file for s in shards],
+    )
+    stands = source.index_file is None and len(main) == 1 and main[0] in files and not SHARD_NUMBER.search(main[0])
+    entry = main[0] if stands else index_file or files[0]
+    return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
 def _shards(source: Opened, draft: Draft, whole: Description, limit: int | None) -> tuple[list[Output], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
     all_units, allowance = units_of(draft.tasks), HEADER_ALLOWANCE
     while True:
-        dealt = list(batches(all_units, stored_size, limit - allowance)) if limit else _as_in(source, all_units)
-        files, index_file = file_names(source.checkpoint, len(dealt), bool(limit))
+        dealt, index_file = _deal(source, all_units, limit - allowance if limit else None)
         shards = []
-        for file, units in zip(files, dealt, strict=True):
+        for file, units in dealt.items():
             own = [task for unit in units for task in unit]
             metadata = _metadata(source, draft.stamp, whole if len(dealt) == 1 else draft.describe(own), own)
             head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
@@ -66,27 +77,28 @@ def _shards(source: Opened, draft: Draft, whole: Description, limit: int | None)
         allowance *= 2
 
 
+def _deal(source: Opened, units: list[Unit], room: int | None) -> tuple[dict[str, list[Unit]], str | None]:
+    homes = defaultdict(list)
+    for unit in units:
+        homes[_home(source, unit[0]).file].append(unit)
+    apart = {
+        file: own
+        for file, own in homes.items()
+        if keeps_name(source.checkpoint, file, own) and (room is None or sum(map(stored_size, own)) <= room)
+    }
+    apart = {} if len(apart) == len(homes) else apart
+    if room is None:
+        dealt = [homes[file] for file in sorted(homes) if file not in apart]
+    else:
+        dealt = list(batches((unit for unit in units if _home(source, unit[0]).file not in apart), stored_size, room))
+    files, index_file = file_names(source.checkpoint, len(dealt), room is not None, apart)
+    return dict(sorted({**dict(zip(files, dealt, strict=True)), **apart}.items())), index_file
+
+
 def _refuse_clashes(tasks: Sequence[Task]) -> None:
     for name, count in Counter(tensor.name for task in tasks for tensor in task.target.tensors).most_common(1):
         if count > 1:
             raise InputError(f"The output needs the name {name}, which the source uses for something else.")
-
-
-def _some(files: list[str]) -> str:
-    return ", ".join(files[:5]) + (f" and {len(files) - 5} more" if len(files) > 5 else "")
-
-
-def _linked_out(source: Opened, copies: list[str]) -> Iterable[Finding]:
-    for file in filter(source.checkpoint.origin.leads_outside, copies):
-        problem = "it is a link to a file outside the folder, whose content is copied"
-        yield Finding("linked-file", file, problem, "It ships with the model", "Check that it should", "warning")
-
-
-def _as_in(source: Opened, units: list[Unit]) -> list[list[Unit]]:
-    homes = defaultdict(list)
-    for unit in units:
-        homes[_home(source, unit[0]).file].append(unit)
-    return [homes[file] for file in sorted(homes)]
 
 
 def _home(source: Opened, task: Task) -> Shard:

@@ -1,7 +1,6 @@
 """Planning a dequantization: each weight under its dense name and shape, with experts stacked as they were."""
 
 from qconvert.checkpoint.header import Tensor
-from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.settings import levels_of, without_quantization
 from qconvert.layouts.stamp import Stamp
@@ -19,8 +18,6 @@ from qconvert.targets import verdicts
 
 def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
-    if not any(weight.scheme for weight in weights.values()):
-        raise InputError(f"{source.checkpoint.label} holds no quantized weight, so there is nothing to dequantize.")
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
     restacked: dict[str, Task | None] = {}
     for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():

@@ -95,6 +95,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Plan:
+    """For one model. A pipeline has one for each denoiser."""
+
     source: Checkpoint
     layout: str
     rule: ScaleRule
@@ -103,7 +105,6 @@ class Plan:
     config: Json
     side_configs: Mapping[str, Json]
     hints: Hints  # for reading the output back
-    copies: Sequence[str]  # side files
     verdicts: Sequence[Verdict]
     findings: Sequence[Finding]
     notes: Sequence[str]

@@ -2,10 +2,19 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SHARD_NUMBER, STEMS, SUFFIX, Checkpoint, has_loader_name
+from qconvert.checkpoint.belonging import names_a_part
+from qconvert.checkpoint.checkpoint import (
+    INDEX_SUFFIX,
+    SHARD_NUMBER,
+    STEMS,
+    SUFFIX,
+    Checkpoint,
+    folder_of,
+    has_loader_name,
+)
 from qconvert.checkpoint.store import Extent
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.plan.plan import Task
@@ -70,14 +79,26 @@ def stored_size(unit: Unit) -> int:
     return sum(tensor.nbytes + len(tensor.name) + 100 for task in unit for tensor in task.target.tensors)
 
 
-def file_names(source: Checkpoint, count: int, resharded: bool) -> tuple[list[str], str | None]:
-    """The output's shards and its index. The source's names are kept wherever they still fit."""
-    own = [shard.file for shard in source.shards]
+def keeps_name(source: Checkpoint, file: str, units: Sequence[Unit]) -> bool:
+    """Whether a loader may open this shard by itself: a draft layer's, or a submodel's that is unchanged."""
+    if (folder := folder_of(file)) == source.root:
+        name = posixpath.basename(file)
+        if SHARD_NUMBER.search(name) or has_loader_name(name):  # the other shards may need such a name
+            return False
+        return file in source.unindexed or (name.endswith(SUFFIX) and names_a_part(name))
+    is_copy = all(task.action == "copy" for unit in units for task in unit)
+    return is_copy and source.origin.size(f"{folder}config.json") is not None
+
+
+def file_names(source: Checkpoint, count: int, resharded: bool, apart: Collection[str]) -> tuple[list[str], str | None]:
+    """The output's index, and its shards but for those kept `apart`. The source's names stay where they still fit."""
+    own = sorted(shard.file for shard in source.shards if shard.file not in apart)
     flat = all(file.endswith(SUFFIX) and "/" not in file.removeprefix(source.root) for file in own)
-    stem = SHARD_NUMBER.sub("", posixpath.basename(own[0])).removesuffix(SUFFIX)
+    first = next((file for file in own if file not in source.unindexed), own[0])
+    stem = SHARD_NUMBER.sub("", posixpath.basename(first)).removesuffix(SUFFIX)
     stem = source.root + (stem if has_loader_name(stem) else STEMS[0])
     if source.is_file or (flat and count == len(own) and not resharded):
-        return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 else None)
-    if count == 1:
+        return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 or apart else None)
+    if count == 1 and not apart:  # transformers would take this name in place of an index
         return [stem + SUFFIX], None
     return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)], stem + INDEX_SUFFIX

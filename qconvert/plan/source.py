@@ -37,6 +37,10 @@ class Opened:
                     found[name].append(scheme)
         return dict(found)
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(weight.scheme for weight in self.reading.weights.values())
+
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None

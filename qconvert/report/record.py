@@ -70,14 +70,14 @@ def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
 
 def identity(checkpoint: Checkpoint) -> Json:
     """It names no local folder, since a stored report is published with the model."""
-    digest = hashlib.sha256()
-    for shard in checkpoint.shards:
+    digest, shards = hashlib.sha256(), [shard for part in checkpoint.parts for shard in part.shards]
+    for shard in shards:
         digest.update(repr((shard.file, [tuple(tensor) for tensor in shard.tensors.values()])).encode())
     return {
         "name": checkpoint.shards[0].file if checkpoint.is_file else checkpoint.origin.name,
         "revision": checkpoint.origin.revision,
-        "files": len(checkpoint.shards),
-        "bytes": checkpoint.size,
+        "files": len(shards),
+        "bytes": sum(shard.size for shard in shards),
         "tensor_list_sha256": digest.hexdigest(),
     }
 

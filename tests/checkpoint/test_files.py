@@ -136,6 +136,7 @@ def test_side_files_travel_and_other_weights_do_not(tmp_path, model):
     for file in wanted + unwanted:
         (model / file).parent.mkdir(exist_ok=True)
         (model / file).write_text("{}")
+    save_file({"linear.weight": torch.ones(2, 2)}, model / "2_Dense/model.safetensors")
     (model / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
     save_file({"other": torch.ones(1)}, model / "consolidated.safetensors")
     record = qconvert.quantize(model, "fp8-token", output=tmp_path / "q")

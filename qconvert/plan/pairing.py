@@ -1,0 +1,117 @@
+"""Which part of a source each part of a checkpoint is held against: denoisers, and submodels that are only copied."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from qconvert.checkpoint.checkpoint import Checkpoint, folder_of, is_weights
+from qconvert.checkpoint.components import PIPELINE_FILE, listed_components
+from qconvert.checkpoint.origin import Origin
+from qconvert.checkpoint.sides import side_files
+from qconvert.checkpoint.submodels import Submodels, is_variant, open_submodels
+from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import dense
+from qconvert.plan.source import Opened
+
+CHUNK_BYTES = 32 << 20
+
+
+class Pair(NamedTuple):
+    candidate: Opened
+    reference: Opened | None
+
+
+def pair_parts(candidates: Sequence[Opened], references: Sequence[Opened]) -> tuple[list[Pair], list[Finding]]:
+    if not references:
+        return [Pair(part, None) for part in candidates], []
+    own, theirs = ({_name(part.checkpoint): part for part in parts} for parts in (candidates, references))
+    are_pipelines = bool(candidates[0].checkpoint.root and references[0].checkpoint.root)
+    if not are_pipelines and own.keys().isdisjoint(theirs):  # one denoiser, taken out of its pipeline and renamed
+        theirs = {next(iter(own)): references[0]}
+    findings = [_extra(name) for name in own if name not in theirs]
+    findings += [_lost(name) for name in theirs if name not in own and are_pipelines]
+    return [Pair(part, theirs.get(name)) for name, part in own.items()], findings
+
+
+def _name(part: Checkpoint) -> str:
+    return part.root or f"{part.origin.name}/"
+
+
+def pair_submodels(candidate: Checkpoint, reference: Checkpoint | None) -> tuple[dict[str, Pair], list[Finding]]:
+    """By the name of each one's file. Their tensors are taken as they are stored, in whatever layout."""
+    if candidate.is_file:
+        return {}, []
+    own, theirs = _submodels(candidate), Submodels({}, {}, [])
+    findings = [*own.broken.values(), *_empty_components(candidate.origin)]
+    if reference and not reference.is_file and bool(reference.root) == bool(candidate.root):
+        theirs = _submodels(reference)
+        for finding in theirs.broken.values():
+            raise BrokenCheckpointError(finding)
+        findings += _compare_files(candidate.origin, own, reference.origin, theirs)
+    pairs = {
+        name: Pair(_as_stored(part), _as_stored(theirs.sound[name]) if name in theirs.sound else None)
+        for name, part in own.sound.items()
+    }
+    return pairs, findings
+
+
+def _submodels(checkpoint: Checkpoint) -> Submodels:
+    return open_submodels(checkpoint.origin, side_files(checkpoint)[0])
+
+
+def _as_stored(part: Checkpoint) -> Opened:
+    return Opened(part, Reading(None, {name: dense(tensor) for name, tensor in part.tensors.items()}, [], [], Stamp()))
+
+
+def _empty_components(origin: Origin) -> Iterator[Finding]:
+    filled = {file.partition("/")[0] for file in origin.files if is_weights(file)}
+    present = {file.partition("/")[0] for file in origin.files}
+    for name in listed_components(origin):
+        is_model = origin.size(f"{name}/config.json") is not None and not any(
+            word in name for word in ("tokenizer", "processor")
+        )
+        if name not in present or (is_model and name not in filled):
+            problem = f"{PIPELINE_FILE} lists this component, and its {'weights' if is_model else 'files'} are missing"
+            effect = "The pipeline loads only if it is given one from elsewhere"
+            yield Finding("missing-file", f"{name}/", problem, effect, "Copy it from the source", "warning")
+
+
+def _compare_files(origin: Origin, own: Submodels, source: Origin, theirs: Submodels) -> Iterator[Finding]:
+    with_safetensors = {folder_of(name) for name in own.sound}
+    compared = {folder_of(name) for name in own.sound if name in theirs.sound}
+    for name, part in theirs.sound.items():
+        if name not in own.sound and name not in own.broken:
+            is_spare = is_variant(name) and folder_of(name) in compared
+            yield (
+                replace(_lost(name), effect="That variant does not load", severity="warning")
+                if is_spare
+                else _lost(name)
+            )
+        elif part.config_file and origin.size(part.config_file) is None:
+            yield _lost(part.config_file)
+    for file in theirs.opaque:
+        if origin.size(file) is None:
+            if folder_of(file) not in with_safetensors - compared - {""}:  # or else it was saved again as safetensors
+                yield _lost(file)
+        elif not _same_bytes(origin, source, file):
+            yield Finding(
+                "copy-differs", file, "it differs from the source's", "The model runs with it", "Copy it again"
+            )
+
+
+def _same_bytes(first: Origin, second: Origin, file: str) -> bool:
+    size = first.files[file]
+    chunks = ((start, min(CHUNK_BYTES, size - start)) for start in range(0, size, CHUNK_BYTES))
+    return size == second.files[file] and all(first.read(file, *each) == second.read(file, *each) for each in chunks)
+
+
+def _lost(name: str) -> Finding:
+    problem = "it is in the source but not in the checkpoint"
+    return Finding("missing-file", name, problem, "That part of the model does not load", "Convert the model again")
+
+
+def _extra(name: str) -> Finding:
+    problem = "the source has no such denoiser, so it is only scanned"
+    return Finding("extra-tensor", name, problem, "The pipeline runs with it", "Check that it belongs here", "warning")

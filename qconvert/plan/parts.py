@@ -1,0 +1,99 @@
+"""One request over a pipeline's denoisers: which patterns each one gets, and which of them stay as they are."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from qconvert.errors import InputError
+from qconvert.layouts.registry import DENSE
+from qconvert.plan.assemble import assemble
+from qconvert.plan.drafting import layers_of
+from qconvert.plan.like import plan_like
+from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.request import Request
+from qconvert.plan.source import Opened
+from qconvert.plan.tasks import keep
+from qconvert.recipe.decide import Decision, decide
+from qconvert.recipe.recipe import Recipe
+from qconvert.schemes.scaling import ScaleRule
+
+
+def requests_for(parts: Sequence[Opened], request: Request) -> list[Request]:
+    """A pattern needs a match in only one denoiser, and `NAME/PATTERN` is for the denoisers that NAME matches."""
+    if not parts[0].checkpoint.root:
+        return [request]
+    if request.calibration and len(parts) > 1:
+        raise InputError(f"--calibration describes one model, and this pipeline has {len(parts)} denoisers.")
+    skips = [_spread(parts, pattern, True) for pattern in request.recipe.skip]
+    rules = [(_spread(parts, pattern, False), scheme) for pattern, scheme in request.recipe.rules]
+    recipes = (
+        replace(
+            request.recipe,
+            skip=tuple(each[number] for each in skips if number in each),
+            rules=tuple((each[number], scheme) for each, scheme in rules if number in each),
+        )
+        for number in range(len(parts))
+    )
+    return [replace(request, recipe=recipe) for recipe in recipes]
+
+
+def _spread(parts: Sequence[Opened], pattern: str, is_skip: bool) -> dict[int, str]:
+    """The pattern as each part that it matches is to read it."""
+    names = [part.checkpoint.root.rstrip("/") for part in parts]
+    scope, slash, inner = pattern.partition("/")
+    scope, inner = (scope, inner or "*") if slash or scope in names else ("*", pattern)
+    found, refusals = {}, []
+    for number, (name, part) in enumerate(zip(names, parts, strict=True)):
+        if fnmatchcase(name, scope):
+            try:
+                _decisions(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),)), None)
+                found[number] = inner
+            except InputError as error:
+                refusals.append(error)
+    if found:
+        return found
+    flag = "--skip" if is_skip else "--set"
+    raise (
+        refusals[0] if refusals else InputError(f"{flag} {pattern!r} names no denoiser. There are {', '.join(names)}.")
+    )
+
+
+def _decisions(part: Opened, recipe: Recipe, layout: str | None) -> dict[str, Decision]:
+    return decide(recipe, list(layers_of(part, layout)), part.model.absent_heads, lambda *_: None)
+
+
+def is_affected(part: Opened, request: Request) -> bool:
+    """Not if it is skipped whole, has no linear layer, or is as the request wants it already."""
+    decisions = _decisions(part, request.recipe, request.layout)
+    wanted = {module: decision.scheme.name for module, decision in decisions.items() if decision.scheme}
+    held = {layer.module: layer.held.name for layer in layers_of(part, request.layout) if layer.held}
+    other_form = request.layout not in (None, part.reading.layout) or request.activations or request.scale_format
+    return wanted != held or bool(held and (request.fresh or other_form))
+
+
+def plan_unchanged(part: Opened, request: Request) -> Plan:
+    """A denoiser that stays as it is still goes through the checks, and counts in the totals."""
+    if part.is_quantized:
+        return plan_like(part, part, replace(request, recipe=Recipe(), rule=ScaleRule()))
+    tasks = [keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()]
+    stamp = replace(part.reading.stamp, dtype=part.model_format().name)
+    draft = Draft(DENSE, tasks, stamp, ["It is left unquantized."], part.checkpoint.config)
+    return assemble(part, draft, ScaleRule(), [], request.max_shard_size)
+
+
+def template_for(part: Opened, templates: Sequence[Opened]) -> Opened:
+    """The denoiser of the same name, or else the first."""
+    return next((each for each in templates if each.checkpoint.root == part.checkpoint.root), templates[0])
+
+
+def joined_recipe(parts: Sequence[Opened], recipe: Recipe, own: Sequence[Recipe]) -> Recipe:
+    """One recipe that gives each part the rules of its own."""
+    if len(parts) == 1:
+        return own[0]
+    rules = [
+        (glob.escape(part.checkpoint.root) + pattern, scheme)
+        for part, each in zip(parts, own, strict=True)
+        for pattern, scheme in each.rules
+    ]
+    return replace(recipe, rules=tuple(rules))

@@ -1,0 +1,56 @@
+"""One record over the several denoisers of a pipeline, whose tensors have the same names."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from qconvert.checkpoint.checkpoint import Checkpoint
+from qconvert.checkpoint.documents import Json
+from qconvert.errors import Finding
+from qconvert.layouts.registry import DENSE
+
+if TYPE_CHECKING:
+    from qconvert.report.results import Results
+    from qconvert.targets import Verdict
+
+
+def prefixes(checkpoint: Checkpoint) -> list[str]:
+    """What stands before the names in each part. A lone model needs nothing."""
+    return [part.root if checkpoint.others else "" for part in checkpoint.parts]
+
+
+def named_row(prefix: str, row: Json) -> Json:
+    row["name"] = prefix + row["name"]
+    return row
+
+
+def named_findings(prefix: str, findings: Iterable[Finding]) -> list[Finding]:
+    """A subject that is a file has its folder already."""
+    return [
+        each if f"/{prefix}" in f"/{each.subject}/" else replace(each, subject=prefix + each.subject)
+        for each in findings
+    ]
+
+
+def joined_layout(layouts: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(layout for layout in layouts if layout != DENSE)) or DENSE
+
+
+def joined_verdicts(each: Iterable[Iterable["Verdict"]]) -> list["Verdict"]:
+    """An engine loads the whole if it loads every part."""
+    by_engine: dict[str, list[Verdict]] = {}
+    for verdicts in each:
+        for verdict in verdicts:
+            by_engine.setdefault(verdict.engine, []).append(verdict)
+    return [min(found, key=lambda verdict: (False, None, True).index(verdict.loads)) for found in by_engine.values()]
+
+
+def joined_results(names: Sequence[str], each: Sequence["Results"]) -> "Results":
+    pairs, totals = list(zip(names, each, strict=True)), [part.total for part in each if part.total]
+    worst = ((part.worst[0], prefix + part.worst[1]) for prefix, part in pairs if part.worst)
+    return replace(
+        each[0],
+        findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.findings)],
+        total=sum(totals[1:], totals[0]) if totals else None,
+        worst=max(worst, key=lambda pair: pair[0], default=None),
+    )
