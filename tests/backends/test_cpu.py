@@ -1,10 +1,13 @@
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import qconvert
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
 from qconvert.schemes.scheme import ROW, SCHEMES, Scheme
@@ -97,3 +100,27 @@ assert math.isnan(cpu.amax(Dense(np.full((1, 16), 0xFF, np.uint8), E4M3)))
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | plain, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_cached_kernel_serves_until_any_source_that_it_inlines_changes(tmp_path):
+    package = shutil.copytree(
+        Path(qconvert.__file__).parent, tmp_path / "qconvert", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    script = """
+import numpy as np
+from qconvert.backends.cpu import kernels, operands
+from qconvert.schemes.formats import F32
+from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scheme import SCHEMES
+scales = np.full(16, 448, np.float32)
+kernels.choose_scales(scales, 16, operands.rule_of(scaling(SCHEMES["fp8-token"], F32, ScaleRule())))
+print(scales[0], len(kernels.choose_scales.stats.cache_hits))
+"""
+
+    def run():
+        return subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+
+    assert [run(), run()] == [b"1.0 0\n", b"1.0 1\n"]
+    with (package / "backends" / "cpu" / "elements.py").open("a") as file:
+        file.write("@_helper\ndef nearest_scale(ideal, rule):\n    return ideal * 2.0\n")
+    assert run() == b"2.0 0\n"

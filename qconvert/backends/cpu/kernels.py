@@ -1,15 +1,17 @@
 """The CPU kernels. `backends/reference.py` is their specification.
 
 They move sixteen values at a time, so they may touch up to 64 bytes past the end of a row: callers leave slack.
-Numba's cache watches this file alone. After a change to another file of this package, touch it.
 """
 
+import hashlib
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from numba import njit
 
+from qconvert import schemes
 from qconvert.backends.base import Array
 from qconvert.backends.cpu import simd as v
 from qconvert.backends.cpu.elements import (
@@ -29,10 +31,18 @@ from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE
 
 
+@cache
+def _sources_digest() -> str:
+    """Numba's cache watches only a kernel's own file, but code and constants from all of these are compiled in."""
+    folders = Path(__file__).parent, Path(schemes.__file__).parent
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
 def _kernel(function: Callable[..., Any], *variant: str, brief: bool = False) -> Any:
     """A `brief` one keeps Python's lock: among many workers, getting it back would take longer than the kernel."""
     # A name of its own gives it a cache index of its own. Two processes that add to one index can mix entries up.
-    function.__qualname__ = "__".join([function.__name__, *variant, *(["brief"] if brief else [])])
+    function.__qualname__ = "__".join([function.__name__, *variant, *(["brief"] if brief else []), _sources_digest()])
     compiled = njit(nogil=not brief, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
     try:
         compiled.enable_caching()
