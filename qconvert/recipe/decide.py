@@ -40,7 +40,19 @@ def decide(
     held = {layer.held.name for layer in layers if layer.held}
     default = None if recipe.scheme and held == {recipe.scheme.name} else recipe.scheme
     decisions = {layer.module: _default(layer, default) for layer in layers}
+    fused = defaultdict(list)
+    for layer in layers:
+        if layer.obstacle is None:
+            fused[layer.fused].append(layer)
+    skippable = {*modules, *absent} if absent else modules
     for pattern, scheme in recipe.rules:
+        if pattern in recipe.skip_rules:
+            # Whole fused sets go dense, but not as asked for, so that a later rule for one member takes all along.
+            keys = {modules[module].fused for module in _matches("--skip", pattern, skippable) if module in modules}
+            for layer in (layer for key in keys for layer in fused.get(key, ())):
+                before = decisions[layer.module]
+                decisions[layer.module] = Decision(None, f"skipped by {pattern}" if before.scheme else before.reason)
+            continue
         matches = [modules[module] for module in _matches("--set", pattern, modules)]
         able = [layer for layer in matches if layer.obstacle is None]
         # A broad pattern must not sweep up the head; one that matches nothing else is there to name it.
@@ -50,15 +62,12 @@ def decide(
         for layer in chosen if scheme else able:
             decisions[layer.module] = Decision(scheme, f"set by {pattern}", asked=True)
     for pattern in recipe.skip:
-        for module in _matches("--skip", pattern, {*modules, *absent} if absent else modules):
-            if before := decisions.get(module):
+        for module in _matches("--skip", pattern, skippable):
+            if module in decisions:
+                before = decisions[module]
                 # One that is dense anyway keeps its reason, but may no longer follow a fused partner.
                 reason = f"skipped by {pattern}" if before.scheme else before.reason
                 decisions[module] = Decision(None, reason, asked=True)
-    fused = defaultdict(list)
-    for layer in layers:
-        if layer.obstacle is None:
-            fused[layer.fused].append(layer)
     for members in fused.values():
         _agree(members, decisions, cannot_shape)
     return decisions

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from qconvert.errors import InputError
 from qconvert.schemes.scheme import Scheme, scheme_named
 
 VERSION = 1
+SKIP = "skip"  # in a file's [set]: a skip that the lines after it override
 _KEYS: dict[str, type] = {"version": int, "scheme": str, "skip": list, "set": dict, "scale_rule": str, "margin": int}
 
 
@@ -22,16 +23,24 @@ class Recipe:
     rules: tuple[tuple[str, Scheme | None], ...] = ()  # pattern and scheme, None for dense; the last match wins
     scale_rule: str | None = None
     margin: int | None = None
+    skip_rules: frozenset[str] = frozenset()  # dense rules that stand for a skip, which later rules override
+    from_file: bool = field(default=False, compare=False)
 
     def then(self, other: "Recipe") -> "Recipe":
         """This recipe, overridden by another. Each pattern stands once, as it must in a file."""
-        repeated = dict(other.rules)
+        # Among flags a skip wins. One from a file takes its place after the file's rules, so that flags win over it.
+        yielding = self.skip if self.from_file and other.rules else ()
+        rules: dict[str, Scheme | None] = {}
+        for pattern, scheme in (*self.rules, *((pattern, None) for pattern in yielding), *other.rules):
+            rules.pop(pattern, None)
+            rules[pattern] = scheme
         return Recipe(
             other.scheme or self.scheme,
-            self.skip + other.skip,
-            tuple(rule for rule in self.rules if rule[0] not in repeated) + other.rules,
+            other.skip if yielding else self.skip + other.skip,
+            tuple(rules.items()),
             self.scale_rule if other.scale_rule is None else other.scale_rule,
             self.margin if other.margin is None else other.margin,
+            self.skip_rules.union(yielding).difference(dict(other.rules)) | other.skip_rules,
         )
 
     def toml(self) -> str:
@@ -42,6 +51,7 @@ class Recipe:
         top |= {"scale_rule": self.scale_rule, "margin": self.margin}
         lines = [f"{key} = {text(value)}" for key, value in top.items() if value]
         rules = {pattern: scheme.name if scheme else "dense" for pattern, scheme in self.rules}
+        rules |= dict.fromkeys(self.skip_rules, SKIP)
         return "\n".join([*lines, "", "[set]", *(f"{text(key)} = {text(name)}" for key, name in rules.items()), ""])
 
 
@@ -69,7 +79,10 @@ def read_recipe(path: Path) -> Recipe:
         if path.stat().st_size > limits.CONFIG_BYTES:
             raise InputError(f"it is past the limit of {limits.CONFIG_BYTES:,} bytes.")
         fields = _checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        return make_recipe(**fields)
+        rules = fields.pop("set", {})
+        skips = {pattern: "dense" for pattern, name in rules.items() if name.strip().lower() == SKIP}
+        recipe = make_recipe(**fields, set=rules | skips)
+        return replace(recipe, skip_rules=frozenset(map(str.strip, skips)), from_file=True)
     except OSError as error:
         raise InputError(f"{path}: cannot read the recipe: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

@@ -45,6 +45,29 @@ def test_flags_override_a_recipe(tmp_path, model):
     assert found[Q] == "mxfp4" and DOWN not in found
 
 
+@pytest.mark.parametrize(
+    ("skipped", "flags", "quantized"),
+    [
+        (["*.down_proj"], {"set": {"*.down_proj": "int8-row"}}, {Q, K, V, OUT, GATE, UP, DOWN}),
+        (["*.layers.0.*", "lm_head"], {"set": {"*.down_proj": "int8-row"}}, {DOWN}),
+        (["*.layers.0.*"], {"set": {"*.up_proj": "int8-row"}}, {GATE, UP}),
+        (["*.k_proj"], {"set": {"*.down_proj": "int8-row"}}, {OUT, GATE, UP, DOWN}),
+        (["*.layers.0.*"], {"set": {"*.mlp.*": "int8-row"}, "skip": ["*.up_proj"]}, {DOWN}),
+    ],
+    ids=["the same pattern", "the others stay", "fused partners follow", "the file's own rules lose", "--skip wins"],
+)
+def test_the_set_flag_wins_over_a_recipes_skip_and_a_saved_recipe_repeats_that(
+    skipped, flags, quantized, tmp_path, model
+):
+    file = tmp_path / "recipe.toml"
+    file.write_text(make_recipe("fp8-token", skipped, {"*.q_proj": "mxfp8"}).toml())
+    found = decisions(model, recipe=file, **flags)
+    assert set(found) == quantized
+    assert "int8-row" in found.values()
+    file.write_text(read_recipe(file).then(make_recipe(**flags)).toml())
+    assert decisions(model, recipe=file) == found
+
+
 def test_a_skipped_layer_is_not_quantized_along_with_its_fused_partner(model):
     assert decisions(model, set={"*.q_proj": "fp8-token", "*.o_proj": "fp8-token"}, skip=[K]) == {OUT: "fp8-token"}
 
