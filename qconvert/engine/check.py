@@ -56,6 +56,10 @@ def check_wave(
     pool: Pool, stored: Store, reference: Store | None, checks: Sequence[Check], known: Known
 ) -> list[Outcome]:
     outcomes = [Outcome() for _ in checks]
+    # A new shard may hold pieces of a table whose one scale goes into another, where its own check reads it back.
+    shared = {part.tensor.name for c in checks if c.candidate.inherits and (part := c.candidate.overall_scale)}
+    if reference and (elsewhere := shared - stored.places.keys()):
+        stored = Store({**stored.places, **{name: reference.places[name] for name in elsewhere}})
     as_bytes, as_values = list[Pair](), list[Pair]()
     for check, outcome in zip(checks, outcomes, strict=True):
         if check.candidate.scheme:

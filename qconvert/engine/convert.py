@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qconvert.backends.base import Array, Backend, Coded, NonFiniteError, Tile
+from qconvert.checkpoint.header import Tensor
 from qconvert.checkpoint.store import Store
 from qconvert.engine import values
 from qconvert.engine.digests import Compared, Known, digest
@@ -21,13 +22,14 @@ from qconvert.engine.tiles import (
     position,
     read_numbers,
     read_tile,
+    read_to_keep,
     spans,
     write_scales,
     write_tile,
     wrong_constants,
 )
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.layouts.weight import Extra, weights_in
+from qconvert.layouts.weight import Extra, Weight, weights_in
 from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Task
 from qconvert.schemes.formats import BY_DTYPE
@@ -79,9 +81,25 @@ def _scale_key(task: Task, span: Span) -> tuple[str, int]:
     return task.scale_set, 0 if shared and is_single(shared) else span.matrix
 
 
-def task_spans(task: Task, tile_values: int) -> list[Span]:
+def _copied(task: Task) -> list[Tensor]:
+    """The task's tensors, if it only moves their bytes."""
+    source, target = task.source, task.target
     if task.action == "copy":
-        return byte_spans(task.target.data.tensor.nbytes, tile_values)
+        return [target.data.tensor]
+    if task.action != "repack" or not isinstance(source, Weight) or source.data != target.data:
+        return []
+    parts, held = ((w.data, w.scale, w.zero, w.global_scale, w.groups) for w in (target, source))
+    alike = (source.scale_divides, source.global_divides) == (target.scale_divides, target.global_divides)
+    if alike and all(part in (None, same) for part, same in zip(parts, held, strict=True)):
+        return [part.tensor for part in parts if part]
+    return []
+
+
+def task_spans(task: Task, tile_values: int) -> list[Span]:
+    """For a copy, they are runs of bytes, and `matrix` counts its tensors."""
+    if tensors := _copied(task):
+        each = enumerate(byte_spans(tensor.nbytes, tile_values) for tensor in tensors)
+        return [span._replace(matrix=place) for place, runs in each for span in runs]
     return list(spans(task.source, tile_values, task.target, task.block_rows))
 
 
@@ -94,12 +112,12 @@ def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task]
     def run(backend: Backend, item: Item) -> Compared | None:
         number, span = item
         task = tasks[number]
-        if task.action == "copy":
-            buffer = backend.buffer("tile", span.stop - span.start)
-            source.read(task.target.name, span.start, buffer)
-            output.write(task.target.name, span.start, buffer)
+        if tensors := _copied(task):
+            name, buffer = tensors[span.matrix].name, backend.buffer("tile", span.stop - span.start)
+            source.read(name, span.start, buffer)
+            output.write(name, span.start, buffer)
             return None
-        result = tile = read_tile(backend, source, task.source, span)
+        result = tile = (read_to_keep if task.action == "repack" else read_tile)(backend, source, task.source, span)
         try:
             if task.action in ("encode", "round"):
                 result = encoder.encode(backend, number, span, tile)
@@ -116,7 +134,7 @@ def convert_wave(pool: Pool, source: Store, output: Store, tasks: Sequence[Task]
     for task in tasks:
         for extra in task.target.extras:
             output.write(extra.tensor.name, 0, _content(pool.backend, source, task, extra))
-        if task.target.scale and not task.target.parameters:
+        if task.target.scale and not task.target.parameters and not _copied(task):
             _write_empty(pool.backend, output, task, rule)
     return {(tasks[number].target.name, span): compared for (number, span), compared in done if compared}
 

@@ -89,6 +89,18 @@ def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str 
     return values.as_tile(gathered)
 
 
+def read_to_keep(backend: Backend, store: Store, view: View, span: Span) -> Tile:
+    """The stored codes, with scales that multiply."""
+    weight = weights_in(view)[0]
+    if not weight.scale_divides:
+        return read_tile(backend, store, view, span)
+    plain = weight._replace(scale_divides=False)
+    tile = read_tile(backend, store, replace(view, weight=plain) if isinstance(view, Slice) else plain, span)
+    assert isinstance(tile, Coded)
+    with np.errstate(all="ignore"):  # verification names a scale that is not finite
+        return replace(tile, scales=values.as_tile(np.reciprocal(values.widen(tile.scales))))
+
+
 def read_numbers(store: Store, tensor: Tensor) -> Array:
     """A whole small float tensor, flat, as FP32."""
     raw, format = np.empty(tensor.nbytes, np.uint8), BY_DTYPE[tensor.dtype]

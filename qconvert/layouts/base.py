@@ -15,7 +15,7 @@ from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.packing import PLAIN, Packing, Part
 from qconvert.schemes.formats import F32, Format
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import Block, Scheme
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model
@@ -33,12 +33,13 @@ PART_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Hints:
-    """What only the user can know about weight and scale pairs that come with no config."""
+    """What only the user can know, where neither a config nor the tensors say it."""
 
     block_size: tuple[int, int] | None = None
     scale_axis: Literal["row", "column"] | None = None
     scale_divides: bool = False
     unscaled: bool = False
+    scale_order: Literal["rows", "swizzled"] | None = None
 
 
 @dataclass(frozen=True)
@@ -136,10 +137,16 @@ def misfit(name: str, problem: str) -> BrokenCheckpointError:
     )
 
 
+def open_question(name: str, problem: str, mend: str) -> BrokenCheckpointError:
+    return BrokenCheckpointError(Finding("needs-flag", name, problem, "Only its own loader can decode it", mend))
+
+
 class Reader(ABC):
     """Construction parses the config. It raises InputError for what we cannot read, which is never passed as dense."""
 
-    name: ClassVar[str]
+    name: str
+    admits_others = True  # what it cannot read may be read by its own tensors: see `layouts/mixed.py`
+    likely_blocks: Sequence[Block] = ()  # for such weights, where a shape leaves the block open
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -158,6 +165,10 @@ class Reader(ABC):
 
     def declares(self, module: str) -> bool | None:
         """Whether the config has loaders expect this linear layer quantized; None if they go by the tensors."""
+        return None
+
+    def contradiction(self, weight: Weight) -> Finding | None:
+        """How a weight that it decoded all the same differs from what the config says."""
         return None
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:

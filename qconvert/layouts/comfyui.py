@@ -10,6 +10,7 @@ from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding
 from qconvert.layouts.bare import COMPANIONS, BareReader
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Writer, fits, misfit
+from qconvert.layouts.modelopt_file import header_config
 from qconvert.layouts.pairs import byte_codes, global_scale, parts_of, swizzled_scales, swizzled_shape, with_scale
 from qconvert.layouts.settings import bad_config, block_setting, setting, size_setting
 from qconvert.layouts.unread import unread
@@ -61,8 +62,11 @@ class ComfyReader(BareReader):
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        marked = HEADER_KEY in catalog.metadata or not catalog.last_names.isdisjoint((MARKER, OLD_MARKER))
-        return marked and not catalog.quantization
+        if catalog.quantization:
+            return False
+        # ModelOpt writes ComfyUI's list of layers beside its own config, but never these tensors.
+        listed = HEADER_KEY in catalog.metadata and not header_config(catalog)
+        return listed or not catalog.last_names.isdisjoint((MARKER, OLD_MARKER))
 
     @cached_property
     def marked(self) -> dict[str, None]:
@@ -108,6 +112,9 @@ class ComfyReader(BareReader):
         if entry.get("convrot"):
             raise unread(module, "is rotated (convrot)")
         if format in ("nvfp4", "mxfp8"):
+            if header_config(catalog):
+                problem = "the file has ComfyUI's markers and ModelOpt's config, which order codes and scales apart"
+                raise misfit(f"{module}.weight", problem)
             weight = self._swizzled(module, NVFP4 if format == "nvfp4" else MXFP8, entry)
         elif format in PLAIN_FORMATS:
             weight = self._plain(module, format, entry)

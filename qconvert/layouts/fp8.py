@@ -50,6 +50,8 @@ class Fp8Reader(Reader):
         if activations not in ("dynamic", "static"):
             raise bad_config(f"activation_scheme is {activations!r:.60}, where dynamic or static is needed")
         self.activations: Activations = activations
+        # A table is looked up by row, so it may have the blocks' width and no height.
+        self.likely_blocks = [(1, self.block[1])] if self.block else []
         self.skipped = SkipList(name for key in SKIP_KEYS for name in names_setting(config, key))
 
     @staticmethod

@@ -2,8 +2,9 @@
 
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
+from typing import Generic, TypeVar
 
 from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
@@ -17,11 +18,12 @@ from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import integer
 from qconvert.schemes.scheme import Scheme
 
+T = TypeVar("T")
 AWQ_PACKING = Packing(transposed=True, across=True, order=AWQ_ORDER)
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
-def _scheme(method: str, bits: int | None, size: int, widths: Sequence[int], zero_point: bool) -> Scheme:
+def integer_scheme(method: str, bits: int | None, size: int, widths: Sequence[int], zero_point: bool) -> Scheme:
     if bits is None or not (size == -1 or 0 < size < 1 << 31):
         raise bad_config(f"{method} needs bits, and a group_size that is positive or -1")
     if bits not in widths:
@@ -40,7 +42,24 @@ def _equal_fields(value: int, bits: int, count: int, lines: int) -> bytes:
     return line.to_bytes(4 * words(count, bits), "little") * lines
 
 
-class _WordReader(Reader):
+class Overrides(Generic[T]):
+    """GPTQModel's `dynamic`. The first pattern that matches decides; one that starts with "-:" keeps layers dense."""
+
+    def __init__(self, config: Json, parse: Callable[[Json], T]) -> None:
+        self.default, entries = parse(config), setting(config, "dynamic", dict, {})
+        self.patterns = [
+            (
+                compiled(key.removeprefix("-:").removeprefix("+:")),
+                None if key.startswith("-:") else parse(config | setting(entries, key, dict, {})),
+            )
+            for key in entries
+        ]
+
+    def of(self, module: str) -> T | None:
+        return next((settings for pattern, settings in self.patterns if pattern.match(module)), self.default)
+
+
+class WordReader(Reader):
     side_file: str  # where the oldest releases keep their config
 
     def __init__(self, catalog: Catalog) -> None:
@@ -63,6 +82,10 @@ class _WordReader(Reader):
     def stacks(self) -> set[str]:
         return {_LAYER_NUMBER.split(module)[0] for module in self.modules()}
 
+    @cached_property
+    def first_module(self) -> str | None:
+        return min(self.modules(), default=None)
+
     def in_quantized_stack(self, module: str) -> bool | None:
         """Loaders replace the linear layers of the decoder's blocks, and go by the tensors elsewhere."""
         start, *rest = _LAYER_NUMBER.split(module)
@@ -74,10 +97,44 @@ class _WordReader(Reader):
         zero = self.catalog.part(f"{module}.qzeros", ("I32",), (groups, words(rows, scheme.element.bits)), zeros)
         # A Conv1D layer is packed like a linear one, though its dense weight lies the other way round.
         turned, name = self.model.is_conv1d(module), f"{module}.weight"
-        return Weight(name, shape[::-1] if turned else shape, data, scheme, scale, zero, transposed=turned)
+        weight = Weight(name, shape[::-1] if turned else shape, data, scheme, scale, zero, transposed=turned)
+        if scheme.zero_point:
+            return weight
+        # Some kernels take the config's word for it, so the stored zero points must be just what it implies.
+        content = _equal_fields(scheme.element.midpoint - zeros.offset, scheme.element.bits, rows, groups)
+        return weight._replace(zero=None, extras=(Extra(zero.tensor, "constant", content),))
+
+    def _checked(self, module: str, weight: Weight, keys: str) -> Weight:
+        """A wrong config is wrong for every layer, so reading one layer's constants is enough to notice."""
+        for tensor, _, expected in weight.extras if module == self.first_module else ():
+            if self.catalog.read(tensor.name) != expected:
+                raise misfit(tensor.name, f"its content contradicts the config's {keys}")
+        return weight
+
+    def gptq_weight(self, module: str, scheme: Scheme, offset: int, reordered: bool) -> Weight:
+        """`offset` is how much less than each zero point is stored."""
+        catalog, bits = self.catalog, scheme.element.bits
+        data = catalog.need(f"{module}.qweight", ("I32",), 2)
+        order = catalog.need(f"{module}.g_idx", ("I32",), 1) if f"{module}.g_idx" in catalog.tensors else None
+        rows, columns = data.shape[1], order.shape[0] if order else data.shape[0] * 32 // bits
+        if words(columns, bits) != data.shape[0] or not rows * columns:
+            raise misfit(data.name, f"its shape is {list(data.shape)}, which is not {columns} columns of {bits} bits")
+        zeros = Packing(transposed=True, across=True, offset=offset)
+        weight = self._weight(module, (rows, columns), Part(data, TRANSPOSED), scheme, zeros)
+        if order and reordered and scheme.block[1]:
+            weight = weight._replace(groups=Part(order))
+        elif order:
+            content = _groups_in_order(columns, scheme.block[1] or columns)
+            weight = weight._replace(extras=(Extra(order, "constant", content), *weight.extras))
+        return self._checked(module, weight, "sym, desc_act or checkpoint_format")
+
+    def awq_weight(self, module: str, scheme: Scheme) -> Weight:
+        data = self.catalog.need(f"{module}.qweight", ("I32",), 2)
+        weight = self._weight(module, (data.shape[1] * 8, data.shape[0]), Part(data, AWQ_PACKING), scheme, AWQ_PACKING)
+        return self._checked(module, weight, "zero_point or sym")
 
 
-class GptqReader(_WordReader):
+class GptqReader(WordReader):
     name = "gptq"
     side_file = "quantize_config.json"
 
@@ -92,17 +149,7 @@ class GptqReader(_WordReader):
         if config.get("rotation") or config.get("adapter"):
             raise unread("The config", "has GPTQ weights that are rotated, or that need an adapter")
         self.offset = int(format == "gptq")  # version 1 stores each zero point less one
-        self.default = self._settings(config)
-        self.first_module = min(self.modules(), default=None)
-        overrides = setting(config, "dynamic", dict, {})
-        # The first pattern that matches decides; one that starts with "-:" keeps its layers dense.
-        self.overrides = [
-            (
-                compiled(key.removeprefix("-:").removeprefix("+:")),
-                None if key.startswith("-:") else self._settings({**config, **setting(overrides, key, dict, {})}),
-            )
-            for key in overrides
-        ]
+        self.settings = Overrides(config, self._settings)
         listed = setting(config, "modules_in_block_to_quantize", list, [])
         names = [name for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
         self.listed = tuple(names_setting({"modules_in_block_to_quantize": names}, "modules_in_block_to_quantize"))
@@ -110,44 +157,21 @@ class GptqReader(_WordReader):
     @staticmethod
     def _settings(config: Json) -> tuple[Scheme, bool]:
         bits, size = setting(config, "bits", int), setting(config, "group_size", int, -1)
-        scheme = _scheme("GPTQ", bits, size, (2, 3, 4, 8), not setting(config, "sym", bool, False))
+        scheme = integer_scheme("GPTQ", bits, size, (2, 3, 4, 8), not setting(config, "sym", bool, False))
         return scheme, setting(config, "desc_act", bool, True)
-
-    def _override(self, module: str) -> tuple[Scheme, bool] | None:
-        return next((settings for pattern, settings in self.overrides if pattern.match(module)), self.default)
 
     def declares(self, module: str) -> bool | None:
         if module == "lm_head":
             return bool(self.config.get("lm_head"))
-        if self._override(module) is None or (self.listed and not module.endswith(self.listed)):
+        if self.settings.of(module) is None or (self.listed and not module.endswith(self.listed)):
             return False
         return self.in_quantized_stack(module)
 
     def weight(self, module: str) -> Weight:
-        catalog, (scheme, reordered) = self.catalog, self._override(module) or self.default
-        data, bits = catalog.need(f"{module}.qweight", ("I32",), 2), scheme.element.bits
-        order = catalog.need(f"{module}.g_idx", ("I32",), 1) if f"{module}.g_idx" in catalog.tensors else None
-        if order is None and self.config.get("desc_act") and reordered and scheme.block[1]:
-            catalog.need(f"{module}.g_idx", ("I32",))
-        rows, columns = data.shape[1], order.shape[0] if order else data.shape[0] * 32 // bits
-        if words(columns, bits) != data.shape[0] or not rows * columns:
-            raise misfit(data.name, f"its shape is {list(data.shape)}, which is not {columns} columns of {bits} bits")
-        zeros = Packing(transposed=True, across=True, offset=self.offset)
-        weight = self._weight(module, (rows, columns), Part(data, TRANSPOSED), scheme, zeros)
-        # Kernels take the config's word for these two, so the stored tensors must hold just what it implies.
-        if order and reordered and scheme.block[1]:
-            weight = weight._replace(groups=Part(order))
-        elif order:
-            content = _groups_in_order(columns, scheme.block[1] or columns)
-            weight = weight._replace(extras=(Extra(order, "constant", content),))
-        if weight.zero and not scheme.zero_point:
-            content = _equal_fields(scheme.element.midpoint - self.offset, bits, rows, scheme.grid(rows, columns)[1])
-            weight = weight._replace(zero=None, extras=(*weight.extras, Extra(weight.zero.tensor, "constant", content)))
-        # A wrong config is wrong for every layer, so reading one layer's constants is enough to notice.
-        for tensor, _, expected in weight.extras if module == self.first_module else ():
-            if catalog.read(tensor.name) != expected:
-                raise misfit(tensor.name, "its content contradicts the config's sym, desc_act or checkpoint_format")
-        return weight
+        scheme, reordered = self.settings.of(module) or self.settings.default
+        if self.config.get("desc_act") and reordered and scheme.block[1]:
+            self.catalog.need(f"{module}.g_idx", ("I32",))
+        return self.gptq_weight(module, scheme, self.offset, reordered)
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and self.catalog.config and not self.catalog.quantization:
@@ -155,7 +179,7 @@ class GptqReader(_WordReader):
             yield config_fault(problem, effect, "Copy it into config.json", "warning")
 
 
-class AwqReader(_WordReader):
+class AwqReader(WordReader):
     name = "awq"
     side_file = "quant_config.json"
 
@@ -165,11 +189,11 @@ class AwqReader(_WordReader):
         for key in ("version", "format", "checkpoint_format"):
             if (version := setting(config, key, str, "gemm").lower()) != "gemm":
                 raise unread("The config", f"has AWQ weights packed for {version}")
-        if setting(config, "backend", str, "").lower() == "llm-awq" or not setting(config, "zero_point", bool, True):
-            raise unread("The config", "has AWQ weights packed for llm-awq, or with no zero points")
+        if setting(config, "backend", str, "").lower() == "llm-awq":
+            raise unread("The config", "has AWQ weights packed for llm-awq")
         bits = setting(config, "bits", int, setting(config, "w_bit", int, 4))
         size = setting(config, "group_size", int, setting(config, "q_group_size", int, 128))
-        self.scheme = _scheme("AWQ", bits, size, (4,), True)
+        self.scheme = integer_scheme("AWQ", bits, size, (4,), setting(config, "zero_point", bool, True))
         self.skipped = names_setting(config, "modules_to_not_convert")
         self.skipped_exactly = frozenset(self.skipped)
 
@@ -182,6 +206,4 @@ class AwqReader(_WordReader):
         return self.in_quantized_stack(module)
 
     def weight(self, module: str) -> Weight:
-        data = self.catalog.need(f"{module}.qweight", ("I32",), 2)
-        shape = data.shape[1] * 8, data.shape[0]
-        return self._weight(module, shape, Part(data, AWQ_PACKING), self.scheme, AWQ_PACKING)
+        return self.awq_weight(module, self.scheme)

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt: described in config.json, in hf_quant_config.json, or in both."""
+"""NVIDIA ModelOpt: described in config.json, in hf_quant_config.json, or in a file's own header."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -7,6 +7,7 @@ from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer
+from qconvert.layouts.modelopt_file import Rearranged, header_config
 from qconvert.layouts.pairs import (
     as_stacked,
     byte_codes,
@@ -43,6 +44,8 @@ WRITTEN: dict[str, Algorithm] = {
 ALGORITHMS: dict[str, Algorithm] = {
     **WRITTEN,
     "NVFP4_AWQ": (NVFP4, "static"),  # readable where its pre_quant_scale was folded into the layer before
+    "FP8_BLOCK_SCALES": (FP8_BLOCK, "dynamic"),
+    "INT8_PB_WO": (Scheme(INT8, (1, 128)), "none"),
     "W4A8_MXFP4_FP8": (MXFP4, "static"),
     "W8A16": (Scheme(INT8, ROW), "none"),
     "W8A8_SQ_PER_CHANNEL": (Scheme(INT8, ROW), "static"),
@@ -59,6 +62,8 @@ def _algorithm(section: Json) -> Algorithm:
     scheme, activations = ALGORITHMS[name]
     if scheme == FP8_BLOCK:
         return scheme_of(E4M3, (size_setting(section, "group_size", 128),) * 2), activations
+    if name == "INT8_PB_WO":
+        return scheme_of(INT8, (1, size_setting(section, "group_size"))), activations
     if scheme.block[1] and (size := size_setting(section, "group_size", scheme.block[1])) != scheme.block[1]:
         raise unread("The config", f"has {name} in groups of {size}")
     return scheme, activations
@@ -70,7 +75,10 @@ class ModelOptReader(Reader):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         # As in vLLM, the side file counts only when the config has nothing to say.
-        config = catalog.quantization or catalog.document(SIDE_FILE) or {}
+        header = header_config(catalog)
+        config = catalog.quantization or header or catalog.document(SIDE_FILE) or {}
+        self.rearranged = Rearranged(catalog) if header else None
+        self.admits_others = not header
         self.section: Json = setting(config, "quantization", dict, config)
         if self.section.get("weight_scale_encoding"):
             raise unread("The config", "has compressed scales (weight_scale_encoding)")
@@ -87,7 +95,7 @@ class ModelOptReader(Reader):
     def recognises(catalog: Catalog) -> bool:
         if catalog.quantization:
             return catalog.method.startswith(NAME) or (not catalog.method and "quant_algo" in catalog.quantization)
-        return catalog.document(SIDE_FILE) is not None
+        return bool(header_config(catalog)) or catalog.document(SIDE_FILE) is not None
 
     def modules(self) -> Iterable[str]:
         codes = (*FP8, "U8", "I8")
@@ -97,12 +105,15 @@ class ModelOptReader(Reader):
     def _declared(self, module: str) -> Algorithm | None:
         """A mixed config may name a layer's experts all at once."""
         while self.layers and module:
-            if module in self.layers:
-                return self.layers[module]
+            # A denoiser that was merged into one file with the rest of its pipeline has gained a prefix.
+            if found := self.layers.get(module) or self.layers.get(module.removeprefix("model.diffusion_model.")):
+                return found
             module = module.rpartition(".")[0]
         return self.default
 
-    def declares(self, module: str) -> bool:
+    def declares(self, module: str) -> bool | None:
+        if self.rearranged and not self.catalog.quantization:  # the header speaks of one part of what a file may hold
+            return None
         return self._declared(module) is not None and module not in self.excluded
 
     def weight(self, module: str) -> Weight:
@@ -110,8 +121,11 @@ class ModelOptReader(Reader):
         stacked = module in catalog.tensors
         name, stem = (module, f"{module}_weight") if stacked else (f"{module}.weight",) * 2
         tensor = catalog.need(name, (*FP8, "U8", "I8"))
-        scale = catalog.need(f"{stem}_scale", (*FLOATS, *EXPONENTS, "F8_E4M3"))
         declared, activations = self._declared(module) or (None, "none")
+        names = [f"{stem}_scale"]
+        if declared and declared.element == E4M3 and None not in declared.block:  # DeepSeek's layers, as they were
+            names += [f"{name}_scale_inv", f"{module}.scale"]
+        scale = catalog.need(catalog.first(*names) or names[0], (*FLOATS, *EXPONENTS, "F8_E4M3"))
         # Dtypes tell most schemes apart, so a layer that differs from its config is still decoded, and reported.
         if tensor.dtype != "U8":
             weight = as_stacked(catalog, byte_codes(catalog, name, (*FP8, "I8")))
@@ -120,16 +134,19 @@ class ModelOptReader(Reader):
             weight = with_scale(catalog, narrow_codes(catalog, name), scale.name, MXFP4.block)
         elif stacked and len(tensor.shape) == 3 and scale.shape[-1:] == tensor.shape[-1:]:
             weight = self._turned_nvfp4(tensor, stem)
+        elif self.rearranged and len(tensor.shape) == 2:
+            weight = self.rearranged.nvfp4(narrow_codes(catalog, name), scale.name)
         else:
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale.name, f"{stem}_scale_2")
         extras = catalog.extras(f"{module}_" if stacked else f"{module}.", COMPANIONS)
         return weight._replace(extras=extras, activations=activations)
 
     def _block(self, weight: Weight, scale: Tensor, declared: Scheme | None) -> Block:
+        stated = declared.block if declared and declared.element.bits == 8 and not declared.scale_format else None
         if scale.dtype in EXPONENTS:
-            return MXFP8.block
-        if declared and declared.element.bits == 8 and not declared.scale_format:
-            return declared.block
+            return stated if stated and None not in stated else MXFP8.block
+        if stated:
+            return stated
         if len(scale.shape) == 4:
             return FP8_BLOCK.block
         return TENSOR if math.prod(scale.shape) in (1, weight.geometry[0]) else ROW
@@ -143,12 +160,17 @@ class ModelOptReader(Reader):
             global_scale=global_scale(self.catalog, weight, f"{stem}_scale_2"),
         )
 
+    def contradiction(self, weight: Weight) -> Finding | None:
+        declared, mend = self._declared(weight.module), f"List each layer under {MIXED}"
+        if declared is None:
+            problem, effect = "it is quantized, but the config ignores it", "A loader drops its scales"
+            return Finding("not-declared", weight.name, problem, effect, mend)
+        if declared[0] == weight.scheme:
+            return None
+        problem = f"it is stored as {weight.scheme_name}, but the config says {declared[0].name}"
+        return Finding("bad-config", weight.name, problem, "Loading fails", mend)
+
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        for weight in weights:
-            declared = self._declared(weight.module)
-            if declared and declared[0] != weight.scheme:
-                problem = f"it is stored as {weight.scheme_name}, but the config says {declared[0].name}"
-                yield Finding("bad-config", weight.name, problem, "Loading fails", f"List each layer under {MIXED}")
         side = self.catalog.document(SIDE_FILE) if self.catalog.quantization else None
         section = side.get("quantization") if side else None
         theirs, ours = section.get("quant_algo") if isinstance(section, dict) else None, self.section.get("quant_algo")

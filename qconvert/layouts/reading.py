@@ -1,8 +1,8 @@
-"""From a checkpoint's tensors to its logical weights. Every tensor is claimed exactly once."""
+"""From a checkpoint's tensors to its logical weights. Every tensor is claimed once, but a scale that pieces share."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert.checkpoint import limits
@@ -10,6 +10,7 @@ from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
+from qconvert.layouts.mixed import MixedReader, read_alone
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
@@ -80,21 +81,44 @@ def _reader_of(catalog: Catalog) -> Reader | None:
     return kind(catalog) if kind else None
 
 
-def read_catalog(catalog: Catalog) -> Reading:
-    reader = _reader_of(catalog)
+def _claim(owners: dict[str, Weight], weight: Weight) -> None:
+    for tensor in _within_limits(weight).tensors:
+        owner = owners.setdefault(tensor.name, weight)
+        if owner is not weight and not (owner.inherits and weight.inherits):
+            raise InputError(f"{tensor.name} could belong to {owner.name} or to {weight.name}.")
+
+
+def _read_quantized(reader: Reader) -> tuple[Reader, dict[str, Weight], dict[str, Finding]]:
+    """The reader that answers for all of them, each part's weight, and the fault of each that cannot be decoded."""
     owners: dict[str, Weight] = {}
-    faults, broken = [], set()
-    for module in reader.modules() if reader else ():
-        assert reader
+    broken: dict[str, Finding] = {}
+    departures: dict[str, tuple[Weight, Finding | None]] = {}
+    for module in reader.modules():
         try:
-            weight = _within_limits(reader.weight(module))
+            weight = reader.weight(module)
         except BrokenCheckpointError as error:
-            faults.append(error.finding)
-            broken.add(module)
+            broken[module] = error.finding
             continue
-        for tensor in weight.tensors:
-            if owners.setdefault(tensor.name, weight) is not weight:
-                raise InputError(f"{tensor.name} could belong to {owners[tensor.name].name} or to {weight.name}.")
+        _claim(owners, weight)
+        if objection := reader.contradiction(weight):
+            departures[weight.module] = weight, objection
+    if reader.admits_others:
+        unclaimed = {name: tensor for name, tensor in reader.catalog.tensors.items() if name not in owners}
+        for module, found in read_alone(reader, unclaimed, broken).items():
+            if isinstance(found, Finding):
+                broken[module] = found
+                continue
+            _claim(owners, found)
+            departures[found.module] = found, broken.pop(module, None)
+            if found.inherits:  # its parent was taken for a scale with no weight
+                broken.pop(module.rpartition(".")[0], None)
+    return MixedReader(reader, departures) if departures else reader, owners, broken
+
+
+def read_catalog(catalog: Catalog) -> Reading:
+    main = _reader_of(catalog)
+    reader, owners, broken = _read_quantized(main) if main else (None, {}, {})
+    faults = list(broken.values())
     weights: dict[str, Weight] = {}
     # Some models have parameters with these names. Our own outputs say whether they hold any such scale at all.
     has_loose = reader is not None and (KEY not in catalog.metadata or read_stamp(catalog.metadata, "").cache_scales)
@@ -119,7 +143,7 @@ def read_catalog(catalog: Catalog) -> Reading:
     return Reading(reader, weights, loose, faults, Stamp())
 
 
-def _is_part_of(name: str, keys: set[str]) -> bool:
+def _is_part_of(name: str, keys: Container[str]) -> bool:
     module, dot, last = name.rpartition(".")
     if last.endswith("bias"):
         return False

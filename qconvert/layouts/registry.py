@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Reader, Writer
 from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
@@ -9,7 +10,9 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Compres
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader
 from qconvert.layouts.gptq import AwqReader, GptqReader
+from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
+from qconvert.layouts.modelopt_file import CONFIG_KEY
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.stamp import KEY
 from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader
@@ -18,12 +21,14 @@ from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader
 # ModelOpt's names and another order.
 READERS: tuple[type[Reader], ...] = (
     CompressedTensorsReader,
+    GptqModelFp8Reader,
     Fp8Reader,
     QuarkReader,
     ComfyReader,
     ModelOptReader,
     GptqReader,
     AwqReader,
+    AutoRoundReader,
     GptOssReader,
     TorchaoReader,
     BareReader,
@@ -36,4 +41,4 @@ DENSE = "dense"
 
 def describes_encoding(metadata_key: str, weight_names: Container[str]) -> bool:
     """Whether an entry of header metadata is about how the weights are stored, and so false of any other form."""
-    return metadata_key in (KEY, HEADER_KEY, NAMES_KEY) or metadata_key in weight_names
+    return metadata_key in (KEY, HEADER_KEY, CONFIG_KEY, NAMES_KEY) or metadata_key in weight_names

@@ -41,6 +41,7 @@ class Weight(NamedTuple):
     transposed: bool = False  # the dense tensor's last two axes are (columns, rows); each part has its own packing
     extras: tuple[Extra, ...] = ()
     activations: Activations = "none"  # what the config declares
+    inherits: bool = False  # it is a piece of a table, whose pieces share one tensor: `overall_scale`
 
     @property
     def module(self) -> str:
@@ -66,6 +67,10 @@ class Weight(NamedTuple):
         return [part.tensor for part in parts if part is not None]
 
     @property
+    def overall_scale(self) -> Part | None:
+        return self.global_scale or self.scale
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
@@ -84,9 +89,13 @@ class Weight(NamedTuple):
     @property
     def is_regular(self) -> bool:
         """Whether kernels can apply its scales: they multiply, over whole rows or 16, 32, 64… columns."""
+        return self.is_aligned and not self.scale_divides
+
+    @property
+    def is_aligned(self) -> bool:
         width = self.scheme and self.scheme.block[1]
         aligned = not width or width >= self.geometry[2] or (width >= 16 and width.bit_count() == 1)
-        return aligned and not self.scale_divides and self.groups is None
+        return aligned and self.groups is None
 
     @property
     def scheme_name(self) -> str:

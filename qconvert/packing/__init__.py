@@ -22,7 +22,7 @@ class Packing:
     offset: int = 0  # added to the stored field, modulo its range
     spread: bool = False  # each narrow field takes a whole byte
     whole_fields: bool = False  # no field straddles two 32-bit words, whose top bits are spare
-    padded: bool = False  # the 2-D stored tensor has rows to spare
+    padded: bool = False  # the 2-D stored tensor has rows or columns to spare
     swizzled: bool = False  # in the 128 × 4 tiles of Blackwell's scale layout
 
 

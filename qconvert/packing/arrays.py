@@ -102,7 +102,7 @@ def _window(matrix: Matrix, index: int, start: int, stop: int) -> _Window:
     tensor, packing = matrix.part.tensor, matrix.part.packing
     size, item = tensor.nbytes // matrix.batch, _item_bytes(matrix)
     if packing.swizzled:
-        stride = matrix.columns + -matrix.columns % 4
+        stride = tensor.shape[1] if packing.padded else matrix.columns + -matrix.columns % 4
         return _Window(index * size + start * stride, stop + -stop % 128 - start, stride, stride)
     count = tensor.shape[0] if packing.padded else matrix.rows
     if packing.across:

@@ -26,11 +26,11 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
         raise InputError(f"--like {label}: it holds no quantized weight.")
     matcher = Matcher(source.reading.weights, source.model, template.model)
-    tasks, lacking, flag = [], [], "Resharding" if template is source else "--like"
+    tasks, lacking = [], []
     for weight in reading.weights.values():
         target, view = matcher.match(weight)
         if view is not None:
-            task = _quantized(view, target, template, request, flag) if target.scheme else _dense(source, view, target)
+            task = _quantized(view, target, template, request) if target.scheme else _dense(source, view, target)
             tasks.append(task._replace(reason="as in the source") if template is source else task)
         elif weight.scheme:
             own = source.checkpoint.label
@@ -41,6 +41,7 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
     tasks += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
     notes = [] if template is source else dropped_note(source, tasks)
+    tasks = _storing_once(tasks)
     _carry_loose(tasks, template)
     borrowed = sum(e.kind != "constant" and e.content is not None for task in tasks for e in task.target.extras)
     if borrowed and template is not source:
@@ -57,16 +58,17 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     return finish(source, request, draft, [task.target for task in tasks])
 
 
-def _quantized(view: View, target: Weight, template: Opened, request: Request, flag: str) -> Task:
+def _quantized(view: View, target: Weight, template: Opened, request: Request) -> Task:
     assert target.scheme
-    scheme, scale_format, subject = target.scheme, target.scale_format, f"{flag} {template.checkpoint.label}"
+    scheme, scale_format, subject = target.scheme, target.scale_format, f"--like {template.checkpoint.label}"
     if geometry_of(view) != target.geometry:
         raise InputError(
             f"{subject}: {target.name} is {list(target.shape)} there, and has another shape in the source."
         )
+    moves = view == target and not request.fresh  # whatever its form
     by_column = scheme.block[0] is None and scheme.block[1] is not None
     narrow_global = target.global_scale is not None and target.global_scale.tensor.dtype != "F32"
-    if scale_format is None or by_column or narrow_global or not target.is_regular:
+    if not moves and (scale_format is None or by_column or narrow_global or target.inherits or not target.is_regular):
         raise InputError(f"{subject}: {target.name} has scales that qconvert reads but does not choose.")
     # What only calibration can give is borrowed, unless there is one.
     extras = tuple(
@@ -75,6 +77,9 @@ def _quantized(view: View, target: Weight, template: Opened, request: Request, f
         else extra._replace(content=template.checkpoint.read(extra.tensor.name))
         for extra in target.extras
     )
+    if moves:
+        return Task("repack", view, target._replace(extras=extras), "as in --like", scheme, scale_format)
+    assert scale_format
     return convert(view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.fresh)
 
 
@@ -87,6 +92,20 @@ def _dense(source: Opened, view: View, target: Weight) -> Task:
         raise InputError(f"--like: {target.name} is {list(target.shape)} there, and has another shape in the source.")
     tensor = Tensor(target.name, str(source.model_format(first).dtype), target.shape)
     return Task("decode", view, dense(tensor, target.transposed), reason, first.scheme)
+
+
+def _storing_once(tasks: list[Task]) -> list[Task]:
+    """Of the pieces that share a scale, the first stores it."""
+    result, stored = [], set()
+    for task in tasks:
+        target = task.target
+        if target.inherits and target.overall_scale in stored:
+            bare = target._replace(global_scale=None) if target.global_scale else target._replace(scale=None)
+            task = task._replace(target=bare)
+        elif target.inherits:
+            stored.add(target.overall_scale)
+        result.append(task)
+    return result
 
 
 def _carry_loose(tasks: list[Task], template: Opened) -> None:

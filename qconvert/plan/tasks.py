@@ -29,14 +29,17 @@ def keeps_codes(view: View, scheme: Scheme) -> bool:
         return False
     height = scheme.block[0] or 1
     on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
-    return on_grid and weight.is_regular and weight.scheme.global_scale == scheme.global_scale
+    return on_grid and weight.is_aligned and weight.scheme.global_scale == scheme.global_scale
 
 
 def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, fresh: bool) -> Task:
     """`fresh` has scales chosen anew, even where the source's could be kept."""
     if geometry_of(view)[2] > limits.COLUMNS:
         raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
-    if not fresh and keeps_codes(view, scheme) and scale_format in (F32, weights_in(view)[0].scale_format):
+    held = weights_in(view)[0]
+    # A scale that divides is turned over, and only FP32 holds the result closely enough.
+    holds_scales = scale_format == F32 or (scale_format == held.scale_format and not held.scale_divides)
+    if not fresh and keeps_codes(view, scheme) and holds_scales:
         return Task("repack" if target.scheme else "decode", view, target, reason, scheme, scale_format)
     action: Action = "encode" if target.scheme else "round"
     return Task(action, view, target, reason, scheme, scale_format, scale_set(target.module))

@@ -106,3 +106,15 @@ def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         torch.testing.assert_close(found[name], values.float(), rtol=0, atol=0, msg=lambda text, n=name: f"{n}: {text}")
+
+
+def assert_same_bytes(path, other):
+    def stored(tensors):
+        return {key: (t.dtype, t.shape, t.reshape(-1).view(torch.uint8).tolist()) for key, t in tensors.items()}
+
+    assert stored(load(path)) == stored(load(other))
+
+
+def parts(name):
+    """A foreign checkpoint's tensors and quantization config."""
+    return load(FOREIGN / name), json.loads((FOREIGN / name / "config.json").read_text())["quantization_config"]

@@ -8,11 +8,13 @@ from qconvert import InputError
 from tests.layouts.files import (
     E4M3,
     assert_same,
+    assert_same_bytes,
     decode,
     exponents,
     fp4_values,
     fp8,
     powers,
+    quantize,
     raw,
     read,
     save,
@@ -166,3 +168,22 @@ def test_an_input_scale_is_dropped_and_the_record_says_so(tmp_path):
     record = qconvert.dequantize(path, output=tmp_path / "out", device="cpu")
     assert list(read(tmp_path / "out").weights) == ["a.weight"]
     assert any("input_scale" in note for note in record["notes"])
+
+
+@pytest.mark.parametrize(
+    ("scale", "hints"),
+    [
+        (scales(1, 96), {}),
+        (scales(40, 1).bfloat16(), {"scale_divides": True}),
+        (scales(4, 4), {"block_size": (10, 24)}),
+        (None, {"unscaled": True}),
+    ],
+    ids=["per column", "dividing", "odd blocks", "no scale"],
+)
+def test_resharding_moves_scales_that_are_never_chosen(scale, hints, tmp_path):
+    tensors = {f"{layer}.weight": fp8(40, 96) for layer in "abc"}
+    tensors |= {f"{layer}.weight_scale": scale for layer in "abc" if scale is not None}
+    source = save(tmp_path, tensors)
+    output = quantize(source, tmp_path / "out", max_shard_size="9KB", **hints)
+    assert len(list(output.glob("*.safetensors"))) == 3
+    assert_same_bytes(output, source)

@@ -1,16 +1,10 @@
 """GPTQ's config, beyond the plain cases that GPTQModel's own files cover."""
 
-import json
-
 import pytest
 import torch
 
 from qconvert import InputError
-from tests.layouts.files import FOREIGN, assert_same, decode, load, read, save
-
-
-def parts(name):
-    return load(FOREIGN / name), json.loads((FOREIGN / name / "config.json").read_text())["quantization_config"]
+from tests.layouts.files import FOREIGN, assert_same, decode, parts, read, save
 
 
 @pytest.mark.parametrize(
@@ -39,6 +33,7 @@ def test_dynamic_overrides_give_a_layer_its_own_width_or_keep_it_dense(tmp_path)
     [
         ("gptq-v1-sym", {"checkpoint_format": "gptq_v2"}, "qzeros"),
         ("gptq-v1-reordered", {"desc_act": False}, "g_idx"),
+        ("awq", {"zero_point": False}, "qzeros"),
         ("gptq-v1-reordered", {"bits": 8}, "qweight"),
         ("gptq-v1-reordered", {"group_size": 64}, "scales"),
     ],
