@@ -55,6 +55,8 @@ class AutoRoundReader(WordReader):
         if self.packing not in (*ZERO_OFFSETS, *AWQ_PACKINGS, *FLOAT_PACKINGS):
             raise unread("The config", f"has weights packed for {self.packing}")
         self.default = self._spec(config)
+        blocks = setting(config, "block_name_to_quantize", str | list, [])
+        self.blocks = tuple(str(name).strip() for name in (blocks.split(",") if isinstance(blocks, str) else blocks))
         extra = setting(config, "extra_config", dict, {})
         self.named = {key: self._spec(config | self._stated(setting(extra, key, dict, {}))) for key in extra}
         self.patterns = [(compiled(key), spec) for key, spec in self.named.items() if _PATTERN_SIGNS & set(key)]
@@ -118,6 +120,8 @@ class AutoRoundReader(WordReader):
     def declares(self, module: str) -> bool | None:
         if listed := self._listed(module):
             return listed[0] is not None
+        if self.blocks and not module.startswith(self.blocks):  # or the list has the loader's names for them
+            return None
         return self.in_quantized_stack(module) if self.default else False
 
     def weight(self, module: str) -> Weight:

@@ -111,7 +111,7 @@ class MixedReader(Reader):
             else:
                 problem = f"it is stored as {weight.scheme_name}, in a form that the config does not describe"
                 effect, mend = "Loading fails, or its scales are dropped", "Quantize the model again, in one layout"
-                yield Finding("bad-config", weight.name, problem, effect, mend)
+                yield Finding(objection.code if objection else "bad-config", weight.name, problem, effect, mend)
         if tolerated:
             first, others = tolerated[0], f", like {len(tolerated) - 1} more weights" if tolerated[1:] else ""
             problem = f"it is stored as {first.scheme_name}, in a form that the config does not describe{others}"

@@ -139,6 +139,8 @@ class ModelOptReader(Reader):
         else:
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale.name, f"{stem}_scale_2")
         extras = catalog.extras(f"{module}_" if stacked else f"{module}.", COMPANIONS)
+        if weight.scheme != declared:  # the config's word on activations is for other layers
+            activations = "static" if any(extra.kind == "input_scale" for extra in extras) else "none"
         return weight._replace(extras=extras, activations=activations)
 
     def _block(self, weight: Weight, scale: Tensor, declared: Scheme | None) -> Block:
