@@ -30,7 +30,7 @@ def read_alone(reader: Reader, unclaimed: Mapping[str, Tensor], objections: Obje
     found: dict[str, Weight | Finding] = {}
     for name, scale in bare.scales.items():
         module = bare.key(name)
-        if scale is None:
+        if scale is None and not hints.unscaled:
             continue
         try:
             weight = bare.pair(name, scale, reader.likely_blocks)

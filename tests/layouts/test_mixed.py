@@ -136,3 +136,14 @@ def test_modelopts_int8_blocks_are_groups_along_a_row(tmp_path):
     path = save(tmp_path, tensors, quantization=config | {"group_size": 16})
     assert_same(decode(path), {f"{LINEAR}.weight": scaled(codes, scales(8, 4), 1, 16)})
     assert read(path).weights[f"{LINEAR}.weight"].scheme_name == "int8-group16"
+
+
+def test_a_draft_layers_stacked_experts_and_a_table_with_no_scale(tmp_path):
+    (own, config), stack = parts("gptq-v1-sym"), "mtp.layers.0.mlp.experts.down_proj"
+    tensors = {stack: fp8(3, 256, 128), f"{stack}_scale_inv": scales(3, 2, 1), "embed.weight": fp8(8, 16)}
+    path = save(tmp_path, own | tensors, quantization=config)
+    with pytest.raises(InputError, match=r"^embed\.weight"):
+        decode(path)
+    found = decode(path, unscaled=True)
+    assert torch.equal(found[stack], scaled(fp8(3, 256, 128), scales(3, 2, 1), 128, 128))
+    assert torch.equal(found["embed.weight"], fp8(8, 16).float())
