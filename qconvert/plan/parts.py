@@ -25,17 +25,19 @@ def requests_for(parts: Sequence[Opened], request: Request) -> list[Request]:
         return [request]
     if request.calibration and len(parts) > 1:
         raise InputError(f"--calibration describes one model, and this pipeline has {len(parts)} denoisers.")
-    skips = [_spread(parts, pattern, True) for pattern in request.recipe.skip]
-    rules = [(_spread(parts, pattern, False), scheme) for pattern, scheme in request.recipe.rules]
-    recipes = (
-        replace(
-            request.recipe,
-            skip=tuple(each[number] for each in skips if number in each),
-            rules=tuple((each[number], scheme) for each, scheme in rules if number in each),
-        )
-        for number in range(len(parts))
-    )
-    return [replace(request, recipe=recipe) for recipe in recipes]
+    recipe = request.recipe
+    skips = [_spread(parts, pattern, True) for pattern in recipe.skip]
+    spread = {pattern: _spread(parts, pattern, pattern in recipe.skip_rules) for pattern, _ in recipe.rules}
+    requests = []
+    for number in range(len(parts)):
+        own = replace(recipe, rules=(), skip=(), skip_rules=frozenset())
+        for pattern, scheme in recipe.rules:
+            if (inner := spread[pattern].get(number)) is not None:
+                is_skip = pattern in recipe.skip_rules
+                own = own.then(Recipe(rules=((inner, scheme),), skip_rules=frozenset([inner] * is_skip)))
+        own = replace(own, skip=tuple(each[number] for each in skips if number in each))
+        requests.append(replace(request, recipe=own))
+    return requests
 
 
 def _spread(parts: Sequence[Opened], pattern: str, is_skip: bool) -> dict[int, str]:
@@ -91,9 +93,9 @@ def joined_recipe(parts: Sequence[Opened], recipe: Recipe, own: Sequence[Recipe]
     """One recipe that gives each part the rules of its own."""
     if len(parts) == 1:
         return own[0]
-    rules = [
-        (glob.escape(part.checkpoint.root) + pattern, scheme)
-        for part, each in zip(parts, own, strict=True)
-        for pattern, scheme in each.rules
-    ]
-    return replace(recipe, rules=tuple(rules))
+    scoped = [(glob.escape(part.checkpoint.root), each) for part, each in zip(parts, own, strict=True)]
+    return replace(
+        recipe,
+        rules=tuple((scope + pattern, scheme) for scope, each in scoped for pattern, scheme in each.rules),
+        skip_rules=frozenset(scope + pattern for scope, each in scoped for pattern in each.skip_rules),
+    )

@@ -97,6 +97,14 @@ def test_a_budget_s_recipe_makes_the_same_pipeline_again(tmp_path, source, out):
     assert schemes(qconvert.quantize(source, recipe=out / "qconvert-recipe.toml", dry_run=True)) == schemes(record)
 
 
+def test_a_recipe_s_skip_of_one_denoiser_yields_to_a_flag(tmp_path, source):
+    (tmp_path / "recipe.toml").write_text('scheme = "fp8-token"\nskip = ["transformer_2/*"]')
+    rules = {"transformer_2/blocks.1": "fp8-token"}
+    found = schemes(qconvert.quantize(source, recipe=tmp_path / "recipe.toml", set=rules, dry_run=True))
+    assert [found[f"transformer_2/{layer}"] for layer in LAYERS] == ["dense", "fp8-token", "dense", "dense"]
+    assert {found[f"transformer/{layer}"] for layer in LAYERS} == {"fp8-token"}
+
+
 def test_one_stage_resumes_all_denoisers_and_the_hub_gives_the_same(tmp_path, source, out):
     failed = qconvert.quantize(source, "nvfp4", output=out, max_error=0.001)
     assert {finding["subject"].partition("/")[0] for finding in failed["findings"]} == set(DENOISERS)
