@@ -26,6 +26,7 @@ class ReadOptions(TypedDict, total=False):
     scale_axis: Literal["row", "column"] | None
     scale_divides: bool
     unscaled: bool
+    scale_order: Literal["rows", "swizzled"] | None
     device: str
     threads: int | None
     progress: Progress | None
@@ -60,9 +61,11 @@ def hints_of(options: ReadOptions) -> Hints:
     axis = options.get("scale_axis")
     if axis is not None:
         one_of("--scale-axis", axis, ("row", "column"))
-    return Hints(
-        block and (block[0], block[1]), axis, options.get("scale_divides", False), options.get("unscaled", False)
-    )
+    order = options.get("scale_order")
+    if order is not None:
+        one_of("--scale-order", order, ("rows", "swizzled"))
+    divides, unscaled = options.get("scale_divides", False), options.get("unscaled", False)
+    return Hints(block and (block[0], block[1]), axis, divides, unscaled, order)
 
 
 def open_parts(source: Source, revision: str | None, hints: Hints) -> list[Opened]:

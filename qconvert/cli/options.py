@@ -69,6 +69,11 @@ bare_pair_flags = together(
     ),
     click.option("--scale-divides", is_flag=True, help="With no config: the scales divide."),
     click.option("--unscaled", is_flag=True, help="With no config: the FP8 weights truly have no scale."),
+    click.option(
+        "--scale-order",
+        type=click.Choice(("rows", "swizzled")),
+        help="For ModelOpt's single files: how NVFP4 scales lie.",
+    ),
 )
 gate_flags = together(
     click.option(

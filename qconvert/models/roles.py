@@ -45,7 +45,7 @@ def _within(*names: str) -> re.Pattern[str]:
 BLOCK = re.compile(r"\.\d+\.")  # a member of a list of layers or experts
 NORM = _last(r"\w*[nN]orm\w*", r"ln(?:_\w+|\d*)")
 EMBEDDING = _last(
-    r"(?!\w*(?:proj|dense|linear|mapping|transformation|unembed|embed_out|patch_embed))\w*[eE]mb\w*(?:\.\d+)?",
+    r"(?!\w*(?:proj|dense|linear|mapping|transformation|unembed|embed_out|patch_embed))\w*[eE]mb\w*(?:\.(?:shard_)?\d+)?",
     *("wte", "wpe", "shared", r"\w*codebook", r"\w*_tokens?", r"\w*_table", r"\w*relative_attention_bias"),
     *(r"\w*relative_bias", "bias_values", "pe_k", "reference_points", "query_feat", "queries_features"),
 )

@@ -18,7 +18,7 @@ READ_COMFY = "read in convert-to-quant 1.3.4 and an undated copy of ComfyUI"
 
 CT, FP8, MODELOPT, COMFYUI, DENSE = "compressed-tensors", "fp8", "modelopt", "comfyui", "dense"
 SERVED = (CT, FP8, MODELOPT)
-QUANTIZED = (*SERVED, COMFYUI, "gpt-oss", "gptq", "awq", "quark", "torchao", "bare")
+QUANTIZED = (*SERVED, COMFYUI, "gpt-oss", "gptq", "awq", "quark", "torchao", "bare", "auto-round", "gptqmodel-fp8")
 EVERY = (*QUANTIZED, DENSE)
 ONE_FILE = "One file has no config of its own; name the whole model folder."
 
@@ -186,6 +186,8 @@ TRANSFORMERS = Engine(
         "gpt-oss": (True, "It loads, and without Triton kernels it is dequantized.", READ_TF),
         "gptq": (None, "It needs the gptqmodel package, and a kernel for these bits.", READ_TF),
         "awq": (None, "It needs the gptqmodel package, and a kernel for these bits.", READ_TF),
+        "auto-round": (None, "It needs the auto-round package.", READ_TF),
+        "gptqmodel-fp8": (None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ_TF),
         "quark": (None, "It needs the amd-quark package.", READ_TF),
         "torchao": (None, "It needs a matching version of torchao.", READ_TF),
         "bare": (False, "No config declares its scales; use --layout compressed-tensors.", READ_TF),
@@ -260,7 +262,8 @@ VLLM = Engine(
         DENSE: (True, "It loads like any dense model.", READ_VLLM),
         **dict.fromkeys(SERVED, (True, "It has kernels for this scheme.", READ_VLLM)),
         "gpt-oss": (True, "It has kernels for this layout.", READ_VLLM),
-        **dict.fromkeys(("gptq", "awq", "quark", "torchao"),
+        "gptqmodel-fp8": (None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ_VLLM),
+        **dict.fromkeys(("gptq", "awq", "quark", "torchao", "auto-round"),
                         (None, "It reads this layout, but not in every scheme.", READ_VLLM)),
         COMFYUI: (False, "It does not read ComfyUI's markers; use --layout compressed-tensors.", READ_VLLM),
         "bare": (False, "No config declares its scales; use --layout compressed-tensors.", READ_VLLM),

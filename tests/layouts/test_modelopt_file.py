@@ -34,7 +34,7 @@ def test_shapes_that_fit_either_order_need_the_flag(label, order, quantization, 
     path = whole_tiles_only(label, tmp_path, quantization=quantization)
     with pytest.raises(InputError, match=r"whole\.weight_scale: .*--scale-order"):
         decode(path)
-    assert read(path, scale_order=order).whole().weights[WHOLE] == read(file_of(label)).weights[WHOLE]
+    assert torch.equal(decode(path, scale_order=order)[WHOLE], decode(file_of("nvfp4"), tmp_path)[WHOLE])
 
 
 def test_a_flag_that_the_shapes_contradict_is_refused():
