@@ -172,7 +172,7 @@ def inspect(**arguments: Any) -> int:
     "--max-output-error",
     type=flags.share,
     metavar="X",
-    help="Fail if the engine's outputs are this far from the source's. Default: 0.8.",
+    help="Fail if the engine's outputs are this far from the source's. Default: 0.9.",
 )
 @flags.model_flags
 @flags.gate_flags

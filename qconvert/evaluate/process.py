@@ -32,11 +32,19 @@ class Attempt:
     outputs: NDArray[np.float32] | None
     status: int | None  # None if the time ran out
     log: list[str]  # the end of what it printed
-    raised: str  # the first exception that the log shows, which in an engine of many processes is the cause
+    raised: list[str]  # the exceptions that its log shows; in an engine of many processes, the cause is among them
 
     @property
     def done(self) -> bool:
         return self.result.get("stage") == "done"
+
+    def first_raised(self, *kinds: str) -> str | None:
+        return next((error for error in self.raised if error.startswith(kinds)), None)
+
+    @property
+    def unexplained(self) -> bool:
+        """Whether the engine raised an error that might as well be the machine's."""
+        return "error" in self.result and not self.result.get("missing")
 
 
 def attempt(python: str, job: Json, seconds: float, environment: Mapping[str, str]) -> Attempt:
@@ -83,13 +91,14 @@ def _end_group(process: "subprocess.Popen[bytes]") -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _read_log(path: Path) -> tuple[list[str], str]:
-    lines, raised, in_traceback = deque[str](maxlen=LOG_LINES), "", False
+def _read_log(path: Path) -> tuple[list[str], list[str]]:
+    lines, raised, in_traceback = deque[str](maxlen=LOG_LINES), list[str](), False
     with path.open(encoding="utf-8", errors="replace") as file:
         for line in file:
             lines.append(_COLOUR.sub("", line).rstrip()[:1000])
             # A traceback that is logged as a warning did not stop the engine.
             in_traceback |= "Traceback (most recent call last)" in line and "WARNING" not in line
-            if in_traceback and not raised and (found := _RAISED.search(lines[-1])):
-                raised = found[0]
+            if in_traceback and (found := _RAISED.search(lines[-1])):
+                raised.append(found[0])
+                in_traceback = False
     return [line for line in lines if line], raised

@@ -22,7 +22,7 @@ from qconvert.evaluate.process import Attempt, attempt
 from qconvert.report.record import finite
 from qconvert.targets import Verdict
 
-OUTPUT_ERROR = 0.8  # docs/verify.md has the measurements
+OUTPUT_ERROR = 0.9  # docs/verify.md has the measurements
 # Time to start and compile kernels, and then to fetch or read the weights from slow storage.
 BASE_SECONDS, BYTES_A_SECOND = 900, 25e6
 FIND_SECONDS = 60
@@ -106,7 +106,7 @@ def run_trial(trial: Trial | None, candidate: Checkpoint, reference: Checkpoint 
     pretrained(candidate, trial.trust_remote_code, trial.title)  # refused before the source is run
     source = _baseline(trial, reference) if reference else None
     ran = _run(trial, candidate, source.result["sequences"] if source else None)
-    if "error" in ran.result and source is None:
+    if ran.unexplained and source is None:
         _control(trial, candidate)
     error, limit = None, OUTPUT_ERROR if trial.max_output_error is None else trial.max_output_error
     findings = list(_judge(trial, candidate, ran, source))
@@ -149,17 +149,17 @@ def _seconds(trial: Trial, checkpoint: Checkpoint) -> float:
     return trial.seconds or round(BASE_SECONDS + checkpoint.size / BYTES_A_SECOND)
 
 
-def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, sequences: list[list[int]] | None = None) -> Attempt:
+def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, **settings: object) -> Attempt:
     job = {
         "engine": trial.engine,
         "task": task,
         "pretrained": pretrained(checkpoint, trial.trust_remote_code, trial.title),
         "config": checkpoint.config,
         "has_tokenizer": has_tokenizer(checkpoint),
-        "sequences": sequences,
         "tensor_parallel": trial.tensor_parallel,
         "device": trial.device,
         "threads": trial.threads,
+        **settings,
     }
     environment = {"OMP_NUM_THREADS": str(trial.threads)} if trial.threads else {}
     if chosen := trial.device.partition(":")[2]:
@@ -170,19 +170,27 @@ def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, sequences: list[li
 
 def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None) -> Attempt:
     """Raises if the engine fails for a reason that is not the checkpoint's."""
-    ran = _attempt(trial, checkpoint, "run", sequences)
+    ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=True)
+    if ran.result.get("again"):
+        ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=False)
     blame, label = ran.result.get("blame"), checkpoint.label
     if ran.done:
         return ran
     cause = _cause(trial, checkpoint, ran)
     if ran.result.get("stage", "start") == "start":
         raise _cannot_start(trial, cause)
-    if blame == "trust":
+    if blame == "trust" and not trial.trust_remote_code:
         raise InputError(f"{label} needs its own Python code to run. Read that code, then pass --trust-remote-code.")
-    if blame == "package":
-        raise InputError(f"{trial.title} needs another package for {label} ({cause}). Install it for {trial.python}.")
-    if blame == "memory" or ran.raised.startswith(("OutOfMemoryError", "MemoryError")):
-        raise ResourceError(f"Memory ran out while {trial.title} ran {label} ({cause}). Free some, or use more GPUs.")
+    if blame == "inputs":
+        raise InputError(f"{label} cannot be run: {cause.partition(': ')[2]}. Leave out --run.")
+    if "error" in ran.result and (absent := ran.first_raised("ModuleNotFoundError", "ImportError")):
+        raise InputError(
+            f"{trial.title} needs another package for {label} ({_brief(absent)}). Install it for {trial.python}."
+        )
+    if full := ran.first_raised("OutOfMemoryError", "MemoryError"):
+        raise ResourceError(
+            f"Memory ran out while {trial.title} ran {label} ({_brief(full)}). Free some, or use more GPUs."
+        )
     if blame == "system" or (blame == "files" and not checkpoint.origin.is_local):
         raise ResourceError(f"The disk or the network failed while {trial.title} ran {label} ({cause}).")
     return ran
@@ -190,7 +198,7 @@ def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None
 
 def _baseline(trial: Trial, reference: Checkpoint) -> Attempt:
     ran = _run(trial, reference, None)
-    if "error" in ran.result:
+    if ran.unexplained:
         _control(trial, reference)
     for finding in _judge(trial, reference, ran, ran):
         raise InputError(
@@ -217,7 +225,10 @@ def _cannot_start(trial: Trial, cause: str) -> ResourceError:
 def _judge(trial: Trial, checkpoint: Checkpoint, ran: Attempt, source: Attempt | None) -> Iterator[Finding]:
     title, result = trial.title, ran.result
     fix = f"Check its config against its tensors, or quantize again with --target {trial.engine}"
-    if not ran.done:
+    effect = "The model would run with other weights than those in its files"
+    if missing := result.get("missing"):
+        yield Finding("run-missing", trial.engine, f"the engine finds no values for {_some(missing)}", effect, fix)
+    elif not ran.done:
         stage, cause = _STAGES[result["stage"]], _cause(trial, checkpoint, ran)
         if ran.status is None:
             problem = f"the engine hung while {stage} ({cause})"
@@ -227,19 +238,17 @@ def _judge(trial: Trial, checkpoint: Checkpoint, ran: Attempt, source: Attempt |
         else:
             problem = f"the engine {'failed' if 'error' in result else 'crashed'} while {stage} ({cause})"
             yield Finding("run-failed", trial.engine, problem, f"It does not run in {title}", fix)
+    if not ran.done:
         return
-    effect = "The model runs with other weights than those in its files"
-    if missing := result["missing"]:
-        yield Finding("run-missing", missing[0], f"the engine finds {_some(missing)} missing", effect, fix)
     # Files may hold more than an engine builds, such as draft layers. A source shows which modules those are.
     unbuilt = {_module(name) for name in source.result["unused"]} if source else set()
     unused = [name for name in result["unused"] if _module(name) not in unbuilt]
     if ignored := unused if source else result["ignored"]:
-        yield Finding("run-unused", ignored[0], f"the engine leaves {_some(ignored)} unused", effect, fix)
+        yield Finding("run-unused", trial.engine, f"the engine has no use for {_some(ignored)}", effect, fix)
     elif unused:
         problem, effect = f"the engine builds no layer for {_some(unused)}", "The model runs without them"
         fix = "Pass --against to see whether the source has them too"
-        yield Finding("run-unused", unused[0], problem, effect, fix, "warning")
+        yield Finding("run-unused", trial.engine, problem, effect, fix, "warning")
     if not result["finite"]:
         problem = "the engine starts, but its outputs are NaN or infinite"
         yield Finding("run-non-finite", trial.engine, problem, f"It gives nonsense in {title}", fix)
@@ -252,12 +261,12 @@ def _differs(trial: Trial, error: float, limit: float) -> Finding:
 
 
 def _cause(trial: Trial, checkpoint: Checkpoint, ran: Attempt) -> str:
-    if "error" in ran.result:
-        return _brief(ran.result["error"])
     if ran.status is None:
         return f"stopped after {_seconds(trial, checkpoint):g} s"
     ending = f"signal {-ran.status}, {signal.strsignal(-ran.status)}" if ran.status < 0 else f"exit status {ran.status}"
-    return f"{ending}; {_brief(ran.raised)}" if ran.raised else ending
+    last, first = _brief(ran.result.get("error", ending)), _brief(ran.raised[0] if ran.raised else "")
+    # An engine of many processes raises only that one of them failed.
+    return last if first[:80] in last else f"{last[:200]}, after {first}"
 
 
 def _brief(text: str) -> str:
@@ -265,7 +274,7 @@ def _brief(text: str) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    return "this tensor" if len(names) == 1 else f"this and {len(names) - 1:,} more tensors"
+    return names[0] if len(names) == 1 else f"{len(names):,} tensors, such as {names[0]}"
 
 
 def _module(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The record as CSV: a row for each tensor, and for anything else that a finding names."""
+"""The record as CSV: a row for each tensor, for the engine that ran, and for anything else that a finding names."""
 
 import csv
 import io
@@ -20,6 +20,8 @@ def _cell(value: object) -> object:
 
 def render(record: Json) -> str:
     rows = {row["name"]: row | {"shape": text.shape(row["shape"]).replace("×", "x")} for row in record["tensors"]}
+    if engine := record["summary"].get("engine"):
+        rows.setdefault(engine["name"], {"name": engine["name"]})["findings"] = f"{text.engine_result(engine)}."
     for finding in record["findings"]:
         row = rows.setdefault(finding["subject"], {"name": finding["subject"]})
         row["findings"] = f"{row.get('findings', '')} {finding['severity']}: {finding['problem']}.".lstrip()

@@ -1,4 +1,4 @@
-"""The record as JUnit XML: a test case for each tensor, and for anything else that a finding names."""
+"""The record as JUnit XML: a test case for each tensor, the engine that ran, and whatever else a finding names."""
 
 from xml.etree import ElementTree
 
@@ -9,6 +9,8 @@ from qconvert.report.text import printable
 
 def render(record: Json) -> str:
     cases: dict[str, list[Json]] = {"checkpoint": [], **{row["name"]: [] for row in record["tensors"]}}
+    if engine := record["summary"].get("engine"):
+        cases[engine["name"]] = []
     for finding in record["findings"]:
         cases.setdefault(finding["subject"], []).append(finding)
     name, failures = f"qconvert.{record['command']}", 0
@@ -22,8 +24,9 @@ def render(record: Json) -> str:
             ElementTree.SubElement(
                 case, "failure", type=errors[0]["code"], message=printable(errors[0]["problem"])
             ).text = lines
-        elif findings:
-            ElementTree.SubElement(case, "system-out").text = lines
+        said = [printable(text.engine_result(engine))] if engine and subject == engine["name"] else []
+        if said := said + ([lines] if findings and not errors else []):
+            ElementTree.SubElement(case, "system-out").text = "\n".join(said)
     counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0", "time": str(record["run"]["seconds"])}
     suite.attrib |= counts
     root = ElementTree.Element("testsuites", counts)

@@ -6,6 +6,8 @@
 - `start(job)`, which imports the engine, and returns its `version` and `device` or raises if it cannot work here;
 - `run(job, inputs)`, which returns the `model`'s class, its `outputs` as a matrix with a row for each result, and the
   names of the tensors that the engine says are `missing`, `unused`, or `ignored` by a layer that they belong to;
+- `explain(job, log)`, which reads in the log of a failed run what is `missing`, or that it should be tried `again`
+  with `job["strict"]` off;
 - `control(job)`, which runs a small sound model, and so raises if the fault is the machine's.
 """
 

@@ -61,6 +61,7 @@ def main(folder: Path) -> None:
     except Exception as error:
         traceback.print_exc()
         tell(error=f"{type(error).__name__}: {error}", blame=_blame(error))
+        tell(**engine["explain"](job, (folder / "log").read_text("utf-8", "replace")))
 
 
 def _run(run: Callable[..., Json], job: Json, folder: Path, tell: Callable[..., None]) -> None:
@@ -95,12 +96,10 @@ def _sequences(tokenizer: Any, config: Any) -> list[list[int]]:
 
 def _blame(error: BaseException) -> str | None:
     """What is at fault, if it is plainly not the checkpoint."""
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return "memory"
     if "trust_remote_code" in str(error):
         return "trust"
-    if isinstance(error, ImportError):
-        return "package"
+    if str(error).startswith("qconvert cannot"):
+        return "inputs"
     if isinstance(error, OSError):
         return "system" if error.errno else "files"
     return None

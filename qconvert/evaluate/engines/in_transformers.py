@@ -67,6 +67,10 @@ def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
     }
 
 
+def explain(job: Json, log: str) -> Json:
+    return {}  # it raises its errors as they are
+
+
 def memory_for(device: str) -> dict[int | str, int]:
     """The bytes of weights that each of the chosen GPUs, and then the host, may hold."""
     import psutil  # type: ignore[import-untyped]  # accelerate needs it too
@@ -110,6 +114,8 @@ def _forward(model: Any, sequences: list[list[int]]) -> Any:
     if getattr(model.config, "pad_token_id", 0) is None:
         model.config.pad_token_id = -1  # a classifier refuses a batch without one, though nothing here is padded
     result = model(**{name: value.to(place) for name, value in batch.items()}, return_dict=True)
+    if "text_embeds" in result:  # their products, which come first, are small differences of large numbers
+        return torch.cat([result.text_embeds, result.image_embeds], 1)
     first = next(value for value in result.values() if isinstance(value, torch.Tensor) and value.ndim)
     rows = first.reshape(-1, first.shape[-1]).float()
     if not model.can_generate():
@@ -122,7 +128,10 @@ def _batch(model: Any, ids: Any) -> Json:
     import torch
 
     config, takes = model.config, inspect.signature(model.forward).parameters
-    generator, count = torch.Generator().manual_seed(0), 2
+    required = {
+        name for name, each in takes.items() if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    }
+    generator, count = torch.Generator().manual_seed(0), 4
 
     def noise(*shape: int) -> Any:
         return torch.randn(count, *shape, generator=generator).to(model.dtype)
@@ -136,13 +145,19 @@ def _batch(model: Any, ids: Any) -> Json:
     elif model.main_input_name == "input_values":
         batch = {"input_values": noise(16000)}
     elif model.main_input_name == "pixel_values" and (config.is_encoder_decoder or "input_ids" not in takes):
-        batch = {"pixel_values": pictures(getattr(config, "encoder", config))}
+        batch = {"pixel_values": pictures(getattr(config, "encoder", None) or getattr(config, "vision_config", config))}
+    elif "input_ids" not in takes and model.main_input_name != "input_ids":
+        raise NotImplementedError(f"qconvert cannot make {model.main_input_name} for {type(model).__name__}")
     else:
         count = len(ids)
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if "return_loss" in takes and hasattr(config, "vision_config"):  # CLIP and its like match text to pictures
+        # CLIP and its like, which take return_loss, match text to pictures.
+        if hasattr(config, "vision_config") and ("return_loss" in takes or "pixel_values" in required):
             batch["pixel_values"] = pictures(config.vision_config)
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
         first = getattr(config, "decoder_start_token_id", None) or 0
-        batch["decoder_input_ids"] = torch.nn.functional.pad(ids[:count], (1, 0), value=first)
+        opened = ids if ids[0, 0] == first else torch.nn.functional.pad(ids, (1, 0), value=first)
+        batch["decoder_input_ids"] = opened[:count]
+    if absent := required - set(batch):
+        raise NotImplementedError(f"qconvert cannot make {min(absent)} for {type(model).__name__}")
     return batch

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ Json = dict[str, Any]
 NEEDS = ("vllm",)
 CONTEXT = 256
 CPU_CACHE_BYTES = 1 << 30  # the CPU build would take most of the machine's memory
+_UNFILLED = re.compile(r"not initialized from checkpoint: \{(.*?)\}")
+# vLLM makes room for these even where only weights are quantized, and then drops them.
+_OPTIONAL = re.compile(r"input(_global)?_scale$")
 
 
 def start(job: Json) -> Json:
@@ -56,19 +60,24 @@ def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
         tokenizer_revision=found["revision"],
         trust_remote_code=found["trust_remote_code"],
         skip_tokenizer_init=not job["has_tokenizer"],
-        language_model_only=not job["has_tokenizer"],  # its other parts need a processor, and that a tokenizer
-        skip_mm_profiling=True,
         max_model_len=_context(config),
         # By default it looks for missing weights only in an unquantized model.
-        model_loader_extra_config={"enable_weights_track": True} if is_quantized else {},
+        model_loader_extra_config={"enable_weights_track": True} if is_quantized and job["strict"] else {},
     )
     tokenizer = engine.get_tokenizer() if job["has_tokenizer"] else None
     prompts = [{"prompt_token_ids": each} for each in inputs(tokenizer, engine.model_config.hf_text_config)]
     if "transcription" in engine.supported_tasks and engine.model_config.is_encoder_decoder:
         prompts = _with_sound(prompts[:4])
     outputs = _pooled(engine, prompts) if engine.runner_type == "pooling" else _next_tokens(engine, prompts)
-    # It raises for a tensor that is missing or that it has no place for, so there is none to list.
+    # It raises for a tensor that is missing, and for most that it has no place for.
     return {"model": engine.model_config.architecture, "outputs": outputs, "missing": [], "unused": [], "ignored": []}
+
+
+def explain(job: Json, log: str) -> Json:
+    """A worker's error reaches us only through the log."""
+    unfilled = {name for names in _UNFILLED.findall(log) for name in re.findall(r"'(.*?)'", names)}
+    missing = sorted(name for name in unfilled if not _OPTIONAL.search(name))
+    return {"missing": missing, "again": bool(unfilled and not missing) or "Unexpected extra config keys" in log}
 
 
 def _engine(job: Json, model: str, **settings: Any) -> Any:
@@ -81,6 +90,8 @@ def _engine(job: Json, model: str, **settings: Any) -> Any:
         enforce_eager=True,
         max_num_seqs=16,
         max_logprobs=-1,
+        language_model_only=not job["has_tokenizer"],  # its other parts need a processor, and that a tokenizer
+        skip_mm_profiling=True,
         kv_cache_memory_bytes=CPU_CACHE_BYTES if current_platform.is_cpu() else None,
         **settings,
     )
