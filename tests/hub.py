@@ -84,7 +84,9 @@ class Hub:
         self.fault = self.refuse = lambda *_: None
         self.signature, self.release = 0, threading.Event()
         self.servers = [self._start(storage) for storage in (False, True)]
-        self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
+        # Storage has another hostname, as the real Hub's has: some releases of the library tell the two apart by it.
+        api, storage = (server.server_port for server in self.servers)
+        self.url, self.storage_url = f"http://127.0.0.1:{api}", f"http://localhost:{storage}"
 
     def add(self, folder, name=REPO):
         self.repos.setdefault(name, Repo()).commit(contents(folder))
@@ -247,7 +249,7 @@ def serving(home):
             patch.delenv(name, raising=False)
         for name, value in {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_CACHE": cache, **switches}.items():
             patch.setenv(name, value)
-        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
         # The library has read its variables already.
         settings = {
             "ENDPOINT": hub.url,
