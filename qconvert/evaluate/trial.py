@@ -178,6 +178,8 @@ def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None
         return ran
     cause = _cause(trial, checkpoint, ran)
     if ran.result.get("stage", "start") == "start":
+        if ran.status is None:
+            raise ResourceError(f"{trial.title} did not start in time ({cause}). If it is slow, raise --run-timeout.")
         raise _cannot_start(trial, cause)
     if blame == "trust" and not trial.trust_remote_code:
         raise InputError(f"{label} needs its own Python code to run. Read that code, then pass --trust-remote-code.")

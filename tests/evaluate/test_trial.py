@@ -181,3 +181,9 @@ def test_a_bad_python_is_refused(model, tmp_path, content):
 def test_bad_flags_are_refused(model, flags, words):
     with pytest.raises(InputError, match=words):
         qconvert.verify(model, **flags)
+
+
+def test_an_engine_that_is_slow_to_start_is_not_called_broken(model, notes):
+    (notes / "vllm.py").write_text("import time; time.sleep(120)")
+    with pytest.raises(ResourceError, match=r"did not start in time.*raise --run-timeout"):
+        qconvert.verify(model, run="vllm", run_timeout=0.5)
