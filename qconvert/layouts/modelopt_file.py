@@ -3,9 +3,12 @@
 On request the exporter pads NVFP4 layers and swizzles their scales, and it records neither.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
+from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.checkpoint.documents import Json
+from qconvert.errors import Finding
 from qconvert.layouts.base import Catalog, misfit, open_question
 from qconvert.layouts.pairs import global_scale, swizzled_shape
 from qconvert.layouts.weight import Weight
@@ -22,6 +25,18 @@ def header_config(catalog: Catalog) -> Json:
     if "quant_algo" not in text or "weight_scale" not in catalog.last_names:
         return {}
     return catalog.parse(text, f"The header's {CONFIG_KEY}")
+
+
+def split_layers(catalog: Catalog, checkpoint: Checkpoint) -> Iterator[Finding]:
+    """The exporter swizzles shard by shard, and passes over a layer whose parts lie in two."""
+    if catalog.hints.scale_order == "rows" or not header_config(catalog):
+        return
+    for module in catalog.modules_with(("weight_scale_2",)):
+        names = (f"{module}.weight{ending}" for ending in ("", "_scale", "_scale_2"))
+        if len({checkpoint.shard_of[name].file for name in names if name in catalog.tensors}) > 1:
+            problem = "its layer lies in two shards, so ModelOpt cannot have swizzled it along with the others"
+            mend = "Pass --scale-order rows if no scales are swizzled, or else export the model as one shard"
+            yield open_question(f"{module}.weight_scale", problem, mend).finding
 
 
 def _orders(codes: tuple[int, ...], scales: tuple[int, ...]) -> set[str]:

@@ -11,6 +11,7 @@ from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.mixed import MixedReader, read_alone
+from qconvert.layouts.modelopt_file import split_layers
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
@@ -66,7 +67,8 @@ def read_checkpoint(checkpoint: Checkpoint, hints: Hints | None = None) -> Readi
         hints or Hints(),
         each,
     )
-    return replace(read_catalog(catalog), stamp=stamp)
+    reading = read_catalog(catalog)
+    return replace(reading, faults=[*split_layers(catalog, checkpoint), *reading.faults], stamp=stamp)
 
 
 def _reader_of(catalog: Catalog) -> Reader | None:

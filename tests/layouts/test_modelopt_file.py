@@ -42,6 +42,15 @@ def test_a_flag_that_the_shapes_contradict_is_refused():
         read_checkpoint(open_checkpoint(file_of("nvfp4")), Hints(scale_order="swizzled")).whole()
 
 
+def test_a_layer_in_two_shards_is_never_taken_for_swizzled(tmp_path):
+    file = file_of("nvfp4")
+    tensors = {name: tensor for name, tensor in load(file).items() if ".whole." in name}
+    source = save(tmp_path, {WHOLE: tensors.pop(WHOLE)}, tensors, metadata=header(file))
+    with pytest.raises(InputError, match=r"whole\.weight_scale: its layer lies in two shards"):
+        decode(source, scale_order="swizzled")
+    assert torch.equal(decode(source, scale_order="rows")[WHOLE], decode(file, tmp_path)[WHOLE])
+
+
 def test_comfyuis_marker_tensors_beside_modelopts_config_leave_the_order_unknown(tmp_path):
     file = file_of("nvfp4-swizzled")
     tensors = load(file) | {"blocks.0.whole.comfy_quant": marker(format="nvfp4")}
