@@ -17,13 +17,13 @@ from qconvert.checkpoint.components import component_folders
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Shard, Tensor
 from qconvert.checkpoint.origin import Origin
-from qconvert.checkpoint.shards import read_shard, read_shards
+from qconvert.checkpoint.shards import read_shard, read_shards, whole_series
 from qconvert.errors import InputError
 
 # In the name of a file or folder: what a model has beside its main weights.
 _PART = re.compile(
     r"tokenizer|codec|(?:en|de|vo)coder|projector|vision|visual|audio|speech|voice|speaker|embed|draft|eagle|medusa"
-    r"|nextn|readout|classifier|(?<![a-z])(?:mtp|vae|vit|spk|heads?|linear|proj|pooler|score)(?![a-z])",
+    r"|nextn|readout|classifier|talker|(?<![a-z])(?:mtp|vae|vit|spk|wav|heads?|linear|proj|pooler|score)(?![a-z])",
     re.IGNORECASE,
 )
 _OTHER_FILE = re.compile(r"consolidated|adapter_model|optimizer|.*lora(?![a-z])", re.IGNORECASE)
@@ -34,6 +34,8 @@ _OTHER_FOLDER = re.compile(
 _TRAINER_FILES = ("trainer_state.json", "optimizer.pt", "optimizer.bin")
 _ADAPTER_TENSOR = re.compile(r"(?:^|[._])(?:lora|lokr|hada|ia3)[._]")
 _DRAFT = re.compile(r"(?<![a-z])mtp|nextn")
+_DRAFT_FILE = re.compile(rf"{_DRAFT.pattern}|draft|eagle|medusa", re.IGNORECASE)
+_CODES = ("F8", "F4", "I8", "U8", "I32")
 # The first word of a tensor's name, in the modules that hang beside a decoder.
 _BRANCH = re.compile(r"vis(?:ion|ual)|audio|projector|^lm_head$")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
@@ -60,7 +62,7 @@ def sort_neighbours(
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()} if files else {}
     # The plainest name goes first, so that `mtp.safetensors` makes a stray of `mtp.fp16.safetensors`.
     for file in sorted(files, key=len):
-        shard = _neighbour(origin, file)
+        shard = _neighbour(origin, file, files)
         kind = _kind(shard, tensors, config) if shard else "stray"
         if shard and kind == "shard":
             found.append(shard)
@@ -70,11 +72,13 @@ def sort_neighbours(
     return sorted(found, key=lambda shard: shard.file), sorted(attached), sorted(strays)
 
 
-def _neighbour(origin: Origin, file: str) -> Shard | None:
-    """A damaged file is an error only if its name says that the model needs it."""
+def _neighbour(origin: Origin, file: str, files: Collection[str]) -> Shard | None:
+    """A damaged file, or a gap in its series, is an error only if its name says that the model needs it."""
     name = posixpath.basename(file)
     if _OTHER_FILE.match(name):
         return None
+    if names_a_part(name):
+        whole_series(origin, file, files)
     try:
         return read_shard(origin, file)
     except InputError:
@@ -87,28 +91,43 @@ def _kind(shard: Shard, model: dict[str, Tensor], config: Json) -> Kind:
     file, names = posixpath.basename(shard.file), shard.tensors.keys()
     if not names or any(map(_ADAPTER_TENSOR.search, names)):
         return "stray"
-    is_new, modules = names.isdisjoint(model), _modules(names)
-    if 2 * len(modules & _modules(model)) >= len(modules):
-        # The same layers again, unless it only adds their biases or scales.
-        only_adds = is_new and all(len(tensor.shape) < 2 for tensor in shard.tensors.values())
-        return "shard" if only_adds else "stray"
+    is_new, modules, own = names.isdisjoint(model), _modules(names), _modules(model)
+    size, whole = parameters(shard.tensors.values()), parameters(model.values())
+    is_renamed, is_draft_file = math.isclose(size, whole, rel_tol=0.02), bool(_DRAFT_FILE.search(file))
+    if 2 * len(modules & own) >= len(modules):
+        # The same layers again, unless it only adds their biases or scales, or is a draft model that uses their names.
+        if is_new and all(len(tensor.shape) < 2 for tensor in shard.tensors.values()):
+            return "shard" if _are_parameters(shard, model) else "stray"
+        return "attached" if is_draft_file and not modules <= own else "stray"
     levels = [config, *(level for level in config.values() if isinstance(level, dict))]
     count = _layer_count(config)
     beyond = {name for name in names if (layer := _LAYER.search(name)) and int(layer[1]) >= count}
     has_draft = _DRAFT.search(file) or any(_DRAFT.search(key) and level[key] for level in levels for key in level)
     roots = {name.partition(".")[0] for name in model}
     inside = {name for name in names if name.partition(".")[0] in roots}
-    if any(map(_DRAFT.search, names)) or (has_draft and beyond & inside):
+    drafts = {name for name in names if _DRAFT.search(name)} | (beyond & inside if has_draft else set())
+    # A renamed copy of the whole model has its draft layer too.
+    if drafts and (is_draft_file or not is_renamed or 2 * len(drafts) > len(names)):
         return "shard" if is_new else "attached"
-    is_renamed = math.isclose(parameters(shard.tensors.values()), parameters(model.values()), rel_tol=0.02)
     if is_renamed or has_loader_name(file):  # the latter was left by an earlier save
         return "stray"
     is_wanted = names_a_part(file) or json.dumps(file) in json.dumps(config)
     is_cut_off = any(not _BRANCH.search(name) for name in beyond)  # layers that the config no longer has
     fits = is_new and all(name in inside or _BRANCH.search(name.partition(".")[0]) for name in names)
-    if fits and (is_wanted or not is_cut_off):
+    if fits and (is_wanted or (not is_cut_off and _are_parameters(shard, model))):
         return "shard"
     return "attached" if is_wanted else "stray"
+
+
+def _are_parameters(shard: Shard, model: dict[str, Tensor]) -> bool:
+    """Calibration statistics go by the names of the model's layers too, and a dense model has no use for scales."""
+    endings = {"weight", "bias", *(name.rpartition(".")[2] for name in model)}
+    has_codes = any(tensor.dtype.startswith(_CODES) for tensor in (*model.values(), *shard.tensors.values()))
+    count = sum(
+        (last := name.rpartition(".")[2]) in endings or len(tensor.shape) > 2 or (has_codes and "scale" in last)
+        for name, tensor in shard.tensors.items()
+    )
+    return 2 * count >= len(shard.tensors)
 
 
 def _layer_count(config: Json) -> float:

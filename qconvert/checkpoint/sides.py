@@ -1,6 +1,7 @@
 """Side files: what travels with the weights, such as tokenizers, templates, remote code and submodels."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -16,6 +17,7 @@ QUANTIZATION_FILES = (
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"),
 )
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_USUAL_NAME = re.compile(r"model|training_args|optimizer")  # what every library calls its own form of one model
 
 
 def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
@@ -70,10 +72,14 @@ def _wanted(checkpoint: Checkpoint, folder: str, names: Collection[str], roots: 
         return []
     is_part = names_a_part(folder)
     safe = [name for name in weights if SUFFIX in name and (is_part or not name.startswith("consolidated"))]
+    if is_part and not checkpoint.root:  # it may hold several models, each in a form of its own
+        best = safe or pickles or weights
+        stems = {name.partition(".")[0] for name in best}
+        extras += [name for name in weights if name.partition(".")[0] not in stems and not _USUAL_NAME.search(name)]
     if safe or any(folder_of(shard.file) == folder for shard in checkpoint.shards):
         return safe + extras
     if is_part and (pickles or not checkpoint.root):  # pipelines keep exports in folders such as vae_decoder/
-        return pickles or weights
+        return (pickles or weights) + extras
     return pickles if "config.json" in names or "adapter_config.json" in names else extras
 
 

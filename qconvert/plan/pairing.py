@@ -1,6 +1,7 @@
 """Which part of a source each part of a checkpoint is held against: denoisers, and submodels that are only copied."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from qconvert.checkpoint.components import PIPELINE_FILE, listed_components
 from qconvert.checkpoint.origin import Origin
 from qconvert.checkpoint.sides import side_files
 from qconvert.checkpoint.submodels import Submodels, is_variant, open_submodels
-from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.reading import Reading
+from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense
 from qconvert.plan.source import Opened
@@ -40,7 +41,7 @@ def _name(part: Checkpoint) -> str:
 
 
 def pair_submodels(candidate: Checkpoint, reference: Checkpoint | None) -> tuple[dict[str, Pair], list[Finding]]:
-    """By the name of each one's file. Their tensors are taken as they are stored, in whatever layout."""
+    """By the name of each one's file."""
     if candidate.is_file:
         return {}, []
     own, theirs = _submodels(candidate), Submodels({}, {}, [])
@@ -50,11 +51,15 @@ def pair_submodels(candidate: Checkpoint, reference: Checkpoint | None) -> tuple
         for finding in theirs.broken.values():
             raise BrokenCheckpointError(finding)
         findings += _compare_files(candidate.origin, own, reference.origin, theirs)
-    pairs = {
-        name: Pair(_as_stored(part), _as_stored(theirs.sound[name]) if name in theirs.sound else None)
-        for name, part in own.sound.items()
-    }
-    return pairs, findings
+    return {name: _pair(part, theirs.sound.get(name)) for name, part in own.sound.items()}, findings
+
+
+def _pair(candidate: Checkpoint, reference: Checkpoint | None) -> Pair:
+    """Tensors are taken as they are stored, in whatever layout, unless the submodel was converted by itself."""
+    if reference and candidate.tensors != reference.tensors:
+        with suppress(InputError):  # then the tensors that differ are reported
+            return Pair(*(Opened(part, read_checkpoint(part).whole()) for part in (candidate, reference)))
+    return Pair(_as_stored(candidate), _as_stored(reference) if reference else None)
 
 
 def _submodels(checkpoint: Checkpoint) -> Submodels:

@@ -99,6 +99,7 @@ def file_names(source: Checkpoint, count: int, resharded: bool, apart: Collectio
     stem = source.root + (stem if has_loader_name(stem) else STEMS[0])
     if source.is_file or (flat and count == len(own) and not resharded):
         return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 or apart else None)
-    if count == 1 and not apart:  # transformers would take this name in place of an index
+    # transformers would take this name in place of an index, and with no index vLLM reads attached files too.
+    if count == 1 and not apart and not (source.attached and source.index_file):
         return [stem + SUFFIX], None
     return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)], stem + INDEX_SUFFIX

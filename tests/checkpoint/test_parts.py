@@ -74,6 +74,18 @@ def test_tensors_outside_the_index_are_converted_with_the_model(tmp_path, model,
     assert qconvert.verify(out, source)["passed"]
 
 
+def test_scales_outside_the_index_belong_to_a_quantized_model(model):
+    out, _ = convert(model)
+    put(out, "input_scales.safetensors", {f"{Q}.input_scale": torch.ones(())})
+    assert "unindexed-file" in {finding["code"] for finding in qconvert.verify(out)["findings"]}
+
+
+def test_a_gap_in_a_draft_layer_s_shards_is_refused(model):
+    put(model, "mtp-00001-of-00002.safetensors", NAMED_DRAFT)
+    with pytest.raises(qconvert.InputError, match=r"mtp-00002-of-00002\.safetensors.*missing"):
+        convert(model)
+
+
 def test_a_release_without_the_draft_file_fails_and_a_cut_one_is_refused(model):
     out, _ = convert(model)
     put(model, "mtp.safetensors", NAMED_DRAFT)
@@ -96,6 +108,11 @@ def test_a_release_without_the_draft_file_fails_and_a_cut_one_is_refused(model):
         ("model-00003-of-00003.safetensors", lambda own: NUMBERED_DRAFT),
         ("pruned.safetensors", lambda own: NUMBERED_DRAFT),
         ("notes.safetensors", lambda own: {"anything": normal(4)}),
+        ("calibration.safetensors", lambda own: {f"{Q}.input_mean_square": normal(128)}),
+        ("act_scales.safetensors", lambda own: {Q: normal(128), DOWN: normal(256)}),
+        ("input_scales.safetensors", lambda own: {f"{Q}.input_scale": torch.ones(())}),
+        ("hessians.safetensors", lambda own: {Q: normal(128, 128)}),
+        ("comfy.safetensors", lambda own: {f"te.{name}": own[name] for name in own} | {"te.mtp.bias": normal(8)}),
     ],
 )
 def test_stale_copies_other_forms_and_adapters_stay_out(model, file, make):
@@ -111,13 +128,16 @@ def test_stale_copies_other_forms_and_adapters_stay_out(model, file, make):
     [
         ("readout.safetensors", {"weight": normal(2, 128)}),
         ("mtp.safetensors", NAMED_DRAFT | {"model.embed_tokens.weight": normal(64, 128, seed=9)}),
+        ("eagle.safetensors", {f"{layer}.weight": normal(128, 128, seed=9) for layer in (Q, "model.fc")}),
         ("mm_projector.bin", "pickled"),
     ],
 )
-def test_a_file_that_is_loaded_by_itself_is_copied(model, file, content):
+@pytest.mark.parametrize("limit", [None, "1GB"])
+def test_a_file_that_is_loaded_by_itself_is_copied(model, file, content, limit):
     put(model, file, content)
-    out, findings = convert(model)
-    assert not findings and contents(out)[file] == contents(model)[file] and file not in weight_map(out).values()
+    out, findings = convert(model, max_shard_size=limit)
+    assert not findings and contents(out)[file] == contents(model)[file]
+    assert file.endswith(".bin") or file not in weight_map(out).values()
     assert qconvert.verify(out, model)["passed"]
     (out / file).unlink()
     assert codes_of(qconvert.verify(out, model)) == {"missing-file"}
@@ -180,10 +200,13 @@ def composite(model):
         "small/config.json": {"model_type": "qwen3"},
         "small/model.safetensors": own,
         "voices/anna.pt": "pickled",
+        "token2wav/flow.pt": "pickled",
+        "token2wav/campplus.onnx": "",
     }
     unwanted = {
         "speech_tokenizer/pytorch_model.bin": "pickled",
         "speech_tokenizer/onnx/model.onnx": "",
+        "token2wav/flow.onnx": "",
         "original/config.json": {},
         "original/model.safetensors": CODEC,
         "openvino/openvino_model.bin": "",

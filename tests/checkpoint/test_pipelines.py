@@ -8,7 +8,17 @@ import torch
 
 import qconvert
 from tests.checkpoint.test_parts import cut, flip, put
-from tests.checkpoints import codes_of, contents, decode, editing_json, load, normal, relative_error, shard_bytes
+from tests.checkpoints import (
+    codes_of,
+    contents,
+    decode,
+    editing,
+    editing_json,
+    load,
+    normal,
+    relative_error,
+    shard_bytes,
+)
 from tests.hub import REPO, serving
 
 FILE = "diffusion_pytorch_model.safetensors"
@@ -142,3 +152,13 @@ def test_a_component_is_the_same_however_it_is_sharded(source, out):
     assert not qconvert.verify(out, source)["findings"]
     flip(out / "vae/part1.safetensors")
     assert codes_of(qconvert.verify(out, source)) == {"copy-differs"}
+
+
+def test_a_component_that_was_quantized_by_itself_is_held_to_its_scheme(tmp_path, out):
+    source = make_pipeline(tmp_path / "p", {"transformer": "Custom", "text_encoder": "T5EncoderModel"})
+    qconvert.quantize(source, "fp8-token", output=out)
+    qconvert.quantize(source / "text_encoder", "nvfp4", output=out / "text_encoder", overwrite=True)
+    assert not qconvert.verify(out, source)["findings"]
+    with editing(out / "text_encoder") as tensors:
+        tensors[f"{LAYERS[0]}.weight_global_scale"] *= 2
+    assert "max-error" in codes_of(qconvert.verify(out, source))
