@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install lint
+.PHONY: demo test install lint engines
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -16,6 +16,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+engines: install .engines/vllm/libcuda.so.1
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines .engines/vllm/bin/python $(ARGS)
+
+.engines/vllm/libcuda.so.1: benchmarks/engines/install.sh
+	PYTHON=$(PYTHON) benchmarks/engines/install.sh .engines/vllm
 
 install: $(VENV)/.development
 

@@ -1,31 +1,30 @@
 """Builds every transformers architecture without weights, checks our roles against it, and writes the table.
 
-python -m benchmarks.census PATH/TO/vllm/model_executor/models/registry.py
+python -m benchmarks.census
 """
 
 import contextlib
 import re
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import transformers
-from compressed_tensors.utils.match import match_name
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+from benchmarks.layer_tables import generalise
 from benchmarks.tiny_models import TASKS, model_class, tiny_config
-from qconvert.models.census import TABLE, Architecture, Trait, architectures
+from qconvert.models.census import BASE_MODEL, TABLE, Architecture, Trait, architectures, plain_name
 from qconvert.models.fusion import experts_of
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, OPTIONAL, Role
 
 # transformers takes these either way round, so saving does not show how their checkpoints lie.
 STACKINGS = dict.fromkeys(("qwen3_vl_moe", "qwen3_vl_moe_text"), "transposed")
-# It replaces a buffer as it runs, which compressed-tensors' hooks undo.
-NOT_PLAIN = {"ctrl"}
+# CTRL replaces a buffer as it runs, which compressed-tensors' hooks undo. Zamba has one layer under several names.
+NOT_PLAIN = {"ctrl", "zamba", "zamba2"}
 
 
 @dataclass(frozen=True)
@@ -107,24 +106,17 @@ def rearrangements(model, ours, stored):
     return traits
 
 
-def escapes(ours, modules, loaded):
-    """Whether our list of these modules misses any of the names that they are loaded under."""
-    entries = ours.loader_names(modules)
-    return not all(any(match_name(name, entry) for entry in entries[::-1]) for name in loaded)
-
-
-def renamings(model, ours, stored):
-    linear = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
-    quantized = {name: tensor for name, tensor in stored.items() if ours.role(name) is Role.LINEAR and tensor.linear}
-    kept = [name for name in stored if ours.role(name) in LINEAR_TO_LOADERS - {Role.LINEAR}]
-    loaded = {tensor.loaded_as.removesuffix(".weight") for tensor in quantized.values()}
-    # A layer that is split has several names, of which we know the first.
-    parents = {tensor.loaded_as.rsplit(".", 2)[0] for tensor in quantized.values() if tensor.converter}
-    dense = {name for name in linear - loaded if name.rpartition(".")[0] not in parents}
-    return {
-        Trait.RENAMES: escapes(ours, [name.removesuffix(".weight") for name in quantized], loaded),
-        Trait.RENAMES_KEPT: escapes(ours, [name.removesuffix(".weight") for name in kept] + ours.absent_heads, dense),
-    }
+def linear_layers(model, stored, base):
+    """The name under which each linear layer is loaded, as `key`, or as `key>name` where the two differ."""
+    inside = "" if type(model).__name__ == base else f"{model.base_model_prefix}."
+    layers = {}
+    for name, tensor in stored.items():
+        if tensor.linear and name.endswith(".weight") and not experts_of(name):
+            loaded = tensor.loaded_as.removesuffix(".weight")
+            loaded = f"{BASE_MODEL}.{loaded.removeprefix(inside)}" if loaded.startswith(inside) else loaded
+            layers[name.removesuffix(".weight")] = loaded, None
+    for key, (name, _) in generalise(layers, model.base_model_prefix).items():
+        yield key if name == plain_name(key) else f"{key}>{name}"
 
 
 def expert_form(ours, stored):
@@ -142,40 +134,32 @@ def tied_heads(model):
     return tuple(name for name in tied if isinstance(modules.get(name), nn.Linear) and not re.search(r"\.\d", name))
 
 
-def row(model, ours, stored, vllm_classes):
+def row(model, ours, stored):
     heads = ours.architecture.heads
     same_names = all(tensor.loaded_as == name for name, tensor in stored.items() if tensor.linear)
     causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) and not hasattr(model.config, "text_config")
-    classes = {name for task in TASKS if isinstance(name := task.get(ours.type), str)}
     quantized = {tensor.loaded_as for name, tensor in stored.items() if ours.role(name) is Role.LINEAR}
     init = reads_weights_at_load(model, quantized)
     rearranges = rearrangements(model, ours, stored)
-    renamed = renamings(model, ours, stored)
     traits = {
         Trait.TIED: getattr(model.config, "tie_word_embeddings", False),
-        Trait.DECODER: causal
-        and ours.type not in NOT_PLAIN
-        and same_names
-        and not init
-        and not rearranges
-        and not any(renamed.values()),
+        Trait.DECODER: causal and ours.type not in NOT_PLAIN and same_names and not init and not rearranges,
         Trait.INIT: init,
         **dict.fromkeys(sorted(rearranges), True),
-        **renamed,
-        Trait.VLLM: classes & vllm_classes,
     }
     names = " ".join(trait for trait, present in traits.items() if present)
     generator = type(model).__name__ if heads else ""
     fields = (ours.type, names, model.base_model_prefix, generator, " ".join(heads), expert_form(ours, stored))
+    base = MODEL_MAPPING_NAMES.get(ours.type, "")
+    base = base if isinstance(base, str) else base[0]
+    fields += (base, " ".join(linear_layers(model, stored, base)))
     return "\t".join(field or "-" for field in fields)
 
 
-def main(registry):
+def main():
     transformers.logging.set_verbosity_error()
-    supported = Path(registry).read_text().partition("_PREVIOUSLY_SUPPORTED_MODELS =")[0]
-    vllm_classes = set(re.findall(r'"(\w+)": \(', supported))
     lines = [f"# Written by benchmarks/census.py with transformers {transformers.__version__}."]
-    lines.append("# model_type\ttraits\tprefix\tgenerator\theads\texperts")
+    lines.append("# model_type\ttraits\tprefix\tgenerator\theads\texperts\tbase class\tlinear layers")
     for model_type in sorted({name for task in TASKS for name in task}):
         try:
             model = build(model_type)
@@ -189,10 +173,10 @@ def main(registry):
         ours = Model(config, {name: tensor.shape for name, tensor in stored.items()})
         if found := list(mistakes(ours, stored)):
             print(f"{model_type}: {len(found)} mistakes, such as {found[0]}")
-        lines.append(row(model, ours, stored, vllm_classes))
+        lines.append(row(model, ours, stored))
     TABLE.write_text("\n".join(lines) + "\n")
     print(f"{len(lines) - 2} architectures")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

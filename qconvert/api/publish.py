@@ -98,7 +98,7 @@ def _judge(
         (check, outcomes[job.shard.file].popleft()) for job in jobs for wave in job.waves for check in wave.checks
     )
     for plan in conversion.plans:
-        each.append(Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file)))
+        each.append(Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
         for task in plan.tasks:
             rows.append(next(blank_rows))
             each[-1].add(rows[-1], *next(checks), [task.scheme.name] if task.scheme and task.action == "round" else ())

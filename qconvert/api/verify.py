@@ -39,7 +39,10 @@ from qconvert.report.parts import joined_layout, joined_results, joined_verdicts
 from qconvert.report.record import identity, make_record, totals, versions, weight_row
 from qconvert.report.results import Results
 from qconvert.targets import Verdict, verdicts
+from qconvert.targets.case import Setting
+from qconvert.targets.rules import NOT_RUN
 
+OF_VALUES = ("max-error", "block-error", "scale-bias", "copy-differs")  # findings that do not keep a model from loading
 ROUNDABLE = OPTIONAL | BY_DEFAULT
 
 
@@ -100,8 +103,9 @@ def verify(
             )
             tried = run_trial(trial, candidate.checkpoint, reference.checkpoint if reference else None)
             rows, summary, findings = _check(candidates, references, gates, options, ran)
-            found = tried.settle(joined_verdicts(_verdicts(part, tensor_parallel) for part in candidates))
-            findings += [_unmet(verdict) for verdict in found if verdict.engine in targets and not verdict.loads]
+            predicted = joined_verdicts(_verdicts(part, tensor_parallel) for part in candidates)
+            found = tried.settle([_doubted(verdict, findings) for verdict in predicted])
+            findings += [_unmet(each) for each in tried.settle(predicted) if each.engine in targets and not each.loads]
             summary |= predictions | tried.summary
             ran |= tried.run
             findings += [*unrun, *tried.findings]
@@ -115,10 +119,15 @@ def verify(
 
 
 def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
-    reading = opened.reading
-    stored = reading.reader.catalog.quantization if reading.reader else {}
-    weights, one_file = list(reading.weights.values()), opened.checkpoint.is_file
-    return verdicts(reading.layout, weights, opened.model, tensor_parallel, stored, one_file)
+    return verdicts(Setting(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
+
+
+def _doubted(verdict: Verdict, findings: Sequence[Finding]) -> Verdict:
+    """Engines were only ever tried on sound checkpoints."""
+    faults = (each.code for each in findings if each.severity == "error" and each.code not in OF_VALUES)
+    if verdict.loads and (fault := next(faults, None)):
+        return Verdict(verdict.engine, None, f"Its form suits the engine, but it has the fault {fault}.", NOT_RUN)
+    return verdict
 
 
 def _unmet(verdict: Verdict) -> Finding:
@@ -156,7 +165,7 @@ def _check(
     joined = joined_results(names, each)
     findings += [*joined.findings, *lost]
     for (file, pair), (rounds, unmatched) in zip(submodels.items(), planned[len(pairs) :], strict=True):
-        copied = _judge(pair, rounds, outcomes, Gates())[1]
+        copied = _judge(pair, rounds, outcomes, gates)[1]
         findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.findings))
     layout, described = joined_layout(part.reading.layout for part in candidates), identity(checkpoint)
     summary = totals(rows, layout, described["bytes"], described["files"]) | joined.summary(rows)
@@ -195,7 +204,7 @@ def _judge(
 ) -> tuple[list[Json], Results, list[Finding]]:
     """Takes one outcome for each of the pair's checks. The findings are those of scales that belong to no weight."""
     (candidate, reference), reading = pair, pair.candidate.reading
-    results, rows, findings = Results(gates, reading.stamp), [], list[Finding]()
+    results, rows, findings = Results(gates, reading.stamp, candidate.model), [], list[Finding]()
     for check, outcome in zip((check for each in rounds for check in each.checks), outcomes, strict=False):
         weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale

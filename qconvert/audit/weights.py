@@ -7,10 +7,12 @@ from qconvert.checkpoint.checkpoint import STEMS, SUFFIX, Checkpoint
 from qconvert.errors import Finding
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
-from qconvert.models.fusion import scheme_set
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+from qconvert.targets import engines_agree
+from qconvert.targets.case import Setting
 
+EXCLUDED = LINEAR_TO_LOADERS - {Role.CONV1D}  # what a config has to list when it is not quantized
 # Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
 UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
 
@@ -37,19 +39,21 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
         return
     quantized = [weight for weight in reading.weights.values() if weight.scheme]
     yield from reading.reader.findings(quantized)
-    linear = []
+    # Loaders match a config against their own names, so a mismatch in the files' names can be harmless.
+    linear, is_excused = [], engines_agree(Setting(reading, model))
     for weight in reading.weights.values():
         role = model.role(weight.name)
         if weight.scheme:
-            yield from _quantized(weight, role, reading.layout, reading.reader.declares(weight.module))
-        elif role in LINEAR_TO_LOADERS and role is not Role.CONV1D and reading.reader.declares(weight.module):
+            is_ignored = reading.reader.declares(weight.module) is False and not is_excused(weight)
+            yield from _quantized(weight, role, reading.layout, is_ignored)
+        elif role in EXCLUDED and reading.reader.declares(weight.module) and not is_excused(weight):
             yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
         if weight.scheme or role is Role.LINEAR:
             linear.append(weight)
     for module in model.needed_heads if whole else ():
         if reading.reader.declares(module):
             yield _not_ignored(module, "it is tied to the embedding", False)
-    yield from _fused(linear)
+    yield from _fused(linear, model)
     if whole and not reading.faults:
         yield from _stray_input_scales(reading)
 
@@ -70,14 +74,14 @@ def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
     return Finding("not-ignored", module, problem, effect, mend)
 
 
-def _quantized(weight: Weight, role: Role, layout: str, declared: bool | None) -> Iterator[Finding]:
+def _quantized(weight: Weight, role: Role, layout: str, is_ignored: bool) -> Iterator[Finding]:
     dropped = "A loader drops its scales and casts the bare codes"
     if role is Role.EMBEDDING:
         problem, effect = "an embedding is quantized", "Few loaders run that"
         yield Finding("quantized-embedding", weight.name, problem, effect, "Keep it dense", "warning")
     elif role is Role.CONV1D and layout == "compressed-tensors":
         yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
-    elif declared is False:
+    elif is_ignored:
         problem = "it is quantized, but the config ignores it"
         yield Finding("not-declared", weight.name, problem, dropped, "Take it out of the ignore list")
     if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
@@ -87,14 +91,18 @@ def _quantized(weight: Weight, role: Role, layout: str, declared: bool | None) -
         yield Finding("missing-input-scale", weight.name, problem, effect, mend)
 
 
-def _fused(weights: list[Weight]) -> Iterator[Finding]:
+def _fused(weights: list[Weight], model: Model) -> Iterator[Finding]:
     first: dict[str, Weight | None] = {}
     for weight in weights:
-        key = scheme_set(weight.module)
+        key = model.scheme_set(weight.module)
         leader = first.setdefault(key, weight)
         if leader and leader.scheme_name != weight.scheme_name:
-            first[key] = None  # once a set
+            is_sure = model.is_surely_fused(weight.module) and model.is_surely_fused(leader.module)
+            first[key] = None if is_sure else leader  # one error a set
             problem = (
                 f"it is {weight.scheme_name}, but {leader.name}, which engines fuse with it, is {leader.scheme_name}"
             )
-            yield Finding("fused-scheme", weight.name, problem, "vLLM refuses the model", "Give them one scheme")
+            effect = "vLLM refuses the model" + ("" if is_sure else ", if it fuses them in this architecture")
+            yield Finding(
+                "fused-scheme", weight.name, problem, effect, "Give them one scheme", "error" if is_sure else "warning"
+            )

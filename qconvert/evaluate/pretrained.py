@@ -1,6 +1,6 @@
 """How an engine is told to find a checkpoint. It imports no torch."""
 
-from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint
+from qconvert.checkpoint.checkpoint import INDEX_SUFFIX, SUFFIX, WEIGHTS_KEY, Checkpoint
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.origin import Folder
 from qconvert.errors import InputError
@@ -11,7 +11,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 def pretrained(checkpoint: Checkpoint, trust_remote_code: bool, engine: str = "transformers") -> Json:
     """The arguments by which `from_pretrained` finds this very checkpoint."""
     origin, entry = checkpoint.origin, checkpoint.index_file or checkpoint.shards[0].file
-    if checkpoint.config_file != "config.json" or entry not in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}"):
+    named = checkpoint.config.get(WEIGHTS_KEY) if engine == "transformers" else None
+    if checkpoint.config_file != "config.json" or entry not in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}", named):
         raise InputError(f"{engine} cannot run {checkpoint.label}. Name a folder with config.json and model{SUFFIX}.")
     local = isinstance(origin, Folder) and str(origin.path)
     return {

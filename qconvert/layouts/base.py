@@ -212,6 +212,11 @@ class Writer(ABC):
     def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
         """Why a layer of this shape must stay dense, if so."""
 
+    @property
+    def settings(self) -> Json:
+        """What the config needs outside its section on quantization."""
+        return {}
+
     def scale_format(self, model_format: Format) -> Format:
         """The dtype in which this layout's loaders hold a scale that the scheme leaves open."""
         return F32

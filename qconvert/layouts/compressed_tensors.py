@@ -4,7 +4,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.documents import Json
 from qconvert.checkpoint.header import Tensor
@@ -48,6 +48,25 @@ class Group:
     scheme: Scheme
     format: str
     activations: Activations
+    inputs: Json  # how the activations are rounded
+
+    def describes(self, scheme: Scheme | None) -> bool:
+        """As far as a config can: it does not say which FP8 it means."""
+        return (
+            scheme is not None
+            and replace(scheme, element=E4M3 if scheme.element == E5M2 else scheme.element) == self.scheme
+        )
+
+    @property
+    def has_unusual_inputs(self) -> bool:
+        """Whether activations are rounded to another type than the weights, or with a zero point."""
+        element = self.scheme.element
+        usual = {"type": "int" if element.is_integer else "float", "num_bits": element.bits, "symmetric": True}
+        return any(self.inputs.get(key, value) != value for key, value in usual.items())
+
+    @property
+    def mixes_tensor_and_token(self) -> bool:
+        return self.scheme.block == TENSOR and self.inputs.get("strategy") == "token"
 
 
 def _block(weights: Json) -> Block:
@@ -91,7 +110,7 @@ def _group(group: Json, default_format: str) -> Group:
         raise unread("The config", f"has {what}")
     inputs = setting(group, "input_activations", dict)
     activations: Activations = "none" if not inputs else "dynamic" if inputs.get("dynamic") is True else "static"
-    return Group(Targets(names_setting(group, "targets")), scheme, format, activations)
+    return Group(Targets(names_setting(group, "targets")), scheme, format, activations, inputs or {})
 
 
 class CompressedTensorsReader(Reader):
@@ -121,6 +140,10 @@ class CompressedTensorsReader(Reader):
 
     def declares(self, module: str) -> bool:
         return self.ignore.rank(module) < 2 and any(group.targets.rank(module) for group in self.groups)
+
+    def group_named(self, module: str) -> Group | None:
+        """The group that the library itself gives a linear layer of this name."""
+        return max(self.groups, key=lambda group: group.targets.rank(module)) if self.declares(module) else None
 
     def weight(self, module: str) -> Weight:
         if len(self.groups) == 1:
@@ -256,8 +279,8 @@ class CompressedTensorsWriter(Writer):
         groupable = not (ragged and scheme.block[1])
         if asked in ("dynamic", "static"):
             return "dynamic" if (fp8 or int8 or scheme.scale_format == E8M0) and groupable else "none"
-        # vLLM takes block FP8 and unpacked int8 only with activations; transformers takes int8 experts only packed.
-        wanted = (fp8 and groupable and scheme.block != (1, 128)) or (int8 and not self.circumstances.experts)
+        # vLLM takes block FP8 only with activations, and on Hopper int8 experts too.
+        wanted = (fp8 and groupable and scheme.block != (1, 128)) or int8
         return "dynamic" if wanted and asked is None else "none"
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:

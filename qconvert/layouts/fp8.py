@@ -134,6 +134,12 @@ class Fp8Writer(Writer):
             return f"mxfp8 needs rows that divide by 32, and these hold {columns}"
         return None
 
+    @property
+    def settings(self) -> Json:
+        # Loaders take the experts of DeepSeek-V4 and its successors for FP4 unless the config says otherwise.
+        model = self.circumstances.model
+        return {"expert_dtype": "fp8"} if model.type.startswith("deepseek_v4") or "expert_dtype" in model.config else {}
+
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
         # No name for a per-tensor scale suits both engines. vLLM refuses this one; transformers would drop the other.
         part, grid = parts_of(module), () if scheme.block == TENSOR else scheme.grid(*shape)

@@ -29,6 +29,7 @@ class Targets:
 
     def __init__(self, entries: list[str]) -> None:
         self.names = frozenset(entries)
+        self.classes = [entry for entry in entries if "." not in entry and not entry.startswith("re:")]
         self.patterns = [compiled(entry[3:]) for entry in entries if entry.startswith("re:")]
 
     def rank(self, module: str) -> int:

@@ -8,6 +8,7 @@ from qconvert.errors import BrokenCheckpointError, Finding
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # All that tells how the weights are stored. DeepSeek-V4 keeps one key outside the section.
 ENCODING_KEYS = (*QUANTIZATION_KEYS, "expert_dtype")
+SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 NESTED = "text_config"  # where a multimodal config may keep the section
 
 

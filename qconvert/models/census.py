@@ -1,11 +1,16 @@
 """What transformers does with each architecture that it has. `benchmarks/census.py` writes the table."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
+from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
 
+from qconvert.models.layer_table import rows_of
+
 TABLE = Path(__file__).with_name("census.tsv")
+BASE_MODEL = "~"  # in a layer's name: the base model, which has a prefix in every class but its own
 
 
 class Trait(StrEnum):
@@ -15,9 +20,6 @@ class Trait(StrEnum):
     SPLITS = "splits"  # it splits or joins the rows of linear layers as it loads them
     CONVERTS = "converts"  # it rearranges layers that we keep dense, and loses them beside packed ones
     REFUSES = "refuses"  # how it rearranges layers fails with any quantization config
-    RENAMES = "renames"  # it gives linear layers names that our lists of them do not match
-    RENAMES_KEPT = "renames-kept"  # the same, for layers that are dense by default
-    VLLM = "vllm"  # vLLM has its own code for it
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,25 @@ class Architecture:
     generator: str = ""  # the class that was built, if it has tied heads
     heads: tuple[str, ...] = ()  # that class's linear layers that are tied, and so may be absent from its files
     experts: str = ""  # the name of each expert's last projection, or how the stacks that it insists on lie
+    base_class: str = ""
+    layers: str = ""  # each linear layer as a key of `layer_table`, followed by `>name` unless it has its plain name
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """What transformers calls each linear layer."""
+        entries = (entry.partition(">") for entry in self.layers.split())
+        return {key: name or plain_name(key) for key, _, name in entries}
+
+
+def plain_name(key: str) -> str:
+    numbers = count()
+    return f"{BASE_MODEL}.{re.sub('#', lambda _: f'{{{next(numbers)}}}', key)}"
 
 
 @cache
 def architectures() -> dict[str, Architecture]:
     table = {}
-    for line in TABLE.read_text().splitlines():
-        if not line.startswith("#"):
-            name, traits, prefix, generator, heads, experts = (field.strip("-") for field in line.split("\t"))
-            table[name] = Architecture(frozenset(traits.split()), prefix, generator, tuple(heads.split()), experts)
+    for name, row in rows_of(TABLE).items():
+        traits, prefix, generator, heads, *rest = (field.strip("-") for field in row.split("\t"))
+        table[name] = Architecture(frozenset(traits.split()), prefix, generator, tuple(heads.split()), *rest)
     return table

@@ -1,8 +1,11 @@
-"""Layers that engines join into one, and that must therefore agree."""
+"""Layers that engines join into one, and that must therefore agree.
+
+`Model` takes the sets from vLLM's own model where the table has it. These serve for every other architecture.
+"""
 
 import re
 
-# Each set is named by its first member. Most are vLLM's `packed_modules_mapping`; diffusion engines join `to_q`'s.
+# Each set is named by its first member. Diffusion engines join `to_q`'s.
 FUSED_SETS = (
     ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj"),
     ("gate_proj", "up_proj", "linear_gate"),
@@ -22,19 +25,14 @@ FUSED_SETS = (
     ("in_proj_b", "in_proj_a"),
     ("input_mix_weight_down", "block_inject_weight"),
 )
+# Gates that some architectures fuse and others keep apart. Treating them as fused is safe, but not required.
+SOMETIMES_FUSED = frozenset({"b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj", "linear_gate", "wgate"})
 _LEADER = {member: members[0] for members in FUSED_SETS for member in members}
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
 
 
-def scale_set(module: str) -> str:
-    """A key that is equal for modules which share a global or per-tensor scale, and an input scale."""
-    parent, dot, leaf = module.rpartition(".")
-    return parent + dot + _LEADER.get(leaf, leaf)
-
-
-def scheme_set(module: str) -> str:
-    """A key that is equal for modules which need one scheme: a scale set, or all the experts of a layer."""
-    return experts_of(module) or scale_set(module)
+def usual_leader(last_name: str) -> str:
+    return _LEADER.get(last_name, last_name)
 
 
 def experts_of(module: str) -> str | None:

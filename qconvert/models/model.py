@@ -7,10 +7,13 @@ from functools import cached_property
 
 from qconvert.checkpoint.documents import Json
 from qconvert.models import roles
-from qconvert.models.census import Architecture, Trait, architectures
+from qconvert.models.census import BASE_MODEL, Architecture, Trait, architectures
+from qconvert.models.fusion import SOMETIMES_FUSED, experts_of, usual_leader
+from qconvert.models.layer_table import look_up, with_depth
 from qconvert.models.renaming import loader_patterns
 from qconvert.models.roles import BLOCK, Role
 from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
+from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
 
@@ -47,6 +50,58 @@ class Model:
     @cached_property
     def architecture(self) -> Architecture | None:
         return architectures().get(self.type)
+
+    @cached_property
+    def class_name(self) -> str:
+        """The class by which engines choose their code for it, if the config names one."""
+        classes = self.config.get("architectures")
+        if isinstance(classes, list) and classes:
+            return str(classes[0])
+        is_plain = not self.type and self.config.keys().isdisjoint(
+            ("moe", "vision_encoder", "multimodal", "kv_lora_rank")
+        )
+        return NATIVE_MISTRAL if is_plain and {"dim", "n_layers", "head_dim"} <= self.config.keys() else ""
+
+    @cached_property
+    def base_prefix(self) -> str:
+        return self.architecture.prefix if self.architecture else ""
+
+    @cached_property
+    def vllm(self) -> VllmModel | None:
+        return vllm_model(self.class_name)
+
+    def vllm_layer(self, module: str, method: str = "") -> VllmLayer | None:
+        """The layer that vLLM loads this module into, if we know. Of several, the first whose members are all here."""
+        parent, found = module.rpartition(".")[0], None
+        for layer, numbers in look_up(self.vllm.under(method), module, self.base_prefix) if self.vllm else ():
+            found = layer._replace(prefix=layer.prefix and layer.prefix.format(*with_depth(numbers, self._depth)))
+            if all(f"{parent}.{member}.weight" in self.shapes for member in layer.members):
+                break
+        return found
+
+    def transformers_name(self, module: str) -> str | None:
+        """What transformers calls this module, if it is known to build it as a linear layer."""
+        found = self.architecture and next(look_up(self.architecture.names, module, self.base_prefix), None)
+        if not found or not self.architecture:
+            return None
+        base = "" if self.class_name == self.architecture.base_class else f"{self.base_prefix}."
+        return found[0].format(*found[1]).replace(f"{BASE_MODEL}.", base)
+
+    def scale_set(self, module: str) -> str:
+        """A key that is equal for modules which share a global or per-tensor scale, and an input scale."""
+        parent, dot, last = module.rpartition(".")
+        layer = None if experts_of(module) else self.vllm_layer(module)
+        if layer is None or layer.split == "experts":
+            return parent + dot + usual_leader(last)
+        return parent + dot + layer.members[0] if layer.members else module
+
+    def scheme_set(self, module: str) -> str:
+        """A key that is equal for modules which need one scheme: a scale set, or all the experts of a layer."""
+        return experts_of(module) or self.scale_set(module)
+
+    def is_surely_fused(self, module: str) -> bool:
+        """Whether the place of this module in its set is more than a precaution."""
+        return module.rpartition(".")[2] not in SOMETIMES_FUSED or self.vllm_layer(module) is not None
 
     def has(self, trait: Trait) -> bool:
         """Whether the model, or a model inside it, has this trait."""
@@ -102,7 +157,7 @@ class Model:
 
     def stacking(self, name: str) -> Stacking | None:
         """How a tensor of stacked experts lies, or None if nothing settles it."""
-        return stacking_of(name, self.shapes, self.required_stacking)
+        return stacking_of(name, self.shapes, self.required_stacking, self.count("hidden_size"))
 
     @cached_property
     def required_stacking(self) -> Stacking | None:
@@ -137,8 +192,11 @@ class Model:
             for name in self.shapes
             if (module := name.removesuffix(".weight")) not in listed and self.role(name) in roles.LINEAR_TO_LOADERS
         )
-        prefix = self.architecture.prefix if self.architecture else ""
-        return list(dict.fromkeys((*modules, *loader_patterns(modules, others, prefix, not self.is_plain_decoder))))
+        loaded = {
+            module: name for module in modules if not experts_of(module) and (name := self.transformers_name(module))
+        }
+        patterns = loader_patterns(modules, others, loaded, self.base_prefix, not self.is_plain_decoder)
+        return list(dict.fromkeys((*modules, *patterns)))
 
     @property
     def notes(self) -> list[str]:
@@ -217,9 +275,13 @@ class Model:
         return bool(next(self._settings("tie_word_embeddings"), default))
 
     @cached_property
+    def _depth(self) -> int | None:
+        return self.count("num_hidden_layers")
+
+    @cached_property
     def _first_draft(self) -> int | None:
         """DeepSeek and its kin number their draft layers on from the model's own."""
-        return self.count("num_hidden_layers") if self.count("num_nextn_predict_layers") else None
+        return self._depth if self.count("num_nextn_predict_layers") else None
 
     @cached_property
     def _matrices(self) -> list[str]:

@@ -1,21 +1,21 @@
 """Loaders match a config against their own names for modules, which are not always those in the files."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from qconvert.models.fusion import experts_of
+from qconvert.models.layer_table import wrappers
 from qconvert.models.roles import BLOCK, DRAFT, LM_HEAD, TOWER
 
-# Levels that loaders add, drop or swap at the front of a name.
-WRAPPERS = ("model", "language_model", "llm")
-# Linear layers that are kept by default, and that transformers renames.
-RENAMED = {".block_sparse_moe.gate": ".mlp.router"}
 
+def loader_patterns(
+    modules: Sequence[str], others: Iterable[str], loaded: Mapping[str, str], prefix: str, renames: bool
+) -> list[str]:
+    """Further names and patterns for `modules`, none of which fits the model's `others` linear modules.
 
-def loader_patterns(modules: Sequence[str], others: Iterable[str], prefix: str, renames: bool) -> list[str]:
-    """Further names and patterns for `modules`, none of which fits the model's `others` linear modules."""
-    wrappers = "(?:(?:{})\\.)*".format("|".join(re.escape(name) for name in dict.fromkeys((*WRAPPERS, prefix)) if name))
-    front = re.compile(wrappers)
+    `loaded` has transformers' names for them. The front of a name stays open, since it depends on the class.
+    """
+    front = wrappers(prefix)
     names, tails = [], []
     parts: dict[str, None] = {}  # in order
     for module in modules:
@@ -28,10 +28,10 @@ def loader_patterns(modules: Sequence[str], others: Iterable[str], prefix: str, 
             parts[tail[: part.end()]] = None
         elif LM_HEAD.search(module) and not BLOCK.search(module) and module != "lm_head":
             names.append("lm_head")
-        if renames:
-            names += [module.removesuffix(old) + new for old, new in RENAMED.items() if module.endswith(old)]
         if not experts and module != "lm_head" and (renames or tail == module):
             tails.append(tail)
+        if (renamed := front.sub("", loaded.get(module, module), 1)) != tail and renamed != "lm_head":
+            tails.append(renamed)
     for module in others if parts else ():
         tail = front.sub("", module, 1)
         part = None if (experts := experts_of(tail)) else TOWER.search(tail) or DRAFT.search(tail)
@@ -41,4 +41,4 @@ def loader_patterns(modules: Sequence[str], others: Iterable[str], prefix: str, 
     # The brackets keep transformers from taking a pattern for shared experts as the routed experts' own.
     choices += [re.escape(tail).replace("experts", "expert[s]") + "$" for tail in tails if not tail.startswith(whole)]
     # One pattern, since loaders try each on every module.
-    return names + ([f"re:{wrappers}(?:{'|'.join(choices)})"] if choices else [])
+    return names + ([f"re:{front.pattern}(?:{'|'.join(choices)})"] if choices else [])

@@ -20,6 +20,7 @@ class Role(Enum):
     DRAFT = "draft (MTP) layer"
     BUNDLED = "text encoder or autoencoder beside the denoiser"
     SENSITIVE = "small or sensitive projection"
+    UNQUANTIZED_IN_VLLM = "layer that vLLM does not quantize"
     OUTER = "projection outside the repeated layers"
     UNKNOWN = "not known to be a linear layer"
     OTHER = "not a matrix of a linear layer"
@@ -27,7 +28,18 @@ class Role(Enum):
 
 BY_DEFAULT = frozenset({Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS})  # what a scheme applies to
 # Kept by default, but linear layers to a loader, so a rule that names them may quantize them.
-OPTIONAL = frozenset({Role.HEAD, Role.VISION, Role.DRAFT, Role.BUNDLED, Role.SENSITIVE, Role.OUTER, Role.UNKNOWN})
+OPTIONAL = frozenset(
+    {
+        Role.HEAD,
+        Role.VISION,
+        Role.DRAFT,
+        Role.BUNDLED,
+        Role.SENSITIVE,
+        Role.UNQUANTIZED_IN_VLLM,
+        Role.OUTER,
+        Role.UNKNOWN,
+    }
+)
 # What a config must exclude by name when it stays dense.
 LINEAR_TO_LOADERS = OPTIONAL | {Role.LINEAR, Role.CONV1D, Role.TIED_HEAD, Role.ROUTER}
 

@@ -12,10 +12,12 @@ _PAIRS = (
     (".input_linear.weight", ".output_linear.weight"),
     (".fc1.weight", ".fc2.weight"),
 )
-# Stacks that have no agreed names apart: those just above, Step's and Inkling's.
+# Stacks that have no agreed names apart: those just above and Inkling's; and Step's.
 _OTHER_STACKS = re.compile(
     r"(?:\.(?:in|out)put_linear\.weight|experts\.(?:fc\d\.weight|\w+_proj|\w*w\d+(?:_weight)?)|moe\.\w+_proj\.weight)$"
 )
+# Step's experts have a stack for each projection. Apart, loaders take them as `moe.experts.N.gate_proj`.
+SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
 _FLATTENED = (".experts.mlp.w1", ".experts.mlp.v1", ".experts.mlp.w2")  # DBRX's, with the experts' rows end to end
 
 
@@ -23,10 +25,11 @@ class Stacking(Enum):
     PLAIN = "plain"  # [experts, outputs, inputs], the gate's rows first
     TRANSPOSED = "transposed"  # [experts, inputs, outputs]
     INTERLEAVED = "interleaved"  # transposed, with the gate's and the up projection's outputs alternating
+    SEPARATE = "separate"  # plain, with a stack for each projection
 
     @property
     def is_transposed(self) -> bool:
-        return self is not Stacking.PLAIN
+        return self in (Stacking.TRANSPOSED, Stacking.INTERLEAVED)
 
 
 def stacking_named(name: str) -> Stacking | None:
@@ -39,8 +42,14 @@ def is_stack(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and (name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name)))
 
 
-def stacking_of(name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stacking | None) -> Stacking | None:
+def stacking_of(
+    name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stacking | None, hidden_size: int | None
+) -> Stacking | None:
     """The two stacks of a layer fit each other only one way round, even if one of them is square."""
+    if separate := SEPARATE_STACK.fullmatch(name):
+        gate = shapes.get(f"{separate[1]}.gate_proj.weight", ())
+        is_shown = len(gate) == 3 and gate[1] != gate[2] == hidden_size
+        return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
     for pair in _PAIRS:
         if name.endswith(pair):
             parent = name.removesuffix(pair[name.endswith(pair[1])])
@@ -53,3 +62,9 @@ def stacking_of(name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stackin
                 interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
                 return Stacking.INTERLEAVED if interleaved else Stacking.TRANSPOSED
     return None
+
+
+def layer_of(stack: str) -> str:
+    """A key that is equal for the stacks of one layer's experts."""
+    separate = SEPARATE_STACK.fullmatch(stack)
+    return f"{separate[1]}.experts" if separate else stack.rpartition(".")[0]

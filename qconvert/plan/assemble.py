@@ -8,8 +8,9 @@ from dataclasses import replace
 from qconvert.checkpoint.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.checkpoint.documents import Json, dump_json
 from qconvert.checkpoint.header import Shard, write_header
-from qconvert.errors import InputError
+from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Description
+from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import weights_in
@@ -29,23 +30,31 @@ def assemble(
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    whole = draft.describe(draft.tasks)
     _refuse_clashes(draft.tasks)
-    shards, index_file = _shards(source, draft, whole, max_shard_size)
-    config = _pointing_at(draft.config, checkpoint, shards, index_file)
+    shards, index_file = _shards(source, draft, max_shard_size)
     return Plan(
         source=checkpoint,
+        model=source.model,
         layout=draft.layout,
         rule=rule,
         shards=shards,
         index_file=index_file,
-        config=config | ({"quantization_config": whole.quantization} if whole.quantization else {}),
-        side_configs={} if checkpoint.is_file else whole.documents,
+        config=_pointing_at(draft.described_config, checkpoint, shards, index_file),
+        side_configs={} if checkpoint.is_file else draft.whole.documents,
         hints=draft.hints,
         verdicts=verdicts,
-        findings=checkpoint.findings,
+        findings=[*checkpoint.findings, *_departures(source)],
         notes=draft.notes,
     )
+
+
+def _departures(source: Opened) -> Iterator[Finding]:
+    """A weight that contradicts its config is decoded by its own tensors, which the user should know."""
+    if isinstance(reader := source.reading.reader, MixedReader):
+        first, count = next(iter(reader.departures)), len(reader.departures)
+        problem = f"it is stored otherwise than the source's config says{f', like {count - 1} more' * (count > 1)}"
+        effect, mend = "It is decoded as its own tensors imply", "Run `qconvert verify` on the source"
+        yield Finding("mixed-conventions", first, problem, effect, mend, "warning")
 
 
 def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], index_file: str | None) -> Json:
@@ -61,7 +70,7 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], ind
     return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
-def _shards(source: Opened, draft: Draft, whole: Description, limit: int | None) -> tuple[list[Output], str | None]:
+def _shards(source: Opened, draft: Draft, limit: int | None) -> tuple[list[Output], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
     all_units, allowance = units_of(draft.tasks), HEADER_ALLOWANCE
     while True:
@@ -69,7 +78,7 @@ def _shards(source: Opened, draft: Draft, whole: Description, limit: int | None)
         shards = []
         for file, units in dealt.items():
             own = [task for unit in units for task in unit]
-            metadata = _metadata(source, draft.stamp, whole if len(dealt) == 1 else draft.describe(own), own)
+            metadata = _metadata(source, draft.stamp, draft.whole if len(dealt) == 1 else draft.describe(own), own)
             head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
             shards.append(Output(file, head, size, metadata, units))
         if not limit or all(shard.size <= limit or len(shard.units) == 1 for shard in shards):

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from qconvert.layouts.base import Circumstances
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.weight import geometry_of, weights_in
-from qconvert.models.fusion import experts_of, scheme_set
+from qconvert.models.fusion import experts_of
 from qconvert.models.roles import Role
+from qconvert.models.stacks import layer_of
 from qconvert.plan.plan import Task
 from qconvert.plan.source import Opened
 
@@ -31,7 +32,7 @@ def fused_sets(source: Opened, tasks: Iterable[Task]) -> dict[str, list[Task]]:
         if task.scale_format:
             weight = weights_in(task.source)[0]
             stacked = source.model.role(weight.name) is Role.STACKED_EXPERTS
-            sets[weight.name.rpartition(".")[0] if stacked else scheme_set(weight.module)].append(task)
+            sets[layer_of(weight.name) if stacked else source.model.scheme_set(weight.module)].append(task)
     return dict(sets)
 
 

@@ -5,10 +5,11 @@ from qconvert.layouts.registry import DENSE
 from qconvert.layouts.settings import levels_of, without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
-from qconvert.models.stacks import Stacking, stacking_named
+from qconvert.models.stacks import stacking_named
 from qconvert.plan import experts
 from qconvert.plan.assemble import assemble
 from qconvert.plan.plan import Draft, Plan, Task
+from qconvert.plan.reading_back import read_back
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import dropped_note, keep
 from qconvert.schemes.formats import Format
@@ -21,7 +22,7 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
     restacked: dict[str, Task | None] = {}
     for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():
-        members, transposed = weights_in(stack), stacking is not Stacking.PLAIN
+        members, transposed = weights_in(stack), bool(stacking and stacking.is_transposed)
         target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)
         restacked |= dict.fromkeys(member.name for member in members)
         restacked[members[0].name] = Task("decode", stack, target, "experts, stacked again", members[0].scheme)
@@ -36,5 +37,5 @@ def plan_dequantize(source: Opened, format: Format, max_shard_size: int | None) 
     for level in levels_of(config):
         level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)
     draft = Draft(DENSE, tasks, new_stamp, dropped_note(source, tasks), config)
-    found = verdicts(DENSE, [task.target for task in tasks], source.model, one_file=source.checkpoint.is_file)
+    found = verdicts(read_back(source, draft, one_file=source.checkpoint.is_file))
     return assemble(source, draft, ScaleRule(), found, max_shard_size)

@@ -1,6 +1,7 @@
 """A quantization in one given layout: a decision for each layer, and the tasks that follow from it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from qconvert.checkpoint.header import Tensor
@@ -11,12 +12,12 @@ from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, oriented
-from qconvert.models.fusion import scheme_set
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
-from qconvert.models.stacks import Stacking
+from qconvert.models.stacks import Stacking, layer_of
 from qconvert.plan import experts
 from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Draft, Task
+from qconvert.plan.reading_back import is_first_expert, read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import convert, dropped_note, keep, keeps_codes
@@ -24,6 +25,7 @@ from qconvert.recipe.decide import Layer, decide
 from qconvert.schemes import formats
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import SCHEMES, Scheme
+from qconvert.targets.spelling import spelled_for_vllm
 
 
 def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
@@ -36,7 +38,7 @@ def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
             obstacle = role.value
         elif not weight.scheme and weight.data.tensor.dtype not in FLOATS:
             obstacle = f"stored as {weight.data.tensor.dtype}"
-        fused = name.rpartition(".")[0] if role is Role.STACKED_EXPERTS else scheme_set(module)
+        fused = layer_of(name) if role is Role.STACKED_EXPERTS else source.model.scheme_set(module)
         held = weight.scheme and SCHEMES.get(weight.scheme.name, weight.scheme)
         # A tensor that is no module's `.weight` goes by its own name, which no module may shadow.
         yield Layer(name if module in weights else module, name, role, fused, held, obstacle)
@@ -72,15 +74,26 @@ class Drafter:
         )
         # The dense layout holds the values that compressed-tensors would.
         self.writer = (kind or CompressedTensorsWriter)(circumstances)
-        self.targets = [task.target for task in self._tasks(self.sample)]
-        asked = request.activations
-        if asked in ("static", "dynamic") and all(target.activations != asked for target in self.targets):
+        asked, targets = request.activations, [task.target for task in self._tasks(self.sample)]
+        if asked in ("static", "dynamic") and all(target.activations != asked for target in targets):
             raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
         self.chosen = [layer for layer, _ in chosen]
 
-    def draft(self) -> Draft:
+    @property
+    def forced(self) -> list[str]:
+        """The layers that stay unquantized only because the format cannot hold them."""
+        return [module for module, decision in self.decisions.items() if decision.forced]
+
+    @property
+    def parameters(self) -> int:
+        """How many it quantizes."""
+        weights = self.source.reading.weights
+        return sum(weights[layer.name].parameters for layer in self.layers if self.decisions[layer.module].scheme)
+
+    def draft(self, sketch: bool = False) -> Draft:
+        """A sketch has only the first of a layer's experts, which is all that an engine's verdict needs."""
         source, notes = self.source, []
-        if forced := [module for module, decision in self.decisions.items() if decision.forced]:
+        if forced := self.forced:
             notes.append(
                 f"{len(forced)} layers stay dense because the format cannot hold them or a fused partner, "
                 f"such as {forced[0]}: {self.decisions[forced[0]].reason}."
@@ -90,8 +103,14 @@ class Drafter:
             source.model_format(self._facing(self.chosen[0])).name,
             stacked_experts=self._stacking(split[0]).value if split else source.reading.stamp.stacked_experts,
         )
-        tasks, config = list(self._tasks(self.layers)), without_quantization(source.checkpoint.config)
-        return Draft(self.layout, tasks, stamp, notes + dropped_note(source, tasks), config, self._describe)
+        layers = [layer for layer in self.layers if is_first_expert(layer.module)] if sketch else self.layers
+        tasks = list(self._tasks(layers, sketch))
+        config = without_quantization(source.checkpoint.config) | self.writer.settings
+        draft = Draft(self.layout, tasks, stamp, notes + dropped_note(source, tasks), config, self._describe)
+        whole = self._describe(tasks)
+        if source.model.vllm:
+            whole = spelled_for_vllm(whole, read_back(source, replace(draft, whole=whole)))
+        return replace(draft, whole=whole)
 
     def _describe(self, tasks: Sequence[Task]) -> Description:
         model, targets = self.source.model, [task.target for task in tasks]
@@ -115,7 +134,7 @@ class Drafter:
             return oriented(weight, self._stacking(layer).is_transposed)
         return oriented(weight, True) if layer.role is Role.CONV1D else weight
 
-    def _tasks(self, layers: Iterable[Layer]) -> Iterator[Task]:
+    def _tasks(self, layers: Iterable[Layer], sketch: bool = False) -> Iterator[Task]:
         source = self.source
         for layer in layers:
             scheme, reason, _, _ = self.decisions[layer.module]
@@ -127,6 +146,7 @@ class Drafter:
             views: Iterable[tuple[str, View]] = ((weight.name, weight),)
             if self.kind and layer.role is Role.STACKED_EXPERTS:
                 views = experts.split(weight, self._stacking(layer)).items()
+                views = (pair for pair in views if not sketch or is_first_expert(pair[0]))
             for name, view in views:
                 scale_format = self._scale_format(weight, view, scheme)
                 if self.kind:
@@ -136,7 +156,7 @@ class Drafter:
                 else:
                     dtype = source.model_format(weight).dtype if weight.scheme else weight.data.tensor.dtype
                     target = dense(Tensor(name, str(dtype), weight.shape), weight.transposed)
-                yield convert(view, target, reason, scheme, scale_format, self.request.fresh)
+                yield convert(source, view, target, reason, scheme, scale_format, self.request.fresh)
 
     def _scale_format(self, weight: Weight, view: View, scheme: Scheme) -> Format:
         if fixed := scheme.scale_format or self.request.scale_format:

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, oriented
 from qconvert.models.model import Model
 from qconvert.models.roles import Role
-from qconvert.models.stacks import STACKS, Stacking
+from qconvert.models.stacks import SEPARATE_STACK, STACKS, Stacking
 
 _MEMBER = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 
@@ -26,13 +27,16 @@ def known_stacking(model: Model, name: str) -> Stacking:
 def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be."""
     weight = oriented(weight, stacking.is_transposed)
+    experts, rows, _ = weight.geometry
+    if separate := SEPARATE_STACK.fullmatch(weight.name):
+        parent, projection = separate.groups()
+        return {f"{parent}.experts.{n}.{projection}.weight": Slice(weight, n, 0, 1, rows) for n in range(experts)}
     parent, _, leaf = weight.name.rpartition(".")
     if leaf not in STACKS:
         raise InputError(
             f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
             f"--layout dense, or keep them with --skip '{re.sub(r'[0-9]+', '*', parent)}'."
         )
-    experts, rows, _ = weight.geometry
     projections = STACKS[leaf]
     each, step = rows // len(projections), len(projections) if stacking is Stacking.INTERLEAVED else 1
     return {
@@ -50,12 +54,15 @@ def stacks(weights: Mapping[str, Weight], stacking: Stacking) -> dict[str, Stack
             counts[member[1]] = max(counts[member[1]], min(int(member[2]) + 1, len(weights)))
     found = {}
     for parent, count in counts.items():
-        for leaf, projections in STACKS.items():
+        held = {f"{parent}.{leaf}": projections for leaf, projections in STACKS.items()}
+        if stacking is Stacking.SEPARATE:
+            held = {f"{parent.removesuffix('experts')}{each}.weight": (each,) for each in chain(*STACKS.values())}
+        for stack, projections in held.items():
             names = [[f"{parent}.{index}.{projection}.weight" for projection in projections] for index in range(count)]
             shapes = {weights[name].shape if name in weights else None for group in names for name in group}
             if len(shapes) == 1 and None not in shapes:
                 members = tuple(tuple(weights[name] for name in group) for group in names)
-                found[f"{parent}.{leaf}"] = Stack(members, stacking is Stacking.INTERLEAVED)
+                found[stack] = Stack(members, stacking is Stacking.INTERLEAVED)
     return found
 
 
@@ -71,7 +78,8 @@ class Matcher:
         self.weights, self.other = weights, other
         self.slices: dict[str, Slice] = {}
         for name, weight in weights.items():
-            if name not in other.shapes and name.rpartition(".")[2] in STACKS and (how := model.stacking(name)):
+            has_names = name.rpartition(".")[2] in STACKS or ("moe." in name and SEPARATE_STACK.fullmatch(name))
+            if has_names and name not in other.shapes and (how := model.stacking(name)):
                 self.slices |= split(weight, how)
         self.stacks: dict[Stacking, dict[str, Stack]] = {}
 

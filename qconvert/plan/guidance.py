@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from qconvert.checkpoint.calibration import Calibration
 from qconvert.errors import InputError
 from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, geometry_of, weights_in
-from qconvert.models.fusion import scale_set
 from qconvert.models.importance import wiring
+from qconvert.models.model import Model
 from qconvert.models.roles import BY_DEFAULT
 from qconvert.plan.plan import Guide, Task
 from qconvert.plan.source import Opened
@@ -25,7 +25,7 @@ def guided(
     """The tasks with their guides and input scales, and notes for the user."""
     if calibration:
         _check_fit(tasks, calibration)
-    result, notes = _with_input_scales(tasks, rule, calibration), []
+    result, notes = _with_input_scales(tasks, source.model, rule, calibration), []
     if rule.name == "search":
         guides = guides_for(result, source, calibration)
         result = [
@@ -105,16 +105,18 @@ def _check_fit(tasks: Sequence[Task], calibration: Calibration) -> None:
         raise InputError(f"{calibration.label} has none of this model's layers. Run `qconvert calibrate` on it.")
 
 
-def _with_input_scales(tasks: Sequence[Task], rule: ScaleRule, calibration: Calibration | None) -> list[Task]:
+def _with_input_scales(
+    tasks: Sequence[Task], model: Model, rule: ScaleRule, calibration: Calibration | None
+) -> list[Task]:
     maxima: dict[str, float] = defaultdict(float)
     for module, amax in calibration.amax.items() if calibration else ():
-        maxima[scale_set(module)] = max(maxima[scale_set(module)], amax)
+        maxima[model.scale_set(module)] = max(maxima[model.scale_set(module)], amax)
     result = []
     for task in tasks:
         extra, scheme = input_scale_of(task.target), task.scheme
         if extra and scheme and extra.content is None:
             held = weights_in(task.source)[0]
-            if (key := scale_set(task.target.module)) in maxima:
+            if (key := model.scale_set(task.target.module)) in maxima:
                 inner = scheme.scale_format.largest if scheme.global_scale and scheme.scale_format else 1
                 reach = scheme.element.largest * inner
                 task = task._replace(input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))

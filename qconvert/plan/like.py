@@ -6,7 +6,13 @@ from qconvert.checkpoint.sides import QUANTIZATION_FILES, REPORT_FILE
 from qconvert.errors import InputError
 from qconvert.layouts.base import Catalog, Description
 from qconvert.layouts.registry import describes_encoding
-from qconvert.layouts.settings import ENCODING_KEYS, QUANTIZATION_KEYS, quantization_of, without_quantization
+from qconvert.layouts.settings import (
+    ENCODING_KEYS,
+    QUANTIZATION_KEYS,
+    SKIP_LISTS,
+    quantization_of,
+    without_quantization,
+)
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, dense, geometry_of, weights_in
 from qconvert.models.roles import LINEAR_TO_LOADERS
@@ -17,10 +23,12 @@ from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.plan.tasks import convert, dropped_note, keep
 
-SKIP_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
-
 
 def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
+    return finish(source, request, draft_like(source, template, request))
+
+
+def draft_like(source: Opened, template: Opened, request: Request) -> Draft:
     """A source that is its own template is only resharded."""
     label, reading = template.checkpoint.label, template.reading
     if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
@@ -30,7 +38,9 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     for weight in reading.weights.values():
         target, view = matcher.match(weight)
         if view is not None:
-            task = _quantized(view, target, template, request) if target.scheme else _dense(source, view, target)
+            task = (
+                _quantized(source, view, target, template, request) if target.scheme else _dense(source, view, target)
+            )
             tasks.append(task._replace(reason="as in the source") if template is source else task)
         elif weight.scheme:
             own = source.checkpoint.label
@@ -54,11 +64,10 @@ def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
     catalog, dtype = reading.reader.catalog, source.model_format().name
     config, description = _described(source, template, catalog, skipped)
     stamp = Stamp(dtype, stacked_experts=reading.stamp.stacked_experts, cache_scales=bool(reading.loose))
-    draft = Draft(reading.layout, tasks, stamp, notes, config, lambda _: description, catalog.hints)
-    return finish(source, request, draft, [task.target for task in tasks])
+    return Draft(reading.layout, tasks, stamp, notes, config, lambda _: description, catalog.hints, description)
 
 
-def _quantized(view: View, target: Weight, template: Opened, request: Request) -> Task:
+def _quantized(source: Opened, view: View, target: Weight, template: Opened, request: Request) -> Task:
     assert target.scheme
     scheme, scale_format, subject = target.scheme, target.scale_format, f"--like {template.checkpoint.label}"
     if geometry_of(view) != target.geometry:
@@ -80,7 +89,7 @@ def _quantized(view: View, target: Weight, template: Opened, request: Request) -
     if moves:
         return Task("repack", view, target._replace(extras=extras), "as in --like", scheme, scale_format)
     assert scale_format
-    return convert(view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.fresh)
+    return convert(source, view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.fresh)
 
 
 def _dense(source: Opened, view: View, target: Weight) -> Task:

@@ -12,6 +12,7 @@ from qconvert.errors import Finding
 from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.models.model import Model
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
@@ -78,8 +79,13 @@ class Draft:
     stamp: Stamp
     notes: Sequence[str]
     config: Json  # to which the description of all the tasks is added
-    describe: Callable[[Sequence[Task]], Description] = lambda _: Description()  # all the tasks, or one shard's
+    describe: Callable[[Sequence[Task]], Description] = lambda _: Description()  # one shard's tasks
     hints: Hints = field(default_factory=Hints)  # for reading the output back
+    whole: Description = field(default_factory=Description)  # of all the tasks
+
+    @property
+    def described_config(self) -> Json:
+        return self.config | ({"quantization_config": self.whole.quantization} if self.whole.quantization else {})
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,7 @@ class Plan:
     """For one model. A pipeline has one for each denoiser."""
 
     source: Checkpoint
+    model: Model
     layout: str
     rule: ScaleRule
     shards: Sequence[Output]

@@ -1,61 +1,41 @@
-"""Planning a quantization: the choice of layout, and what holds in any of them."""
+"""Planning a quantization: what holds in any layout."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from qconvert.checkpoint.checkpoint import SHARD_NUMBER
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
-from qconvert.layouts.weight import Weight
+from qconvert.layouts.weight import weights_in
 from qconvert.plan.assemble import assemble
-from qconvert.plan.drafting import Drafter, layers_of
+from qconvert.plan.choice import best_drafter
 from qconvert.plan.guidance import guided
-from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.plan import Draft, Plan, Task
+from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.schemes.scaling import scaling
 from qconvert.targets import verdicts
 
-DEFAULT_ENGINES = ("transformers", "vllm")
-DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
-
 
 def plan_quantize(source: Opened, request: Request) -> Plan:
     if request.layout not in (None, DENSE, *WRITERS):
         raise InputError(f"There is no layout {request.layout!r}. Choose from {', '.join((*WRITERS, DENSE))}.")
-    drafter = _best_drafter(source, request)
-    draft = drafter.draft()
+    draft = best_drafter(source, request).draft()
     same_form = draft.layout == source.reading.layout and not (request.max_shard_size or request.activations)
-    if same_form and all(task.action in ("copy", "repack") for task in draft.tasks):
+    if same_form and all(_only_moves(task, request) for task in draft.tasks):
         raise InputError(
             f"{source.checkpoint.label} is in that scheme and layout already. Name another --scheme or --layout."
         )
-    return finish(source, request, draft, drafter.targets)
+    return finish(source, request, draft)
 
 
-def _best_drafter(source: Opened, request: Request) -> Drafter:
-    """For the first layout that most of the wanted engines load. A lone shard gets that of a whole model."""
-    engines, layers = set(request.targets or DEFAULT_ENGINES), list(layers_of(source, request.layout))
-    scores: dict[Drafter, int] = {}
-    refusals = []
-    for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
-        try:
-            drafter = Drafter(source, request, layout, layers)
-        except InputError as error:
-            refusals.append(error)
-            continue
-        found = verdicts(layout, drafter.targets, source.model, request.tensor_parallel)
-        scores[drafter] = sum(verdict.engine in engines and bool(verdict.loads) for verdict in found)
-        if scores[drafter] == len(engines):
-            break
-    if not scores:
-        raise refusals[0]
-    return max(scores, key=scores.__getitem__)
+def _only_moves(task: Task, request: Request) -> bool:
+    widens = request.scale_format and task.scale_format != weights_in(task.source)[0].scale_format
+    return task.action == "copy" or (task.action == "repack" and not widens)
 
 
-def finish(source: Opened, request: Request, draft: Draft, targets: Sequence[Weight]) -> Plan:
-    """`targets` has at least one of each kind of weight in the draft."""
-    found = verdicts(draft.layout, targets, source.model, request.tensor_parallel, one_file=source.checkpoint.is_file)
+def finish(source: Opened, request: Request, draft: Draft) -> Plan:
+    found = verdicts(read_back(source, draft, request.tensor_parallel, source.checkpoint.is_file))
     for verdict in found:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {draft.layout} layout. {verdict.reason}")

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from qconvert.audit.completeness import audit_experts
 from qconvert.audit.weights import audit_weights
 from qconvert.errors import Finding, InputError
-from qconvert.layouts.base import Catalog
-from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
-from qconvert.layouts.settings import quantization_of
+from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import oriented
 from qconvert.models.model import Model
 from qconvert.plan.plan import WAVE_BYTES, WAVE_TASKS, Check, Job, Plan, Wave
+from qconvert.plan.reading_back import reading_of
 from qconvert.plan.sharding import Unit, batches, extents_of, source_size
 
 
 def schedule(plan: Plan) -> tuple[list[Job], list[Finding]]:
-    written = _read_back(plan)
+    each = [shard.metadata for shard in plan.shards]
+    written = reading_of(plan.tasks, plan.config, plan.side_configs, each, plan.hints).whole()
     jobs = [
         Job(shard, [_wave(plan, units, written) for units in batches(shard.units, _cost, WAVE_BYTES)], plan.rule)
         for shard in plan.shards
@@ -26,16 +26,6 @@ def schedule(plan: Plan) -> tuple[list[Job], list[Finding]]:
     model = Model(plan.config, {name: weight.shape for name, weight in written.weights.items()})
     whole = not plan.source.is_file
     return jobs, [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]
-
-
-def _read_back(plan: Plan) -> Reading:
-    tensors = {tensor.name: tensor for task in plan.tasks for tensor in task.target.tensors}
-    constants = {extra.tensor.name: extra.content or b"" for task in plan.tasks for extra in task.target.extras}
-    each = [shard.metadata for shard in plan.shards]
-    metadata = merged_metadata(each)
-    quantization, document = quantization_of(plan.config), plan.side_configs.get
-    catalog = Catalog(tensors, quantization, plan.config, metadata, document, constants.__getitem__, plan.hints, each)
-    return read_catalog(catalog).whole()
 
 
 def _cost(unit: Unit) -> int:

@@ -6,7 +6,6 @@ from qconvert.checkpoint import limits
 from qconvert.checkpoint.header import Tensor
 from qconvert.errors import InputError
 from qconvert.layouts.weight import INPUT_SCALES, Slice, Stack, View, Weight, dense, geometry_of, weights_in
-from qconvert.models.fusion import scale_set
 from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.plan import Action, Task
 from qconvert.plan.source import Opened
@@ -32,7 +31,9 @@ def keeps_codes(view: View, scheme: Scheme) -> bool:
     return on_grid and weight.is_aligned and weight.scheme.global_scale == scheme.global_scale
 
 
-def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, fresh: bool) -> Task:
+def convert(
+    source: Opened, view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, fresh: bool
+) -> Task:
     """`fresh` has scales chosen anew, even where the source's could be kept."""
     if geometry_of(view)[2] > limits.COLUMNS:
         raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
@@ -42,7 +43,7 @@ def convert(view: View, target: Weight, reason: str, scheme: Scheme, scale_forma
     if not fresh and keeps_codes(view, scheme) and holds_scales:
         return Task("repack" if target.scheme else "decode", view, target, reason, scheme, scale_format)
     action: Action = "encode" if target.scheme else "round"
-    return Task(action, view, target, reason, scheme, scale_format, scale_set(target.module))
+    return Task(action, view, target, reason, scheme, scale_format, source.model.scale_set(target.module))
 
 
 def dropped_note(source: Opened, tasks: Iterable[Task]) -> list[str]:

@@ -106,7 +106,7 @@ def make_record(
         "findings": [asdict(finding) for finding in ordered],
         "notes": list(notes),
         "loads": [
-            {key: getattr(verdict, key) for key in ("engine", "loads", "reason", "evidence")} for verdict in verdicts
+            {key: value for key, value in vars(verdict).items() if value or key != "gpus"} for verdict in verdicts
         ],
         **sections,
         "tensors": rows,

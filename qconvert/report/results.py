@@ -10,7 +10,7 @@ from qconvert.engine.check import Outcome
 from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Weight, weights_in
-from qconvert.models.fusion import scale_set
+from qconvert.models.model import Model
 from qconvert.plan.plan import Check
 from qconvert.report.gates import DENSE_ERROR, Gates, default_max_error, judge_flushed, judge_row
 from qconvert.report.record import STATISTICS, finite
@@ -41,6 +41,7 @@ class Results:
 
     gates: Gates
     stamp: Stamp
+    model: Model = field(default_factory=lambda: Model({}, {}))
     findings: list[Finding] = field(default_factory=list)
     total: Errors | None = None
     worst: tuple[float, str] | None = None
@@ -101,12 +102,16 @@ class Results:
         for kind, value in ((shared, outcome.shared_scale), ("input scale", outcome.input_scale)):
             if value is None:
                 continue
-            first, leader = self._shared.setdefault((kind, scale_set(weight.module)), (value, weight.name))
+            first, leader = self._shared.setdefault((kind, self.model.scale_set(weight.module)), (value, weight.name))
             if math.isclose(first, value, rel_tol=1e-6):
                 continue
             problem = f"its {kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
             mend = "Quantize them with one shared scale"
-            if kind == "global scale":
+            if (
+                kind == "global scale"
+                and self.model.is_surely_fused(weight.module)
+                and self.model.is_surely_fused(leader.removesuffix(".weight"))
+            ):
                 yield Finding("fused-scale", weight.name, problem, "vLLM keeps one, and misreads the other layer", mend)
             else:
                 yield Finding("fused-scale", weight.name, problem, "vLLM takes the larger", mend, "warning")

@@ -1,14 +1,17 @@
-"""Which engines load which output, and how we know."""
+"""Which engines load which output, and how we know. Each engine is one file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
-from qconvert.checkpoint.documents import Json
 from qconvert.layouts.weight import Weight
-from qconvert.models.model import Model
-from qconvert.targets.case import Case, Setting, cases_of
-from qconvert.targets.table import DENSE, TABLE, Engine
+from qconvert.targets import transformers, vllm
+from qconvert.targets.case import Setting
+from qconvert.targets.comfyui import COMFY
+from qconvert.targets.rules import Outcome
+from qconvert.targets.vllm_names import lists_of
 
+TABLE = {"transformers": transformers.TRANSFORMERS, "vllm": vllm.VLLM, "comfyui": COMFY}
 ENGINES = tuple(TABLE)
 
 
@@ -16,42 +19,37 @@ ENGINES = tuple(TABLE)
 class Verdict:
     engine: str
     loads: bool | None  # None if we do not know
-    reason: str  # with the way out, if it does not load
+    reason: str  # with the fix, if it does not load
     evidence: str  # such as "ran with transformers 5.27" or "read in vLLM 0.35"
+    gpus: Mapping[str, bool] | None = None  # by generation, where they differ; `loads` is then False
 
 
-def verdicts(
-    layout: str,
-    weights: Sequence[Weight],
-    model: Model,
-    tensor_parallel: int = 1,
-    stored: Json | None = None,
-    one_file: bool = False,
-) -> list[Verdict]:
-    """One for each engine, from headers alone. `weights` are all of the checkpoint's, dense ones included.
-
-    `stored` is the quantization config of a checkpoint that exists. Without it, the config is the one we would write.
-    `one_file` is for a file that was named by itself, whatever config lay beside it.
-    """
-    setting, cases = cases_of(weights, model, tensor_parallel, stored, one_file)
-    layout = layout if cases else DENSE
-    # A certain failure outranks a doubt, and a doubt success.
+def verdicts(setting: Setting) -> list[Verdict]:
+    """One for each engine, from headers and the config alone."""
     return [
-        min(
-            _applicable(name, engine, layout, setting, cases),
-            key=lambda verdict: (False, None, True).index(verdict.loads),
-        )
-        for name, engine in TABLE.items()
+        Verdict(name, *_worst([*engine.objections(setting), engine.support(setting)])) for name, engine in TABLE.items()
     ]
 
 
-def _applicable(name: str, engine: Engine, layout: str, setting: Setting, cases: list[Case]) -> Iterator[Verdict]:
-    for rule in engine.weights:
-        for case in cases if layout in rule.layouts else ():
-            if found := rule.applies(case):
-                reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=setting.ranks)
-                yield Verdict(name, rule.loads, reason, rule.evidence)
-    for entry in engine.models:
-        if layout in entry.layouts and entry.applies(setting):
-            yield Verdict(name, entry.loads, entry.reason.format(ranks=setting.ranks), entry.evidence)
-    yield Verdict(name, *engine.layouts.get(layout, (None, f"Nothing is known of the {layout} layout in it.", "none")))
+def engines_agree(setting: Setting) -> Callable[[Weight], bool]:
+    """Tells whether each engine that has the architecture builds a weight's layer as that weight is stored."""
+    model, lists = setting.model, cache(lambda: lists_of(setting.reader, setting.model.vllm))
+
+    def agree(weight: Weight) -> bool:
+        answers = [vllm.is_described(setting, found, weight)] if (found := lists()) else []
+        answers += [transformers.is_described(setting, weight)] if model.architecture else []
+        return bool(answers) and all(answers)
+
+    return agree
+
+
+def _worst(outcomes: list[Outcome]) -> Outcome:
+    """A failure outranks a doubt, and a doubt success. A GPU is named as loading only if nothing speaks against it."""
+    worst = min(outcomes, key=lambda each: ((False, None, True).index(each.loads), each.gpus is not None))
+    if worst.gpus is None:
+        return worst
+    if any(each.loads is None for each in outcomes):
+        return worst._replace(gpus={gpu: False for gpu, loads in worst.gpus.items() if not loads})
+    gpus = {gpu: all(each.gpus.get(gpu, True) for each in outcomes if each.gpus) for gpu in worst.gpus}
+    others = " and ".join(gpu for gpu in gpus if gpus[gpu])
+    return worst._replace(gpus=gpus, reason=f"{worst.reason} It loads on {others}." if others else worst.reason)

@@ -3,28 +3,25 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from qconvert.checkpoint.documents import Json
+from qconvert.layouts.base import Reader
+from qconvert.layouts.mixed import MixedReader
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Activations, Weight
-from qconvert.models.fusion import experts_of, scale_set
+from qconvert.models.fusion import experts_of
 from qconvert.models.model import Model
-from qconvert.models.roles import Role
+from qconvert.models.roles import BY_DEFAULT, Role
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import Scheme
 
-# Under tensor parallelism vLLM splits these along their inputs, keeps these whole, and splits the rest along outputs.
-INPUT_SPLIT = frozenset(
-    {"o_proj", "down_proj", "out_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "w2", "wo", "wo_b"}
-)
-REPLICATED = frozenset({"q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv_a_with_mqa", "wkv"})
-KEYS_AND_VALUES = frozenset({"k_proj", "v_proj", "wk", "wv"})
-# The last part of a fused layer may end in a short block.
-LAST_FUSED = frozenset({"v_proj", "wv", "value", "kv_a_proj_with_mqa", "wkv_a_with_mqa", "wkv", "in_proj_z"})
-FIRST_FUSED = frozenset({"q_proj", "gate_proj", "w1", "wq", "query", "q_a_proj", "wq_a", "in_proj_qkv"})
+LINEAR, EXPERTS, HEAD, OTHER = "linear", "experts", "head", "other"  # the parts of a model that engines load apart
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """One for all the layers that have its last name, role and shape."""
 
     name: str
@@ -36,42 +33,31 @@ class Layer:
     def leaf(self) -> str:
         return self.name.rpartition(".")[2]
 
-    @property
-    def precedes_another(self) -> bool:
-        """Whether vLLM puts another layer's rows after its own."""
-        return self.leaf in FIRST_FUSED or (scale_set(self.name) != self.name and self.leaf not in LAST_FUSED)
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What holds for the whole checkpoint."""
-
-    model: Model
-    ranks: int
-    schemes: frozenset[Scheme]
-    expert_schemes: frozenset[Scheme | None]  # None for experts that stay dense
-    skips: bool  # some linear layer that is quantized by default stays dense
-    stacks: bool  # some experts are stored stacked
-    decoded: bool  # the config has transformers decode each weight as it reads it
-    frozen: bool  # its quantization_status, as older releases left it
-    one_file: bool
-
 
 @dataclass(frozen=True)
 class Case:
-    """The weights that are stored in one way."""
+    """The weights of one part of the model that are stored in one way."""
 
-    setting: Setting
+    setting: "Setting"
+    part: str
     scheme: Scheme
     activations: Activations
-    experts: bool  # stored one by one
-    packed: bool  # it has no tensor named `weight`
-    scale_name: str
+    tensors: tuple[str, ...]  # the last names of the codes, the scales and any column order
+    scale_dtype: str
     layers: Sequence[Layer]
 
     @property
     def model(self) -> Model:
         return self.setting.model
+
+    @property
+    def experts(self) -> bool:
+        """Whether these are experts that are stored one by one."""
+        return self.part == EXPERTS and self.layers[0].role is not Role.STACKED_EXPERTS
+
+    @property
+    def packed(self) -> bool:
+        return self.tensors[0] == "weight_packed"
 
     @property
     def is_fp8(self) -> bool:
@@ -84,38 +70,79 @@ class Case:
     def first(self, test: Callable[[Layer], object]) -> str | None:
         return next((layer.name for layer in self.layers if test(layer)), None)
 
-    def cuts_block(self, layer: Layer) -> bool:
-        """Whether tensor parallelism would cut through the weights under one scale."""
-        ranks, (height, width) = self.setting.ranks, self.scheme.block
-        if ranks == 1 or layer.leaf in REPLICATED:
-            return False
-        if layer.leaf in INPUT_SPLIT:
-            return layer.columns % (ranks * (width or 1)) != 0
-        if layer.leaf in KEYS_AND_VALUES:  # with fewer heads than ranks, each head is repeated
-            ranks = min(ranks, self.model.count("num_key_value_heads") or ranks)
-        return layer.rows % (ranks * (height or 1)) != 0
+
+@dataclass(frozen=True)
+class Setting:
+    """What holds for the whole checkpoint."""
+
+    reading: Reading
+    model: Model
+    ranks: int = 1
+    one_file: bool = False  # it was named by itself, whatever config lay beside it
+
+    @property
+    def reader(self) -> Reader | None:
+        reader = self.reading.reader
+        return reader.main if isinstance(reader, MixedReader) else reader
+
+    @property
+    def departure(self) -> str | None:
+        """A weight that is stored otherwise than the config describes."""
+        reader = self.reading.reader
+        return next(iter(reader.departures)) if isinstance(reader, MixedReader) else None
+
+    @property
+    def layout(self) -> str:
+        return self.reading.layout if self.cases else DENSE
+
+    @property
+    def config(self) -> Json:
+        return self.reader.catalog.quantization if self.reader else {}
+
+    @property
+    def decoded(self) -> bool:
+        """Whether the config has transformers decode each weight as it reads it."""
+        return self.config.get("dequantize") is True
+
+    @cached_property
+    def weights(self) -> list[tuple[Weight, Role]]:
+        """With only the first of a layer's experts that are stored alike."""
+        kinds: dict[object, Weight] = {}
+        for name, weight in self.reading.weights.items():
+            experts = experts_of(name)
+            kinds.setdefault((experts, weight.module.rpartition(".")[2], weight.scheme) if experts else name, weight)
+        return [(weight, self.model.role(weight.name)) for weight in kinds.values()]
+
+    @cached_property
+    def skips(self) -> bool:
+        """Whether some layer that is quantized by default is not."""
+        return any(role in BY_DEFAULT and not weight.scheme for weight, role in self.weights)
+
+    @cached_property
+    def stacks(self) -> bool:
+        return any(role is Role.STACKED_EXPERTS for _, role in self.weights)
+
+    @cached_property
+    def expert_schemes(self) -> set[Scheme | None]:
+        """Of those that are stored one by one. None stands for unquantized experts."""
+        return {weight.scheme for weight, role in self.weights if role is Role.LINEAR and experts_of(weight.name)}
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        kinds: dict[tuple[str, Scheme, Activations, tuple[str, ...], str], dict[object, Layer]] = defaultdict(dict)
+        for weight, role in self.weights:
+            if weight.scheme:
+                parts = (part.tensor for part in (weight.data, weight.scale, weight.groups) if part)
+                names = tuple(tensor.name.rpartition(".")[2] for tensor in parts)
+                dtype = weight.scale.tensor.dtype if weight.scale else ""
+                layer = Layer(weight.module, role, *weight.geometry[1:])
+                layers = kinds[_part(weight, role), weight.scheme, weight.activations, names, dtype]
+                layers.setdefault((*layer.name.split(".")[-2:], role, weight.shape), layer)
+        return [Case(self, *kind, list(layers.values())) for kind, layers in kinds.items()]
 
 
-def cases_of(
-    weights: Sequence[Weight], model: Model, ranks: int, stored: Json | None, one_file: bool
-) -> tuple[Setting, list[Case]]:
-    kinds: dict[tuple[Scheme, Activations, bool, bool, str], dict[object, Layer]] = defaultdict(dict)
-    expert_schemes, skips, stacks = set(), False, False
-    for weight in weights:
-        name, scheme = weight.name, weight.scheme
-        role = model.role(name) if name in model.shapes else Role.LINEAR  # else it was split from a stack
-        experts = role is Role.LINEAR and experts_of(name) is not None
-        if experts:
-            expert_schemes.add(scheme)
-        skips |= role is Role.LINEAR and scheme is None
-        stacks |= role is Role.STACKED_EXPERTS
-        if scheme:
-            scale_name = weight.scale.tensor.name.rpartition(".")[2] if weight.scale else ""
-            layers = kinds[scheme, weight.activations, experts, weight.data.tensor.name != name, scale_name]
-            if (key := (weight.module.rpartition(".")[2], role, weight.shape)) not in layers:
-                layers[key] = Layer(weight.module, role, *weight.geometry[1:])
-    schemes = frozenset(kind[0] for kind in kinds)
-    decoded = model.dequantizes_on_load(schemes) if stored is None else stored.get("dequantize") is True
-    frozen = (stored or {}).get("quantization_status") == "frozen"
-    setting = Setting(model, ranks, schemes, frozenset(expert_schemes), skips, stacks, decoded, frozen, one_file)
-    return setting, [Case(setting, *kind, list(layers.values())) for kind, layers in kinds.items()]
+def _part(weight: Weight, role: Role) -> str:
+    if role is Role.STACKED_EXPERTS or experts_of(weight.name):
+        return EXPERTS
+    # An engine runs without draft layers, and loads them by its code for the others.
+    return LINEAR if role in (Role.LINEAR, Role.DRAFT) else HEAD if role is Role.HEAD else OTHER

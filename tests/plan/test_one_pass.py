@@ -172,3 +172,15 @@ def test_resharding_keeps_every_tensor_within_the_size(tmp_path, model, size, se
         else [path.name for path in shards] == ["model.safetensors"]
     )
     assert not qconvert.verify(tmp_path / "resharded", model)["findings"]
+
+
+def test_the_scales_of_a_quantized_source_can_be_widened(model, tmp_path):
+    qconvert.quantize(model, "fp8-token", output=tmp_path / "narrow", device="cpu")
+    assert qconvert.quantize(tmp_path / "narrow", scale_dtype="float32", output=tmp_path / "wide", device="cpu")[
+        "passed"
+    ]
+    narrow, wide = load(tmp_path / "narrow"), load(tmp_path / "wide")
+    assert {tensor.dtype for name, tensor in wide.items() if name.endswith("_scale")} == {torch.float32}
+    assert all(torch.equal(wide[name].float(), tensor.float()) for name, tensor in narrow.items())
+    with pytest.raises(qconvert.InputError, match="already"):
+        qconvert.quantize(tmp_path / "wide", scale_dtype="float32", dry_run=True)

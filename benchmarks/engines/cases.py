@@ -1,0 +1,170 @@
+"""The conversions that each source goes through. A case is written as its flags, such as `nvfp4 layout=modelopt`."""
+
+import hashlib
+import json
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import qconvert
+from benchmarks.engines.headers import write_hollow
+from benchmarks.engines.roster import COMMON, HELD_OUT_NAMES, REFERENCES
+from benchmarks.engines.vendors import VENDORS
+from qconvert.api.options import open_whole_parts
+from qconvert.checkpoint.calibration import Calibration, write_calibration
+from qconvert.errors import InputError
+from qconvert.layouts.registry import WRITERS
+from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
+from qconvert.plan.choice import best_drafter
+from qconvert.plan.like import draft_like
+from qconvert.plan.reading_back import read_back
+from qconvert.plan.request import Request
+from qconvert.recipe.recipe import make_recipe
+from qconvert.schemes.scaling import ScaleRule
+from qconvert.schemes.scheme import SCHEMES
+
+CORE = ("fp8-tensor", "fp8-token", "fp8-block128", "int8-row", "int4-group128", "nvfp4")
+CT = "layout=compressed-tensors"
+MAIN = (
+    *(f"{scheme} {CT}" for scheme in (*CORE, "mxfp4", "mxfp8") if scheme != "int8-row"),
+    f"int8-row {CT} activations=dynamic",
+    "fp8-block128 layout=fp8",
+    "fp8-tensor layout=modelopt activations=static",
+    "nvfp4 layout=modelopt",
+)
+# Each rounding's relative error, with room for the worst band of rows.
+ERRORS = {"e4m3": 0.045, "int8": 0.045, "e5m2": 0.09, "int4": 0.2, "e2m1": 0.2}
+
+
+@dataclass
+class Subject:
+    """One source, opened for planning."""
+
+    name: str
+    outline: dict
+    folder: Path
+    scratch: Path
+
+    def __post_init__(self):
+        (self.opened,) = open_whole_parts(self.folder, {})
+        self.roles = {name: self.opened.model.role(name) for name in self.opened.reading.weights}
+        usual = [name for name, role in self.roles.items() if role in BY_DEFAULT]
+        self.blocks = sorted({found[0] for name in usual if (found := re.match(r".*?\.\d+(?=\.)", name))})
+        self.leaves = sorted({name.split(".")[-2] for name in usual if self.roles[name] is Role.LINEAR})
+        self.has_experts = any(".experts." in name for name in usual)
+
+    def _template(self, vendor):
+        return write_hollow(VENDORS[vendor][0](self.outline), self.scratch / f"like-{vendor}")
+
+    def planned(self, case):
+        """The draft, and how it reads back. Raises InputError if it is refused whatever the engines say."""
+        options = options_of(case)
+        request = Request(
+            make_recipe(options.get("scheme"), options.get("skip", ()), options.get("set")),
+            ScaleRule(),
+            options.get("layout"),
+            activations=options.get("activations"),
+            calibration=Calibration("", "", {}, {}),
+            targets=options.get("target", ()),
+            tensor_parallel=options.get("tensor_parallel", 1),
+        )
+        if "like" in options:
+            draft = draft_like(self.opened, open_whole_parts(self._template(options["like"]), {})[0], request)
+        else:
+            draft = best_drafter(self.opened, request).draft()
+        return draft, read_back(self.opened, draft, request.tensor_parallel)
+
+    def convert(self, case, draft, output):
+        """Returns what an engine's check needs: the folder, the limit of its error, and whether inputs have scales."""
+        options, targets = options_of(case), [task.target for task in draft.tasks if task.target.scheme]
+        if static := any(target.activations == "static" for target in targets):
+            vectors = {target.module: (np.ones(target.geometry[2]), np.full(1, 8.0)) for target in targets}
+            write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {})
+            options["calibration"] = calibration
+        options |= {"like": self._template(options["like"])} if "like" in options else {}
+        record = qconvert.quantize(self.folder, output=output, device="cpu", threads=1, **options)
+        if not record["passed"]:
+            raise InputError(f"{self.name} {case} fails qconvert's own checks: {record['findings'][0]['problem']}.")
+        return str(output), max(ERRORS[target.scheme.element.name] for target in targets), static
+
+
+def options_of(case):
+    options = {}
+    for word in case.split():
+        key, _, value = word.rpartition("=")
+        if key == "set":
+            options["set"] = dict(rule.split(":") for rule in value.split(","))
+        elif key in ("skip", "target"):
+            options[key] = value.split(",")
+        else:
+            options[{"": "scheme", "ranks": "tensor_parallel"}.get(key, key)] = int(value) if key == "ranks" else value
+    return options
+
+
+def fingerprint(subject, draft, case):
+    """Of all that an engine sees, but for the values."""
+    tensors = sorted(tensor for task in draft.tasks for tensor in task.target.tensors)
+    seen = [
+        subject.name,
+        draft.described_config,
+        draft.whole.documents,
+        tensors,
+        options_of(case).get("tensor_parallel"),
+    ]
+    return hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def measuring(subject):
+    """The cases that the product's tables are made from."""
+    if subject.name in HELD_OUT_NAMES:
+        return
+    yield from MAIN
+    yield from (f"like={vendor}" for vendor, (_, sources) in VENDORS.items() if subject.name in sources)
+    if subject.opened.model.vllm:
+        few = (case for case in MAIN if not case.startswith(("mx", "int8")) and "static" not in case)
+        yield from (f"{case} ranks=2" for case in (MAIN if subject.name in COMMON else few))
+    if subject.blocks:
+        first, last = subject.blocks[0], subject.blocks[-1]
+        yield f"fp8-token {CT} skip={first}"
+        yield from (f"{case} skip={last}" for case in (f"int4-group128 {CT}", "fp8-block128 layout=fp8", MAIN[-1]))
+        yield f"nvfp4 {CT} set={first}:fp8-token"
+        yield f"int4-group128 {CT} set={last}:int8-group128"
+        yield f"nvfp4 layout=modelopt activations=static set={last}:fp8-tensor"
+    if subject.has_experts:
+        yield from (f"{scheme} {CT} skip=*.experts" for scheme in ("fp8-token", "nvfp4"))
+    for wanted in ({Role.HEAD}, OPTIONAL - {Role.HEAD, Role.DRAFT}):
+        if rules := ",".join(f"{pattern}:fp8-token" for pattern in _quantizable(subject, wanted)):
+            yield f"fp8-token {CT} set={rules}"
+    for layout in WRITERS if subject.name in REFERENCES.values() else ():
+        for scheme in SCHEMES:
+            yield from (f"{scheme} layout={layout} activations={kind}" for kind in ("none", "dynamic", "static"))
+
+
+def _quantizable(subject, roles):
+    model = subject.opened.model
+    modules = (name.removesuffix(".weight") for name, role in subject.roles.items() if role in roles)
+    built = (module for module in modules if (layer := model.vllm_layer(module)) and layer.prefix is not None)
+    return sorted({re.sub(r"\.\d+\.", ".*.", module) for module in built})
+
+
+def checking(subject):
+    """Cases that no table is made from, so that they test what the product infers."""
+    is_common, is_held_out = subject.name in COMMON, subject.name in HELD_OUT_NAMES
+    yield from SCHEMES if subject.name in REFERENCES.values() else CORE
+    if is_common:
+        yield from (f"{scheme} target=vllm" for scheme in CORE)
+    if is_held_out:
+        yield from (f"{case} ranks=2" for case in MAIN)
+        yield from (*MAIN, "int4-group32", "int4-group64", "int8-row activations=none", "fp8-block128 layout=modelopt")
+        yield from (f"{scheme} skip={subject.blocks[-1]}" for scheme in ("fp8-token", "nvfp4 layout=modelopt"))
+    chance = random.Random(subject.name)
+    for _ in range(3):
+        layout = chance.choice(("", CT, CT, "layout=fp8", "layout=modelopt"))
+        writer = WRITERS[layout.partition("=")[2] or "compressed-tensors"]
+        schemes = [name for name, scheme in SCHEMES.items() if not writer.cannot_hold([scheme]) and "e5m2" not in name]
+        pattern = chance.choice([*subject.blocks, *(f"*.{leaf}" for leaf in subject.leaves)] or ["*"])
+        change = chance.choice(("", f"skip={pattern}", f"set={pattern}:{chance.choice(schemes)}"))
+        yield " ".join(filter(None, (chance.choice(schemes), layout, change)))

@@ -1,0 +1,90 @@
+"""Choosing what the user left open, so that the output loads: the layout, the activations, and layers to spare."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from qconvert.errors import InputError
+from qconvert.layouts.registry import WRITERS
+from qconvert.models.fusion import experts_of
+from qconvert.models.roles import Role
+from qconvert.plan.drafting import Drafter, layers_of
+from qconvert.plan.reading_back import read_back
+from qconvert.plan.request import Request
+from qconvert.plan.source import Opened
+from qconvert.recipe.decide import Layer
+from qconvert.schemes.scheme import SCHEMES
+from qconvert.targets import verdicts
+from qconvert.targets.case import Setting
+from qconvert.targets.vllm_names import lists_of
+
+DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
+DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
+POINTS = {False: 0, None: 1, True: 2}
+
+
+class Candidate(NamedTuple):
+    drafter: Drafter
+    setting: Setting
+
+
+def best_drafter(source: Opened, request: Request) -> Drafter:
+    """The first that most of the wanted engines load. A lone shard gets the choice of a whole model."""
+    engines, refusals = request.targets or DEFAULT_ENGINES, list[InputError]()
+    scores: dict[Drafter, tuple[int, ...]] = {}
+    for drafter, setting in _candidates(source, request, refusals):
+        # An engine is no reason to quantize less than was asked for.
+        if scores and len(drafter.forced) > len(next(iter(scores)).forced):
+            continue
+        found = {verdict.engine: verdict.loads for verdict in verdicts(setting)}
+        points = [POINTS[found[engine]] for engine in engines]
+        scores[drafter] = sum(points), *points
+        if min(points) >= POINTS[True if request.targets else None]:
+            break
+    if not scores:
+        raise refusals[0]
+    return max(scores, key=scores.__getitem__)
+
+
+def _candidates(source: Opened, request: Request, refusals: list[InputError]) -> Iterator[Candidate]:
+    layers = list(layers_of(source, request.layout))
+    for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
+        try:
+            first = _candidate(source, request, layout, layers)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        yield first
+        yield from _sparing(first)
+        # No one form of int8 experts suits both engines. This one suits transformers.
+        if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.setting.cases):
+            yield _candidate(source, replace(request, activations="none"), layout, layers)
+
+
+def _candidate(source: Opened, request: Request, layout: str, layers: list[Layer]) -> Candidate:
+    drafter = Drafter(source, request, layout, layers)
+    return Candidate(drafter, read_back(source, drafter.draft(sketch=True), request.tensor_parallel))
+
+
+def _sparing(candidate: Candidate) -> Iterator[Candidate]:
+    """The same without the layers that vLLM builds unquantized, unless those are most of the model."""
+    drafter, model = candidate.drafter, candidate.setting.model
+    if (lists := lists_of(candidate.setting.reader, model.vllm)) is None:
+        return
+
+    def spared(layer: Layer) -> Layer:
+        built = (
+            model.vllm_layer(layer.module, lists.method)
+            if layer.role is Role.LINEAR and not experts_of(layer.module)
+            else None
+        )
+        is_spared = built and built.kind and built.prefix is None
+        return layer._replace(role=Role.UNQUANTIZED_IN_VLLM) if is_spared else layer
+
+    layers = list(map(spared, drafter.layers))
+    if layers != drafter.layers:
+        with suppress(InputError):
+            other = _candidate(drafter.source, drafter.request, drafter.layout, layers)
+            if 2 * other.drafter.parameters >= drafter.parameters:
+                yield other

@@ -1,0 +1,47 @@
+"""A planned output, read as a loader would read it: from its headers and its config, not from what was meant."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from qconvert.checkpoint.documents import Json
+from qconvert.layouts.base import Catalog, Hints
+from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
+from qconvert.layouts.settings import quantization_of
+from qconvert.layouts.stamp import KEY
+from qconvert.models.model import Model
+from qconvert.plan.plan import Draft, Task
+from qconvert.plan.source import Opened
+from qconvert.targets.case import Setting
+
+_LATER_EXPERT = re.compile(r"\bexperts\.[1-9]\d*\.")
+
+
+def is_first_expert(name: str) -> bool:
+    """True of all that is no expert, too."""
+    return "experts." not in name or not _LATER_EXPERT.search(name)
+
+
+def reading_of(
+    tasks: Sequence[Task],
+    config: Json,
+    documents: Mapping[str, Json],
+    shard_metadata: Sequence[Mapping[str, str]],
+    hints: Hints,
+) -> Reading:
+    tensors = {tensor.name: tensor for task in tasks for tensor in task.target.tensors}
+    constants = {extra.tensor.name: extra.content or b"" for task in tasks for extra in task.target.extras}
+    metadata, read = merged_metadata(shard_metadata), constants.__getitem__
+    return read_catalog(
+        Catalog(tensors, quantization_of(config), config, metadata, documents.get, read, hints, shard_metadata)
+    )
+
+
+def read_back(source: Opened, draft: Draft, ranks: int = 1, one_file: bool = False) -> Setting:
+    """What engines are judged on. A layer's first expert stands for the others, as it does in vLLM."""
+    tasks = [task for task in draft.tasks if is_first_expert(task.target.name)]
+    if not any(task.target.scheme for task in tasks):  # a shard that holds only later experts
+        tasks = list(draft.tasks)
+    config, metadata = draft.described_config, {**draft.whole.metadata, KEY: draft.stamp.text()}
+    reading = reading_of(tasks, config, draft.whole.documents, [metadata], draft.hints)
+    model = Model(config if source.checkpoint.config else {}, {name: w.shape for name, w in reading.weights.items()})
+    return Setting(reading, model, ranks, one_file)

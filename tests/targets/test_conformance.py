@@ -1,0 +1,55 @@
+"""The product's verdicts, held to what the engines did in the stored conformance run. `make engines` renews it."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.engines.results import SOURCE, read_results
+from benchmarks.engines.roster import COMMON
+from benchmarks.engines.summary import REFUSED, judged, schemes_table, table_of
+
+_, ROWS = read_results()
+
+
+@pytest.fixture(scope="module")
+def found():
+    return list(judged())
+
+
+def test_each_conversion_still_gives_the_output_that_the_engines_tried(found):
+    assert [each.row[:2] for each in found if not each.is_current] == []
+
+
+def test_nothing_that_failed_is_said_to_load(found):
+    assert [(each.verdict.engine, *each.row[:2]) for each in found if each.kind == "yes, yet fails"] == []
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_over_a_hundred_architectures_have_few_unknown_verdicts(found, engine):
+    own = [each for each in found if each.verdict.engine == engine]
+    assert len({each.row.source.partition("+")[0] for each in own}) >= 100
+    assert sum(each.kind == "unknown" for each in own) <= 0.05 * len(own)
+
+
+def test_a_gpu_is_named_as_loading_only_if_it_did(found):
+    named = [each for each in found if each.verdict.gpus]
+    assert named
+    for each in named:
+        outcomes = dict(zip(("SM80", "SM90", "SM100"), each.row.outcomes[2:], strict=True))
+        assert not any(loads and outcomes[gpu] == "n" for gpu, loads in each.verdict.gpus.items()), each.row
+
+
+@pytest.mark.parametrize("source", COMMON)
+def test_target_vllm_gives_an_output_that_loads_or_refuses_one_that_does_not(source):
+    rows = {row.case: row for row in ROWS if row.source == source}
+    assert rows[SOURCE].loads("vllm") is not None and "y" in rows[SOURCE].outcomes[2:]
+    targeted = [case for case in rows if case.endswith(" target=vllm")]
+    assert len(targeted) == 6
+    for case in targeted:
+        default = rows[case.removesuffix(" target=vllm")]
+        assert default.loads("vllm") is False if rows[case].fingerprint == REFUSED else rows[case].loads("vllm"), case
+
+
+def test_the_manual_has_the_results(found):
+    page = (Path(__file__).parents[2] / "docs/engines.md").read_text()
+    assert table_of(found) in page and schemes_table(ROWS) in page
