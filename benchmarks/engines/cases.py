@@ -35,6 +35,12 @@ MAIN = (
     "fp8-tensor layout=modelopt activations=static",
     "nvfp4 layout=modelopt",
 )
+MINISTRAL = tuple(f"fp8-tensor layout=fp8 activations={kind}" for kind in ("dynamic", "static"))
+# Forms that matter for one architecture: as it is released, or as a verdict advises.
+OWN_CASES = {
+    **dict.fromkeys(("Mistral3ForConditionalGeneration", "Ministral3ForCausalLM"), MINISTRAL),
+    "params.json": tuple(f"{case} skip=*.wq" for case in MAIN),
+}
 # Each rounding's relative error, with room for the worst band of rows.
 ERRORS = {"e4m3": 0.045, "int8": 0.045, "e5m2": 0.09, "int4": 0.2, "e2m1": 0.2}
 
@@ -123,6 +129,7 @@ def measuring(subject):
         return
     yield from MAIN
     yield from (f"like={vendor}" for vendor, (_, sources) in VENDORS.items() if subject.name in sources)
+    yield from OWN_CASES.get(subject.name, ())
     if subject.opened.model.vllm:
         few = (case for case in MAIN if not case.startswith(("mx", "int8")) and "static" not in case)
         yield from (f"{case} ranks=2" for case in (MAIN if subject.name in COMMON else few))
@@ -134,6 +141,7 @@ def measuring(subject):
         yield f"int4-group128 {CT} set={last}:int8-group128"
         yield f"nvfp4 layout=modelopt activations=static set={last}:fp8-tensor"
     if subject.has_experts:
+        yield "fp8-group128 layout=fp8"
         yield from (f"{scheme} {CT} skip=*.experts" for scheme in ("fp8-token", "nvfp4"))
     for wanted in ({Role.HEAD}, OPTIONAL - {Role.HEAD, Role.DRAFT}):
         if rules := ",".join(f"{pattern}:fp8-token" for pattern in _quantizable(subject, wanted)):

@@ -35,7 +35,7 @@ def _codes(data, columns):
 
 
 def _spread(grid, codes, parts):
-    """A number for each code. `parts` are the heights of the layers that were fused."""
+    """A number for each code."""
     *batch, rows, columns = codes.shape
     grid = grid.reshape(*batch, -1, 1) if grid.ndim < codes.ndim else grid
     grid = grid.flatten(-3) if grid.ndim > codes.ndim else grid
@@ -49,12 +49,16 @@ def _spread(grid, codes, parts):
 
 
 def decode(held, stem, parts, columns):
-    """`held` has a layer's parameters by name, and `stem` is that of the unquantized one, such as `w13_weight`."""
+    """`held` has a layer's parameters by name, and `stem` is that of the unquantized one, such as `w13_weight`.
+
+    `parts` are the heights of the layers that were fused, or their number if they are alike.
+    """
 
     def first(*endings):
         return next((held[stem + ending] for ending in endings if stem + ending in held), None)
 
     codes, bits = _codes(first("_packed", ""), columns)
+    parts = [codes.shape[-2] // parts] * parts if isinstance(parts, int) else parts
     if (zeros := first("_zero_point")) is not None and zeros.dtype == torch.int32:
         codes = codes - _spread(_fields(zeros.mT, bits).mT[..., : codes.shape[-2], :], codes, parts)
     scale = first("_scale", "_scale_inv")
@@ -67,10 +71,15 @@ def decode(held, stem, parts, columns):
     return values
 
 
-def error_of(found, expected):
-    """The worst relative error of any band of rows. Kernels may pad either side."""
+def cropped(found, expected):
+    """Kernels may pad either of them."""
     rows, columns = map(min, found.shape[-2:], expected.shape[-2:])
-    found, expected = found[..., :rows, :columns].float(), expected[..., :rows, :columns].float()
+    return found[..., :rows, :columns], expected[..., :rows, :columns]
+
+
+def error_of(found, expected):
+    """The worst relative error of any band of rows."""
+    found, expected, rows = found.float(), expected.float(), found.shape[-2]
     squares = torch.stack(((found - expected).square().sum(-1), expected.square().sum(-1)))
     errors, sizes = torch.nn.functional.pad(squares, (0, -rows % BAND)).unflatten(-1, (-1, BAND)).sum(-1)
     return (errors / (sizes + 1e-20)).max().sqrt().item()

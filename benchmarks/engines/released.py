@@ -85,7 +85,10 @@ def _experts_transposed(tensors, config):
 
 
 REWRITES = {
-    "DeepseekV4ForCausalLM": lambda tensors, config: (tensors, config | {"num_hash_layers": 1}),
+    "DeepseekV4ForCausalLM": lambda tensors, config: (
+        tensors,
+        config | {"num_hash_layers": 1, "topk_method": "noaux_tc"},
+    ),
     "params.json": _mistral_native,
     "Step3p5ForCausalLM": _step3p5,
     "KimiK3ForConditionalGeneration": _kimi_k3,

@@ -21,6 +21,7 @@ COMMON = (
     *("Glm4vForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     *("PhiForCausalLM", "Phi3ForCausalLM", "PhiMoEForCausalLM", "BertModel", "WhisperForConditionalGeneration"),
 )
+KIMI = {"q_lora_rank": 128, "num_experts": 16}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 # Forms with layers that the class's usual one lacks, and classes that transformers knows by another name or not at all.
 OTHER_FORMS = (
@@ -30,7 +31,7 @@ OTHER_FORMS = (
     Source("Gemma4ForConditionalGeneration+experts", {"text_config": GEMMA_EXPERTS}),
     Source("Gemma4ForConditionalGeneration+audio", {"audio_config": {"model_type": "gemma4_audio"}}),
     Source("PhiMoEForCausalLM", built_as="PhimoeForCausalLM"),
-    Source("KimiK3ForConditionalGeneration", {"q_lora_rank": 128, "num_experts": 16}, "KimiLinearForCausalLM"),
+    Source("KimiK3ForConditionalGeneration", KIMI, "KimiLinearForCausalLM"),
     Source("Step3p5ForCausalLM", built_as="Step3p7ForConditionalGeneration"),
     Source("params.json", built_as="MistralForCausalLM"),
     *map(Source, ("Qwen3Model", "Qwen3ForSequenceClassification", "LlamaForSequenceClassification")),
@@ -56,6 +57,11 @@ HELD_OUT = (
     Source("Qwen3MoeForCausalLM+ragged", _sizes(320, 4, 2, 512, moe_intermediate_size=192)),
     Source("Qwen3MoeForCausalLM+narrow", _sizes(256, 4, 2, 512, moe_intermediate_size=96)),
     Source("Qwen3MoeForCausalLM+odd", _sizes(256, 4, 2, 512, moe_intermediate_size=384)),
+    Source(
+        "KimiK3ForConditionalGeneration+narrow",
+        KIMI | {"moe_intermediate_size": 64, "num_experts": 64},
+        "KimiLinearForCausalLM",
+    ),
     Source("Phi3ForCausalLM+narrow", _sizes(256, 4, 1, 320)),
     Source("FalconForCausalLM+narrow", {"multi_query": True}),
     Source("FalconH1ForCausalLM+narrow", {"mamba_d_state": 16, "num_hidden_layers": 5}),

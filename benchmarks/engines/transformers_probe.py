@@ -19,7 +19,10 @@ transformers.logging.disable_progress_bar()
 def _load(folder):
     config = json.loads(Path(folder, "config.json").read_text())
     name = config["architectures"][0].replace("PhiMoE", "Phimoe")
-    model, found = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+    # Its MXFP4 kernels would come from the Hub.
+    is_mxfp4 = config.get("quantization_config", {}).get("quant_method") == "mxfp4"
+    settings = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
+    model, found = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **settings)
     return model, {str(key) for kind in ("missing", "unexpected", "mismatched") for key in found[f"{kind}_keys"]}
 
 

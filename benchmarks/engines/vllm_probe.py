@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from benchmarks.engines.decoding import NotLoadedError, decode, error_of
+from benchmarks.engines.decoding import NotLoadedError, cropped, decode, error_of
 from benchmarks.engines.pretend_gpu import NoKernels, join_group
 
 AS_IMPORTED = {}
@@ -145,13 +145,15 @@ class Control:
     @staticmethod
     def _compare(model, held, name, expected, limit):
         if f"{name}_scale" in held or f"{name}_scale_inv" in held:
-            layer, rows = model.get_submodule(name.rpartition(".")[0]), expected.shape[-2]
+            layer = model.get_submodule(name.rpartition(".")[0])
             halves = name.endswith("w13_weight") and layer.moe_config.is_act_and_mul
-            parts = [rows // 2] * 2 if halves else getattr(layer, "output_partition_sizes", [rows])
-            found = decode(held, name, parts, expected.shape[-1])
-            if found.shape == expected.shape:  # rows that only pad a fused layer have no scale
-                found = found.where(expected.nan_to_num().any(-1, keepdim=True), 0)
-            error = error_of(found, expected.nan_to_num())
+            found = decode(held, name, getattr(layer, "output_partition_sizes", None) or 1 + halves, expected.shape[-1])
+            if halves:  # each may be padded
+                found, expected = (each.unflatten(-2, (2, -1)) for each in (found, expected))
+            found, expected = cropped(found, expected.nan_to_num())
+            # Rows and columns that only pad a layer have no scales.
+            is_held = expected.any(-1, keepdim=True) & expected.any(-2, keepdim=True)
+            error = error_of(found.where(is_held, 0), expected)
             if not error <= limit:
                 raise NotLoadedError(f"{name} decodes to other values than the source's")
         elif name in held and not HAS_DEFAULT.search(name):

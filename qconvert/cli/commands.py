@@ -71,7 +71,7 @@ def cli() -> None:
 @click.option(
     "--layout",
     type=click.Choice(("compressed-tensors", "fp8", "modelopt", "comfyui", "dense")),
-    help="Default: one that transformers and vLLM both load.",
+    help="Default: one that vLLM and transformers both load, or else vLLM.",
 )
 @flags.target_flags
 @click.option("--scale-rule", type=click.Choice(("max", "search", "pow2")), help="How scales are chosen. Default: max.")

@@ -37,13 +37,13 @@ def look_up(table: Mapping[str, T], module: str, base_prefix: str) -> Iterator[t
     """Each entry that may be this module's, and the numbers that fill its name."""
     keys, numbers = keys_of(module, base_prefix)
     key = next(filter(table.__contains__, keys), keys[0])
-    while key in table:
+    while key in table and "#" not in module:  # such a name would pass for a key
         yield table[key], numbers
         key += "|"
 
 
 def with_depth(numbers: list[str], depth: int | None) -> list[str]:
-    """One more number that a name may hold: Falcon-H1 numbers its second kind of layer on from the last of the first."""
+    """With one more that a name may hold: Falcon-H1 numbers its Mamba layers on from its last attention layer."""
     return [*numbers, str(int(numbers[0]) + (depth or 0))] if numbers else []
 
 

@@ -1,6 +1,6 @@
 """Choosing what the user left open, so that the output loads: the layout, the activations, and layers to spare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -55,36 +55,34 @@ def _candidates(source: Opened, request: Request, refusals: list[InputError]) ->
         except InputError as error:
             refusals.append(error)
             continue
-        yield first
-        yield from _sparing(first)
+        yield (first := _sparing(first) if "vllm" in (request.targets or DEFAULT_ENGINES) else first)
         # No one form of int8 experts suits both engines. This one suits transformers.
         if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.setting.cases):
-            yield _candidate(source, replace(request, activations="none"), layout, layers)
+            yield _candidate(source, replace(request, activations="none"), layout, first.drafter.layers)
 
 
-def _candidate(source: Opened, request: Request, layout: str, layers: list[Layer]) -> Candidate:
+def _candidate(source: Opened, request: Request, layout: str, layers: Sequence[Layer]) -> Candidate:
     drafter = Drafter(source, request, layout, layers)
     return Candidate(drafter, read_back(source, drafter.draft(sketch=True), request.tensor_parallel))
 
 
-def _sparing(candidate: Candidate) -> Iterator[Candidate]:
+def _sparing(candidate: Candidate) -> Candidate:
     """The same without the layers that vLLM builds unquantized, unless those are most of the model."""
     drafter, model = candidate.drafter, candidate.setting.model
     if (lists := lists_of(candidate.setting.reader, model.vllm)) is None:
-        return
+        return candidate
 
-    def spared(layer: Layer) -> Layer:
-        built = (
-            model.vllm_layer(layer.module, lists.method)
-            if layer.role is Role.LINEAR and not experts_of(layer.module)
-            else None
-        )
-        is_spared = built and built.kind and built.prefix is None
-        return layer._replace(role=Role.UNQUANTIZED_IN_VLLM) if is_spared else layer
+    def is_spared(layer: Layer) -> bool:
+        is_plain = layer.role is Role.LINEAR and not experts_of(layer.module)
+        built = model.vllm_layer(layer.module, lists.method) if is_plain else None
+        return built is not None and bool(built.kind) and built.prefix is None
 
-    layers = list(map(spared, drafter.layers))
-    if layers != drafter.layers:
-        with suppress(InputError):
+    if spared := {layer.name for layer in drafter.layers if is_spared(layer)}:
+        layers = [
+            each._replace(role=Role.UNQUANTIZED_IN_VLLM) if each.name in spared else each for each in drafter.layers
+        ]
+        with suppress(InputError):  # nothing is left to quantize
             other = _candidate(drafter.source, drafter.request, drafter.layout, layers)
             if 2 * other.drafter.parameters >= drafter.parameters:
-                yield other
+                return other
+    return candidate

@@ -1,7 +1,7 @@
 """A checkpoint, reduced to the few facts that decide whether an engine loads it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -86,10 +86,10 @@ class Setting:
         return reader.main if isinstance(reader, MixedReader) else reader
 
     @property
-    def departure(self) -> str | None:
-        """A weight that is stored otherwise than the config describes."""
+    def departures(self) -> Collection[str]:
+        """The modules that are stored otherwise than the config describes. No rule speaks of them."""
         reader = self.reading.reader
-        return next(iter(reader.departures)) if isinstance(reader, MixedReader) else None
+        return reader.departures if isinstance(reader, MixedReader) else ()
 
     @property
     def layout(self) -> str:
@@ -111,7 +111,9 @@ class Setting:
         for name, weight in self.reading.weights.items():
             experts = experts_of(name)
             kinds.setdefault((experts, weight.module.rpartition(".")[2], weight.scheme) if experts else name, weight)
-        return [(weight, self.model.role(weight.name)) for weight in kinds.values()]
+        return [
+            (weight, self.model.role(weight.name)) for weight in kinds.values() if weight.module not in self.departures
+        ]
 
     @cached_property
     def skips(self) -> bool:

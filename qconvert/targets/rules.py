@@ -49,13 +49,18 @@ class Engine:
         for entry in self.models:
             if setting.layout in entry.layouts and (found := entry.applies(setting)):
                 yield Outcome(entry.loads, entry.reason.format(layer=found, ranks=setting.ranks), entry.evidence)
-        for check in self.checks:
-            yield from check(setting)
         for rule in self.weights:
             for case in setting.cases if setting.layout in rule.layouts else ():
                 if found := rule.applies(case):
                     reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=setting.ranks)
                     yield Outcome(rule.loads, reason, rule.evidence)
+        for check in self.checks:
+            yield from check(setting)
+
+
+DEPARTS: Rule[Setting] = Rule(
+    EVERY, lambda s: min(s.departures, default=None), None, "{layer} is stored otherwise than the config says.", NOT_RUN
+)
 
 
 def with_role(*roles: Role) -> Callable[[Case], object]:

@@ -1,20 +1,23 @@
 """What vLLM loads. Its kernels, names and architectures come from generated tables; only shapes have rules."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qconvert.checkpoint.checkpoint import WEIGHTS_KEY
-from qconvert.layouts.compressed_tensors import CompressedTensorsReader
+from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Weight
 from qconvert.models.roles import Role
-from qconvert.models.vllm_layers import REMOVED, status_of
-from qconvert.schemes.scheme import ROW, TENSOR
+from qconvert.models.vllm_layers import NATIVE_MISTRAL, REMOVED, status_of
+from qconvert.schemes.scheme import MXFP4, ROW, TENSOR
 from qconvert.targets.case import EXPERTS, LINEAR, Case, Setting
 from qconvert.targets.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
 from qconvert.targets.rules import (
     COMFYUI,
     CT,
+    DEPARTS,
     EVERY,
     FP8,
     NO_CONFIG,
@@ -52,27 +55,45 @@ def _failure(reason: str, fails_at: Sequence[str], places: Sequence[str]) -> Out
 
 def _fix(layout: str, form: Form) -> str:
     """The least change to a form that every GPU loads."""
-    working = [key for key, run in reference_runs(NAME, form.part).items() if not run.fails_at]
+    runs = reference_runs(NAME, form.part).items()
+    # In the fp8 layout, those with other tensors are vendors' forms, which no flag gives.
+    working = [key for key, run in runs if not run.fails_at and (key[0] != FP8 or key[1].tensors.endswith("_inv"))]
     for other_layout, other in sorted(working, key=lambda key: (key[0] != layout, key[1].activations == "static")):
         if other.scheme == form.scheme:
-            same_layout = other_layout == layout
-            return f"use --activations {other.activations}" if same_layout else f"use --layout {other_layout}"
+            return (
+                f"use --activations {other.activations}" if other_layout == layout else f"use --layout {other_layout}"
+            )
     nearest = {"blocks": "fp8-block128", "packed": "a symmetric integer scheme"}
     return f"use {nearest.get(form.kin, 'fp8-token')}"
 
 
 def _kernels(setting: Setting) -> Iterator[Outcome]:
-    """What fails on the plainest architectures fails on all."""
+    """What fails on the plainest architectures fails on all but those that have been seen to load it."""
     record = record_of(NAME, setting.model.class_name)
+    own = (run.signature for run in record.runs if not run.fails_at) if record else ()
+    loaded = {form for signature in own if signature.layout == setting.layout for form in signature.forms}
+    places = record.places if record else GPUS
     for case in setting.cases if setting.layout in SERVED else ():
         form = form_of(case, EXPERTS if case.part == EXPERTS else LINEAR)
+        if form in loaded:
+            continue
         what = f"{form.scheme}{' experts' * (form.part == EXPERTS)}"
-        run = reference_runs(NAME, form.part).get((setting.layout, form))
-        if run is None and not (record and any(form in each.signature.forms for each in record.runs)):
+        if (run := reference_runs(NAME, form.part).get((setting.layout, form))) is None:
             yield Outcome(None, f"It has not been tried with {what} stored in this way; {UNTRIED}.", NOT_RUN)
-        elif run and (fails_at := [gpu for gpu in run.fails_at if not record or gpu in record.places]):
-            reason = f"It cannot load {what} in this form{{where}}; {_fix(setting.layout, form)}."
-            yield _failure(reason, fails_at, record.places if record else GPUS)
+        elif fails_at := [gpu for gpu in run.fails_at if gpu in places]:
+            yield _failure(
+                f"It cannot load {what} in this form{{where}}; {_fix(setting.layout, form)}.", fails_at, places
+            )
+
+
+def _unaligned_experts(setting: Setting) -> Iterator[Outcome]:
+    """A model that builds its layers otherwise in this format has other kernels for it, which pad."""
+    has_own = setting.model.vllm and NAMED_FORMATS[MXFP4] in setting.model.vllm.exceptions
+    for case in setting.cases if setting.layout == CT and not has_own else ():
+        whole = replace(case, scheme=replace(case.scheme, block=(128, 128)))
+        if case.experts and case.scheme == MXFP4 and (layer := ragged(whole) or whole.first(partial(is_cut, whole))):
+            reason = f"Its MXFP4 kernel{{where}} needs the sides of {layer} to divide by 128 on each rank; use nvfp4."
+            yield _failure(reason, ["SM100"], GPUS)
 
 
 def is_described(setting: Setting, lists: Lists[Any, Any], weight: Weight) -> bool | None:
@@ -149,6 +170,14 @@ def _expects_fp4(case: Case) -> bool:
     return is_deepseek and case.part == EXPERTS and case.is_fp8 and case.model.config.get("expert_dtype") != "fp8"
 
 
+def _misses_reordering(case: Case) -> str | None:
+    """From Mistral's own format, it reorders the rows of queries and keys, but only in tensors of Mistral's names."""
+    by_row = (
+        case.model.class_name == NATIVE_MISTRAL and case.scheme.block[0] == 1 and "qscale_weight" not in case.tensors
+    )
+    return case.first(lambda layer: by_row and layer.leaf in ("wq", "wk"))
+
+
 def _is_outside(setting: Setting) -> bool:
     return bool(setting.model.config.get("is_encoder_decoder")) and not status_of(setting.model.class_name)
 
@@ -158,6 +187,8 @@ VLLM = Engine(
     weights=(
         Rule(SERVED, with_role(Role.CONV1D), False,
              "It transposes {layer} but not its scales; use --layout dense.", READ),
+        Rule(SERVED, _misses_reordering, False,
+             "It reorders the rows of {layer} but not their scales; use fp8-tensor, or --skip '*.wq'.", RAN),
         Rule((FP8,), _expects_fp4, False, 'It builds FP4 experts unless the config\'s expert_dtype is "fp8".', RAN),
         Rule(SERVED, lambda c: c.is_fp8_block and c.first(lambda layer: ends_inside_block(c, layer)), False,
              "It fuses {layer}, whose rows do not divide by 128; use fp8-token.", RAN),
@@ -188,10 +219,10 @@ VLLM = Engine(
              "The attention heads do not split {ranks} ways; use another --tensor-parallel.", RAN),
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It does not read the config's transformers_weights, and may take other files.", READ),
-        Rule(QUANTIZED, lambda s: s.departure, None, "{layer} is stored otherwise than the config says.", NOT_RUN),
+        DEPARTS,
         Rule((CT,), _unusual_inputs, None, "It has not been tried with activations that are rounded so.", NOT_RUN),
     ),
     support=_support,
-    checks=(_kernels, _misnamed, _tensor_parallel),
+    checks=(_kernels, _misnamed, _unaligned_experts, _tensor_parallel),
 )
 # fmt: on

@@ -19,7 +19,7 @@ def test_the_three_commands_as_typed(tmp_path, model, cli, monkeypatch):
     status, out, err = cli("quantize", "--scheme", "fp8-group128")
     assert status == 0 and "100%" in err
     assert all(
-        words in out for words in ("Verified", "worst tensors", "no kernel for fp8-group128", "fp8-block128", "on cpu")
+        words in out for words in ("Verified", "worst tensors", "cannot load fp8-group128", "fp8-block128", "on cpu")
     )
     monkeypatch.chdir(tmp_path)
     assert cli("dequantize", "model-fp8-group128/", "--quiet") == (0, "", "")

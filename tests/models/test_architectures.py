@@ -13,7 +13,7 @@ WORKING = {
     "llama": " ".join(CORE),
     "gemma2": "fp8-token",
     "gpt_neox": "nvfp4",
-    "mixtral": "int8-row fp8-tensor fp8-block128",
+    "mixtral": "int4-group128 fp8-tensor fp8-block128",
     "deepseek_v3": "fp8-group128",
     "llama4_text": "nvfp4",
     "llava": "nvfp4",
@@ -26,6 +26,7 @@ WORKING = {
 }
 ANNOUNCED = {
     "qwen3_moe": "nvfp4",
+    "mixtral": "int8-row",  # its default suits vLLM
     "gpt_oss": "fp8-token",
     "nomic_bert": "nvfp4",
     "dinov2": "fp8-token",

@@ -150,7 +150,8 @@ def test_experts_with_a_stack_for_each_projection_go_apart_and_come_back(convert
 
 @pytest.mark.parametrize(("source", "is_fused"), [(KIMI, True), ("Step3p5ForCausalLM", False)])
 def test_the_architecture_decides_whether_a_gate_is_fused_with_the_queries(source, is_fused):
-    model, parent = Model(OUTLINES[source]["config"], {}), "model.layers.41.self_attn"
+    parent, leaves = "model.layers.41.self_attn", ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj")
+    model = Model(OUTLINES[source]["config"], {f"{parent}.{leaf}.weight": (8, 8) for leaf in leaves})
     assert (model.scheme_set(f"{parent}.g_proj") == model.scheme_set(f"{parent}.q_proj")) == is_fused
 
 
@@ -184,3 +185,9 @@ def test_a_broken_checkpoint_is_not_said_to_load(convert):
     with editing(output) as tensors:
         del tensors["model.layers.0.mlp.down_proj.weight_scale"]
     assert [entry["loads"] for entry in qconvert.verify(output, device="cpu")["loads"]] == [None, None, False]
+
+
+@pytest.mark.parametrize("name", ["model.layers.#.self_attn.q_proj", "model.layers.{1}.mlp.up_proj", "layers.0|"])
+def test_a_name_with_marks_of_the_tables_stays_text(name):
+    model = Model(OUTLINES["LlamaForCausalLM"]["config"], {})
+    assert (model.vllm_layer(name), model.transformers_name(name)) == (None, None)
