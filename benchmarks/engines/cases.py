@@ -39,6 +39,7 @@ MINISTRAL = tuple(f"fp8-tensor layout=fp8 activations={kind}" for kind in ("dyna
 # Forms that matter for one architecture: as it is released, or as a verdict advises.
 OWN_CASES = {
     **dict.fromkeys(("Mistral3ForConditionalGeneration", "Ministral3ForCausalLM"), MINISTRAL),
+    "KimiK3ForConditionalGeneration": (f"mxfp4 {CT} ranks=2",),
     "params.json": tuple(f"{case} skip=*.wq" for case in MAIN),
 }
 # Each rounding's relative error, with room for the worst band of rows.

@@ -21,7 +21,7 @@ COMMON = (
     *("Glm4vForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     *("PhiForCausalLM", "Phi3ForCausalLM", "PhiMoEForCausalLM", "BertModel", "WhisperForConditionalGeneration"),
 )
-KIMI = {"q_lora_rank": 128, "num_experts": 16}
+KIMI = {"q_lora_rank": 128, "num_experts": 8, "moe_intermediate_size": 512}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 # Forms with layers that the class's usual one lacks, and classes that transformers knows by another name or not at all.
 OTHER_FORMS = (

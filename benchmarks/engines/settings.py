@@ -58,7 +58,7 @@ SPECIAL = {
     **_each("deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa axk1", LATENT | ROUTING),
     **_each("qwen2_vl_text qwen2_5_vl_text qwen3_vl_text", _mrope(12, 10, 10)),
     **_each("glm4_moe glm4v_moe_text", {"head_dim": 64, "use_qk_norm": False}),
-    **_each("bert roberta xlm-roberta gte", {"position_embedding_type": "absolute"}),
+    **_each("bert roberta xlm-roberta", {"position_embedding_type": "absolute"}),
     **_each("lfm2 lfm2_moe", LFM),
     **_each("gemma4_text gemma4_unified_text", {"global_head_dim": 128, "num_experts": None, "top_k_experts": None}),
     **_each("qwen3_vl_vision qwen3_vl_moe_vision", {"deepstack_visual_indexes": [0]}),
@@ -76,6 +76,7 @@ SPECIAL = {
     | {"qk_rope_head_dim": 0, "head_dim": 0, "mhc": True, "mla_use_nope": True}
     | {"qk_nope_head_dim": 256, "v_head_dim": 256, "indexer_rope_interleave": False},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "gte": {"position_embedding_type": "rope"},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 256, "route_norm": True, "qk_norm": True},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": LATENT
@@ -96,7 +97,6 @@ SPECIAL = {
     | {"moe_num_experts": 4, "num_attention_groups": 2, "moe_intermediate_size": 512, "use_head_wise_attn_gate": True},
     "switch_transformers": {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
     "t5": {"decoder_start_token_id": 0},
-    "voxtral_encoder": {"downsample_factor": 2},
     "whisper": {"max_source_positions": 16, "max_target_positions": 32, "begin_suppress_tokens": None},
     "zaya": {"num_experts_per_tok": 1},
 }

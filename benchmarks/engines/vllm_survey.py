@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import registry
 
-from benchmarks.engines.vllm_probe import configured, load
+from benchmarks.engines.vllm_probe import Control, configured, load
 
 OF_TENSORS = re.compile(r"weight(?!s_)|bias|gamma|beta|_scale|_blocks")  # no module's name meets such a rule
 BASE = "float-quantized"
@@ -100,6 +100,7 @@ def _quantized_under(folder, method):
 
 
 def survey(folder):
+    Control(folder, 1)  # a model that it does not load whole shows nothing
     with _watching(folder, BASE) as (config, prefixes, mappers):
         model, flow = load(config)
     layers = []
