@@ -1,4 +1,4 @@
-"""What transformers loads, and diffusers. The conformance run confirms each rule that is marked as run."""
+"""What transformers loads, and diffusers. Rules say why it fails, and only a run's results say that it loads."""
 
 from collections.abc import Iterator
 
@@ -32,11 +32,8 @@ from qconvert.targets.rules import (
 
 NAME = "transformers"
 VERSION = version_of(NAME)
-RAN, READ, RAN_EARLIER = (
-    f"ran with transformers {VERSION}",
-    f"read in transformers {VERSION}",
-    "ran with transformers 5.21",
-)
+RAN, READ = f"ran with transformers {VERSION}", f"read in transformers {VERSION}"
+RAN_EARLIER = "ran with transformers 5.21"
 RAN_DIFFUSERS, READ_DIFFUSERS = "ran with diffusers 0.43", "read in diffusers 0.43"
 OTHER_LAYOUTS = {
     MODELOPT: Outcome(False, "It drops ModelOpt's scales; use --layout compressed-tensors.", RAN),
@@ -211,8 +208,7 @@ TRANSFORMERS = Engine(
              "diffusers does not read this layout; use --layout dense.", RAN_DIFFUSERS),
         Rule(EVERY, lambda s: s.model.is_denoiser and not s.model.is_diffusers, False,
              "It is a single-file diffusion model, which --layout comfyui suits.", READ),
-        Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False,
-             NO_CONFIG, READ),
+        Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False, NO_CONFIG, READ),
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
         DEPARTS,
     ),

@@ -1,4 +1,4 @@
-"""What vLLM loads. Its kernels, names and architectures come from generated tables; only shapes have rules."""
+"""What vLLM loads. Its kernels, names and architectures come from generated tables, and the rest from rules."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
