@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ SECONDS = 120  # for one load
 
 
 def describe(error, engine):
-    text = " ".join(str(error).split())[:300]
+    text = re.sub(r"(?<!\w)/[\w.+-]+/\S*", "…", " ".join(str(error).split()))[:300]  # results name no local path
     if isinstance(error, NotLoadedError):
         return text
     frames = traceback.extract_tb(error.__traceback__)

@@ -162,3 +162,12 @@ def test_a_component_that_was_quantized_by_itself_is_held_to_its_scheme(tmp_path
     with editing(out / "text_encoder") as tensors:
         tensors[f"{LAYERS[0]}.weight_global_scale"] *= 2
     assert "max-error" in codes_of(qconvert.verify(out, source))
+
+
+def test_a_component_that_was_cast_passes_only_within_a_limit_that_the_user_sets(source, out):
+    values = normal(64, 64, dtype=torch.float32)
+    put(source, f"vae/{FILE}", {"decoder.proj.weight": values})
+    shutil.copytree(source, out)
+    put(out, f"vae/{FILE}", {"decoder.proj.weight": values.bfloat16()})
+    assert codes_of(qconvert.verify(out, source, device="cpu")) == {"copy-differs"}
+    assert qconvert.verify(out, source, max_error=0.01, device="cpu")["passed"]

@@ -1,7 +1,10 @@
 """Checkpoints in which some weights follow another convention than the config's."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import qconvert
 from qconvert import InputError
@@ -93,6 +96,19 @@ def test_a_linear_layer_that_contradicts_its_config_decodes_but_fails_verify(nam
     assert_same(decode(path), {f"{LINEAR}.weight": scaled(fp8(256, 256), grid, *block)})
     (error,) = findings(path, "error")
     assert error.startswith(f"{LINEAR}.{name}: its shape")
+
+
+def test_a_conversion_warns_of_a_weight_that_contradicts_its_config(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    save_file(
+        {f"{LINEAR}.weight": fp8(256, 256), f"{LINEAR}.weight_scale_inv": scales(256, 1)}, source / "model.safetensors"
+    )
+    (source / "config.json").write_text(json.dumps({"quantization_config": BLOCKS}))
+    found = qconvert.dequantize(source, dry_run=True)["findings"]
+    assert [(each["code"], each["subject"], each["severity"]) for each in found] == [
+        ("mixed-conventions", LINEAR, "warning")
+    ]
 
 
 def test_an_fp8_linear_layer_among_gptq_ones_fails_verify(tmp_path):

@@ -57,7 +57,7 @@ def vllm(record):
         ("LlamaForCausalLM", "fp8-tensor", {"layout": "fp8"}, "--layout compressed-tensors"),
         ("LlamaForCausalLM", "mxfp8", {"layout": "fp8"}, "--layout compressed-tensors"),
         ("LlamaForCausalLM+ragged", "fp8-block128", {}, "fp8-token"),
-        ("LlamaForCausalLM+narrow", "fp8-block128", {}, "k_proj"),
+        ("LlamaForCausalLM+narrow", "fp8-block128", {}, "gate_proj"),
         ("Phi3ForCausalLM+narrow", "fp8-block128", {}, "fp8-token"),
         ("FalconForCausalLM+narrow", "fp8-block128", {}, "query_key_value"),
         (MOE, "fp8-token", {"activations": "none"}, "--activations dynamic"),
