@@ -6,7 +6,6 @@ from typing import NamedTuple
 TABLE = Path(__file__).parents[2] / "fixtures" / "engines" / "results.tsv"
 SOURCE = "source"  # the case of the unquantized control
 LOADS, FAILS, NOT_TRIED = "y", "n", "-"
-GPUS = ("SM80", "SM90", "SM100")
 # Where in a row's outcomes each engine's lie: two versions of transformers, the older first, and vLLM on each GPU.
 COLUMNS = {"transformers": slice(0, 2), "vllm": slice(2, 5)}
 

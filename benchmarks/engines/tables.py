@@ -3,7 +3,7 @@
 import json
 import re
 
-from benchmarks.engines.results import COLUMNS, FAILS, GPUS, LOADS, SOURCE
+from benchmarks.engines.results import COLUMNS, FAILS, LOADS, SOURCE
 from benchmarks.engines.roster import REFERENCES
 from benchmarks.layer_tables import generalise
 from qconvert.models import layer_table, vllm_layers
@@ -13,6 +13,7 @@ from qconvert.models.model import Model
 from qconvert.models.stacks import SEPARATE_STACK, layer_of
 from qconvert.models.vllm_layers import REMOVED, SUPPORTED, VllmLayer
 from qconvert.targets import TABLE, measured, transformers
+from qconvert.targets.vllm import GPUS
 from qconvert.targets.vllm_names import renamed
 
 

@@ -27,12 +27,12 @@ class VllmLayer(NamedTuple):
 @dataclass(frozen=True)
 class VllmModel:
     layers: Mapping[str, VllmLayer]  # by the keys of `layer_table`
-    # Layers that are built otherwise under some method: a format of compressed-tensors, or another layout.
+    # The whole table again for each method under which it differs: a format of compressed-tensors, or another layout.
     exceptions: Mapping[str, Mapping[str, VllmLayer]]
     renames: Sequence[Sequence[str]]  # what it does to each name in the config: kind, old and new
 
     def under(self, method: str) -> Mapping[str, VllmLayer]:
-        return {**self.layers, **self.exceptions[method]} if method in self.exceptions else self.layers
+        return self.exceptions.get(method, self.layers)
 
 
 def status_of(model_class: str) -> str | None:
@@ -47,4 +47,5 @@ def vllm_model(model_class: str) -> VllmModel | None:
         return None
     methods, renames = map(json.loads, row.split("\t"))
     tables = {method: {key: VllmLayer(*fields) for key, fields in table.items()} for method, table in methods.items()}
-    return VllmModel(tables.pop(""), tables, renames)
+    usual = tables.pop("")
+    return VllmModel(usual, {method: usual | changes for method, changes in tables.items()}, renames)

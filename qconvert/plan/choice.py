@@ -15,13 +15,12 @@ from qconvert.plan.request import Request
 from qconvert.plan.source import Opened
 from qconvert.recipe.decide import Layer
 from qconvert.schemes.scheme import SCHEMES
-from qconvert.targets import verdicts
+from qconvert.targets import RANKS, verdicts
 from qconvert.targets.case import Setting
 from qconvert.targets.vllm_names import lists_of
 
 DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
-POINTS = {False: 0, None: 1, True: 2}
 
 
 class Candidate(NamedTuple):
@@ -33,21 +32,21 @@ def best_drafter(source: Opened, request: Request) -> Drafter:
     """The first that most of the wanted engines load. A lone shard gets the choice of a whole model."""
     engines, refusals = request.targets or DEFAULT_ENGINES, list[InputError]()
     scores: dict[Drafter, tuple[int, ...]] = {}
-    for drafter, setting in _candidates(source, request, refusals):
+    for drafter, setting in _candidates(source, request, "vllm" in engines, refusals):
         # An engine is no reason to quantize less than was asked for.
         if scores and len(drafter.forced) > len(next(iter(scores)).forced):
             continue
-        found = {verdict.engine: verdict.loads for verdict in verdicts(setting)}
-        points = [POINTS[found[engine]] for engine in engines]
+        found = {verdict.engine: verdict.rank for verdict in verdicts(setting)}
+        points = [found[engine] for engine in engines]
         scores[drafter] = sum(points), *points
-        if min(points) >= POINTS[True if request.targets else None]:
+        if min(points) >= RANKS[True if request.targets else None]:
             break
     if not scores:
         raise refusals[0]
     return max(scores, key=scores.__getitem__)
 
 
-def _candidates(source: Opened, request: Request, refusals: list[InputError]) -> Iterator[Candidate]:
+def _candidates(source: Opened, request: Request, for_vllm: bool, refusals: list[InputError]) -> Iterator[Candidate]:
     layers = list(layers_of(source, request.layout))
     for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
         try:
@@ -55,7 +54,8 @@ def _candidates(source: Opened, request: Request, refusals: list[InputError]) ->
         except InputError as error:
             refusals.append(error)
             continue
-        yield (first := _sparing(first) if "vllm" in (request.targets or DEFAULT_ENGINES) else first)
+        first = _sparing(first) if for_vllm else first
+        yield first
         # No one form of int8 experts suits both engines. This one suits transformers.
         if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.setting.cases):
             yield _candidate(source, replace(request, activations="none"), layout, first.drafter.layers)

@@ -106,7 +106,8 @@ class Drafter:
         layers = [layer for layer in self.layers if is_first_expert(layer.module)] if sketch else self.layers
         tasks = list(self._tasks(layers, sketch))
         config = without_quantization(source.checkpoint.config) | self.writer.settings
-        draft = Draft(self.layout, tasks, stamp, notes + dropped_note(source, tasks), config, self._describe)
+        notes += [] if sketch else dropped_note(source, tasks)
+        draft = Draft(self.layout, tasks, stamp, notes, config, self._describe)
         whole = self._describe(tasks)
         if source.model.vllm:
             whole = spelled_for_vllm(whole, read_back(source, replace(draft, whole=whole)))

@@ -42,7 +42,7 @@ def joined_verdicts(each: Iterable[Iterable["Verdict"]]) -> list["Verdict"]:
     for verdicts in each:
         for verdict in verdicts:
             by_engine.setdefault(verdict.engine, []).append(verdict)
-    return [min(found, key=lambda verdict: (False, None, True).index(verdict.loads)) for found in by_engine.values()]
+    return [min(found, key=lambda verdict: verdict.rank) for found in by_engine.values()]
 
 
 def joined_results(names: Sequence[str], each: Sequence["Results"]) -> "Results":

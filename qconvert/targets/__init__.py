@@ -13,6 +13,7 @@ from qconvert.targets.vllm_names import lists_of
 
 TABLE = {"transformers": transformers.TRANSFORMERS, "vllm": vllm.VLLM, "comfyui": COMFY}
 ENGINES = tuple(TABLE)
+RANKS = {False: 0, None: 1, True: 2}  # by `loads`, from the worst
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Verdict:
     reason: str  # with the fix, if it does not load
     evidence: str  # such as "ran with transformers 5.27" or "read in vLLM 0.35"
     gpus: Mapping[str, bool] | None = None  # by generation, where they differ; `loads` is then False
+
+    @property
+    def rank(self) -> int:
+        return RANKS[self.loads]
 
 
 def verdicts(setting: Setting) -> list[Verdict]:
@@ -45,7 +50,7 @@ def engines_agree(setting: Setting) -> Callable[[Weight], bool]:
 
 def _worst(outcomes: list[Outcome]) -> Outcome:
     """A failure outranks a doubt, and a doubt success. A GPU is named as loading only if nothing speaks against it."""
-    worst = min(outcomes, key=lambda each: ((False, None, True).index(each.loads), each.gpus is not None))
+    worst = min(outcomes, key=lambda each: (RANKS[each.loads], each.gpus is not None))
     if worst.gpus is None:
         return worst
     if any(each.loads is None for each in outcomes):
