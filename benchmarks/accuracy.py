@@ -20,11 +20,11 @@ from huggingface_hub import snapshot_download
 import qconvert
 from qconvert.api.budget import FINER
 from qconvert.api.options import open_whole
-from qconvert.evaluate.logits import baseline, hold_against
 from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
 from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
-from qconvert.recipe.recipe import make_recipe
+from qconvert.runtime.inference.logits import baseline, hold_against
 from qconvert.schemes.scaling import ScaleRule
 
 TOKENS, BUDGET, DRAWS = 3072, 5.5, 3

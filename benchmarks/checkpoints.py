@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qconvert.checkpoint.header import Tensor, write_header
+from qconvert.storage.header import Tensor, write_header
 
 POOL_VALUES = 1 << 24
 

@@ -3,7 +3,7 @@
     PYTHONPATH=EARLIER_CHECKOUT python benchmarks/regression.py record earlier.json [MODEL]...
     python benchmarks/regression.py check earlier.json [MODEL]... [--only TEXT]
 
-The fixtures are always converted, and each MODEL is one more unquantized checkpoint. Only the public functions are used.
+The fixtures are always converted, and each MODEL is one more unquantized checkpoint. Only public functions are used.
 Files must be identical. A record's statistics are sums in FP32, whose order may change, so they get a tolerance.
 """
 

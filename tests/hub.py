@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from qconvert.checkpoint import hub_http
+from qconvert.storage import hub_http
 from tests.checkpoints import contents
 
 USER, TOKEN, READ_TOKEN = "org", "loopback-write", "loopback-read"

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from qconvert.backends.base import Dense
+from qconvert.backends.base import FloatTile
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import InputError
 from qconvert.schemes.formats import BF16, F16, F32
@@ -21,7 +21,7 @@ def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def as_tensor(tile: Dense):
+def as_tensor(tile: FloatTile):
     return torch.from_numpy(tile.bits.copy()).view(parity.TORCH_DTYPES[tile.format])
 
 

@@ -22,8 +22,8 @@ from benchmarks.engines.results import FAILS, LOADS, NOT_TRIED, SOURCE, Row, rea
 from benchmarks.engines.roster import HELD_OUT_NAMES, roster
 from benchmarks.engines.sources import save_source
 from benchmarks.engines.summary import REFUSED, judged, report
+from qconvert.engines import verdicts
 from qconvert.errors import InputError
-from qconvert.targets import verdicts
 
 AHEAD = 4  # sources whose outputs wait for the engines
 

@@ -14,17 +14,17 @@ from benchmarks.engines.headers import write_hollow
 from benchmarks.engines.roster import COMMON, HELD_OUT_NAMES, REFERENCES
 from benchmarks.engines.vendors import VENDORS
 from qconvert.api.options import open_whole_parts
-from qconvert.checkpoint.calibration import Calibration, write_calibration
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.plan.choice import best_drafter
 from qconvert.plan.like import draft_like
 from qconvert.plan.reading_back import read_back
+from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
-from qconvert.recipe.recipe import make_recipe
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
+from qconvert.storage.calibration import Calibration, write_calibration
 
 CORE = ("fp8-tensor", "fp8-token", "fp8-block128", "int8-row", "int4-group128", "nvfp4")
 CT = "layout=compressed-tensors"
@@ -86,7 +86,7 @@ class Subject:
 
     def convert(self, case, draft, output):
         """Returns what an engine's check needs: the folder, the limit of its error, and whether inputs have scales."""
-        options, targets = options_of(case), [task.target for task in draft.tasks if task.target.scheme]
+        options, targets = options_of(case), [task.target for task in draft.operations if task.target.scheme]
         if static := any(target.activations == "static" for target in targets):
             vectors = {target.module: (np.ones(target.geometry[2]), np.full(1, 8.0)) for target in targets}
             write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {})
@@ -113,7 +113,7 @@ def options_of(case):
 
 def fingerprint(subject, draft, case):
     """Of all that an engine sees, but for the values."""
-    tensors = sorted(tensor for task in draft.tasks for tensor in task.target.tensors)
+    tensors = sorted(tensor for task in draft.operations for tensor in task.target.tensors)
     seen = [
         subject.name,
         draft.described_config,

@@ -4,7 +4,7 @@ import json
 import lzma
 from pathlib import Path
 
-from qconvert.checkpoint.header import Tensor, write_header
+from qconvert.storage.header import Tensor, write_header
 
 STORED = Path(__file__).parents[2] / "fixtures" / "engines" / "sources.json.xz"
 

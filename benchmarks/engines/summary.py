@@ -11,8 +11,8 @@ from benchmarks.engines.cases import Subject, fingerprint
 from benchmarks.engines.headers import read_outlines, write_hollow
 from benchmarks.engines.results import COLUMNS, SOURCE, Row, read_results
 from benchmarks.engines.roster import REFERENCES
+from qconvert.engines import Verdict, verdicts
 from qconvert.schemes.scheme import SCHEMES
-from qconvert.targets import Verdict, verdicts
 
 REFUSED = "refused"  # in place of a fingerprint
 KINDS = {

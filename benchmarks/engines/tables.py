@@ -6,15 +6,15 @@ import re
 from benchmarks.engines.results import COLUMNS, FAILS, LOADS, SOURCE
 from benchmarks.engines.roster import REFERENCES
 from benchmarks.layer_tables import generalise
+from qconvert.engines import TABLE, measured, transformers
+from qconvert.engines.vllm import GPUS
+from qconvert.engines.vllm_names import renamed
 from qconvert.models import layer_table, vllm_layers
 from qconvert.models.fusion import experts_of
 from qconvert.models.layer_table import NUMBER
 from qconvert.models.model import Model
 from qconvert.models.stacks import SEPARATE_STACK, layer_of
 from qconvert.models.vllm_layers import REMOVED, SUPPORTED, VllmLayer
-from qconvert.targets import TABLE, measured, transformers
-from qconvert.targets.vllm import GPUS
-from qconvert.targets.vllm_names import renamed
 
 
 def _compact(value):

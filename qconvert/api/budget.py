@@ -8,27 +8,27 @@ from qconvert.api.options import ReadOptions
 from qconvert.errors import InputError
 from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
 from qconvert.plan.guidance import guides_for
-from qconvert.plan.plan import Task
+from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.recipe.recipe import Recipe
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES, Scheme
 
 # What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
 FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
-Sets = Mapping[str, Sequence[Task]]
+Sets = Mapping[str, Sequence[InScheme]]
 
 
-def within_budget(opened: Opened, request: Request, bits: float, options: ReadOptions) -> Recipe:
+def within_budget(opened: StoredModel, request: Request, bits: float, options: ReadOptions) -> Recipe:
     """The request's recipe, with as many fused sets lifted to 8 bits as the budget allows, the most useful first."""
     if not 0 < bits < math.inf:
         raise InputError(f"--budget is {bits}. Give an average of bits per weight, such as 5.")
     if request.recipe.scheme is None or request.recipe.scheme.element.bits >= 8:
         raise InputError("--budget lifts layers from 4 bits to 8, so it needs a 4-bit --scheme, such as nvfp4.")
     plan = plan_quantize(opened, request)
-    sets = fused_sets(opened, plan.tasks)
-    parameters = sum(task.target.parameters for members in sets.values() for task in members)
+    sets = fused_sets(opened, plan.operations)
+    parameters = sum(op.target.parameters for members in sets.values() for op in members)
     sizes = {key: stored_bits(opened, members) for key, members in sets.items()}
     if (room := bits * parameters - sum(sizes.values())) < 0:
         least = math.ceil(1000 * sum(sizes.values()) / max(parameters, 1)) / 1000
@@ -40,7 +40,7 @@ def within_budget(opened: Opened, request: Request, bits: float, options: ReadOp
     free = {
         key: members
         for key, members in sets.items()
-        if all(task.scale_set and not task.reason.startswith("set by") for task in members)
+        if all(isinstance(op, Quantize) and not op.reason.startswith("set by") for op in members)
     }
     if not free:
         return request.recipe
@@ -54,12 +54,12 @@ def within_budget(opened: Opened, request: Request, bits: float, options: ReadOp
     return _lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
 
 
-def _lifting(recipe: Recipe, sets: Sequence[Sequence[Task]], scheme: Scheme) -> Recipe:
+def _lifting(recipe: Recipe, sets: Sequence[Sequence[Operation]], scheme: Scheme) -> Recipe:
     return recipe.then(Recipe(rules=tuple((pattern, scheme) for members in sets for pattern in patterns_for(members))))
 
 
-def _all_lifted(opened: Opened, request: Request, free: Sets) -> tuple[Scheme, Sets]:
-    """The finer scheme, and the tasks of each set under it."""
+def _all_lifted(opened: StoredModel, request: Request, free: Sets) -> tuple[Scheme, Sets]:
+    """The finer scheme, and the operations of each set under it."""
     sets, refusal = list(free.values()), None
     for scheme in FINER:
         try:
@@ -69,18 +69,18 @@ def _all_lifted(opened: Opened, request: Request, free: Sets) -> tuple[Scheme, S
         except InputError as error:
             refusal = refusal or error
         else:
-            return scheme, fused_sets(opened, plan.tasks)
+            return scheme, fused_sets(opened, plan.operations)
     raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusal}")
 
 
-def _survey(opened: Opened, request: Request, sets: Sets, options: ReadOptions) -> dict[str, float]:
+def _survey(opened: StoredModel, request: Request, sets: Sets, options: ReadOptions) -> dict[str, float]:
     # Imported here, so that a refusal loads neither NumPy nor a compiler.
     from qconvert.backends.select import choose, workload
-    from qconvert.engine.survey import survey
+    from qconvert.runtime.survey import survey
 
-    tasks = [task for members in sets.values() for task in members if task.scale_set]
-    guides = guides_for(tasks, opened, request.calibration)
-    tasks = [task._replace(guide=guide) for task, guide in zip(tasks, guides, strict=True)]
-    load = workload(opened.checkpoint.size, len(tasks), request.rule.name == "search")
+    operations = [op for members in sets.values() for op in members if isinstance(op, Quantize)]
+    guides = guides_for(operations, opened, request.calibration)
+    operations = [replace(op, importance=guide) for op, guide in zip(operations, guides, strict=True)]
+    load = workload(opened.checkpoint.size, len(operations), request.rule.name == "search")
     device = choose(options.get("device", "auto"), options.get("threads"), load)
-    return harms(fused_sets(opened, tasks), survey(opened.checkpoint, tasks, request.rule, device))
+    return harms(fused_sets(opened, operations), survey(opened.checkpoint, operations, request.rule, device))

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from qconvert.api.guard import guarded
 from qconvert.api.options import Progress, advancing, open_whole
-from qconvert.checkpoint.calibration import is_calibration, write_calibration
-from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source, path_of
-from qconvert.engine.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.errors import Finding, InputError
 from qconvert.report.record import identity, make_record, versions
+from qconvert.storage.calibration import is_calibration, write_calibration
+from qconvert.storage.checkpoint import SUFFIX, Checkpoint
+from qconvert.storage.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
+from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source, path_of
 
 TOKENS = 8192
 MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
@@ -46,10 +46,10 @@ def calibrate(
         checkpoint = opened.checkpoint
         _check_output(path, checkpoint, text, overwrite)
         # Imported here, so that a refusal does not wait for torch.
-        from qconvert.evaluate.loading import load, require_extra
-        from qconvert.evaluate.recording import record
-        from qconvert.evaluate.statistics import statistics
-        from qconvert.evaluate.text import encode, read_text, sample, windows
+        from qconvert.runtime.inference.loading import load, require_extra
+        from qconvert.runtime.inference.recording import record
+        from qconvert.runtime.inference.statistics import statistics
+        from qconvert.runtime.inference.text import encode, read_text, sample, windows
 
         require_extra("calibrate")
         opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)

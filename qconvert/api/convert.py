@@ -8,22 +8,23 @@ from typing import Any, Unpack, cast
 from qconvert.api.execute import Conversion, execute
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.options import WriteOptions, gates_of, one_of, open_whole_parts, size_of, targets_of
-from qconvert.checkpoint.calibration import read_calibration
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source, path_of
-from qconvert.checkpoint.sides import RECIPE_FILE
 from qconvert.errors import InputError
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.like import plan_like
+from qconvert.plan.operations import InScheme
 from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requests_for, template_for
 from qconvert.plan.plan import Plan
 from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.recipe.recipe import Recipe, make_recipe, read_recipe
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
+from qconvert.storage.calibration import read_calibration
+from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source, path_of
+from qconvert.storage.sides import RECIPE_FILE
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -108,7 +109,7 @@ def quantize(
 
 
 def _plans(
-    parts: Sequence[Opened], request: Request, budget: float | None, options: WriteOptions
+    parts: Sequence[StoredModel], request: Request, budget: float | None, options: WriteOptions
 ) -> tuple[list[Plan], Recipe]:
     """And the recipe that they follow. Each denoiser meets the budget by itself."""
     pairs = list(zip(parts, requests_for(parts, request), strict=True))
@@ -127,7 +128,7 @@ def _plans(
     return plans, joined_recipe(parts, request.recipe, recipes)
 
 
-def _plans_like(parts: Sequence[Opened], templates: Sequence[Opened], request: Request) -> list[Plan]:
+def _plans_like(parts: Sequence[StoredModel], templates: Sequence[StoredModel], request: Request) -> list[Plan]:
     plans, models = [], [template_for(part, templates) for part in parts]
     for part, template, own in zip(parts, models, requests_for(parts, request), strict=True):
         if template.is_quantized or not any(model.is_quantized for model in models):
@@ -137,7 +138,7 @@ def _plans_like(parts: Sequence[Opened], templates: Sequence[Opened], request: R
     return plans
 
 
-def _plan_dense(part: Opened, format: Format | None, max_shard_size: int | None) -> Plan:
+def _plan_dense(part: StoredModel, format: Format | None, max_shard_size: int | None) -> Plan:
     if part.is_quantized:
         return plan_dequantize(part, format or part.model_format(), max_shard_size)
     return plan_unchanged(part, Request(Recipe(), ScaleRule(), max_shard_size=max_shard_size))
@@ -149,8 +150,8 @@ def _only_reshards(request: Request) -> bool:
 
 
 def _result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None) -> str:
-    tasks = (task for plan in plans for task in plan.tasks)
-    schemes = {task.scheme.name for task in tasks if task.scheme and (task.target.scheme or task.scale_format)}
+    operations = (op for plan in plans for op in plan.operations)
+    schemes = {op.scheme.name for op in operations if isinstance(op, InScheme)}
     name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
     return f"{name}-{layout}" if layout == "dense" or (layout and not scheme) else name
 

@@ -7,19 +7,20 @@ from pathlib import Path
 
 from qconvert.api.options import WriteOptions, reports_of
 from qconvert.backends.select import checked_name
-from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.origin import Folder
-from qconvert.checkpoint.sides import REPORT_FILE
-from qconvert.engine.destination import inputs_of, output_for, refuse_occupied, refuse_overlap
+from qconvert.checks.gates import Gates, judge_totals
 from qconvert.errors import Finding, InputError
+from qconvert.plan.operations import Quantize
 from qconvert.plan.plan import Output, Plan
 from qconvert.plan.sides import Sides, plan_sides
 from qconvert.report.files import check_reports, write_reports
-from qconvert.report.gates import Gates, judge_totals
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import STATISTICS, identity, make_record, totals, versions, weight_row
 from qconvert.schemes.formats import INT8
+from qconvert.storage.checkpoint import SUFFIX, Checkpoint
+from qconvert.storage.destination import inputs_of, output_for, refuse_occupied, refuse_overlap
+from qconvert.storage.documents import Json
+from qconvert.storage.origin import Folder
+from qconvert.storage.sides import REPORT_FILE
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,24 @@ class Conversion:
     def rows(self) -> Iterator[Json]:
         blank = dict.fromkeys(STATISTICS)
         for prefix, plan in self.parts:
-            for task in plan.tasks:
-                yield named_row(prefix, {**weight_row(task.target, task.scheme), "reason": task.reason, **blank})
+            for op in plan.operations:
+                yield named_row(prefix, {**weight_row(op.target, op.scheme), "reason": op.reason, **blank})
 
     def totals(self, rows: Iterable[Json]) -> Json:
         layout, size = joined_layout(plan.layout for plan in self.plans), sum(plan.size for plan in self.plans)
         return totals(rows, layout, size, len(self.shards)) | {"source_bytes": sum(p.source.size for p in self.plans)}
 
     def record(self, rows: list[Json], findings: Iterable[Finding] = (), measured: Json | None = None) -> Json:
-        summary, tasks = self.totals(rows) | (measured or {}), [task for plan in self.plans for task in plan.tasks]
+        summary, operations = (
+            self.totals(rows) | (measured or {}),
+            [op for plan in self.plans for op in plan.operations],
+        )
         notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in self.parts for note in plan.notes]
         notes += self.sides.notes
-        narrow = any(task.scale_set and task.scheme and task.scheme.element.bits == 4 for task in tasks)
+        narrow = any(isinstance(op, Quantize) and op.scheme.element.bits == 4 for op in operations)
         if narrow and all(plan.rule.name == "max" for plan in self.plans):
             notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
-        if any(task.target.activations != "none" and task.target.format == INT8 for task in tasks):
+        if any(op.target.activations != "none" and op.target.format == INT8 for op in operations):
             notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
         planned = [finding for prefix, plan in self.parts for finding in named_findings(prefix, plan.findings)]
         findings = [*planned, *self.sides.findings, *judge_totals(summary, self.gates), *findings]

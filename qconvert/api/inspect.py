@@ -5,14 +5,14 @@ from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.options import ReadOptions, advancing, hints_of, open_parts
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source
 from qconvert.errors import Finding
 from qconvert.layouts.weight import dense
-from qconvert.plan.source import Opened
+from qconvert.plan.source import StoredModel
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
-from qconvert.report.record import finite, identity, make_record, totals, weight_row
+from qconvert.report.record import identity, make_record, totals, weight_row
+from qconvert.storage.documents import Json, finite
+from qconvert.storage.locate import Source
 
 
 def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOptions]) -> Json:
@@ -34,7 +34,7 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
         return make_record("inspect", summary, rows, findings, checkpoint=described)
 
 
-def _rows(part: Opened) -> list[Json]:
+def _rows(part: StoredModel) -> list[Json]:
     rows, claimed = list[Json](), set[str]()
     for weight in part.reading.weights.values():
         stored = {tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)} for tensor in weight.tensors}
@@ -51,9 +51,9 @@ def _rows(part: Opened) -> list[Json]:
     return rows
 
 
-def _add_stats(parts: list[Opened], each: list[list[Json]], options: ReadOptions) -> None:
+def _add_stats(parts: list[StoredModel], each: list[list[Json]], options: ReadOptions) -> None:
     from qconvert.backends.select import choose
-    from qconvert.engine.stats import measure_stats
+    from qconvert.runtime.stats import measure_stats
 
     size = sum(weight.nbytes for part in parts for weight in part.reading.weights.values())
     device = choose(options.get("device", "auto"), options.get("threads"), 0)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict, TypeVar
 
-from qconvert.checkpoint.locate import Source, open_checkpoint, path_of
+from qconvert.checks.gates import Gates
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.base import Hints
 from qconvert.layouts.reading import read_checkpoint
-from qconvert.plan.source import Opened
-from qconvert.report.gates import Gates
+from qconvert.plan.source import StoredModel
 from qconvert.report.parts import named_findings, prefixes
+from qconvert.storage.locate import Source, open_checkpoint, path_of
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -68,12 +68,12 @@ def hints_of(options: ReadOptions) -> Hints:
     return Hints(block and (block[0], block[1]), axis, divides, unscaled, order)
 
 
-def open_parts(source: Source, revision: str | None, hints: Hints) -> list[Opened]:
+def open_parts(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
     """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
-    return [Opened(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]
+    return [StoredModel(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]
 
 
-def open_whole_parts(source: Source, options: ReadOptions) -> list[Opened]:
+def open_whole_parts(source: Source, options: ReadOptions) -> list[StoredModel]:
     parts = open_parts(source, options.get("revision"), hints_of(options))
     for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
         for fault in named_findings(prefix, part.reading.faults):
@@ -81,7 +81,7 @@ def open_whole_parts(source: Source, options: ReadOptions) -> list[Opened]:
     return parts
 
 
-def open_whole(source: Source, options: ReadOptions) -> Opened:
+def open_whole(source: Source, options: ReadOptions) -> StoredModel:
     """For running a model, which a pipeline is not."""
     return open_whole_parts(source, options)[0]
 
@@ -109,7 +109,7 @@ def one_of(flag: str, value: T, choices: Iterable[str]) -> T:
 
 
 def targets_of(target: str | Sequence[str], tensor_parallel: int) -> list[str]:
-    from qconvert.targets import ENGINES
+    from qconvert.engines import ENGINES
 
     if tensor_parallel < 1:
         raise InputError(f"--tensor-parallel is {tensor_parallel}. Give 1 or more.")

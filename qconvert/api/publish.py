@@ -9,22 +9,25 @@ from typing import TYPE_CHECKING
 
 from qconvert.api.options import WriteOptions, advancing
 from qconvert.backends.select import choose, workload
-from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.sides import REPORT_FILE
-from qconvert.engine.check import Outcome, work_size
-from qconvert.engine.cluster import connect
-from qconvert.engine.receipts import fingerprint, load_receipt, part_path, receipt_path
-from qconvert.engine.run import run_jobs
-from qconvert.engine.staging import Stage
+from qconvert.checks.completeness import audit_experts
+from qconvert.checks.config import audit_weights
+from qconvert.checks.values import Results, joined_results
 from qconvert.errors import Finding, ResourceError
 from qconvert.layouts.stamp import read_stamp
+from qconvert.models.model import Model
 from qconvert.plan.assemble import documents_of
 from qconvert.plan.plan import Job
 from qconvert.plan.schedule import schedule
 from qconvert.report import json_file
-from qconvert.report.parts import joined_results, named_findings, prefixes
-from qconvert.report.results import Results
+from qconvert.report.parts import named_findings, prefixes
+from qconvert.runtime.check import Measurement, work_size
+from qconvert.runtime.cluster import connect
+from qconvert.runtime.receipts import fingerprint, load_receipt
+from qconvert.runtime.run import run_jobs
+from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.documents import Json
+from qconvert.storage.sides import REPORT_FILE
+from qconvert.storage.staging import Stage, part_path, receipt_path
 
 if TYPE_CHECKING:
     from qconvert.api.execute import Conversion
@@ -36,7 +39,10 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     """Returns the record, and fills in `run`."""
     source, jobs, findings = conversion.source, list[Job](), list[Finding]()
     for prefix, plan in conversion.parts:
-        own, found = schedule(plan)
+        own, written = schedule(plan)
+        model = Model(plan.config, {name: weight.shape for name, weight in written.weights.items()})
+        whole = not plan.source.is_file
+        found = [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]
         jobs += own
         findings += named_findings(prefix, found)
     if any(finding.severity == "error" for finding in findings):
@@ -46,7 +52,7 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     parts = {job.shard.file: part_path(stage.parts, job.shard.file) for job in jobs}
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if repository is not None:
-        from qconvert.engine.upload import check_push, push
+        from qconvert.storage.upload import check_push, push
 
         # With nothing left to convert, the model that is there may be this one. `push` can tell.
         converted = all(receipt_path(part).exists() for part in parts.values())
@@ -54,7 +60,7 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     work = {job.shard.file: sum(work_size(check) for wave in job.waves for check in wave.checks) for job in jobs}
     asked = options.get("device", "auto"), options.get("threads")
     with connect(options.get("ray"), *asked) as cluster, ExitStack() as stack:
-        count = sum(len(plan.tasks) for plan in conversion.plans)
+        count = sum(len(plan.operations) for plan in conversion.plans)
         load = workload(sum(work.values()), count, any(job.rule.name == "search" for job in jobs))
         device = cluster.device if cluster else choose(*asked, load)
         run |= {"device": device.name, "device_reason": device.reason, "threads": device.threads}
@@ -90,7 +96,7 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
 
 
 def _judge(
-    conversion: "Conversion", jobs: Sequence[Job], outcomes: dict[str, deque[Outcome]], findings: list[Finding]
+    conversion: "Conversion", jobs: Sequence[Job], outcomes: dict[str, deque[Measurement]], findings: list[Finding]
 ) -> Json:
     """Each outcome is let go as its row is made, so that the two are never in memory in full together."""
     rows, blank_rows, each = [], conversion.rows(), []
@@ -99,16 +105,16 @@ def _judge(
     )
     for plan in conversion.plans:
         each.append(Results(conversion.gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
-        for task in plan.tasks:
+        for op in plan.operations:
             rows.append(next(blank_rows))
-            each[-1].add(rows[-1], *next(checks), [task.scheme.name] if task.scheme and task.action == "round" else ())
+            each[-1].add(rows[-1], *next(checks), op.roundings)
     results = joined_results(prefixes(conversion.source), each)
     return conversion.record(rows, findings + results.findings, results.summary(rows))
 
 
 def _resume(
     conversion: "Conversion", jobs: Sequence[Job], stage: Stage, spools: bool
-) -> tuple[dict[str, deque[Outcome]], list[tuple[Job, str]]]:
+) -> tuple[dict[str, deque[Measurement]], list[tuple[Job, str]]]:
     """The outcomes of the shards that are staged already, and the other jobs, once there is room for those."""
     origin, finished, pending = conversion.source.origin, {}, []
     for job in jobs:
@@ -120,7 +126,7 @@ def _resume(
     size = sum(job.shard.size for job, _ in pending) + sum(origin.files[file] for file in conversion.sides.copies)
     size += origin.scratch_size([wave.extents for job, _ in pending for wave in job.waves]) if spools else 0
     kept = {part_path(stage.parts, file).stem for file in finished}
-    stage.reserve(kept, size + BOOKKEEPING_BYTES * sum(len(plan.tasks) for plan in conversion.plans))
+    stage.reserve(kept, size + BOOKKEEPING_BYTES * sum(len(plan.operations) for plan in conversion.plans))
     return finished, pending
 
 

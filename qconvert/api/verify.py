@@ -16,31 +16,31 @@ from qconvert.api.options import (
     reports_of,
     targets_of,
 )
-from qconvert.audit.completeness import audit_decoder, audit_experts
-from qconvert.audit.weights import audit_files, audit_weights
 from qconvert.backends.select import choose, workload
-from qconvert.checkpoint.checkpoint import Checkpoint, folder_of
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.locate import Source, path_of
-from qconvert.engine.check import Outcome, work_size
-from qconvert.engine.cluster import connect
-from qconvert.engine.run import run_rounds
+from qconvert.checks.completeness import audit_decoder, audit_experts
+from qconvert.checks.config import audit_files, audit_weights
+from qconvert.checks.gates import Gates, judge_totals
+from qconvert.checks.values import Results, joined_results
+from qconvert.engines import Verdict, verdicts
+from qconvert.engines.case import Setting
+from qconvert.engines.rules import NOT_RUN
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
-from qconvert.evaluate.trial import run_trial, trial_of
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL
 from qconvert.plan.history import roundings
 from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
-from qconvert.plan.source import Opened
-from qconvert.plan.verify import Round, plan_verify
+from qconvert.plan.source import StoredModel
+from qconvert.plan.verify import CheckBatch, plan_verify
 from qconvert.report.files import check_reports, write_reports
-from qconvert.report.gates import Gates, judge_totals
-from qconvert.report.parts import joined_layout, joined_results, joined_verdicts, named_findings, named_row, prefixes
+from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import identity, make_record, totals, versions, weight_row
-from qconvert.report.results import Results
-from qconvert.targets import Verdict, verdicts
-from qconvert.targets.case import Setting
-from qconvert.targets.rules import NOT_RUN
+from qconvert.runtime.check import Measurement, work_size
+from qconvert.runtime.cluster import connect
+from qconvert.runtime.inference.trial import run_trial, trial_of
+from qconvert.runtime.run import run_rounds
+from qconvert.storage.checkpoint import Checkpoint, folder_of
+from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source, path_of
 
 OF_VALUES = ("max-error", "block-error", "scale-bias", "copy-differs")  # findings that do not keep a model from loading
 ROUNDABLE = OPTIONAL | BY_DEFAULT
@@ -118,7 +118,7 @@ def verify(
         return record
 
 
-def _verdicts(opened: Opened, tensor_parallel: int) -> list[Verdict]:
+def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
     return verdicts(Setting(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
 
 
@@ -136,9 +136,9 @@ def _unmet(verdict: Verdict) -> Finding:
 
 
 def _run_both(
-    candidate: Opened, reference: Opened, text: Source | None, trust_remote_code: bool, options: GateOptions
+    candidate: StoredModel, reference: StoredModel, text: Source | None, trust_remote_code: bool, options: GateOptions
 ) -> tuple[Json, list[Finding]]:
-    from qconvert.evaluate.logits import compare_logits
+    from qconvert.runtime.inference.logits import compare_logits
 
     device, threads = options.get("device", "auto"), options.get("threads")
     try:
@@ -148,7 +148,7 @@ def _run_both(
 
 
 def _check(
-    candidates: Sequence[Opened], references: Sequence[Opened], gates: Gates, options: GateOptions, run: Json
+    candidates: Sequence[StoredModel], references: Sequence[StoredModel], gates: Gates, options: GateOptions, run: Json
 ) -> tuple[list[Json], Json, list[Finding]]:
     """Rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings."""
     checkpoint, source = candidates[0].checkpoint, references[0].checkpoint if references else None
@@ -184,8 +184,8 @@ def _audit(pair: Pair) -> list[Finding]:
 
 
 def _run(
-    rounds: Sequence[Round], checkpoint: Checkpoint, source: Checkpoint | None, options: GateOptions, run: Json
-) -> list[Outcome]:
+    rounds: Sequence[CheckBatch], checkpoint: Checkpoint, source: Checkpoint | None, options: GateOptions, run: Json
+) -> list[Measurement]:
     checks = [check for each in rounds for check in each.checks]
     size = sum(map(work_size, checks))
     origins = checkpoint.origin, source.origin if source else None
@@ -200,7 +200,7 @@ def _run(
 
 
 def _judge(
-    pair: Pair, rounds: Sequence[Round], outcomes: Iterator[Outcome], gates: Gates
+    pair: Pair, rounds: Sequence[CheckBatch], outcomes: Iterator[Measurement], gates: Gates
 ) -> tuple[list[Json], Results, list[Finding]]:
     """Takes one outcome for each of the pair's checks. The findings are those of scales that belong to no weight."""
     (candidate, reference), reading = pair, pair.candidate.reading

@@ -18,7 +18,7 @@ Bytes = NDArray[np.uint8]
 
 
 @dataclass(slots=True)
-class Dense:
+class FloatTile:
     """A C-contiguous matrix of raw bit patterns, in the unsigned dtype that `carrier(format)` gives."""
 
     bits: Array
@@ -30,14 +30,14 @@ class Dense:
 
 
 @dataclass(slots=True)
-class Coded:
+class QuantizedTile:
     """A quantized matrix: value = (code − zero point) × (scale combined with the global scale), in FP32."""
 
     element: Format
     columns: int
     codes: Bytes  # C-contiguous. 4-bit codes go two to a byte, even column low; others take a byte each
     block: tuple[int, int]  # its width is a power of two from 16 up, or covers the row
-    scales: Dense
+    scales: FloatTile
     zeros: Bytes | None = None
     global_scale: float = 1.0
     global_divides: bool = False
@@ -47,11 +47,11 @@ class Coded:
         return self.codes.shape[0], self.columns
 
 
-Tile = Dense | Coded
+Tile = FloatTile | QuantizedTile
 
 
 @dataclass(slots=True)
-class Errors:
+class ErrorSums:
     """Sums over reference values x and errors e = candidate − x. They add up over tiles."""
 
     count: int = 0
@@ -63,8 +63,8 @@ class Errors:
     clipped: int = 0  # x more than half a step outside that range
     flushed: int = 0  # x that is not zero and became zero
 
-    def __add__(self, other: "Errors") -> "Errors":
-        return Errors(
+    def __add__(self, other: "ErrorSums") -> "ErrorSums":
+        return ErrorSums(
             self.count + other.count,
             self.xx + other.xx,
             self.xe + other.xe,
@@ -107,28 +107,30 @@ class Backend(ABC):
         """The largest magnitude; not finite if any value is not."""
 
     @abstractmethod
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
+    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
         """Raises NonFiniteError. `importance` weighs each column in a search: FP32, at most 1."""
 
     @abstractmethod
-    def decode(self, tile: Tile, format: Format) -> Dense:
+    def decode(self, tile: Tile, format: Format) -> FloatTile:
         """Round once to BF16, F16 or F32. Raises NonFiniteError, also on overflow."""
 
     @abstractmethod
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
+    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
         """x and e are multiplied by `gain`, a power of two, before they enter the three sums."""
 
-    def compare(self, reference: Tile, candidate: Tile) -> Errors:
+    def compare(self, reference: Tile, candidate: Tile) -> ErrorSums:
         errors = self._compare(reference, candidate, 1.0)
         if 1e-20 < errors.xx < math.inf and math.isfinite(errors.ee):
             return errors
         # Kernels sum in FP32, where the squares of very large or very small weights do not fit.
         sizes = self.amax(reference), self.amax(candidate)
         if not all(map(math.isfinite, sizes)):
-            return Errors(errors.count, ee=math.nan)
+            return ErrorSums(errors.count, ee=math.nan)
         gain = 2.0 ** -min(max(math.frexp(max(sizes))[1], -126), 126)
         e = self._compare(reference, candidate, gain)
-        return Errors(e.count, e.xx / gain**2, e.xe / gain**2, e.ee / gain**2, e.largest, e.steps, e.clipped, e.flushed)
+        return ErrorSums(
+            e.count, e.xx / gain**2, e.xe / gain**2, e.ee / gain**2, e.largest, e.steps, e.clipped, e.flushed
+        )
 
 
 def carrier(format: Format) -> np.dtype[Any]:
@@ -140,10 +142,10 @@ def code_bytes(element: Format, columns: int) -> int:
 
 
 def step_grid(candidate: Tile) -> tuple[int, int]:
-    """The mantissa bits and least exponent of the grid on which `Errors.steps` is counted.
+    """The mantissa bits and least exponent of the grid on which `ErrorSums.steps` is counted.
 
     Any dense format counts as BF16, since other tools decode through it.
     """
-    if isinstance(candidate, Coded):
+    if isinstance(candidate, QuantizedTile):
         return candidate.element.mantissa_bits, candidate.element.min_exponent
     return 7, -17 if candidate.format == F16 else -100

@@ -6,7 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.backends.base import Array, Backend, Coded, Dense, Errors, NonFiniteError, Tile, carrier, step_grid
+from qconvert.backends.base import (
+    Array,
+    Backend,
+    ErrorSums,
+    FloatTile,
+    NonFiniteError,
+    QuantizedTile,
+    Tile,
+    carrier,
+    step_grid,
+)
 from qconvert.schemes.formats import BF16, E4M3, E5M2, E8M0, F16, F32, Format
 from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE, Scaling
 
@@ -129,16 +139,16 @@ def from_codes(codes: Tensor, element: Format, zeros: Tensor) -> Tensor:
     return codes.float() - zeros if element.is_integer else _table(element).to(codes.device)[codes.long()]
 
 
-def _widen(tile: Dense) -> Tensor:
+def _widen(tile: FloatTile) -> Tensor:
     return torch.from_numpy(tile.bits.copy()).view(TORCH_DTYPES[tile.format]).float()
 
 
-def _store(values: Tensor, format: Format) -> Dense:
+def _store(values: Tensor, format: Format) -> FloatTile:
     raw = values.to(TORCH_DTYPES[format]).flatten().view(torch.uint8).numpy()
-    return Dense(raw.view(carrier(format)).reshape(values.shape), format)
+    return FloatTile(raw.view(carrier(format)).reshape(values.shape), format)
 
 
-def _factors(tile: Coded) -> tuple[Tensor, Tensor, Tensor]:
+def _factors(tile: QuantizedTile) -> tuple[Tensor, Tensor, Tensor]:
     """Grid values, combined scales and zero points, one of each an element."""
     codes = torch.from_numpy(tile.codes.copy())
     if tile.element.bits == 4:
@@ -152,7 +162,7 @@ def _factors(tile: Coded) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _values(tile: Tile) -> Tensor:
-    if isinstance(tile, Dense):
+    if isinstance(tile, FloatTile):
         return _widen(tile)
     values, scales, _ = _factors(tile)
     return values * scales
@@ -162,7 +172,7 @@ class ReferenceBackend(Backend):
     def amax(self, tile: Tile) -> float:
         return _values(tile).abs().max().item()
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
+    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
         x, scheme = _values(tile), scaling.scheme
         if not x.isfinite().all():
             raise NonFiniteError
@@ -172,7 +182,7 @@ class ReferenceBackend(Backend):
         if scheme.element.bits == 4:
             codes = torch.nn.functional.pad(codes, (0, x.shape[1] % 2))  # an odd row ends in a zero nibble
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        return Coded(
+        return QuantizedTile(
             scheme.element,
             x.shape[1],
             codes.contiguous().numpy(),
@@ -183,23 +193,23 @@ class ReferenceBackend(Backend):
             scaling.global_divides,
         )
 
-    def decode(self, tile: Tile, format: Format) -> Dense:
+    def decode(self, tile: Tile, format: Format) -> FloatTile:
         decoded = _store(_values(tile), format)
         if not _widen(decoded).isfinite().all():
             raise NonFiniteError
         return decoded
 
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
+    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
         x, y = _values(reference), _values(candidate)
         wanted, held, outside = x, y, torch.zeros_like(x)
-        if isinstance(candidate, Coded):
+        if isinstance(candidate, QuantizedTile):
             held, scales, zeros = _factors(candidate)
             t = x / scales.abs().clamp(min=F32.smallest).copysign(scales)
             wanted = t.clamp(*limits(candidate.element, zeros))
             outside = (t - wanted).abs()
         step = _step(torch.minimum(wanted.abs(), held.abs()), *step_grid(candidate))
         scaled, error = x.double() * gain, (y.double() - x.double()) * gain
-        return Errors(
+        return ErrorSums(
             count=x.numel(),
             xx=(scaled * scaled).sum().item(),
             xe=(scaled * error).sum().item(),

@@ -7,7 +7,7 @@ import click
 
 from qconvert.cli import options as flags
 from qconvert.cli.options import PATH, offering
-from qconvert.evaluate.engines import ENGINES
+from qconvert.runtime.inference.runners import ENGINES
 from qconvert.schemes.scheme import ALIASES, SCHEMES
 
 _SCHEME_LIST = textwrap.fill(

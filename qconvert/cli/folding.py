@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from qconvert.checkpoint.documents import Json
+from qconvert.storage.documents import Json
 
 _INDEX = re.compile(r"(?<![^. ])([0-9]{1,9})(?![^.])")
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any
 
 import qconvert
-from qconvert.checkpoint.documents import Json
 from qconvert.report import json_file
+from qconvert.storage.documents import Json
 
 GATE_FAILED = 1
 

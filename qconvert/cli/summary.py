@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from qconvert.checkpoint.documents import Json
 from qconvert.cli.folding import fold
 from qconvert.report import text
 from qconvert.report.text import printable
+from qconvert.storage.documents import Json
 
 MOST_ROWS = 300
 MOST_FINDINGS = 3  # of each kind

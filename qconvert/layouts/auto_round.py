@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from qconvert.checkpoint.documents import Json
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import FP8, Catalog, misfit
 from qconvert.layouts.gptq import WordReader, integer_scheme
@@ -14,6 +13,7 @@ from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
 from qconvert.schemes.formats import E4M3
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+from qconvert.storage.documents import Json
 
 # Packings in GPTQ's words, by how much less than each zero point they store.
 ZERO_OFFSETS = {

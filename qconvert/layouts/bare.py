@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit, open_question
 from qconvert.layouts.pairs import (
@@ -22,6 +21,7 @@ from qconvert.layouts.pairs import (
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.formats import E2M1
 from qconvert.schemes.scheme import COLUMN, MXFP4, NVFP4, ROW, TENSOR, Block
+from qconvert.storage.header import Tensor
 
 SMALL_FLOATS = (*FP8, "F8_E8M0", "F4")
 BYTES = ("I8", "U8")

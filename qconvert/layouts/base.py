@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from qconvert.checkpoint.documents import Json, parse_object
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.layouts.packing import PLAIN, Packing, Part
 from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.packing import PLAIN, Packing, Part
 from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scheme import Block, Scheme
+from qconvert.storage.documents import Json, parse_object
+from qconvert.storage.header import Tensor
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model
@@ -186,7 +186,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class WriterOptions:
     """Facts about the whole conversion that bear on how each weight is stored."""
 
     model: "Model"
@@ -199,8 +199,8 @@ class Circumstances:
 class Writer(ABC):
     name: ClassVar[str]
 
-    def __init__(self, circumstances: Circumstances) -> None:
-        self.circumstances = circumstances
+    def __init__(self, options: WriterOptions) -> None:
+        self.options = options
 
     @staticmethod
     @abstractmethod

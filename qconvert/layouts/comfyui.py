@@ -5,19 +5,19 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
-from qconvert.checkpoint.documents import Json, parse_object
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding
 from qconvert.layouts.bare import COMPANIONS, BareReader
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Writer, fits, misfit
 from qconvert.layouts.modelopt_file import header_config
+from qconvert.layouts.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
 from qconvert.layouts.pairs import byte_codes, global_scale, parts_of, swizzled_scales, swizzled_shape, with_scale
 from qconvert.layouts.settings import bad_config, block_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
 from qconvert.schemes.formats import E4M3, E5M2, INT8, Format
 from qconvert.schemes.scheme import MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+from qconvert.storage.documents import Json, parse_object
+from qconvert.storage.header import Tensor
 
 NAME = "comfyui"
 HEADER_KEY = "_quantization_metadata"
@@ -190,7 +190,7 @@ class ComfyWriter(Writer):
         return None
 
     def _activations(self, scheme: Scheme) -> Activations:
-        asked = self.circumstances.activations
+        asked = self.options.activations
         if asked == "static" and scheme.shares_scale:
             return "static"
         # With no input scale, ComfyUI would cast an FP8 layer's inputs unscaled.

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer, misfit, words
+from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.layouts.pairs import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
 from qconvert.layouts.patterns import Targets
 from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E5M2, E8M0, Format, integer
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+from qconvert.storage.documents import Json
+from qconvert.storage.header import Tensor
 
 NAME = "compressed-tensors"
 MXFP6 = Scheme(E2M3, (1, 32), E8M0)
@@ -270,7 +270,7 @@ class CompressedTensorsWriter(Writer):
         return model_format
 
     def _activations(self, scheme: Scheme) -> Activations:
-        asked, ragged = self.circumstances.activations, self.circumstances.ragged
+        asked, ragged = self.options.activations, self.options.ragged
         fp8 = scheme.element.bits == 8 and not scheme.element.is_integer and scheme != MXFP8
         int8 = scheme.element.bits == 8 and scheme.element.is_integer and scheme.block == ROW and not scheme.zero_point
         if asked == "static" and (scheme == NVFP4 or int8 or (fp8 and scheme.block[1] is None)):
@@ -319,7 +319,7 @@ class CompressedTensorsWriter(Writer):
         )
 
     def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        model = self.circumstances.model
+        model = self.options.model
         by_scheme = defaultdict(list)
         for weight in quantized:
             by_scheme[weight.scheme].append(weight)
@@ -352,7 +352,7 @@ class CompressedTensorsWriter(Writer):
             strategy = "tensor_group" if scheme.global_scale else "group"
             dtype = "torch.uint8" if scheme.scale_format == E8M0 else "torch.float8_e4m3fn"
             shape = {"strategy": strategy, "group_size": width, "scale_dtype": dtype}
-        elif height == 1 and (element.is_integer or not self.circumstances.ragged):
+        elif height == 1 and (element.is_integer or not self.options.ragged):
             shape = {"strategy": "group", "group_size": width}
         else:
             shape = {"strategy": "block", "block_structure": [height, width]}
@@ -363,7 +363,7 @@ class CompressedTensorsWriter(Writer):
             inputs = {**(shape if scheme.scale_format else {"strategy": "group", "group_size": width}), "dynamic": True}
         elif weight.activations == "dynamic":
             # vLLM's experts pair per-tensor weights with per-tensor activations only.
-            per_tensor = height is None and self.circumstances.experts
+            per_tensor = height is None and self.options.experts
             inputs = {"strategy": "tensor" if per_tensor else "token", "dynamic": True}
         return {
             "format": _format_of(weight),

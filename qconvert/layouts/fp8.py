@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.base import EXPONENTS, FP8, Catalog, Description, Reader, Writer
 from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, parts_of, with_nvfp4_scales, with_scale
@@ -13,6 +12,7 @@ from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight, oriented
 from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
+from qconvert.storage.documents import Json
 
 NAME = "fp8"
 DEFAULT_BLOCK = (128, 128)
@@ -137,13 +137,13 @@ class Fp8Writer(Writer):
     @property
     def settings(self) -> Json:
         # Loaders take the experts of DeepSeek-V4 and its successors for FP4 unless the config says otherwise.
-        model = self.circumstances.model
+        model = self.options.model
         return {"expert_dtype": "fp8"} if model.type.startswith("deepseek_v4") or "expert_dtype" in model.config else {}
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
         # No name for a per-tensor scale suits both engines. vLLM refuses this one; transformers would drop the other.
         part, grid = parts_of(module), () if scheme.block == TENSOR else scheme.grid(*shape)
-        static = self.circumstances.activations == "static" and scheme.block == TENSOR
+        static = self.options.activations == "static" and scheme.block == TENSOR
         return Weight(
             f"{module}.weight",
             shape,
@@ -165,6 +165,6 @@ class Fp8Writer(Writer):
             # transformers reads the first list and vLLM the second.
             **{key: list(kept) for key in SKIP_KEYS},
         }
-        if weight.scale_format == E8M0 or (self.circumstances.powers_of_two and weight.scheme.block != TENSOR):
+        if weight.scale_format == E8M0 or (self.options.powers_of_two and weight.scheme.block != TENSOR):
             config["scale_fmt"] = "ue8m0"
         return Description(config)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from qconvert.errors import Finding
 from qconvert.layouts.base import EXPONENTS, Catalog, Reader, misfit
+from qconvert.layouts.packing import Part
 from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import config_fault, names_setting
 from qconvert.layouts.weight import Weight
-from qconvert.packing import Part
 from qconvert.schemes.scheme import MXFP4
 
 # transformers' names, and those of OpenAI's own release.

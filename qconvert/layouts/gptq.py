@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit, words
+from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import scheme_of
 from qconvert.layouts.patterns import compiled
 from qconvert.layouts.settings import bad_config, config_fault, names_setting, setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Weight
-from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import integer
 from qconvert.schemes.scheme import Scheme
+from qconvert.storage.documents import Json
 
 T = TypeVar("T")
 AWQ_PACKING = Packing(transposed=True, across=True, order=AWQ_ORDER)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.documents import Json
 from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader
 from qconvert.layouts.gptq import Overrides
 from qconvert.layouts.pairs import byte_codes, with_scale
@@ -12,6 +11,7 @@ from qconvert.layouts.settings import bad_config, block_setting, setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.scheme import ROW, TENSOR, Block
+from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

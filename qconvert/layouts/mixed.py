@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Catalog, Reader
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.scheme import MXFP4, NVFP4
+from qconvert.storage.header import Tensor
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

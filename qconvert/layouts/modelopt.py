@@ -3,11 +3,10 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer
 from qconvert.layouts.modelopt_file import Rearranged, header_config
+from qconvert.layouts.packing import TRANSPOSED, Part
 from qconvert.layouts.pairs import (
     as_stacked,
     byte_codes,
@@ -22,9 +21,10 @@ from qconvert.layouts.patterns import Globs
 from qconvert.layouts.settings import bad_config, names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.packing import TRANSPOSED, Part
 from qconvert.schemes.formats import E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
+from qconvert.storage.documents import Json
+from qconvert.storage.header import Tensor
 
 NAME = "modelopt"
 SIDE_FILE = "hf_quant_config.json"
@@ -199,7 +199,7 @@ class ModelOptWriter(Writer):
         return None
 
     def _activations(self, scheme: Scheme) -> Activations:
-        asked, offered = self.circumstances.activations, [kind for held, kind in WRITTEN.values() if held == scheme]
+        asked, offered = self.options.activations, [kind for held, kind in WRITTEN.values() if held == scheme]
         if asked in offered:
             return asked or offered[0]
         if offered[0] == "static":

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection
 from functools import cache, lru_cache
 
-from qconvert.checkpoint.header import Tensor
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, misfit
+from qconvert.layouts.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.layouts.weight import Extra, Weight, oriented
-from qconvert.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme
+from qconvert.storage.header import Tensor
 
 FP4 = ("U8", "I8", "F4")
 SCALES = (*FLOATS, *EXPONENTS)

@@ -4,9 +4,9 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader, misfit
+from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import (
     byte_codes,
     narrow_codes,
@@ -20,9 +20,9 @@ from qconvert.layouts.patterns import Globs, compiled
 from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
-from qconvert.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.schemes.formats import INT4
 from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block
+from qconvert.storage.documents import Json
 
 DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", "int4", "uint4")
 COMPANIONS = {

@@ -5,9 +5,6 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint import limits
-from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.header import Tensor
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.mixed import MixedReader, read_alone
@@ -17,6 +14,9 @@ from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
 from qconvert.layouts.unread import refuse_unread, unread
 from qconvert.layouts.weight import Weight, dense
+from qconvert.storage import limits
+from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.header import Tensor
 
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32")
 _RUNTIME_SCALE = re.compile(

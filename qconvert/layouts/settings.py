@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.storage.documents import Json
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # All that tells how the weights are stored. DeepSeek-V4 keeps one key outside the section.

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-from qconvert.checkpoint.documents import Json, broken_file, parse_object
 from qconvert.errors import InputError
 from qconvert.schemes.scaling import MAX_MARGIN, RULES
+from qconvert.storage.documents import Json, broken_file, parse_object
 
 KEY = "qconvert"
 VERSION = 1

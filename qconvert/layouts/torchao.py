@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
+from qconvert.layouts.packing import Packing, Part
 from qconvert.layouts.pairs import (
     batch_axes,
     byte_codes,
@@ -21,9 +21,9 @@ from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
-from qconvert.packing import Packing, Part
 from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, integer
 from qconvert.schemes.scheme import TENSOR
+from qconvert.storage.documents import Json
 
 NAMES_KEY = "tensor_names"
 COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}

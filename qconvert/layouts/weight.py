@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from qconvert.checkpoint.header import Tensor
-from qconvert.packing import PLAIN, TRANSPOSED, Part
+from qconvert.layouts.packing import PLAIN, TRANSPOSED, Part
 from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
 from qconvert.schemes.scheme import Scheme
+from qconvert.storage.header import Tensor
 
 Activations = Literal["none", "dynamic", "static"]
 INPUT_SCALES = ("input_scale", "input_scale_inverse")  # kinds of `Extra`

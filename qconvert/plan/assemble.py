@@ -1,13 +1,11 @@
-"""From tasks to a whole plan: shards, headers, config and index."""
+"""From operations to a whole plan: shards, headers, config and index."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from qconvert.checkpoint.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
-from qconvert.checkpoint.documents import Json, dump_json
-from qconvert.checkpoint.header import Shard, write_header
+from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Description
 from qconvert.layouts.mixed import MixedReader
@@ -15,22 +13,25 @@ from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import weights_in
 from qconvert.plan.history import history_after
-from qconvert.plan.plan import Draft, Output, Plan, Task
+from qconvert.plan.operations import Operation
+from qconvert.plan.plan import Draft, Output, Plan
 from qconvert.plan.sharding import Unit, batches, file_names, keeps_name, stored_size, units_of
-from qconvert.plan.source import Opened
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.targets import Verdict
+from qconvert.storage.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
+from qconvert.storage.documents import Json, dump_json
+from qconvert.storage.header import Shard, write_header
 
 HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until it proves too little
 
 
 def assemble(
-    source: Opened, draft: Draft, rule: ScaleRule, verdicts: Sequence[Verdict], max_shard_size: int | None
+    source: StoredModel, draft: Draft, rule: ScaleRule, verdicts: Sequence[Verdict], max_shard_size: int | None
 ) -> Plan:
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    _refuse_clashes(draft.tasks)
+    _refuse_clashes(draft.operations)
     shards, index_file = _shards(source, draft, max_shard_size)
     return Plan(
         source=checkpoint,
@@ -48,7 +49,7 @@ def assemble(
     )
 
 
-def _departures(source: Opened) -> Iterator[Finding]:
+def _departures(source: StoredModel) -> Iterator[Finding]:
     """A weight that contradicts its config is decoded by its own tensors, which the user should know."""
     if isinstance(reader := source.reading.reader, MixedReader):
         first, count = next(iter(reader.departures)), len(reader.departures)
@@ -70,23 +71,23 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], ind
     return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
-def _shards(source: Opened, draft: Draft, limit: int | None) -> tuple[list[Output], str | None]:
+def _shards(source: StoredModel, draft: Draft, limit: int | None) -> tuple[list[Output], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
-    all_units, allowance = units_of(draft.tasks), HEADER_ALLOWANCE
+    all_units, allowance = units_of(draft.operations), HEADER_ALLOWANCE
     while True:
         dealt, index_file = _deal(source, all_units, limit - allowance if limit else None)
         shards = []
         for file, units in dealt.items():
-            own = [task for unit in units for task in unit]
+            own = [op for unit in units for op in unit]
             metadata = _metadata(source, draft.stamp, draft.whole if len(dealt) == 1 else draft.describe(own), own)
-            head, size = write_header(file, (tensor for task in own for tensor in task.target.tensors), metadata)
+            head, size = write_header(file, (tensor for op in own for tensor in op.target.tensors), metadata)
             shards.append(Output(file, head, size, metadata, units))
         if not limit or all(shard.size <= limit or len(shard.units) == 1 for shard in shards):
             return shards, index_file
         allowance *= 2
 
 
-def _deal(source: Opened, units: list[Unit], room: int | None) -> tuple[dict[str, list[Unit]], str | None]:
+def _deal(source: StoredModel, units: list[Unit], room: int | None) -> tuple[dict[str, list[Unit]], str | None]:
     homes = defaultdict(list)
     for unit in units:
         homes[_home(source, unit[0]).file].append(unit)
@@ -104,18 +105,20 @@ def _deal(source: Opened, units: list[Unit], room: int | None) -> tuple[dict[str
     return dict(sorted({**dict(zip(files, dealt, strict=True)), **apart}.items())), index_file
 
 
-def _refuse_clashes(tasks: Sequence[Task]) -> None:
-    for name, count in Counter(tensor.name for task in tasks for tensor in task.target.tensors).most_common(1):
+def _refuse_clashes(operations: Sequence[Operation]) -> None:
+    for name, count in Counter(tensor.name for op in operations for tensor in op.target.tensors).most_common(1):
         if count > 1:
             raise InputError(f"The output needs the name {name}, which the source uses for something else.")
 
 
-def _home(source: Opened, task: Task) -> Shard:
-    return source.checkpoint.shard_of[weights_in(task.source)[0].data.tensor.name]
+def _home(source: StoredModel, op: Operation) -> Shard:
+    return source.checkpoint.shard_of[weights_in(op.source)[0].data.tensor.name]
 
 
-def _metadata(source: Opened, stamp: Stamp, description: Description, tasks: Sequence[Task]) -> dict[str, str]:
-    homes = {(home := _home(source, task)).file: home for task in tasks}
+def _metadata(
+    source: StoredModel, stamp: Stamp, description: Description, operations: Sequence[Operation]
+) -> dict[str, str]:
+    homes = {(home := _home(source, op)).file: home for op in operations}
     names = source.model.shapes
     kept = {
         key: value
@@ -123,7 +126,7 @@ def _metadata(source: Opened, stamp: Stamp, description: Description, tasks: Seq
         for key, value in home.metadata.items()
         if not describes_encoding(key, names)
     }
-    quantization, history = description.quantization or {}, history_after(source, tasks)
+    quantization, history = description.quantization or {}, history_after(source, operations)
     stamp = replace(stamp, quantization_config=quantization, been_through=history)
     return {**kept, **description.metadata, "format": "pt", KEY: stamp.text()}
 
@@ -143,7 +146,7 @@ def _index_lines(plan: Plan) -> Iterator[str]:
     yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
     for shard in plan.shards:
         file = json.dumps(shard.file.removeprefix(plan.source.root))
-        for name in sorted(tensor.name for unit in shard.units for task in unit for tensor in task.target.tensors):
+        for name in sorted(tensor.name for unit in shard.units for op in unit for tensor in op.target.tensors):
             yield f"{comma}\n    {json.dumps(name)}: {file}"
             comma = ","
     yield "\n  }\n}\n"

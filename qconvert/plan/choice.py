@@ -5,19 +5,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from qconvert.engines import RANKS, verdicts
+from qconvert.engines.case import Setting
+from qconvert.engines.vllm_names import lists_of
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.fusion import experts_of
 from qconvert.models.roles import Role
+from qconvert.plan.decide import Layer
 from qconvert.plan.drafting import Drafter, layers_of
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.recipe.decide import Layer
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES
-from qconvert.targets import RANKS, verdicts
-from qconvert.targets.case import Setting
-from qconvert.targets.vllm_names import lists_of
 
 DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
     setting: Setting
 
 
-def best_drafter(source: Opened, request: Request) -> Drafter:
+def best_drafter(source: StoredModel, request: Request) -> Drafter:
     """The first that most of the wanted engines load. A lone shard gets the choice of a whole model."""
     engines, refusals = request.targets or DEFAULT_ENGINES, list[InputError]()
     scores: dict[Drafter, tuple[int, ...]] = {}
@@ -46,7 +46,9 @@ def best_drafter(source: Opened, request: Request) -> Drafter:
     return max(scores, key=scores.__getitem__)
 
 
-def _candidates(source: Opened, request: Request, for_vllm: bool, refusals: list[InputError]) -> Iterator[Candidate]:
+def _candidates(
+    source: StoredModel, request: Request, for_vllm: bool, refusals: list[InputError]
+) -> Iterator[Candidate]:
     layers = list(layers_of(source, request.layout))
     for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
         try:
@@ -61,7 +63,7 @@ def _candidates(source: Opened, request: Request, for_vllm: bool, refusals: list
             yield _candidate(source, replace(request, activations="none"), layout, first.drafter.layers)
 
 
-def _candidate(source: Opened, request: Request, layout: str, layers: Sequence[Layer]) -> Candidate:
+def _candidate(source: StoredModel, request: Request, layout: str, layers: Sequence[Layer]) -> Candidate:
     drafter = Drafter(source, request, layout, layers)
     return Candidate(drafter, read_back(source, drafter.draft(sketch=True), request.tensor_parallel))
 

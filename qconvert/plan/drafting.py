@@ -1,12 +1,12 @@
-"""A quantization in one given layout: a decision for each layer, and the tasks that follow from it."""
+"""A quantization in one given layout: a decision for each layer, and the operations that follow from it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from qconvert.checkpoint.header import Tensor
+from qconvert.engines.spelling import spelled_for_vllm
 from qconvert.errors import InputError
-from qconvert.layouts.base import FLOATS, Circumstances, Description
+from qconvert.layouts.base import FLOATS, Description, WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.settings import without_quantization
@@ -15,20 +15,21 @@ from qconvert.layouts.weight import View, Weight, dense, geometry_of, oriented
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
 from qconvert.models.stacks import Stacking, layer_of
 from qconvert.plan import experts
+from qconvert.plan.conversions import convert, dropped_note, keep, keeps_codes
+from qconvert.plan.decide import Layer, decide
 from qconvert.plan.guidance import input_scale_of
-from qconvert.plan.plan import Draft, Task
+from qconvert.plan.operations import Operation
+from qconvert.plan.plan import Draft
 from qconvert.plan.reading_back import is_first_expert, read_back
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.plan.tasks import convert, dropped_note, keep, keeps_codes
-from qconvert.recipe.decide import Layer, decide
+from qconvert.plan.source import StoredModel
 from qconvert.schemes import formats
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import SCHEMES, Scheme
-from qconvert.targets.spelling import spelled_for_vllm
+from qconvert.storage.header import Tensor
 
 
-def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
+def layers_of(source: StoredModel, layout: str | None) -> Iterator[Layer]:
     weights = source.reading.weights
     for name, weight in weights.items():
         role, obstacle, module = source.model.role(name), None, weight.module
@@ -47,7 +48,7 @@ def layers_of(source: Opened, layout: str | None) -> Iterator[Layer]:
 class Drafter:
     """Construction raises InputError if the layout cannot do what is asked."""
 
-    def __init__(self, source: Opened, request: Request, layout: str, layers: Sequence[Layer]) -> None:
+    def __init__(self, source: StoredModel, request: Request, layout: str, layers: Sequence[Layer]) -> None:
         self.source, self.request, self.layout, self.layers = source, request, layout, layers
         self.kind = kind = WRITERS.get(layout)
         cannot_shape = cache(kind.cannot_shape) if kind else lambda *_: None
@@ -65,7 +66,7 @@ class Drafter:
         if kind and (problem := kind.cannot_hold([scheme for _, scheme in chosen])):
             raise InputError(f"--layout {layout} does not fit: {problem}.")
         keeps_inputs = all(input_scale_of(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
-        circumstances = Circumstances(
+        options = WriterOptions(
             source.model,
             activations=request.activations or ("static" if keeps_inputs else None),
             ragged=any(scheme.is_ragged(self._facing(layer).geometry[2]) for layer, scheme in chosen),
@@ -73,8 +74,8 @@ class Drafter:
             powers_of_two=request.rule.name == "pow2",
         )
         # The dense layout holds the values that compressed-tensors would.
-        self.writer = (kind or CompressedTensorsWriter)(circumstances)
-        asked, targets = request.activations, [task.target for task in self._tasks(self.sample)]
+        self.writer = (kind or CompressedTensorsWriter)(options)
+        asked, targets = request.activations, [op.target for op in self._operations(self.sample)]
         if asked in ("static", "dynamic") and all(target.activations != asked for target in targets):
             raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
         self.chosen = [layer for layer, _ in chosen]
@@ -104,17 +105,17 @@ class Drafter:
             stacked_experts=self._stacking(split[0]).value if split else source.reading.stamp.stacked_experts,
         )
         layers = [layer for layer in self.layers if is_first_expert(layer.module)] if sketch else self.layers
-        tasks = list(self._tasks(layers, sketch))
+        operations = list(self._operations(layers, sketch))
         config = without_quantization(source.checkpoint.config) | self.writer.settings
-        notes += [] if sketch else dropped_note(source, tasks)
-        draft = Draft(self.layout, tasks, stamp, notes, config, self._describe)
-        whole = self._describe(tasks)
+        notes += [] if sketch else dropped_note(source, operations)
+        draft = Draft(self.layout, operations, stamp, notes, config, self._describe)
+        whole = self._describe(operations)
         if source.model.vllm:
             whole = spelled_for_vllm(whole, read_back(source, replace(draft, whole=whole)))
         return replace(draft, whole=whole)
 
-    def _describe(self, tasks: Sequence[Task]) -> Description:
-        model, targets = self.source.model, [task.target for task in tasks]
+    def _describe(self, operations: Sequence[Operation]) -> Description:
+        model, targets = self.source.model, [op.target for op in operations]
         if not (quantized := [target for target in targets if target.scheme]):
             return Description()
         kept = [t.module for t in targets if not t.scheme and model.role(t.name) in LINEAR_TO_LOADERS]
@@ -135,7 +136,7 @@ class Drafter:
             return oriented(weight, self._stacking(layer).is_transposed)
         return oriented(weight, True) if layer.role is Role.CONV1D else weight
 
-    def _tasks(self, layers: Iterable[Layer], sketch: bool = False) -> Iterator[Task]:
+    def _operations(self, layers: Iterable[Layer], sketch: bool = False) -> Iterator[Operation]:
         source = self.source
         for layer in layers:
             scheme, reason, _, _ = self.decisions[layer.module]
@@ -157,7 +158,7 @@ class Drafter:
                 else:
                     dtype = source.model_format(weight).dtype if weight.scheme else weight.data.tensor.dtype
                     target = dense(Tensor(name, str(dtype), weight.shape), weight.transposed)
-                yield convert(source, view, target, reason, scheme, scale_format, self.request.fresh)
+                yield convert(source, view, target, reason, scheme, scale_format, self.request.rule)
 
     def _scale_format(self, weight: Weight, view: View, scheme: Scheme) -> Format:
         if fixed := scheme.scale_format or self.request.scale_format:

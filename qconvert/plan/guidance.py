@@ -1,18 +1,20 @@
-"""What tasks learn from outside their own weight: column importance for a search, and static input scales."""
+"""What operations learn from outside their own weight: column importance for a search, and static input scales."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeGuard
 
-from qconvert.checkpoint.calibration import Calibration
 from qconvert.errors import InputError
 from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, geometry_of, weights_in
-from qconvert.models.importance import wiring
 from qconvert.models.model import Model
 from qconvert.models.roles import BY_DEFAULT
-from qconvert.plan.plan import Guide, Task
-from qconvert.plan.source import Opened
+from qconvert.models.wiring import wiring
+from qconvert.plan.operations import Importance, InScheme, Operation, Quantize
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ZERO_BLOCK_SCALE, ScaleRule
+from qconvert.storage.calibration import Calibration
 
 
 def input_scale_of(weight: Weight) -> Extra | None:
@@ -20,50 +22,54 @@ def input_scale_of(weight: Weight) -> Extra | None:
 
 
 def guided(
-    tasks: Sequence[Task], source: Opened, rule: ScaleRule, calibration: Calibration | None
-) -> tuple[list[Task], list[str]]:
-    """The tasks with their guides and input scales, and notes for the user."""
+    operations: Sequence[Operation], source: StoredModel, rule: ScaleRule, calibration: Calibration | None
+) -> tuple[list[Operation], list[str]]:
+    """The operations with their guides and input scales, and notes for the user."""
     if calibration:
-        _check_fit(tasks, calibration)
-    result, notes = _with_input_scales(tasks, source.model, rule, calibration), []
+        _check_fit(operations, calibration)
+    result, notes = _with_input_scales(operations, source.model, rule, calibration), []
     if rule.name == "search":
         guides = guides_for(result, source, calibration)
         result = [
-            task._replace(guide=guide) if _searches(task) else task for task, guide in zip(result, guides, strict=True)
+            replace(op, importance=guide) if _searches(op) else op for op, guide in zip(result, guides, strict=True)
         ]
         notes = _search_notes(result)
-    if calibration and not any(task.guide or task.input_scale for task in result):
+    if calibration and not any(
+        (_searches(op) and op.importance) or (isinstance(op, InScheme) and op.input_scale) for op in result
+    ):
         notes.append("--calibration had no effect: it serves --scale-rule search and --activations static.")
     return result, notes
 
 
-def guides_for(tasks: Sequence[Task], source: Opened, calibration: Calibration | None) -> list[Guide | None]:
-    """For each task that chooses scales: what was measured, or else what the checkpoint tells, if anything."""
-    views = {task.target.module: task.source for task in tasks}
+def guides_for(
+    operations: Sequence[Operation], source: StoredModel, calibration: Calibration | None
+) -> list[Importance | None]:
+    """For each operation that chooses scales: what was measured, or else what the checkpoint tells, if anything."""
+    views = {op.target.module: op.source for op in operations}
     squares = calibration.squares if calibration else {}
 
-    def guide(task: Task) -> Guide | None:
-        measured = squares.get(task.target.module)
-        return Guide(measured) if measured else _inferred(task, source, views)
+    def guide(op: Operation) -> Importance | None:
+        measured = squares.get(op.target.module)
+        return Importance(measured) if measured else _inferred(op, source, views)
 
-    return [guide(task) if task.scale_set else None for task in tasks]
-
-
-def _searches(task: Task) -> bool:
-    return bool(task.scale_set and task.scheme and task.scheme.block[0])
+    return [guide(op) if isinstance(op, Quantize) else None for op in operations]
 
 
-def _inferred(task: Task, source: Opened, views: Mapping[str, View]) -> Guide | None:
+def _searches(op: Operation) -> TypeGuard[Quantize]:
+    return isinstance(op, Quantize) and op.scheme.block[0] is not None
+
+
+def _inferred(op: Operation, source: StoredModel, views: Mapping[str, View]) -> Importance | None:
     model = source.model
-    found = wiring(model, task.target.module)
+    found = wiring(model, op.target.module)
     # A tower's or a draft layer's blocks may have the language model's names and other norms.
-    if found is None or model.role(weights_in(task.source)[0].name) not in BY_DEFAULT:
+    if found is None or model.role(weights_in(op.source)[0].name) not in BY_DEFAULT:
         return None
-    gain, columns = source.reading.weights.get(found.norm), geometry_of(task.source)[2]
+    gain, columns = source.reading.weights.get(found.norm), geometry_of(op.source)[2]
     if gain is None or gain.scheme or gain.format not in DENSE.values() or len(gain.shape) != 1 or not gain.parameters:
         return None
     if not found.feeders:
-        return Guide(gain=gain, gain_offset=found.gain_offset) if gain.shape == (columns,) else None
+        return Importance(gain=gain, gain_offset=found.gain_offset) if gain.shape == (columns,) else None
     if not all(module in views for module in found.feeders):
         return None
     feeders = tuple(views[module] for module in found.feeders)
@@ -76,29 +82,33 @@ def _inferred(task: Task, source: Opened, views: Mapping[str, View]) -> Guide | 
         fits = (rows, columns) == (head_size * (groups or 0), head_size * (heads or 0))
         if not (fits and found.feeders[0].endswith(".v_proj")):
             return None
-    return Guide(None, gain, found.gain_offset, feeders, head_size)
+    return Importance(None, gain, found.gain_offset, feeders, head_size)
 
 
-def _search_notes(tasks: Sequence[Task]) -> list[str]:
+def _search_notes(operations: Sequence[Operation]) -> list[str]:
     ways = Counter(
-        "equally" if task.guide is None else "by the calibration" if task.guide.squares else "by the checkpoint's norms"
-        for task in tasks
-        if _searches(task)
+        "equally"
+        if op.importance is None
+        else "by the calibration"
+        if op.importance.squares
+        else "by the checkpoint's norms"
+        for op in operations
+        if _searches(op)
     )
     counts = ", ".join(f"{way} in {count} layers" for way, count in ways.most_common())
     notes = [f"The search weighed columns {counts}."] if ways else []
-    idle = {task.scheme.name for task in tasks if task.scale_set and task.scheme and not _searches(task)}
+    idle = {op.scheme.name for op in operations if isinstance(op, Quantize) and not op.scheme.block[0]}
     return notes + [
         f"{name} has one scale a tensor, so there is nothing to search: it is as max." for name in sorted(idle)
     ]
 
 
-def _check_fit(tasks: Sequence[Task], calibration: Calibration) -> None:
-    known = [task for task in tasks if task.target.module in calibration.squares]
-    for task in known:
-        if len(calibration.squares[task.target.module]) != 4 * geometry_of(task.source)[2] and task.scale_set:
+def _check_fit(operations: Sequence[Operation], calibration: Calibration) -> None:
+    known = [op for op in operations if op.target.module in calibration.squares]
+    for op in known:
+        if len(calibration.squares[op.target.module]) != 4 * geometry_of(op.source)[2] and isinstance(op, Quantize):
             raise InputError(
-                f"{calibration.label} does not fit {task.target.name}: it was made for another model. "
+                f"{calibration.label} does not fit {op.target.name}: it was made for another model. "
                 "Run `qconvert calibrate` on this one."
             )
     if not known:
@@ -106,28 +116,27 @@ def _check_fit(tasks: Sequence[Task], calibration: Calibration) -> None:
 
 
 def _with_input_scales(
-    tasks: Sequence[Task], model: Model, rule: ScaleRule, calibration: Calibration | None
-) -> list[Task]:
+    operations: Sequence[Operation], model: Model, rule: ScaleRule, calibration: Calibration | None
+) -> list[Operation]:
     maxima: dict[str, float] = defaultdict(float)
     for module, amax in calibration.amax.items() if calibration else ():
         maxima[model.scale_set(module)] = max(maxima[model.scale_set(module)], amax)
     result = []
-    for task in tasks:
-        extra, scheme = input_scale_of(task.target), task.scheme
-        if extra and scheme and extra.content is None:
-            held = weights_in(task.source)[0]
-            if (key := model.scale_set(task.target.module)) in maxima:
+    for op in operations:
+        if isinstance(op, InScheme) and (extra := input_scale_of(op.target)) and extra.content is None:
+            held, scheme = weights_in(op.source)[0], op.scheme
+            if (key := model.scale_set(op.target.module)) in maxima:
                 inner = scheme.scale_format.largest if scheme.global_scale and scheme.scale_format else 1
                 reach = scheme.element.largest * inner
-                task = task._replace(input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))
+                op = replace(op, input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))
             elif not (input_scale_of(held) and held.format == scheme.element):
                 lack = (
-                    f"{calibration.label} has no inputs of {task.target.module}. Keep it dense with --skip, or run"
+                    f"{calibration.label} has no inputs of {op.target.module}. Keep it dense with --skip, or run"
                     if calibration
                     else "there is no --calibration. Run"
                 )
                 raise InputError(
                     f"Static activations need input scales, and {lack} `qconvert calibrate` on this model."
                 )
-        result.append(task)
+        result.append(op)
     return result

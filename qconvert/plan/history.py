@@ -8,26 +8,25 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from qconvert.layouts.weight import View, weights_in
-from qconvert.plan.plan import Task
-from qconvert.plan.source import Opened
+from qconvert.plan.operations import Operation, Repack
+from qconvert.plan.source import StoredModel
 
 
-def roundings(opened: Opened, view: View) -> set[str]:
+def roundings(opened: StoredModel, view: View) -> set[str]:
     """The names of all the schemes that these values have been through, their present one included."""
     weights = weights_in(view)
     found = {weight.scheme.name for weight in weights if weight.scheme}
     return found.union(*(opened.history.get(weight.name, ()) for weight in weights)) if opened.history else found
 
 
-def history_after(source: Opened, tasks: Iterable[Task]) -> dict[str, list[str]]:
+def history_after(source: StoredModel, operations: Iterable[Operation]) -> dict[str, list[str]]:
     """For the stamp: the weights that have been through each scheme."""
     names = defaultdict(list)
-    for task in tasks:
-        earlier = roundings(source, task.source)
-        if task.action == "round" and task.scheme:
-            earlier.add(task.scheme.name)
-        elif task.action == "repack":
-            earlier.discard(task.target.scheme_name)
+    for op in operations:
+        earlier = roundings(source, op.source)
+        earlier.update(op.roundings)
+        if isinstance(op, Repack):
+            earlier.discard(op.target.scheme_name)
         for scheme in earlier:
-            names[scheme].append(task.target.name)
+            names[scheme].append(op.target.name)
     return dict(sorted(names.items()))

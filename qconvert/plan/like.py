@@ -1,8 +1,7 @@
 """Planning a copy of another checkpoint's form: its schemes, skips, tensor names and config."""
 
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.header import Tensor
-from qconvert.checkpoint.sides import QUANTIZATION_FILES, REPORT_FILE
+from dataclasses import replace
+
 from qconvert.errors import InputError
 from qconvert.layouts.base import Catalog, Description
 from qconvert.layouts.registry import describes_encoding
@@ -16,44 +15,47 @@ from qconvert.layouts.settings import (
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, dense, geometry_of, weights_in
 from qconvert.models.roles import LINEAR_TO_LOADERS
+from qconvert.plan.conversions import convert, dropped_note, keep
 from qconvert.plan.experts import Matcher
-from qconvert.plan.plan import Draft, Plan, Task
+from qconvert.plan.operations import Dequantize, Operation, Repack
+from qconvert.plan.plan import Draft, Plan
 from qconvert.plan.quantize import finish
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.plan.tasks import convert, dropped_note, keep
+from qconvert.plan.source import StoredModel
+from qconvert.schemes.formats import F32
+from qconvert.storage.documents import Json
+from qconvert.storage.header import Tensor
+from qconvert.storage.sides import QUANTIZATION_FILES, REPORT_FILE
 
 
-def plan_like(source: Opened, template: Opened, request: Request) -> Plan:
+def plan_like(source: StoredModel, template: StoredModel, request: Request) -> Plan:
     return finish(source, request, draft_like(source, template, request))
 
 
-def draft_like(source: Opened, template: Opened, request: Request) -> Draft:
+def draft_like(source: StoredModel, template: StoredModel, request: Request) -> Draft:
     """A source that is its own template is only resharded."""
     label, reading = template.checkpoint.label, template.reading
     if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
         raise InputError(f"--like {label}: it holds no quantized weight.")
     matcher = Matcher(source.reading.weights, source.model, template.model)
-    tasks, lacking = [], []
+    operations, lacking = [], []
     for weight in reading.weights.values():
         target, view = matcher.match(weight)
         if view is not None:
-            task = (
-                _quantized(source, view, target, template, request) if target.scheme else _dense(source, view, target)
-            )
-            tasks.append(task._replace(reason="as in the source") if template is source else task)
+            op = _quantized(source, view, target, template, request) if target.scheme else _dense(source, view, target)
+            operations.append(replace(op, reason="as in the source") if template is source else op)
         elif weight.scheme:
             own = source.checkpoint.label
             raise InputError(f"--like {label}: it quantizes {weight.name}, which {own} does not have.")
         else:
             lacking.append(weight.name)
-    used = {member.name for task in tasks for member in weights_in(task.source)}
+    used = {member.name for op in operations for member in weights_in(op.source)}
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
-    tasks += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
-    notes = [] if template is source else dropped_note(source, tasks)
-    tasks = _storing_once(tasks)
-    _carry_loose(tasks, template)
-    borrowed = sum(e.kind != "constant" and e.content is not None for task in tasks for e in task.target.extras)
+    operations += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
+    notes = [] if template is source else dropped_note(source, operations)
+    operations = _storing_once(operations)
+    _carry_loose(operations, template)
+    borrowed = sum(e.kind != "constant" and e.content is not None for op in operations for e in op.target.extras)
     if borrowed and template is not source:
         notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
     if spare:
@@ -64,10 +66,10 @@ def draft_like(source: Opened, template: Opened, request: Request) -> Draft:
     catalog, dtype = reading.reader.catalog, source.model_format().name
     config, description = _described(source, template, catalog, skipped)
     stamp = Stamp(dtype, stacked_experts=reading.stamp.stacked_experts, cache_scales=bool(reading.loose))
-    return Draft(reading.layout, tasks, stamp, notes, config, lambda _: description, catalog.hints, description)
+    return Draft(reading.layout, operations, stamp, notes, config, lambda _: description, catalog.hints, description)
 
 
-def _quantized(source: Opened, view: View, target: Weight, template: Opened, request: Request) -> Task:
+def _quantized(source: StoredModel, view: View, target: Weight, template: StoredModel, request: Request) -> Operation:
     assert target.scheme
     scheme, scale_format, subject = target.scheme, target.scale_format, f"--like {template.checkpoint.label}"
     if geometry_of(view) != target.geometry:
@@ -87,12 +89,14 @@ def _quantized(source: Opened, view: View, target: Weight, template: Opened, req
         for extra in target.extras
     )
     if moves:
-        return Task("repack", view, target._replace(extras=extras), "as in --like", scheme, scale_format)
+        return Repack(
+            view, target._replace(extras=extras), "as in --like", scheme=scheme, scale_format=scale_format or F32
+        )
     assert scale_format
-    return convert(source, view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.fresh)
+    return convert(source, view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.rule)
 
 
-def _dense(source: Opened, view: View, target: Weight) -> Task:
+def _dense(source: StoredModel, view: View, target: Weight) -> Operation:
     reason = "dense in --like"
     if isinstance(view, Weight):
         return keep(view, source.model_format(view), reason)
@@ -100,31 +104,33 @@ def _dense(source: Opened, view: View, target: Weight) -> Task:
     if geometry_of(view) != target.geometry:
         raise InputError(f"--like: {target.name} is {list(target.shape)} there, and has another shape in the source.")
     tensor = Tensor(target.name, str(source.model_format(first).dtype), target.shape)
-    return Task("decode", view, dense(tensor, target.transposed), reason, first.scheme)
+    return Dequantize(view, dense(tensor, target.transposed), reason, first.scheme)
 
 
-def _storing_once(tasks: list[Task]) -> list[Task]:
+def _storing_once(operations: list[Operation]) -> list[Operation]:
     """Of the pieces that share a scale, the first stores it."""
     result, stored = [], set()
-    for task in tasks:
-        target = task.target
+    for op in operations:
+        target = op.target
         if target.inherits and target.overall_scale in stored:
             bare = target._replace(global_scale=None) if target.global_scale else target._replace(scale=None)
-            task = task._replace(target=bare)
+            op = replace(op, target=bare)
         elif target.inherits:
             stored.add(target.overall_scale)
-        result.append(task)
+        result.append(op)
     return result
 
 
-def _carry_loose(tasks: list[Task], template: Opened) -> None:
+def _carry_loose(operations: list[Operation], template: StoredModel) -> None:
     """The template's cache scales ride along with the first quantized weight."""
     loose = tuple(Extra(tensor, "other", template.checkpoint.read(tensor.name)) for tensor in template.reading.loose)
-    place, task = next((place, task) for place, task in enumerate(tasks) if task.target.scheme)
-    tasks[place] = task._replace(target=task.target._replace(extras=task.target.extras + loose))
+    place, op = next((place, op) for place, op in enumerate(operations) if op.target.scheme)
+    operations[place] = replace(op, target=op.target._replace(extras=op.target.extras + loose))
 
 
-def _described(source: Opened, template: Opened, catalog: Catalog, skipped: list[str]) -> tuple[Json, Description]:
+def _described(
+    source: StoredModel, template: StoredModel, catalog: Catalog, skipped: list[str]
+) -> tuple[Json, Description]:
     """The output's config and description: the template's own words, with the source's further dense layers."""
     theirs = {key: catalog.config[key] for key in ENCODING_KEYS if key in catalog.config}
     if catalog.quantization and not quantization_of(theirs):

@@ -5,26 +5,28 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from qconvert.checkpoint.checkpoint import Checkpoint, folder_of, is_weights
-from qconvert.checkpoint.components import PIPELINE_FILE, listed_components
-from qconvert.checkpoint.origin import Origin
-from qconvert.checkpoint.sides import side_files
-from qconvert.checkpoint.submodels import Submodels, is_variant, open_submodels
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense
-from qconvert.plan.source import Opened
+from qconvert.plan.source import StoredModel
+from qconvert.storage.checkpoint import Checkpoint, folder_of, is_weights
+from qconvert.storage.components import PIPELINE_FILE, listed_components
+from qconvert.storage.origin import Origin
+from qconvert.storage.sides import side_files
+from qconvert.storage.submodels import Submodels, is_variant, open_submodels
 
 CHUNK_BYTES = 32 << 20
 
 
 class Pair(NamedTuple):
-    candidate: Opened
-    reference: Opened | None
+    candidate: StoredModel
+    reference: StoredModel | None
 
 
-def pair_parts(candidates: Sequence[Opened], references: Sequence[Opened]) -> tuple[list[Pair], list[Finding]]:
+def pair_parts(
+    candidates: Sequence[StoredModel], references: Sequence[StoredModel]
+) -> tuple[list[Pair], list[Finding]]:
     if not references:
         return [Pair(part, None) for part in candidates], []
     own, theirs = ({_name(part.checkpoint): part for part in parts} for parts in (candidates, references))
@@ -58,7 +60,7 @@ def _pair(candidate: Checkpoint, reference: Checkpoint | None) -> Pair:
     """Tensors are taken as they are stored, in whatever layout, unless the submodel was converted by itself."""
     if reference and candidate.tensors != reference.tensors:
         with suppress(InputError):  # then the tensors that differ are reported
-            return Pair(*(Opened(part, read_checkpoint(part).whole()) for part in (candidate, reference)))
+            return Pair(*(StoredModel(part, read_checkpoint(part).whole()) for part in (candidate, reference)))
     return Pair(_as_stored(candidate), _as_stored(reference) if reference else None)
 
 
@@ -66,8 +68,10 @@ def _submodels(checkpoint: Checkpoint) -> Submodels:
     return open_submodels(checkpoint.origin, side_files(checkpoint)[0])
 
 
-def _as_stored(part: Checkpoint) -> Opened:
-    return Opened(part, Reading(None, {name: dense(tensor) for name, tensor in part.tensors.items()}, [], [], Stamp()))
+def _as_stored(part: Checkpoint) -> StoredModel:
+    return StoredModel(
+        part, Reading(None, {name: dense(tensor) for name, tensor in part.tensors.items()}, [], [], Stamp())
+    )
 
 
 def _empty_components(origin: Origin) -> Iterator[Finding]:

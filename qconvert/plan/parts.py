@@ -8,18 +8,18 @@ from fnmatch import fnmatchcase
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE
 from qconvert.plan.assemble import assemble
+from qconvert.plan.conversions import keep
+from qconvert.plan.decide import Decision, decide
 from qconvert.plan.drafting import layers_of
 from qconvert.plan.like import plan_like
 from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
-from qconvert.plan.source import Opened
-from qconvert.plan.tasks import keep
-from qconvert.recipe.decide import Decision, decide
-from qconvert.recipe.recipe import Recipe
+from qconvert.plan.source import StoredModel
 from qconvert.schemes.scaling import ScaleRule
 
 
-def requests_for(parts: Sequence[Opened], request: Request) -> list[Request]:
+def requests_for(parts: Sequence[StoredModel], request: Request) -> list[Request]:
     """A pattern needs a match in only one denoiser, and `NAME/PATTERN` is for the denoisers that NAME matches."""
     if not parts[0].checkpoint.root:
         return [request]
@@ -40,7 +40,7 @@ def requests_for(parts: Sequence[Opened], request: Request) -> list[Request]:
     return requests
 
 
-def _spread(parts: Sequence[Opened], pattern: str, is_skip: bool) -> dict[int, str]:
+def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[int, str]:
     """The pattern as each part that it matches is to read it."""
     names = [part.checkpoint.root.rstrip("/") for part in parts]
     scope, slash, inner = pattern.partition("/")
@@ -61,11 +61,11 @@ def _spread(parts: Sequence[Opened], pattern: str, is_skip: bool) -> dict[int, s
     )
 
 
-def _decisions(part: Opened, recipe: Recipe, layout: str | None) -> dict[str, Decision]:
+def _decisions(part: StoredModel, recipe: Recipe, layout: str | None) -> dict[str, Decision]:
     return decide(recipe, list(layers_of(part, layout)), part.model.absent_heads, lambda *_: None)
 
 
-def is_affected(part: Opened, request: Request) -> bool:
+def is_affected(part: StoredModel, request: Request) -> bool:
     """Not if it is skipped whole, has no linear layer, or is as the request wants it already."""
     decisions = _decisions(part, request.recipe, request.layout)
     wanted = {module: decision.scheme.name for module, decision in decisions.items() if decision.scheme}
@@ -74,22 +74,24 @@ def is_affected(part: Opened, request: Request) -> bool:
     return wanted != held or bool(held and (request.fresh or other_form))
 
 
-def plan_unchanged(part: Opened, request: Request) -> Plan:
+def plan_unchanged(part: StoredModel, request: Request) -> Plan:
     """A denoiser that stays as it is still goes through the checks, and counts in the totals."""
     if part.is_quantized:
         return plan_like(part, part, replace(request, recipe=Recipe(), rule=ScaleRule()))
-    tasks = [keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()]
+    operations = [
+        keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()
+    ]
     stamp = replace(part.reading.stamp, dtype=part.model_format().name)
-    draft = Draft(DENSE, tasks, stamp, ["It is left unquantized."], part.checkpoint.config)
+    draft = Draft(DENSE, operations, stamp, ["It is left unquantized."], part.checkpoint.config)
     return assemble(part, draft, ScaleRule(), [], request.max_shard_size)
 
 
-def template_for(part: Opened, templates: Sequence[Opened]) -> Opened:
+def template_for(part: StoredModel, templates: Sequence[StoredModel]) -> StoredModel:
     """The denoiser of the same name, or else the first."""
     return next((each for each in templates if each.checkpoint.root == part.checkpoint.root), templates[0])
 
 
-def joined_recipe(parts: Sequence[Opened], recipe: Recipe, own: Sequence[Recipe]) -> Recipe:
+def joined_recipe(parts: Sequence[StoredModel], recipe: Recipe, own: Sequence[Recipe]) -> Recipe:
     """One recipe that gives each part the rules of its own."""
     if len(parts) == 1:
         return own[0]

@@ -3,61 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.store import Extent
+from qconvert.engines import Verdict
 from qconvert.errors import Finding
 from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.layouts.weight import View, Weight
 from qconvert.models.model import Model
-from qconvert.schemes.formats import Format
+from qconvert.plan.operations import Operation
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.schemes.scheme import Scheme
-from qconvert.targets import Verdict
+from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.documents import Json
+from qconvert.storage.store import Extent
 
 # Work goes in waves of about this many source bytes: measured, converted and verified while still in the page cache.
-WAVE_BYTES = 128 << 20
-WAVE_TASKS = 2048
-
-# copy: the same bytes. repack: the same codes in another layout. round: encode, then decode to dense.
-Action = Literal["copy", "repack", "encode", "round", "decode"]
-
-
-class Guide(NamedTuple):
-    """Where a search finds how much each column matters."""
-
-    squares: bytes | None = None  # measured, as FP32; nothing else is needed then
-    gain: Weight | None = None  # of the norm before this layer, or before its feeders
-    gain_offset: float = 0.0  # for norms that store gain − 1
-    feeders: tuple[View, ...] = ()  # the layers whose outputs, multiplied together, are this one's inputs
-    head_size: int = 0  # if the feeder has fewer heads than this layer takes in
-
-
-class Task(NamedTuple):
-    action: Action
-    source: View
-    target: Weight
-    reason: str
-    scheme: Scheme | None = None  # whose rounding the target's values carry
-    scale_format: Format | None = None
-    scale_set: str = ""  # equal for tasks that share a global or per-tensor scale
-    guide: Guide | None = None
-    input_scale: float | None = None  # multiplies activation codes; None carries the source's over
-
-    @property
-    def block_rows(self) -> int:
-        """Its tiles start on multiples of this."""
-        return (self.scheme.block[0] if self.scheme and self.action != "decode" else None) or 1
-
-    @property
-    def needs(self) -> list[Weight]:
-        if self.guide is None:
-            return weights_in(self.source)
-        views = (self.source, *self.guide.feeders, self.guide.gain)
-        return [weight for view in views if view for weight in weights_in(view)]
+BATCH_BYTES = 128 << 20
+BATCH_WEIGHTS = 2048
 
 
 class Check(NamedTuple):
@@ -75,13 +37,13 @@ class Draft:
     """A plan that is not yet dealt into shards."""
 
     layout: str
-    tasks: Sequence[Task]
+    operations: Sequence[Operation]
     stamp: Stamp
     notes: Sequence[str]
-    config: Json  # to which the description of all the tasks is added
-    describe: Callable[[Sequence[Task]], Description] = lambda _: Description()  # one shard's tasks
+    config: Json  # to which the description of all the operations is added
+    describe: Callable[[Sequence[Operation]], Description] = lambda _: Description()  # one shard's operations
     hints: Hints = field(default_factory=Hints)  # for reading the output back
-    whole: Description = field(default_factory=Description)  # of all the tasks
+    whole: Description = field(default_factory=Description)  # of all the operations
 
     @property
     def described_config(self) -> Json:
@@ -96,7 +58,7 @@ class Output:
     head: bytes
     size: int
     metadata: Mapping[str, str]
-    units: Sequence[list[Task]]  # tasks that must run together
+    units: Sequence[list[Operation]]  # operations that must run together
 
 
 @dataclass(frozen=True)
@@ -117,8 +79,8 @@ class Plan:
     notes: Sequence[str]
 
     @cached_property
-    def tasks(self) -> list[Task]:
-        return [task for shard in self.shards for unit in shard.units for task in unit]
+    def operations(self) -> list[Operation]:
+        return [op for shard in self.shards for unit in shard.units for op in unit]
 
     @property
     def size(self) -> int:
@@ -126,8 +88,8 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Wave:
-    tasks: Sequence[Task]
+class Batch:
+    operations: Sequence[Operation]
     checks: Sequence[Check]  # one a task, as the layout's reader finds it in the output
     extents: Sequence[Extent]  # all that it reads of the source
 
@@ -137,5 +99,5 @@ class Job:
     """The making of one shard. It depends on no other."""
 
     shard: Output
-    waves: Sequence[Wave]
+    waves: Sequence[Batch]
     rule: ScaleRule

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from qconvert.checkpoint.documents import Json
+from qconvert.engines.case import Setting
 from qconvert.layouts.base import Catalog, Hints
 from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
 from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY
 from qconvert.models.model import Model
-from qconvert.plan.plan import Draft, Task
-from qconvert.plan.source import Opened
-from qconvert.targets.case import Setting
+from qconvert.plan.operations import Operation
+from qconvert.plan.plan import Draft
+from qconvert.plan.source import StoredModel
+from qconvert.storage.documents import Json
 
 _LATER_EXPERT = re.compile(r"\bexperts\.[1-9]\d*\.")
 
@@ -22,26 +23,26 @@ def is_first_expert(name: str) -> bool:
 
 
 def reading_of(
-    tasks: Sequence[Task],
+    operations: Sequence[Operation],
     config: Json,
     documents: Mapping[str, Json],
     shard_metadata: Sequence[Mapping[str, str]],
     hints: Hints,
 ) -> Reading:
-    tensors = {tensor.name: tensor for task in tasks for tensor in task.target.tensors}
-    constants = {extra.tensor.name: extra.content or b"" for task in tasks for extra in task.target.extras}
+    tensors = {tensor.name: tensor for op in operations for tensor in op.target.tensors}
+    constants = {extra.tensor.name: extra.content or b"" for op in operations for extra in op.target.extras}
     metadata, read = merged_metadata(shard_metadata), constants.__getitem__
     return read_catalog(
         Catalog(tensors, quantization_of(config), config, metadata, documents.get, read, hints, shard_metadata)
     )
 
 
-def read_back(source: Opened, draft: Draft, ranks: int = 1, one_file: bool = False) -> Setting:
+def read_back(source: StoredModel, draft: Draft, ranks: int = 1, one_file: bool = False) -> Setting:
     """What engines are judged on. A layer's first expert stands for the others, as it does in vLLM."""
-    tasks = [task for task in draft.tasks if is_first_expert(task.target.name)]
-    if not any(task.target.scheme for task in tasks):  # a shard that holds only later experts
-        tasks = list(draft.tasks)
+    operations = [op for op in draft.operations if is_first_expert(op.target.name)]
+    if not any(op.target.scheme for op in operations):  # a shard that holds only later experts
+        operations = list(draft.operations)
     config, metadata = draft.described_config, {**draft.whole.metadata, KEY: draft.stamp.text()}
-    reading = reading_of(tasks, config, draft.whole.documents, [metadata], draft.hints)
+    reading = reading_of(operations, config, draft.whole.documents, [metadata], draft.hints)
     model = Model(config if source.checkpoint.config else {}, {name: w.shape for name, w in reading.weights.items()})
     return Setting(reading, model, ranks, one_file)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checkpoint.calibration import Calibration
 from qconvert.layouts.weight import Activations
-from qconvert.recipe.recipe import Recipe
+from qconvert.plan.recipe import Recipe
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
+from qconvert.storage.calibration import Calibration
 
 
 @dataclass(frozen=True)

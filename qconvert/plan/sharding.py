@@ -1,12 +1,14 @@
-"""Dealing tasks into shards and waves."""
+"""Dealing operations into shards and waves."""
 
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from qconvert.checkpoint.belonging import names_a_part
-from qconvert.checkpoint.checkpoint import (
+from qconvert.layouts.weight import Weight, weights_in
+from qconvert.plan.operations import Copy, Operation, Quantize
+from qconvert.storage.belonging import names_a_part
+from qconvert.storage.checkpoint import (
     INDEX_SUFFIX,
     SHARD_NUMBER,
     STEMS,
@@ -15,16 +17,14 @@ from qconvert.checkpoint.checkpoint import (
     folder_of,
     has_loader_name,
 )
-from qconvert.checkpoint.store import Extent
-from qconvert.layouts.weight import Weight, weights_in
-from qconvert.plan.plan import Task
+from qconvert.storage.store import Extent
 
 T = TypeVar("T")
-Unit = list[Task]
+Unit = list[Operation]
 
 
-def units_of(tasks: Sequence[Task]) -> list[Unit]:
-    """Tasks that share a scale or read the same matrix stay together.
+def units_of(operations: Sequence[Operation]) -> list[Unit]:
+    """Operations that share a scale or read the same matrix stay together.
 
     So no shard waits on another, and each source byte is fetched by one wave.
     """
@@ -36,17 +36,17 @@ def units_of(tasks: Sequence[Task]) -> list[Unit]:
         return key
 
     firsts = []
-    for task in tasks:
-        views = (task.source, *(task.guide.feeders if task.guide else ()))
+    for op in operations:
+        views = (op.source, *(op.importance.feeders if isinstance(op, Quantize) and op.importance else ()))
         keys = [weight.name for view in views for weight in weights_in(view)]
-        if task.scale_set and task.scheme and task.scheme.shares_scale:
-            keys.append(f"\0{task.scale_set}")
+        if isinstance(op, Quantize) and op.scheme.shares_scale:
+            keys.append(f"\0{op.scale_set}")
         firsts.append(keys[0])
         for key in keys[1:]:
             leaders[leader(keys[0])] = leader(key)
     units = defaultdict(list)
-    for task, key in zip(tasks, firsts, strict=True):
-        units[leader(key)].append(task)
+    for op, key in zip(operations, firsts, strict=True):
+        units[leader(key)].append(op)
     return list(units.values())
 
 
@@ -71,12 +71,12 @@ def extents_of(checkpoint: Checkpoint, weights: Iterable[Weight]) -> list[Extent
 
 
 def source_size(unit: Unit) -> int:
-    return sum({weight.name: weight.nbytes for task in unit for weight in weights_in(task.source)}.values())
+    return sum({weight.name: weight.nbytes for op in unit for weight in weights_in(op.source)}.values())
 
 
 def stored_size(unit: Unit) -> int:
     """With a generous allowance for each tensor's entry in the header."""
-    return sum(tensor.nbytes + len(tensor.name) + 100 for task in unit for tensor in task.target.tensors)
+    return sum(tensor.nbytes + len(tensor.name) + 100 for op in unit for tensor in op.target.tensors)
 
 
 def keeps_name(source: Checkpoint, file: str, units: Sequence[Unit]) -> bool:
@@ -86,7 +86,7 @@ def keeps_name(source: Checkpoint, file: str, units: Sequence[Unit]) -> bool:
         if SHARD_NUMBER.search(name) or has_loader_name(name):  # the other shards may need such a name
             return False
         return file in source.unindexed or (name.endswith(SUFFIX) and names_a_part(name))
-    is_copy = all(task.action == "copy" for unit in units for task in unit)
+    is_copy = all(isinstance(op, Copy) for unit in units for op in unit)
     return is_copy and source.origin.size(f"{folder}config.json") is not None
 
 

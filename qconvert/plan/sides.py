@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from qconvert.checkpoint.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
-from qconvert.checkpoint.components import component_folders
-from qconvert.checkpoint.sides import side_files
-from qconvert.checkpoint.submodels import open_submodels
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.storage.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
+from qconvert.storage.components import component_folders
+from qconvert.storage.sides import side_files
+from qconvert.storage.submodels import open_submodels
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.checkpoint import Checkpoint
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.formats import BF16, DENSE, Format
+from qconvert.storage.checkpoint import Checkpoint
 
 if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
     from qconvert.models.model import Model
 
 
 @dataclass(frozen=True)
-class Opened:
+class StoredModel:
     checkpoint: Checkpoint
     reading: Reading
 

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qconvert.checkpoint.store import Extent
 from qconvert.errors import Finding
 from qconvert.layouts.weight import Weight, dense, geometry_of, weights_in
 from qconvert.plan.experts import Matcher
-from qconvert.plan.plan import WAVE_BYTES, Check
+from qconvert.plan.plan import BATCH_BYTES, Check
 from qconvert.plan.sharding import batches, extents_of
-from qconvert.plan.source import Opened
+from qconvert.plan.source import StoredModel
+from qconvert.storage.store import Extent
 
 
 @dataclass(frozen=True)
-class Round:
+class CheckBatch:
     """A wave of checks. It depends on no other."""
 
     checks: Sequence[Check]
@@ -21,7 +21,7 @@ class Round:
     reference_extents: Sequence[Extent]
 
 
-def plan_verify(candidate: Opened, reference: Opened | None) -> tuple[list[Round], list[Finding]]:
+def plan_verify(candidate: StoredModel, reference: StoredModel | None) -> tuple[list[CheckBatch], list[Finding]]:
     checks = [Check(weight, None) for weight in candidate.reading.weights.values()]
     findings: list[Finding] = []
     if reference:
@@ -33,16 +33,16 @@ def plan_verify(candidate: Opened, reference: Opened | None) -> tuple[list[Round
         together.setdefault(weights_in(check.reference or check.candidate)[0].name, []).append(check)
     rounds = []
     for batch in batches(
-        together.values(), lambda group: sum(2 * check.candidate.parameters for check in group), WAVE_BYTES
+        together.values(), lambda group: sum(2 * check.candidate.parameters for check in group), BATCH_BYTES
     ):
         wave = [check for group in batch for check in group]
         references = [weight for check in wave if check.reference for weight in weights_in(check.reference)]
         own = extents_of(candidate.checkpoint, (check.candidate for check in wave))
-        rounds.append(Round(wave, own, extents_of(reference.checkpoint, references) if reference else []))
+        rounds.append(CheckBatch(wave, own, extents_of(reference.checkpoint, references) if reference else []))
     return rounds, findings
 
 
-def _paired(candidate: Opened, reference: Opened) -> tuple[list[Check], list[Finding]]:
+def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:
     matcher = Matcher(reference.reading.weights, reference.model, candidate.model)
     checks, findings, covered = [], [], dict.fromkeys(reference.reading.weights, 0)
     for weight in candidate.reading.weights.values():

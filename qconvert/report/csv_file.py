@@ -3,9 +3,9 @@
 import csv
 import io
 
-from qconvert.checkpoint.documents import Json
 from qconvert.report import text
 from qconvert.report.record import STATISTICS
+from qconvert.storage.documents import Json
 
 COLUMNS = ("name", "scheme", "shape", "dtype", "parameters", "bytes", *STATISTICS, "passed", "findings")
 

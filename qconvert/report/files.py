@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from qconvert.checkpoint.documents import Json
-from qconvert.checkpoint.sides import REPORT_FILE
-from qconvert.engine.destination import existing_parent
 from qconvert.errors import InputError
+from qconvert.storage.destination import existing_parent
+from qconvert.storage.documents import Json
+from qconvert.storage.sides import REPORT_FILE
 
 RENDERERS = {".json": "json_file", ".md": "markdown", ".xml": "junit", ".csv": "csv_file", ".html": "html_page"}
 # How each form begins, by which an earlier report is known and may be replaced.

@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from qconvert.checkpoint.documents import Json
 from qconvert.report import text
+from qconvert.storage.documents import Json
 
 MOST_FINDINGS, MOST_LAYERS, MOST_MODULES = 500, 300, 40
 _LAYER = re.compile(r"((?:.*?\.)??)([0-9]{1,9})\.(.*)", re.DOTALL)

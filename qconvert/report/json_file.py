@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from qconvert.checkpoint.documents import Json
+from qconvert.storage.documents import Json
 
 
 def lines(record: Json) -> Iterator[str]:

@@ -2,9 +2,9 @@
 
 from xml.etree import ElementTree
 
-from qconvert.checkpoint.documents import Json
 from qconvert.report import text
 from qconvert.report.text import printable
+from qconvert.storage.documents import Json
 
 
 def render(record: Json) -> str:

@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from qconvert.checkpoint.documents import Json
 from qconvert.report import text
+from qconvert.storage.documents import Json
 
 MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
 # Markup, maths, and the starts of what a site would turn into a link or a mention.

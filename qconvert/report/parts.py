@@ -1,17 +1,16 @@
 """One record over the several denoisers of a pipeline, whose tensors have the same names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.registry import DENSE
+from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
-    from qconvert.report.results import Results
-    from qconvert.targets import Verdict
+    from qconvert.engines import Verdict
 
 
 def prefixes(checkpoint: Checkpoint) -> list[str]:
@@ -43,14 +42,3 @@ def joined_verdicts(each: Iterable[Iterable["Verdict"]]) -> list["Verdict"]:
         for verdict in verdicts:
             by_engine.setdefault(verdict.engine, []).append(verdict)
     return [min(found, key=lambda verdict: verdict.rank) for found in by_engine.values()]
-
-
-def joined_results(names: Sequence[str], each: Sequence["Results"]) -> "Results":
-    pairs, totals = list(zip(names, each, strict=True)), [part.total for part in each if part.total]
-    worst = ((part.worst[0], prefix + part.worst[1]) for prefix, part in pairs if part.worst)
-    return replace(
-        each[0],
-        findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.findings)],
-        total=sum(totals[1:], totals[0]) if totals else None,
-        worst=max(worst, key=lambda pair: pair[0], default=None),
-    )

@@ -1,21 +1,20 @@
 """The record: one JSON-ready dict that every verb returns and every report shows. schema.json describes it."""
 
 import hashlib
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from qconvert.checkpoint.checkpoint import Checkpoint
-from qconvert.checkpoint.documents import Json
 from qconvert.errors import Finding
 from qconvert.layouts.weight import Weight
 from qconvert.report import SCHEMA_VERSION
 from qconvert.schemes.scheme import Scheme
+from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
-    from qconvert.targets import Verdict
+    from qconvert.engines import Verdict
 
 STATISTICS = (
     "relative_error",
@@ -27,11 +26,6 @@ STATISTICS = (
     "clipped_share",
     "flushed_share",
 )
-
-
-def finite(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
-    return value if math.isfinite(value) else None
 
 
 def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:

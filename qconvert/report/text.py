@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
-from qconvert.checkpoint.documents import Json
+from qconvert.storage.documents import Json
 
 FINDING_HEADINGS = ("severity", "subject", "problem", "effect", "mend")
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")

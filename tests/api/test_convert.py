@@ -94,7 +94,7 @@ def test_bytes_do_not_depend_on_backend_threads_or_tiles(tmp_path, monkeypatch, 
     rule = "search" if len(scheme) % 2 else "max"
     qconvert.quantize(model, scheme, output=tmp_path / "a", device="reference", threads=1, scale_rule=rule)
     monkeypatch.setattr(Backend, "tile_values", 9000)
-    monkeypatch.setattr(schedule, "WAVE_BYTES", 100_000)
+    monkeypatch.setattr(schedule, "BATCH_BYTES", 100_000)
     qconvert.quantize(model, scheme, output=tmp_path / "b", device="cpu", threads=3, scale_rule=rule)
     assert shard_bytes(tmp_path / "a") == shard_bytes(tmp_path / "b") != {}
 
@@ -197,7 +197,7 @@ def test_the_stored_report_names_no_local_path(tmp_path, model):
     ("arguments", "absent"),
     [
         (["--help"], "torch numba numpy rich"),
-        (["inspect", TINY_LLAMA], "torch numba numpy huggingface_hub qconvert.targets"),
+        (["inspect", TINY_LLAMA], "torch numba numpy huggingface_hub qconvert.engines"),
         (["quantize", TINY_LLAMA, "-s", "nvfp4", "--dry-run"], "torch numba numpy"),
         (["quantize", TINY_LLAMA, "-s", "nvfp4", "-o", "out", "--device", "cpu"], "torch huggingface_hub"),
     ],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from qconvert.backends.base import Coded, Dense, NonFiniteError, carrier, code_bytes
+from qconvert.backends.base import FloatTile, NonFiniteError, QuantizedTile, carrier, code_bytes
 from qconvert.backends.reference import TORCH_DTYPES, ReferenceBackend
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
@@ -22,7 +22,7 @@ RAGGED_SHAPES = [(1, 7), (130, 130), (5, 576), (3, 33), (192, 128)]
 
 def dense(values, format=BF16):
     tensor = torch.as_tensor(values, dtype=torch.float32).to(TORCH_DTYPES[format]).contiguous()
-    return Dense(tensor.flatten().view(torch.uint8).numpy().view(carrier(format)).reshape(tensor.shape), format)
+    return FloatTile(tensor.flatten().view(torch.uint8).numpy().view(carrier(format)).reshape(tensor.shape), format)
 
 
 def values(tile):
@@ -42,7 +42,7 @@ def weights(shape, format=BF16, seed=0):
 def every_finite_pattern(format):
     bits = np.arange(1 << 16, dtype=np.uint16)
     finite = (bits & 0x7FFF) <= format.top_code
-    return Dense(np.where(finite, bits, 0).astype(np.uint16).reshape(256, 256), format)
+    return FloatTile(np.where(finite, bits, 0).astype(np.uint16).reshape(256, 256), format)
 
 
 def ties(element):
@@ -69,7 +69,9 @@ def random_coded(element, shape, block, scale_format, seed=0, zeros=False):
     grid = (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
     scales = dense(2.0 ** rng.uniform(-9, -1, grid), scale_format)
     points = rng.integers(0, 1 << element.bits, grid, dtype=np.uint8) if zeros else None
-    return Coded(element, shape[1], codes, block, scales, points, *((3.5, seed % 2) if scale_format == E4M3 else ()))
+    return QuantizedTile(
+        element, shape[1], codes, block, scales, points, *((3.5, seed % 2) if scale_format == E4M3 else ())
+    )
 
 
 def assert_same_bytes(got, expected, what):

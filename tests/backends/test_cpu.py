@@ -95,7 +95,7 @@ cpu = backend.CpuBackend()
 check_decode(cpu, every_finite_pattern(F16), F32)
 for element in (E4M3, formats.E5M2, formats.E2M1):
     check_decode(cpu, random_coded(element, (8, 32), (1, 32), F32), F32)
-assert math.isnan(cpu.amax(Dense(np.full((1, 16), 0xFF, np.uint8), E4M3)))
+assert math.isnan(cpu.amax(FloatTile(np.full((1, 16), 0xFF, np.uint8), E4M3)))
 """
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | plain, capture_output=True, text=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from qconvert.backends.base import Coded, Dense, NonFiniteError
+from qconvert.backends.base import FloatTile, NonFiniteError, QuantizedTile
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.reference import TORCH_DTYPES
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
@@ -30,7 +30,7 @@ def unpacked(coded):
 
 def one_row(element, codes):
     packed = codes[0::2] | codes[1::2] << 4 if element.bits == 4 else codes
-    return Coded(element, len(codes), packed[None], (1, len(codes)), UNIT)
+    return QuantizedTile(element, len(codes), packed[None], (1, len(codes)), UNIT)
 
 
 def inputs(element):
@@ -78,7 +78,7 @@ def test_every_code_decodes_to_its_value_or_is_refused(backend, element):
 def test_every_scale_multiplies_by_its_value(backend, format):
     values = every_value(format)
     bits = np.flatnonzero(np.isfinite(values)).astype(f"u{format.bits // 8}")[:, None]
-    ones = Coded(E4M3, 1, np.full(bits.shape, 0x38, np.uint8), (1, 1), Dense(bits, format))
+    ones = QuantizedTile(E4M3, 1, np.full(bits.shape, 0x38, np.uint8), (1, 1), FloatTile(bits, format))
     parity.assert_same_bytes(backend.decode(ones, F32).bits, values[bits].view(np.uint32), "values")
 
 
@@ -87,7 +87,7 @@ def test_narrowing_rounds_every_midpoint_like_a_cast(backend, format):
     grid = every_value(format)[: format.top_code + 1].astype(np.float64)
     middles = ((grid[1:] + grid[:-1]) / 2).astype(np.float32)
     x = np.stack([middles, -middles, np.nextafter(middles, np.inf), np.nextafter(middles, 0)])
-    got = backend.decode(Dense(x.view(np.uint32), F32), format).bits
+    got = backend.decode(FloatTile(x.view(np.uint32), F32), format).bits
     parity.assert_same_bytes(got, x.astype(ML_DTYPES[format]).view(np.uint16), "values")
     parity.assert_same_bytes(got, parity.dense(x, format).bits, "values")
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from qconvert import InputError
-from qconvert.layouts.base import Catalog, Circumstances
+from qconvert.layouts.base import Catalog, WriterOptions
 from qconvert.layouts.reading import read_catalog
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.model import Model
@@ -32,7 +32,7 @@ def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activation
         if kind.cannot_hold(schemes) or any(kind.cannot_shape(scheme, *shape) for scheme in schemes):
             continue
         ragged = any(scheme.is_ragged(shape[1]) for scheme in schemes)
-        writer = kind(Circumstances(Model({}, {}), activations, ragged, experts=False))
+        writer = kind(WriterOptions(Model({}, {}), activations, ragged, experts=False))
         try:
             weights = [
                 writer.weight(f"layers.{n}.o_proj", shape, scheme, scheme.scale_format or writer.scale_format(BF16))

@@ -5,7 +5,7 @@ import torch
 
 import qconvert
 from qconvert.backends.base import Backend
-from qconvert.engine import tiles
+from qconvert.runtime import tiles
 from tests import checkpoints
 from tests.checkpoints import decode, editing, load, normal, relative_error
 

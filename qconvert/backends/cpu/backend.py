@@ -11,10 +11,10 @@ from qconvert.backends.base import (
     Array,
     Backend,
     Bytes,
-    Coded,
-    Dense,
-    Errors,
+    ErrorSums,
+    FloatTile,
     NonFiniteError,
+    QuantizedTile,
     Tile,
     carrier,
     code_bytes,
@@ -45,7 +45,7 @@ class CpuBackend(Backend):
         kernel = _kernels().block_maxima(kind, MAGNITUDE, 0)
         return _float(kernel(source, tile.shape, tile.shape, np.zeros(1, np.int32)))
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
+    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
         scheme, (rows, columns) = scaling.scheme, tile.shape
         element, block, grid = scheme.element, scheme.block_shape(rows, columns), scheme.grid(rows, columns)
         source, count = self._input(tile, "a"), grid[0] * grid[1]
@@ -76,24 +76,24 @@ class CpuBackend(Backend):
         matrix = codes[:-SLACK].reshape(rows, stride)
         if element.bits == 4 and columns % 2:
             matrix[:, -1] &= 15
-        return Coded(
+        return QuantizedTile(
             element,
             columns,
             matrix,
             block,
-            Dense(stored.reshape(grid), scaling.scale_format),
+            FloatTile(stored.reshape(grid), scaling.scale_format),
             None if zeros is None else zeros[:count].astype(np.uint8).reshape(grid),
             scaling.global_scale,
             scaling.global_divides,
         )
 
-    def decode(self, tile: Tile, format: Format) -> Dense:
+    def decode(self, tile: Tile, format: Format) -> FloatTile:
         bits, amax = self._cast(self._input(tile, "a"), tile.shape, format, "decoded")
         if not amax < format.overflow:
             raise NonFiniteError
-        return Dense(bits, format)
+        return FloatTile(bits, format)
 
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
+    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
         rows, columns = reference.shape
         (x_kind, x), (y_kind, y) = self._input(reference, "a"), self._input(candidate, "b")
         divisors = y.scales
@@ -101,16 +101,16 @@ class CpuBackend(Backend):
             divisors = np.copysign(np.maximum(np.abs(divisors), np.float32(F32.smallest)), divisors)
         kernel = _kernels().compare(x_kind, y_kind, step_grid(candidate), gain != 1)
         xx, xe, ee, largest, steps, clipped, flushed = kernel(x, y, divisors, (rows, columns), gain)
-        return Errors(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
+        return ErrorSums(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
 
     def _input(self, tile: Tile, slot: str) -> Matrix:
-        matrix = tile.bits if isinstance(tile, Dense) else tile.codes
+        matrix = tile.bits if isinstance(tile, FloatTile) else tile.codes
         data, stride = matrix.reshape(-1).view(np.uint8), matrix.shape[1] * matrix.itemsize
         if tile.shape[1] % LANES or not data.flags.writeable:  # Numba would compile afresh for a read-only array
             roomy = self.buffer(f"{slot}.roomy", data.size + SLACK)
             roomy[: data.size] = data
             data = roomy
-        if isinstance(tile, Dense):
+        if isinstance(tile, FloatTile):
             return _dense(data, stride, tile.format, tile.shape[1])
         stored = tile.scales.bits.reshape(-1)
         roomy = self.buffer(f"{slot}.scales", stored.nbytes + SLACK)

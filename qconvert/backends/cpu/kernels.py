@@ -119,7 +119,7 @@ def transcode(source_kind: Kind, target_kind: Kind, brief: bool) -> Any:
 
 @cache
 def compare(reference_kind: Kind, kind: Kind, steps: tuple[int, int], gained: bool) -> Any:
-    """Its kernel returns the fields of `Errors` after the count: the maxima as FP32 bits, the first still times `gain`.
+    """Its kernel returns the fields of `ErrorSums` after the count: maxima as FP32 bits, the first times `gain`.
 
     `divisors` are the candidate's scales, moved out to the least normal number if they lie within it.
     """

@@ -16,10 +16,10 @@ from qconvert.backends.base import (
     Array,
     Backend,
     Bytes,
-    Coded,
-    Dense,
-    Errors,
+    ErrorSums,
+    FloatTile,
     NonFiniteError,
+    QuantizedTile,
     Tile,
     carrier,
     step_grid,
@@ -55,7 +55,7 @@ class CudaBackend(Backend):
             peaks = self._download("partial", launch.peaks(self._upload(tile)), np.float32)
         return _greatest(peaks)
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> Coded:
+    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
         scheme, search = scaling.scheme, None
         with self._queue():
             if len(scaling.offsets) > 1:
@@ -68,37 +68,39 @@ class CudaBackend(Backend):
             zeros = self._download("zeros", target.operand.zeros, np.uint8) if scheme.zero_point else None
         if not np.isfinite(peaks).all():
             raise NonFiniteError
-        return Coded(
+        return QuantizedTile(
             element=scheme.element,
             columns=tile.shape[1],
             codes=codes,
             block=scheme.block_shape(*tile.shape),
-            scales=Dense(scales, scaling.scale_format),
+            scales=FloatTile(scales, scaling.scale_format),
             zeros=zeros,
             global_scale=scaling.global_scale,
             global_divides=scaling.global_divides,
         )
 
-    def decode(self, tile: Tile, format: Format) -> Dense:
+    def decode(self, tile: Tile, format: Format) -> FloatTile:
         with self._queue():
             out, partial = launch.decode(self._upload(tile), format)
             peaks = self._download("partial", partial, np.float32)
             bits = self._download("decoded", out, carrier(format))
         if not _greatest(peaks) < format.overflow:
             raise NonFiniteError
-        return Dense(bits, format)
+        return FloatTile(bits, format)
 
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> Errors:
+    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
         with self._queue():
             partial = launch.compare(self._upload(reference), self._upload(candidate), step_grid(candidate), gain)
             fields = self._download("partial", partial, np.float32)
         with np.errstate(invalid="ignore"):  # infinities of both signs: the caller reports them
             xx, xe, ee, _, _, clipped, flushed = fields.sum(0, dtype=np.float64).tolist()
             largest, steps = fields[:, 3:5].max(0).tolist()
-        return Errors(reference.shape[0] * reference.shape[1], xx, xe, ee, largest, steps, int(clipped), int(flushed))
+        return ErrorSums(
+            reference.shape[0] * reference.shape[1], xx, xe, ee, largest, steps, int(clipped), int(flushed)
+        )
 
     def _upload(self, tile: Tile) -> launch.Matrix:
-        if isinstance(tile, Dense):
+        if isinstance(tile, FloatTile):
             return launch.dense(self._send(tile.bits), tile.format)
         # Small arrays go first: a copy from memory that is not pinned may wait for all that is queued before it.
         scales, zeros = self._upload(tile.scales), None if tile.zeros is None else self._send(tile.zeros)

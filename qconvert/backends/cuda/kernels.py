@@ -156,7 +156,7 @@ def compare(
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """`partial` gets the fields of `Errors` after its count, as FP32, which holds a patch's counts exactly."""
+    """`partial` gets the fields of `ErrorSums` after its count, as FP32, which holds a patch's counts exactly."""
     ELEMENT: tl.constexpr = kind.element
     top, left = _corner(columns, R, C)
     x, _, _, _ = _read(reference, reference_kind, top, left, rows, columns, R, C)

@@ -131,7 +131,7 @@ def _decode(tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
 
 
 def compare(reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], gain: float) -> Tensor:
-    """A row a patch: the fields of `Errors` after its count."""
+    """A row a patch: the fields of `ErrorSums` after its count."""
     patch = 2 * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS  # fewer sums to download
     partial = reference.operand.data.new_empty((_count(reference.shape, patch), 7), dtype=torch.float32)
     tiles = reference.operand, candidate.operand

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from qconvert.backends.base import Backend, Dense
+from qconvert.backends.base import Backend, FloatTile
 from qconvert.errors import ResourceError
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import ScaleRule, scaling
@@ -39,7 +39,7 @@ def mismatch(backend: Backend, trusted: Backend) -> str | None:
     patterns[patterns & 0x7FFF > BF16.top_code] = 0
     weights = (np.random.default_rng(0).standard_normal(patterns.size, np.float32).view(np.uint32) >> 16).astype("u2")
     for bits, name in ((patterns, "int8-row"), (weights, "nvfp4")):
-        tile, scheme = Dense(bits.reshape(-1, 256), BF16), SCHEMES[name]
+        tile, scheme = FloatTile(bits.reshape(-1, 256), BF16), SCHEMES[name]
         amax = trusted.amax(tile) if scheme.shares_scale else None
         chosen = scaling(scheme, scheme.scale_format or BF16, ScaleRule(), amax, True)
         got, expected = backend.encode(tile, chosen), trusted.encode(tile, chosen)

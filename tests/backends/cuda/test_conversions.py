@@ -87,7 +87,7 @@ def test_workers_that_share_the_gpus_do_not_disturb_one_another():
             pinned = backend.buffer("source", tile.bits.nbytes).view(np.uint16).reshape(shape)
             pinned[:] = tile.bits
             assert torch.from_numpy(pinned.view(np.int16)).is_pinned()
-            got = backend.encode(parity.Dense(pinned, BF16), chosen)
+            got = backend.encode(parity.FloatTile(pinned, BF16), chosen)
             parity.assert_same_bytes(got.codes, cpu.encode(tile, chosen).codes, "codes")
 
     with ThreadPoolExecutor(device.threads) as pool:

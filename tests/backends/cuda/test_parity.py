@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qconvert.backends.base import Dense, NonFiniteError
+from qconvert.backends.base import FloatTile, NonFiniteError
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
 from qconvert.schemes.scaling import ScaleRule, scaling
 from qconvert.schemes.scheme import ROW, SCHEMES, TENSOR, Scheme
@@ -50,7 +50,7 @@ def test_nvfp4_of_ordinary_range_encodes_like_the_reference(backend, top, divide
     bits = parity.every_finite_pattern(BF16).bits
     kept = np.where(bits & 0x7FFF <= top, bits, bits & 0x8000).ravel()
     near = (top - np.random.default_rng(top).integers(0, 600, kept.size) | kept & 0x8000).astype(np.uint16)
-    tile = Dense(np.concatenate([kept, near, kept[:16]]).reshape(-1, 48), BF16)
+    tile = FloatTile(np.concatenate([kept, near, kept[:16]]).reshape(-1, 48), BF16)
     for margin in (0, 3):
         parity.check_encode(backend, tile, parity.scaling_for(SCHEMES["nvfp4"], tile, margin=margin, divides=divides))
 
@@ -161,4 +161,4 @@ def test_a_nan_at_the_far_end_of_a_long_row_is_refused(backend):
     bits = np.zeros((1, 20000), np.uint16)
     bits[0, -1] = 0xFFC0
     with pytest.raises(NonFiniteError):
-        backend.encode(Dense(bits, BF16), scaling(SCHEMES["int8-row"], BF16, ScaleRule()))
+        backend.encode(FloatTile(bits, BF16), scaling(SCHEMES["int8-row"], BF16, ScaleRule()))

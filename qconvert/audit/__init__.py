@@ -1,1 +1,0 @@
-"""Faults that headers and config reveal, in any layout."""

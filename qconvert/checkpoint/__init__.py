@@ -1,1 +1,0 @@
-"""Checkpoint files: headers, indexes and the places that their bytes come from."""

@@ -1,0 +1,1 @@
+"""Every finding, by what it looks at: files and config, completeness, values."""

@@ -1,0 +1,108 @@
+"""Files, weights and config, held to each other."""
+
+import posixpath
+from collections.abc import Iterator
+
+from qconvert.engines import engines_agree
+from qconvert.engines.case import Setting
+from qconvert.errors import Finding
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.weight import Weight
+from qconvert.models.model import Model
+from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+from qconvert.storage.checkpoint import STEMS, SUFFIX, Checkpoint
+
+EXCLUDED = LINEAR_TO_LOADERS - {Role.CONV1D}  # what a config has to list when it is not quantized
+# Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
+UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
+
+
+def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
+    for finding in checkpoint.findings:
+        if finding.code == "stray-file" and posixpath.basename(finding.subject).removesuffix(SUFFIX) in STEMS:
+            problem = "it lies beside an index that does not list it"
+            effect = "transformers loads it in place of the shards"
+            yield Finding("stray-file", finding.subject, problem, effect, "Remove it")
+        else:
+            yield finding
+    if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
+        yield Finding("missing-file", "config.json", "it is missing", "Loading fails", "Restore it")
+    elif not checkpoint.is_file and checkpoint.config_file and reading.layout == "bare":
+        problem, effect = "it does not say that the weights are quantized", "A loader drops the scales, or fails"
+        yield Finding("not-declared", checkpoint.config_file, problem, effect, "Restore its quantization_config")
+
+
+def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Finding]:
+    """`whole` is False for one file, which may be a single shard of a model."""
+    yield from reading.faults
+    if reading.reader is None:
+        return
+    quantized = [weight for weight in reading.weights.values() if weight.scheme]
+    yield from reading.reader.findings(quantized)
+    # Loaders match a config against their own names, so a mismatch in the files' names can be harmless.
+    linear, is_excused = [], engines_agree(Setting(reading, model))
+    for weight in reading.weights.values():
+        role = model.role(weight.name)
+        if weight.scheme:
+            is_ignored = reading.reader.declares(weight.module) is False and not is_excused(weight)
+            yield from _quantized(weight, role, reading.layout, is_ignored)
+        elif role in EXCLUDED and reading.reader.declares(weight.module) and not is_excused(weight):
+            yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
+        if weight.scheme or role is Role.LINEAR:
+            linear.append(weight)
+    for module in model.needed_heads if whole else ():
+        if reading.reader.declares(module):
+            yield _not_ignored(module, "it is tied to the embedding", False)
+    yield from _fused(linear, model)
+    if whole and not reading.faults:
+        yield from _stray_input_scales(reading)
+
+
+def _stray_input_scales(reading: Reading) -> Iterator[Finding]:
+    for name in (*(tensor.name for tensor in reading.loose), *reading.weights):
+        is_input_scale = name.endswith(("_proj.input_scale", "_proj.input_global_scale")) and "experts" not in name
+        if is_input_scale and f"{name.rpartition('.')[0]}.weight" not in reading.weights:
+            problem, effect = "it is the input scale of a layer that is not there", "vLLM refuses an unknown tensor"
+            yield Finding("orphan-part", name, problem, effect, "Restore the layer, or remove the scale")
+
+
+def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
+    problem, mend = f"{why}, but the config declares it quantized", f"Add {module} to the config's ignore list"
+    if uncertain:
+        return Finding("not-ignored", module, problem, "A loader may look for its scale and fail", mend, "warning")
+    effect = "A loader leaves its scale uninitialised, and the logits are NaN"
+    return Finding("not-ignored", module, problem, effect, mend)
+
+
+def _quantized(weight: Weight, role: Role, layout: str, is_ignored: bool) -> Iterator[Finding]:
+    dropped = "A loader drops its scales and casts the bare codes"
+    if role is Role.EMBEDDING:
+        problem, effect = "an embedding is quantized", "Few loaders run that"
+        yield Finding("quantized-embedding", weight.name, problem, effect, "Keep it dense", "warning")
+    elif role is Role.CONV1D and layout == "compressed-tensors":
+        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
+    elif is_ignored:
+        problem = "it is quantized, but the config ignores it"
+        yield Finding("not-declared", weight.name, problem, dropped, "Take it out of the ignore list")
+    if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
+        problem = "the config declares static activations, but it has no input scale"
+        effect = "A loader quantizes its inputs with an uninitialised scale"
+        mend = "Label the model weight-only, or calibrate it"
+        yield Finding("missing-input-scale", weight.name, problem, effect, mend)
+
+
+def _fused(weights: list[Weight], model: Model) -> Iterator[Finding]:
+    first: dict[str, Weight | None] = {}
+    for weight in weights:
+        key = model.scheme_set(weight.module)
+        leader = first.setdefault(key, weight)
+        if leader and leader.scheme_name != weight.scheme_name:
+            is_sure = model.is_surely_fused(weight.module) and model.is_surely_fused(leader.module)
+            first[key] = None if is_sure else leader  # one error a set
+            problem = (
+                f"it is {weight.scheme_name}, but {leader.name}, which engines fuse with it, is {leader.scheme_name}"
+            )
+            effect = "vLLM refuses the model" + ("" if is_sure else ", if it fuses them in this architecture")
+            yield Finding(
+                "fused-scheme", weight.name, problem, effect, "Give them one scheme", "error" if is_sure else "warning"
+            )

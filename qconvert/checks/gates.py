@@ -1,0 +1,106 @@
+"""Gates: the limits that a checkpoint must meet. NaN meets none."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qconvert.errors import Finding, InputError
+from qconvert.layouts.stamp import Stamp
+from qconvert.schemes.scheme import Scheme
+from qconvert.storage.documents import Json
+
+# In steps of a block's own grid. Rounding to nearest gives 0.5, and tools that compute in BF16 reach 1.
+BLOCK_ERROR = 1.5
+# Rounding to a dense dtype; BF16's bound is 0.0039.
+DENSE_ERROR = 0.008
+# Below this, the floor under FP8 scales flushes a whole tensor, and no model can tell.
+NEGLIGIBLE = 1e-10
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_error: float | None = None  # None: a default for each scheme
+    max_block_error: float | None = None
+    min_quantized: float | None = None
+    max_size: int | None = None
+    max_kl: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 <= value < math.inf:
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give a finite number that is not negative.")
+        if (self.min_quantized or 0) > 1:
+            raise InputError(
+                f"--min-quantized is {self.min_quantized:g}. Give a share from 0 to 1, such as 0.8 or 80%."
+            )
+
+
+def default_max_error(scheme: Scheme, stamp: Stamp) -> float:
+    """Well above the worst that real models give; docs/verify.md has the measurements."""
+    element = scheme.element
+    if element.is_integer:
+        limit = {8: 0.12, 7: 0.15, 6: 0.2, 5: 0.25, 4: 0.3}.get(element.bits, 0.7)
+        limit *= 1 if scheme.block[1] or element.bits == 8 else 2
+    else:
+        limit = {3: 0.065, 2: 0.13, 1: 0.2}[element.mantissa_bits]
+        limit *= 1.25 if scheme.scale_format and not scheme.global_scale else 1  # MX scales are powers of two
+    if element.bits <= 6 or element.is_integer:  # these have no range to spare for headroom
+        limit *= 2.0 ** (stamp.margin + (stamp.scale_rule == "pow2"))
+    return min(limit * (1.5 if stamp.scale_rule == "search" else 1), 0.95)
+
+
+def judge_row(row: Json, gates: Gates, limit: float, on_grid: bool) -> Iterator[Finding]:
+    """`limit` is the row's default; `on_grid` says that it was rounded from the very values that it is held against."""
+    name, error, steps, gain = row["name"], row["relative_error"], row["block_error"], row["gain"]
+    effect = "The model loads, and computes with wrong weights"
+    if gates.max_error is not None:
+        limit = gates.max_error
+    elif (row["max_abs_error"] or math.inf) < NEGLIGIBLE and (steps or 0) <= 0.51:
+        return
+    if error is None or not error <= limit:
+        shown = "not finite" if error is None else f"{error:.4g}"
+        mend = "Give it a finer scheme with --set, keep it dense with --skip, or raise --max-error"
+        yield Finding("max-error", name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend)
+    if error is None:
+        return
+    most = BLOCK_ERROR if gates.max_block_error is None else gates.max_block_error
+    if on_grid and (steps is None or not steps <= most):
+        problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
+        mend = "Convert the model again; if its method moves values on purpose, as GPTQ does, raise --max-block-error"
+        yield Finding("block-error", name, problem, effect, mend)
+        return
+    # Sound rounding shrinks a large tensor by about its squared error. It can shift a constant one further, but then
+    # leaves no value more than half a step off.
+    noise = 1 - row["cosine"] ** 2
+    suspect = steps > 0.51 if on_grid else noise > 1e-6 and gates.max_error is None
+    if suspect and row["parameters"] >= 1024 and gates.max_block_error is None and abs(gain - 1) > 0.01 + 2 * noise:
+        problem, mend = f"its values are {gain:.4g} times the source's", "Correct its scales, or convert it again"
+        yield Finding("scale-bias", name, problem, effect, mend)
+
+
+def judge_flushed(row: Json, scheme: Scheme) -> Iterator[Finding]:
+    """An outlier that zeroes its neighbours makes the relative error small, so it needs a warning of its own."""
+    share, element = row["flushed_share"] or 0, scheme.element
+    usual = 0.6 if element.bits < 8 else 0.2 if element.is_integer else 0.01
+    if share > usual and share * row["parameters"] >= 64:
+        problem, effect = f"{share:.1%} of its values became zero", "The model loads without them"
+        mend = "Look for an outlier with `inspect --stats`; smaller blocks or --skip keep its neighbours"
+        yield Finding("flushed", row["name"], problem, effect, mend, "warning")
+
+
+def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
+    share, size = summary["quantized_share"], summary["bytes"]
+    if gates.min_quantized is not None and not share >= gates.min_quantized:
+        problem = f"{share:.1%} of its parameters are quantized, under the limit of {gates.min_quantized:.1%}"
+        effect, mend = "It loads, larger and slower than planned", "See which layers stay dense with --dry-run"
+        yield Finding("min-quantized", "checkpoint", problem, effect, mend)
+    if gates.max_size is not None and size > gates.max_size:
+        problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"
+        effect, mend = "It may not fit its device", "Choose a smaller scheme, or quantize more layers"
+        yield Finding("max-size", "checkpoint", problem, effect, mend)
+    kl = summary.get("logits", {}).get("kl")
+    if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
+        shown = "unknown" if kl is None else f"{kl:.4g}"
+        problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
+        mend = "Use --scale-rule search, --budget or a finer scheme"
+        yield Finding("max-kl", "checkpoint", problem, "It predicts other tokens than the source does", mend)

@@ -1,0 +1,129 @@
+"""From what the checks measured to rows of statistics and to findings."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from qconvert.backends.base import ErrorSums
+from qconvert.checks.gates import DENSE_ERROR, Gates, default_max_error, judge_flushed, judge_row
+from qconvert.errors import Finding
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import Weight, weights_in
+from qconvert.models.model import Model
+from qconvert.plan.plan import Check
+from qconvert.report.parts import named_findings
+from qconvert.report.record import STATISTICS
+from qconvert.runtime.check import Measurement
+from qconvert.schemes.scheme import SCHEMES
+from qconvert.storage.documents import Json, finite
+
+
+def _statistics(errors: ErrorSums | None) -> Json:
+    """Null where a figure was not measured or is not finite, as the SNR of an exact copy is not."""
+    if errors is None or not math.isfinite(errors.ee):
+        return dict.fromkeys(STATISTICS)
+    xx, ee, count = errors.xx, errors.ee, max(errors.count, 1)
+    xy, yy = xx + errors.xe, max(xx + 2 * errors.xe + ee, 0.0)
+    return {
+        "relative_error": math.sqrt(ee / xx) if xx else None if ee else 0.0,
+        "snr_db": 10 * math.log10(xx / ee) if xx and ee else None,
+        "cosine": max(-1.0, min(xy / math.sqrt(xx) / math.sqrt(yy), 1.0)) if xx and yy else float(not ee),
+        "gain": xy / xx if xx else 1.0,
+        "max_abs_error": finite(errors.largest),
+        "block_error": finite(errors.steps),
+        "clipped_share": errors.clipped / count,
+        "flushed_share": errors.flushed / count,
+    }
+
+
+@dataclass
+class Results:
+    """Collects one check at a time."""
+
+    gates: Gates
+    stamp: Stamp
+    model: Model = field(default_factory=lambda: Model({}, {}))
+    findings: list[Finding] = field(default_factory=list)
+    total: ErrorSums | None = None
+    worst: tuple[float, str] | None = None
+    _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
+
+    def add(
+        self, row: Json, check: Check, outcome: Measurement, between: Collection[str], may_differ: bool = False
+    ) -> None:
+        """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
+        `may_differ` leaves a dense weight to --max-error."""
+        weight, reference = check.candidate, check.reference
+        self.findings += outcome.findings
+        self.findings += self._fused(check, outcome)
+        row |= _statistics(ErrorSums() if outcome.identical else outcome.errors)
+        if reference is None or outcome.identical:
+            return
+        source = weights_in(reference)[0]
+        own = source.scheme if check.reversed else weight.scheme
+        lossy = [own] if own else []
+        lossy += [SCHEMES.get(name, SCHEMES["int4-group128"]) for name in between]
+        is_copy = not (lossy or source.scheme or may_differ)
+        # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
+        altered = outcome.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
+        if outcome.errors is None or (is_copy and altered):
+            if not outcome.findings:
+                problem, effect = "it is stored dense, yet differs from the source", "The model runs with it, altered"
+                self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
+            return
+        # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
+        regular = isinstance(reference, Weight) and reference.is_regular if check.reversed else weight.is_regular
+        on_grid = regular and not between and not (may_differ and not source.scheme)
+        if not on_grid:
+            row["block_error"] = None
+        limit = math.hypot(*(default_max_error(scheme, self.stamp) for scheme in lossy)) or DENSE_ERROR
+        if not any(finding.code == "non-finite" for finding in outcome.findings):
+            self.findings += judge_row(row, self.gates, limit, on_grid)
+        if weight.scheme and not source.scheme:
+            self.findings += judge_flushed(row, weight.scheme)
+        if lossy or source.scheme or may_differ:
+            errors = outcome.errors if on_grid else replace(outcome.errors, steps=0.0)
+            self.total = self.total + errors if self.total else errors
+            if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):
+                self.worst = row["relative_error"], weight.name
+
+    def summary(self, rows: Sequence[Json]) -> Json:
+        """Over the converted weights: copies would only dilute it."""
+        compared = any(row["relative_error"] is not None for row in rows)
+        worst = self.worst or (0.0 if compared else None, None)
+        return {
+            **_statistics(self.total or (ErrorSums() if compared else None)),
+            "max_relative_error": worst[0],
+            "worst_tensor": worst[1],
+        }
+
+    def _fused(self, check: Check, outcome: Measurement) -> Iterator[Finding]:
+        weight = check.candidate
+        shared = "global scale" if weight.global_scale else "scale"
+        for kind, value in ((shared, outcome.shared_scale), ("input scale", outcome.input_scale)):
+            if value is None:
+                continue
+            first, leader = self._shared.setdefault((kind, self.model.scale_set(weight.module)), (value, weight.name))
+            if math.isclose(first, value, rel_tol=1e-6):
+                continue
+            problem = f"its {kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
+            mend = "Quantize them with one shared scale"
+            if (
+                kind == "global scale"
+                and self.model.is_surely_fused(weight.module)
+                and self.model.is_surely_fused(leader.removesuffix(".weight"))
+            ):
+                yield Finding("fused-scale", weight.name, problem, "vLLM keeps one, and misreads the other layer", mend)
+            else:
+                yield Finding("fused-scale", weight.name, problem, "vLLM takes the larger", mend, "warning")
+
+
+def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
+    pairs, totals = list(zip(names, each, strict=True)), [part.total for part in each if part.total]
+    worst = ((part.worst[0], prefix + part.worst[1]) for prefix, part in pairs if part.worst)
+    return replace(
+        each[0],
+        findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.findings)],
+        total=sum(totals[1:], totals[0]) if totals else None,
+        worst=max(worst, key=lambda pair: pair[0], default=None),
+    )

@@ -1,1 +1,0 @@
-"""Running a plan: tiles, workers, conversion, checking and staging."""

@@ -1,0 +1,150 @@
+"""A checkpoint, reduced to the few facts that decide whether an engine loads it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from qconvert.layouts.base import Reader
+from qconvert.layouts.mixed import MixedReader
+from qconvert.layouts.reading import Reading
+from qconvert.layouts.registry import DENSE
+from qconvert.layouts.weight import Activations, Weight
+from qconvert.models.fusion import experts_of
+from qconvert.models.model import Model
+from qconvert.models.roles import BY_DEFAULT, Role
+from qconvert.schemes.formats import E4M3, E5M2
+from qconvert.schemes.scheme import Scheme
+from qconvert.storage.documents import Json
+
+LINEAR, EXPERTS, HEAD, OTHER = "linear", "experts", "head", "other"  # the parts of a model that engines load apart
+
+
+class Layer(NamedTuple):
+    """One for all the layers that have its last name, role and shape."""
+
+    name: str
+    role: Role
+    rows: int
+    columns: int
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Case:
+    """The weights of one part of the model that are stored in one way."""
+
+    setting: "Setting"
+    part: str
+    scheme: Scheme
+    activations: Activations
+    tensors: tuple[str, ...]  # the last names of the codes, the scales and any column order
+    scale_dtype: str
+    layers: Sequence[Layer]
+
+    @property
+    def model(self) -> Model:
+        return self.setting.model
+
+    @property
+    def experts(self) -> bool:
+        """Whether these are experts that are stored one by one."""
+        return self.part == EXPERTS and self.layers[0].role is not Role.STACKED_EXPERTS
+
+    @property
+    def packed(self) -> bool:
+        return self.tensors[0] == "weight_packed"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scheme.element in (E4M3, E5M2) and self.scheme.scale_format is None
+
+    @property
+    def is_fp8_block(self) -> bool:
+        return self.is_fp8 and None not in self.scheme.block
+
+    def first(self, test: Callable[[Layer], object]) -> str | None:
+        return next((layer.name for layer in self.layers if test(layer)), None)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What holds for the whole checkpoint."""
+
+    reading: Reading
+    model: Model
+    ranks: int = 1
+    one_file: bool = False  # it was named by itself, whatever config lay beside it
+
+    @property
+    def reader(self) -> Reader | None:
+        reader = self.reading.reader
+        return reader.main if isinstance(reader, MixedReader) else reader
+
+    @property
+    def departures(self) -> Collection[str]:
+        """The modules that are stored otherwise than the config describes. No rule speaks of them."""
+        reader = self.reading.reader
+        return reader.departures if isinstance(reader, MixedReader) else ()
+
+    @property
+    def layout(self) -> str:
+        return self.reading.layout if self.cases else DENSE
+
+    @property
+    def config(self) -> Json:
+        return self.reader.catalog.quantization if self.reader else {}
+
+    @property
+    def decoded(self) -> bool:
+        """Whether the config has transformers decode each weight as it reads it."""
+        return self.config.get("dequantize") is True
+
+    @cached_property
+    def weights(self) -> list[tuple[Weight, Role]]:
+        """With only the first of a layer's experts that are stored alike."""
+        kinds: dict[object, Weight] = {}
+        for name, weight in self.reading.weights.items():
+            experts = experts_of(name)
+            kinds.setdefault((experts, weight.module.rpartition(".")[2], weight.scheme) if experts else name, weight)
+        return [
+            (weight, self.model.role(weight.name)) for weight in kinds.values() if weight.module not in self.departures
+        ]
+
+    @cached_property
+    def skips(self) -> bool:
+        """Whether some layer that is quantized by default is not."""
+        return any(role in BY_DEFAULT and not weight.scheme for weight, role in self.weights)
+
+    @cached_property
+    def stacks(self) -> bool:
+        return any(role is Role.STACKED_EXPERTS for _, role in self.weights)
+
+    @cached_property
+    def expert_schemes(self) -> set[Scheme | None]:
+        """Of those that are stored one by one. None stands for unquantized experts."""
+        return {weight.scheme for weight, role in self.weights if role is Role.LINEAR and experts_of(weight.name)}
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        kinds: dict[tuple[str, Scheme, Activations, tuple[str, ...], str], dict[object, Layer]] = defaultdict(dict)
+        for weight, role in self.weights:
+            if weight.scheme:
+                parts = (part.tensor for part in (weight.data, weight.scale, weight.groups) if part)
+                names = tuple(tensor.name.rpartition(".")[2] for tensor in parts)
+                dtype = weight.scale.tensor.dtype if weight.scale else ""
+                layer = Layer(weight.module, role, *weight.geometry[1:])
+                layers = kinds[_part(weight, role), weight.scheme, weight.activations, names, dtype]
+                layers.setdefault((*layer.name.split(".")[-2:], role, weight.shape), layer)
+        return [Case(self, *kind, list(layers.values())) for kind, layers in kinds.items()]
+
+
+def _part(weight: Weight, role: Role) -> str:
+    if role is Role.STACKED_EXPERTS or experts_of(weight.name):
+        return EXPERTS
+    # An engine runs without draft layers, and loads them by its code for the others.
+    return LINEAR if role in (Role.LINEAR, Role.DRAFT) else HEAD if role is Role.HEAD else OTHER

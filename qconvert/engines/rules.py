@@ -1,0 +1,71 @@
+"""What an engine's file provides: rules that object to a checkpoint, and the evidence that can support a yes."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from qconvert.engines.case import Case, Setting
+from qconvert.layouts.registry import DENSE, READERS
+from qconvert.models.roles import Role
+
+CT, FP8, MODELOPT, COMFYUI = "compressed-tensors", "fp8", "modelopt", "comfyui"
+SERVED = (CT, FP8, MODELOPT)
+QUANTIZED = tuple(reader.name for reader in READERS)
+EVERY = (*QUANTIZED, DENSE)
+ONE_FILE = "One file has no config of its own; name the whole model folder."
+NO_CONFIG = "No config.json names its architecture; convert the whole model folder."
+NOT_RUN = "not run"
+
+Subject = TypeVar("Subject", Case, Setting)
+
+
+class Outcome(NamedTuple):
+    loads: bool | None  # None if we do not know
+    reason: str
+    evidence: str
+    gpus: Mapping[str, bool] | None = None  # by generation, where they differ
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Subject]):
+    """A rule never says yes: only a run can."""
+
+    layouts: Collection[str]
+    applies: Callable[[Subject], object]  # if it gives a layer's name, that fills {layer} in the reason
+    loads: bool | None
+    reason: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Engine:
+    weights: Sequence[Rule[Case]]
+    models: Sequence[Rule[Setting]]
+    support: Callable[[Setting], Outcome]  # what is known of checkpoints like this one
+    # Objections from the generated tables: forms with no kernel, and layers that the config misses.
+    checks: Sequence[Callable[[Setting], Iterable[Outcome]]] = ()
+
+    def objections(self, setting: Setting) -> Iterator[Outcome]:
+        for entry in self.models:
+            if setting.layout in entry.layouts and (found := entry.applies(setting)):
+                yield Outcome(entry.loads, entry.reason.format(layer=found, ranks=setting.ranks), entry.evidence)
+        for rule in self.weights:
+            for case in setting.cases if setting.layout in rule.layouts else ():
+                if found := rule.applies(case):
+                    reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=setting.ranks)
+                    yield Outcome(rule.loads, reason, rule.evidence)
+        for check in self.checks:
+            yield from check(setting)
+
+
+DEPARTS: Rule[Setting] = Rule(
+    EVERY, lambda s: min(s.departures, default=None), None, "{layer} is stored otherwise than the config says.", NOT_RUN
+)
+
+
+def with_role(*roles: Role) -> Callable[[Case], object]:
+    return lambda case: case.first(lambda layer: layer.role in roles)
+
+
+def ragged(case: Case) -> str | None:
+    return case.first(lambda layer: case.scheme.is_ragged(layer.columns))

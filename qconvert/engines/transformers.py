@@ -1,0 +1,218 @@
+"""What transformers loads, and diffusers. Rules say why it fails, and only a run's results say that it loads."""
+
+from collections.abc import Iterator
+
+from qconvert.engines.case import EXPERTS, LINEAR, Case, Setting
+from qconvert.engines.measured import Signature, form_of, record_of, reference_runs, version_of
+from qconvert.engines.rules import (
+    COMFYUI,
+    CT,
+    DEPARTS,
+    EVERY,
+    FP8,
+    MODELOPT,
+    NO_CONFIG,
+    NOT_RUN,
+    ONE_FILE,
+    Engine,
+    Outcome,
+    Rule,
+    ragged,
+    with_role,
+)
+from qconvert.layouts.compressed_tensors import CompressedTensorsReader
+from qconvert.layouts.registry import DENSE
+from qconvert.layouts.weight import Weight
+from qconvert.models.census import Trait
+from qconvert.models.fusion import experts_of
+from qconvert.models.model import Model
+from qconvert.models.roles import Role
+from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2
+from qconvert.schemes.scheme import MXFP4, NVFP4, ROW, TENSOR, Scheme
+
+NAME = "transformers"
+VERSION = version_of(NAME)
+RAN, READ = f"ran with transformers {VERSION}", f"read in transformers {VERSION}"
+RAN_EARLIER = "ran with transformers 5.21"
+RAN_DIFFUSERS, READ_DIFFUSERS = "ran with diffusers 0.43", "read in diffusers 0.43"
+OTHER_LAYOUTS = {
+    MODELOPT: Outcome(False, "It drops ModelOpt's scales; use --layout compressed-tensors.", RAN),
+    COMFYUI: Outcome(False, "It drops ComfyUI's scales; use --layout compressed-tensors.", RAN),
+    "gptq": Outcome(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
+    "awq": Outcome(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
+    "auto-round": Outcome(None, "It needs the auto-round package.", READ),
+    "gptqmodel-fp8": Outcome(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
+    "quark": Outcome(None, "It needs the amd-quark package.", READ),
+    "torchao": Outcome(None, "It needs a matching version of torchao.", READ),
+    "bare": Outcome(False, "No config declares its scales; use --layout compressed-tensors.", READ),
+}
+LOADS = {
+    CT: "It loads, with the compressed-tensors package",
+    FP8: "It loads, and without an FP8 GPU it is dequantized",
+    "gpt-oss": "It loads, and without Triton kernels it is dequantized",
+}
+
+
+def _merges_experts(model: Model) -> bool:
+    """Whether transformers merges experts into stacks, by code that knows few formats. It usually does."""
+    return model.expert_form != "transposed" if model.expert_form else bool(model.type) and not model.architecture
+
+
+def _merged(case: Case) -> bool:
+    return case.experts and _merges_experts(case.model)
+
+
+def _needs_stacks(case: Case) -> bool:
+    """Whether transformers has no way to read these experts one by one."""
+    form = case.model.expert_form
+    return case.experts and form != "" and all(layer.leaf != form for layer in case.layers)
+
+
+def _mergeable(scheme: Scheme) -> bool:
+    """Whether that code decodes a compressed-tensors scheme."""
+    if scheme.element.is_integer:
+        return not scheme.zero_point
+    return scheme == MXFP4 or (scheme.element.bits == 8 and scheme.block in (TENSOR, ROW))
+
+
+def _splits_by_rows(case: Case) -> bool:
+    """Whether each stored tensor has a row for each of the weight's, so that cutting them all alike is right."""
+    return case.scheme.block[0] == 1 and not (case.packed or case.activations == "static")
+
+
+def _short_block(case: Case) -> str | None:
+    height, width = (size or 1 for size in case.scheme.block)
+    return case.first(lambda at: (at.rows > height and at.rows % height) or (at.columns > width and at.columns % width))
+
+
+def _reads_weights_early(model: Model) -> bool:
+    """A tower inside the model may have that trait, to no effect. Then a run with mixed schemes has loaded."""
+    record = record_of(NAME, model.type)
+    loaded = (run.signature for run in record.runs if VERSION not in run.fails_at) if record else ()
+    is_shown = any(len({form.scheme for form in each.forms if form.kin == "packed"}) > 1 for each in loaded)
+    return model.has(Trait.INIT) and not is_shown
+
+
+def _has_packed(setting: Setting) -> bool:
+    return any(case.scheme.element.is_integer or case.scheme.element == E2M1 for case in setting.cases)
+
+
+def is_described(setting: Setting, weight: Weight) -> bool | None:
+    """Whether a compressed-tensors config fits this layer under transformers' name for it. None if that is unknown."""
+    reader, model = setting.reader, setting.model
+    if not isinstance(reader, CompressedTensorsReader) or not model.architecture or experts_of(weight.name):
+        return None
+    name = model.transformers_name(weight.module)
+    if name is None:
+        return None
+    group = reader.group_named(name)
+    return group.describes(weight.scheme) if group else weight.scheme is None
+
+
+def _misnamed(setting: Setting) -> Iterator[Outcome]:
+    """A model that is decoded on load is built unquantized, so its names do not matter."""
+    for weight, _ in () if setting.decoded else setting.weights:
+        if is_described(setting, weight) is False:
+            name = setting.model.transformers_name(weight.module)
+            fix = "in that scheme's targets" if weight.scheme else "under ignore"
+            yield Outcome(False, f"It calls {weight.module} {name}, which the config misses; list that {fix}.", RAN)
+            return
+
+
+def signature_of(setting: Setting) -> Signature:
+    """Heads and towers are linear layers like any other here."""
+    forms = (form_of(case, EXPERTS if case.part == EXPERTS else LINEAR) for case in setting.cases)
+    return Signature(setting.layout, frozenset(forms), setting.skips)
+
+
+def _support(setting: Setting) -> Outcome:
+    model, own = setting.model, signature_of(setting)
+    if own.layout == DENSE:
+        if model.is_diffusers:
+            return Outcome(True, "diffusers loads it.", RAN_DIFFUSERS)
+        return Outcome(True, "It is not quantized, so it loads if the original does.", RAN)
+    if own.layout not in LOADS:
+        return OTHER_LAYOUTS.get(own.layout, Outcome(None, f"Nothing is known of the {own.layout} layout.", NOT_RUN))
+    record = record_of(NAME, model.type)
+    for run in record.failures_like(own) if record else ():
+        if VERSION in run.fails_at:
+            return Outcome(False, f"It fails on this architecture in this form ({run.problem}).", RAN)
+    if record is None or not record.supports(own, [VERSION]):
+        return Outcome(None, "It has not been tried on this architecture in this form; use verify --run.", NOT_RUN)
+    untried = own.forms.difference(*(run.signature.forms for run in record.runs))
+    references = [reference_runs(NAME, form.part).get((own.layout, form)) for form in untried]
+    if not all(run and VERSION not in run.fails_at for run in references):
+        return Outcome(None, "It is not known to load weights that are stored in this way; use verify --run.", NOT_RUN)
+    oldest = record.places[0]
+    holds = record.supports(own, [oldest]) and not any(run and run.fails_at for run in references)
+    return Outcome(True, f"{LOADS[own.layout]}, from version {oldest if holds else VERSION}.", RAN)
+
+
+# fmt: off
+TRANSFORMERS = Engine(
+    weights=(
+        Rule((CT,), lambda c: _needs_stacks(c) and not c.model.type.startswith("llama4"), False,
+             "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
+        Rule((FP8,), _needs_stacks, False,
+             "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
+        Rule((CT,), lambda c: _merged(c) and c.scheme == NVFP4, False,
+             "It drops the global scales of NVFP4 experts; use mxfp4 or int4-group32.", RAN),
+        Rule((CT,), lambda c: _merged(c) and c.scheme.element == E4M3 and c.scheme.block[1], False,
+             "It cannot merge experts in {scheme}; use --layout fp8.", RAN),
+        Rule((CT,), lambda c: _merged(c) and c.activations == "static", False,
+             "It finds no place for the experts' input scales; use --activations dynamic.", RAN),
+        Rule((CT,), lambda c: _merged(c) and c.scheme.element.is_integer and not c.packed, False,
+             "It merges int8 experts only if they are packed; use --activations none.", RAN),
+        Rule((CT,), lambda c: _merged(c) and not _mergeable(c.scheme), False,
+             "It cannot merge experts in {scheme}; use fp8-token, or a symmetric integer scheme.", RAN),
+        Rule((CT, FP8), lambda c: c.model.has(Trait.REFUSES), False,
+             "It rearranges this architecture's layers on load, and cannot with scales; use --layout dense.", RAN),
+        Rule((CT,), lambda c: c.model.has(Trait.SPLITS) and (c.setting.decoded or not _splits_by_rows(c)), False,
+             "It splits this architecture's layers on load, and cannot in {scheme}; use fp8-token.", RAN),
+        Rule((FP8,), lambda c: c.model.has(Trait.SPLITS), False,
+             "It splits this architecture's layers on load, and cannot in this layout; use fp8-token.", RAN),
+        Rule((CT,), with_role(Role.CONV1D), False,
+             "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN_EARLIER),
+        Rule((CT,), with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", RAN_EARLIER),
+        Rule((CT,), lambda c: c.packed and not c.setting.decoded and _reads_weights_early(c.model), False,
+             "It reads this architecture's weights before it unpacks them; use one scheme throughout.", RAN),
+        Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.setting.decoded, False,
+             "It casts E5M2 codes to E4M3 unless it decodes on load; use one scheme throughout.", RAN),
+        Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.setting.decoded,
+             False, "It decodes {scheme} to BF16 only; load the model as bfloat16.", RAN),
+        Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.setting.decoded and ragged(c),
+             False, "It cannot round the inputs of {layer} in groups; use --activations none.", RAN),
+        Rule((FP8,), lambda c: "weight_scale" in c.tensors and c.scheme.block == ROW, None,
+             "It loads fbgemm checkpoints only on a GPU.", READ),
+        Rule((FP8,), lambda c: "weight_scale" in c.tensors and c.scheme.block != ROW, False,
+             "It drops scales named weight_scale; use --layout compressed-tensors.", RAN_EARLIER),
+        Rule((FP8,), _short_block, False,
+             "Without an FP8 GPU it misreads the short last block of {layer}; use fp8-token.", RAN),
+    ),
+    models=(
+        Rule((CT,), lambda s: None in s.expert_schemes and _merges_experts(s.model) and _has_packed(s), False,
+             "It loses dense experts beside packed layers; quantize the experts too, or use an FP8 scheme.", RAN),
+        Rule((CT,), lambda s: len(s.expert_schemes - {None}) > 1 and _merges_experts(s.model), False,
+             "It decodes all experts by one scheme; give them the same.", RAN),
+        Rule((CT,), lambda s: s.model.has(Trait.CONVERTS) and _has_packed(s), False,
+             "It loses dense layers that it rearranges on load, beside packed ones; use an FP8 scheme.", RAN),
+        Rule((CT,), lambda s: s.stacks and s.model.type.startswith("llama4"), False,
+             "In this layout it takes Llama 4's experts only one by one; quantize them too.", RAN),
+        Rule((CT,), lambda s: s.config.get("quantization_status") == "frozen", False,
+             'It gives NaN logits; set quantization_status to "compressed".', RAN),
+        Rule((CT,), lambda s: s.model.config.get("is_encoder_decoder") and not s.decoded, None,
+             "generate() calls the encoder before it is decoded; call the whole model once first.", RAN),
+        Rule((MODELOPT,), lambda s: s.model.is_diffusers, None,
+             "diffusers needs NVIDIA's modelopt package for it.", READ_DIFFUSERS),
+        Rule((CT, FP8, COMFYUI), lambda s: s.model.is_diffusers, False,
+             "diffusers does not read this layout; use --layout dense.", RAN_DIFFUSERS),
+        Rule(EVERY, lambda s: s.model.is_denoiser and not s.model.is_diffusers, False,
+             "It is a single-file diffusion model, which --layout comfyui suits.", READ),
+        Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False, NO_CONFIG, READ),
+        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
+        DEPARTS,
+    ),
+    support=_support,
+    checks=(_misnamed,),
+)
+# fmt: on

@@ -1,0 +1,228 @@
+"""What vLLM loads. Its kernels, names and architectures come from generated tables, and the rest from rules."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from qconvert.engines.case import EXPERTS, LINEAR, Case, Setting
+from qconvert.engines.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
+from qconvert.engines.rules import (
+    COMFYUI,
+    CT,
+    DEPARTS,
+    EVERY,
+    FP8,
+    NO_CONFIG,
+    NOT_RUN,
+    ONE_FILE,
+    QUANTIZED,
+    SERVED,
+    Engine,
+    Outcome,
+    Rule,
+    ragged,
+    with_role,
+)
+from qconvert.engines.vllm_names import Lists, lists_of
+from qconvert.engines.vllm_shapes import ends_inside_block, heads_split, heights, is_cut
+from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
+from qconvert.layouts.registry import DENSE
+from qconvert.layouts.weight import Weight
+from qconvert.models.roles import Role
+from qconvert.models.vllm_layers import NATIVE_MISTRAL, REMOVED, status_of
+from qconvert.schemes.scheme import MXFP4, ROW, TENSOR
+from qconvert.storage.checkpoint import WEIGHTS_KEY
+
+NAME = "vllm"
+GPUS = ("SM80", "SM90", "SM100")
+RAN, READ = f"ran in the loader of vLLM {version_of(NAME)}", f"read in vLLM {version_of(NAME)}"
+OTHER_LAYOUTS = {
+    COMFYUI: Outcome(False, "It does not read ComfyUI's markers; use --layout compressed-tensors.", RAN),
+    "bare": Outcome(False, "No config declares its scales; use --layout compressed-tensors.", READ),
+    "gptqmodel-fp8": Outcome(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
+}
+UNTRIED = "use verify --run vllm"
+
+
+def _failure(reason: str, fails_at: Sequence[str], places: Sequence[str]) -> Outcome:
+    """`reason` has `{where}` where the GPUs are named."""
+    gpus = {gpu: gpu not in fails_at for gpu in places}
+    if not any(gpus.values()):
+        return Outcome(False, reason.replace("{where}", ""), RAN)
+    return Outcome(False, reason.replace("{where}", f" on {' and '.join(fails_at)}"), RAN, gpus)
+
+
+def _fix(layout: str, form: Form) -> str:
+    """The least change to a form that every GPU loads."""
+    runs = reference_runs(NAME, form.part).items()
+    # In the fp8 layout, those with other tensors are vendors' forms, which no flag gives.
+    working = [key for key, run in runs if not run.fails_at and (key[0] != FP8 or key[1].tensors.endswith("_inv"))]
+    for other_layout, other in sorted(working, key=lambda key: (key[0] != layout, key[1].activations == "static")):
+        if other.scheme == form.scheme:
+            return (
+                f"use --activations {other.activations}" if other_layout == layout else f"use --layout {other_layout}"
+            )
+    nearest = {"blocks": "fp8-block128", "packed": "a symmetric integer scheme"}
+    return f"use {nearest.get(form.kin, 'fp8-token')}"
+
+
+def _kernels(setting: Setting) -> Iterator[Outcome]:
+    """What fails on the plainest architectures fails on all but those that have been seen to load it."""
+    record = record_of(NAME, setting.model.class_name)
+    own = (run.signature for run in record.runs if not run.fails_at) if record else ()
+    loaded = {form for signature in own if signature.layout == setting.layout for form in signature.forms}
+    places = record.places if record else GPUS
+    for case in setting.cases if setting.layout in SERVED else ():
+        form = form_of(case, EXPERTS if case.part == EXPERTS else LINEAR)
+        if form in loaded:
+            continue
+        what = f"{form.scheme}{' experts' * (form.part == EXPERTS)}"
+        if (run := reference_runs(NAME, form.part).get((setting.layout, form))) is None:
+            yield Outcome(None, f"It has not been tried with {what} stored in this way; {UNTRIED}.", NOT_RUN)
+        elif fails_at := [gpu for gpu in run.fails_at if gpu in places]:
+            yield _failure(
+                f"It cannot load {what} in this form{{where}}; {_fix(setting.layout, form)}.", fails_at, places
+            )
+
+
+def _unaligned_experts(setting: Setting) -> Iterator[Outcome]:
+    """A model that builds its layers otherwise in this format has other kernels for it, which pad."""
+    has_own = setting.model.vllm and NAMED_FORMATS[MXFP4] in setting.model.vllm.exceptions
+    for case in setting.cases if setting.layout == CT and not has_own else ():
+        whole = replace(case, scheme=replace(case.scheme, block=(128, 128)))
+        if case.experts and case.scheme == MXFP4 and (layer := ragged(whole) or whole.first(partial(is_cut, whole))):
+            reason = f"Its MXFP4 kernel{{where}} needs the sides of {layer} to divide by 128 on each rank; use nvfp4."
+            yield _failure(reason, ["SM100"], GPUS)
+
+
+def is_described(setting: Setting, lists: Lists[Any, Any], weight: Weight) -> bool | None:
+    """Whether vLLM builds this weight's layer in the weight's scheme. None if the layer is unknown."""
+    layer = setting.model.vllm_layer(weight.module, lists.method)
+    if layer is None or not layer.kind:
+        return layer and True
+    return weight.scheme is None if layer.prefix is None else lists.fits(layer, weight.scheme)
+
+
+def _misnamed(setting: Setting) -> Iterator[Outcome]:
+    lists = lists_of(setting.reader, setting.model.vllm)
+    for weight, role in setting.weights if lists and setting.cases else ():
+        assert lists
+        if role is Role.DRAFT or len(weight.shape) < 2 or is_described(setting, lists, weight):
+            continue
+        layer = setting.model.vllm_layer(weight.module, lists.method)
+        if layer is None:
+            # In the other layouts, one entry of ours covers a whole tower, whatever its layers are called.
+            if weight.scheme or role is Role.LINEAR or (role is Role.VISION and setting.layout == FP8):
+                yield Outcome(None, f"{weight.module} is a layer that it has not been tried with; {UNTRIED}.", NOT_RUN)
+        elif layer.prefix is None:
+            # Some models decode a sparse-attention indexer as they load it.
+            loads = None if setting.layout == FP8 and role is Role.SENSITIVE else False
+            yield Outcome(loads, f"It builds {weight.module} unquantized whatever the config says; --skip it.", RAN)
+        else:
+            reason = f"It looks {weight.module} up as {layer.prefix!r}, and the config gives that another scheme."
+            yield Outcome(False, reason, RAN)
+
+
+def _support(setting: Setting) -> Outcome:
+    name, own = setting.model.class_name, signature_of(setting)
+    record = record_of(NAME, name)
+    if own.layout in OTHER_LAYOUTS:
+        return OTHER_LAYOUTS[own.layout]
+    if own.layout == DENSE and (record or status_of(name)):
+        return Outcome(True, "It is not quantized, so it loads if the original does.", RAN if record else READ)
+    if record is None:
+        return Outcome(None, f"It has not been tried on this architecture; {UNTRIED}.", NOT_RUN)
+    for run in record.failures_like(own):
+        return _failure(
+            f"It fails on this architecture in this form{{where}} ({run.problem}).", run.fails_at, record.places
+        )
+    if not record.supports(own, record.places):
+        return Outcome(None, f"It has not been tried on this architecture in this form; {UNTRIED}.", NOT_RUN)
+    *others, last = record.places
+    return Outcome(True, f"It loads on {', '.join(others)}{' and ' * bool(others)}{last}.", RAN)
+
+
+def _tensor_parallel(setting: Setting) -> Iterator[Outcome]:
+    """Two ranks stand for any number, since the rules hold each number to the shapes."""
+    if setting.ranks == 1 or not setting.cases or not record_of(NAME, setting.model.class_name):
+        return
+    record, own = record_of(NAME, setting.model.class_name + SPLIT), signature_of(setting)
+    failed = [run for run in record.runs if run.fails_at] if record else []
+    for run in (run for run in failed if run.signature.layout == own.layout and run.signature.forms <= own.forms):
+        assert record
+        reason = f"It fails on this architecture in this form{{where}} when it is split ({run.problem})."
+        yield _failure(reason, run.fails_at, record.places)
+    if record is None or (failed and not record.supports(own, record.places)):
+        yield Outcome(None, f"It has not been tried on this architecture in this form over GPUs; {UNTRIED}.", NOT_RUN)
+
+
+def _unusual_inputs(setting: Setting) -> bool:
+    """Whether the config rounds activations otherwise than those that were tried, which one word describes."""
+    reader = setting.reader
+    groups = reader.groups if isinstance(reader, CompressedTensorsReader) else []
+    has_experts = any(case.part == EXPERTS and case.scheme.block == TENSOR for case in setting.cases)
+    return any(group.has_unusual_inputs or (has_experts and group.mixes_tensor_and_token) for group in groups)
+
+
+def _expects_fp4(case: Case) -> bool:
+    is_deepseek = case.model.type.startswith("deepseek_v4")
+    return is_deepseek and case.part == EXPERTS and case.is_fp8 and case.model.config.get("expert_dtype") != "fp8"
+
+
+def _misses_reordering(case: Case) -> str | None:
+    """From Mistral's own format, it reorders the rows of queries and keys, but only in tensors of Mistral's names."""
+    by_row = (
+        case.model.class_name == NATIVE_MISTRAL and case.scheme.block[0] == 1 and "qscale_weight" not in case.tensors
+    )
+    return case.first(lambda layer: by_row and layer.leaf in ("wq", "wk"))
+
+
+def _is_outside(setting: Setting) -> bool:
+    return bool(setting.model.config.get("is_encoder_decoder")) and not status_of(setting.model.class_name)
+
+
+# fmt: off
+VLLM = Engine(
+    weights=(
+        Rule(SERVED, with_role(Role.CONV1D), False,
+             "It transposes {layer} but not its scales; use --layout dense.", READ),
+        Rule(SERVED, _misses_reordering, False,
+             "It reorders the rows of {layer} but not their scales; use fp8-tensor, or --skip '*.wq'.", RAN),
+        Rule((FP8,), _expects_fp4, False, 'It builds FP4 experts unless the config\'s expert_dtype is "fp8".', RAN),
+        Rule(SERVED, lambda c: c.is_fp8_block and c.first(lambda layer: ends_inside_block(c, layer)), False,
+             "It fuses {layer}, whose rows do not divide by 128; use fp8-token.", RAN),
+        Rule(SERVED, lambda c: c.is_fp8_block and c.first(lambda layer: not heights(c.model, layer)), None,
+             "It cuts {layer} into parts whose sizes are unknown; use fp8-token.", NOT_RUN),
+        Rule(SERVED, lambda c: c.is_fp8_block and c.activations != "none" and ragged(c), False,
+             "Its kernels need the inputs of {layer} to divide by 128; use fp8-token.", READ),
+        Rule(SERVED, lambda c: c.is_fp8_block and ragged(c), None,
+             "Only padding in its Marlin kernel might fit the inputs of {layer}; use fp8-token.", READ),
+        Rule((FP8,), lambda c: c.experts and c.is_fp8_block and c.first(lambda layer: is_cut(c, layer)), None,
+             "Split {ranks} ways, {layer} needs finer blocks, which few of its kernels take; use fewer ranks.", READ),
+        Rule(QUANTIZED,
+             lambda c: not (c.experts and "weight_scale_inv" in c.tensors) and c.first(lambda at: is_cut(c, at)), False,
+             "{layer} does not split {ranks} ways in whole blocks of {scheme}; use fewer ranks or smaller blocks.",
+             RAN),
+        Rule((CT,),
+             lambda c: c.experts and c.scheme.block == ROW and c.packed and (c.model.count("hidden_size") or 0) % 128,
+             False, "Packed experts need a hidden size that divides by 128; use --activations dynamic.", RAN),
+    ),
+    models=(
+        Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
+        Rule(EVERY, lambda s: not s.model.config, False, NO_CONFIG, READ),
+        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
+        Rule(EVERY, lambda s: status_of(s.model.class_name) == REMOVED, False,
+             "It no longer has this architecture, quantized or not.", RAN),
+        Rule(EVERY, _is_outside, False, "It has no code for this encoder-decoder, quantized or not.", RAN),
+        Rule(EVERY, lambda s: not heads_split(s.model, s.ranks), False,
+             "The attention heads do not split {ranks} ways; use another --tensor-parallel.", RAN),
+        Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
+             "It does not read the config's transformers_weights, and may take other files.", READ),
+        DEPARTS,
+        Rule((CT,), _unusual_inputs, None, "It has not been tried with activations that are rounded so.", NOT_RUN),
+    ),
+    support=_support,
+    checks=(_kernels, _misnamed, _unaligned_experts, _tensor_parallel),
+)
+# fmt: on

@@ -1,0 +1,60 @@
+"""The operation that takes a view of the source to a target weight, and what none takes along."""
+
+from collections.abc import Iterable
+
+from qconvert.errors import InputError
+from qconvert.layouts.weight import INPUT_SCALES, Slice, Stack, View, Weight, dense, geometry_of, weights_in
+from qconvert.plan.guidance import input_scale_of
+from qconvert.plan.operations import Copy, Dequantize, FakeQuantize, Operation, Quantize, Repack
+from qconvert.plan.source import StoredModel
+from qconvert.schemes.formats import F32, Format
+from qconvert.schemes.scaling import ScaleRule
+from qconvert.schemes.scheme import Scheme
+from qconvert.storage import limits
+from qconvert.storage.header import Tensor
+
+
+def keep(weight: Weight, format: Format, reason: str) -> Operation:
+    """A dense weight is copied, and a quantized one decoded."""
+    if weight.scheme is None:
+        return Copy(weight, weight, reason)
+    target = dense(Tensor(weight.name, str(format.dtype), weight.shape), weight.transposed)
+    return Dequantize(weight, target, reason, weight.scheme)
+
+
+def keeps_codes(view: View, scheme: Scheme) -> bool:
+    """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
+    weight = view.weight if isinstance(view, Slice) else view
+    if isinstance(weight, Stack) or weight.scheme is None or weight.scheme.name != scheme.name:
+        return False
+    height = scheme.block[0] or 1
+    on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
+    return on_grid and weight.is_aligned and weight.scheme.global_scale == scheme.global_scale
+
+
+def convert(
+    source: StoredModel, view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, rule: ScaleRule
+) -> Operation:
+    """Any rule but the default has scales chosen anew, even where the source's could be kept."""
+    if geometry_of(view)[2] > limits.COLUMNS:
+        raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
+    held = weights_in(view)[0]
+    # A scale that divides is turned over, and only FP32 holds the result closely enough.
+    holds_scales = scale_format == F32 or (scale_format == held.scale_format and not held.scale_divides)
+    if rule == ScaleRule() and keeps_codes(view, scheme) and holds_scales:
+        return Repack(view, target, reason, scheme=scheme, scale_format=scale_format)
+    kind, scale_set = Quantize if target.scheme else FakeQuantize, source.model.scale_set(target.module)
+    return kind(view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set)
+
+
+def dropped_note(source: StoredModel, operations: Iterable[Operation]) -> list[str]:
+    """Says which of the source's run-time scales have no place in the output."""
+    carriers = (op for op in operations if op.target.extras and input_scale_of(op.target))
+    kept = {weight.name for op in carriers for weight in weights_in(op.source)}
+    names = [tensor.name for tensor in source.reading.loose]
+    for weight in source.reading.weights.values():
+        carried = ("constant", *INPUT_SCALES) if weight.name in kept else ("constant",)
+        names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
+    kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+    note = f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."
+    return [note] if names else []

@@ -1,1 +1,0 @@
-"""Recipes: which scheme each layer gets, and why."""

@@ -1,0 +1,1 @@
+"""Running a plan: tiles, workers and Ray. `inference` runs whole models."""

@@ -1,0 +1,88 @@
+"""How much each column matters to a search. It is computed with NumPy alone, so it is the same on every backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qconvert.backends.base import Array, Backend
+from qconvert.layouts.weight import View, geometry_of
+from qconvert.plan.operations import Importance, Operation, Quantize
+from qconvert.runtime import values
+from qconvert.runtime.pool import Pool
+from qconvert.runtime.tiles import Span, read_numbers, read_tile, spans
+from qconvert.storage.store import Store
+
+# No column counts for less than this share of its block's heaviest, so none is clipped for nothing.
+FLOOR = 1e-4
+TILE_VALUES = 1 << 19  # NumPy makes several passes, so its tiles are small enough to stay in cache
+
+
+def importances(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:
+    """For each operation, weights of at most 1, or None for equal ones."""
+    found = input_squares(pool, store, operations)
+    return [None if raw is None else _relative(op, raw) for op, raw in zip(operations, found, strict=True)]
+
+
+def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:
+    """For each operation that has a sound guide, the mean square of each input column: measured, or estimated."""
+    gains = [_gain(store, _guide(op)) if _guide(op) else None for op in operations]
+    work = [
+        (number, place, feeder, span)
+        for number, op in enumerate(operations)
+        for place, feeder in enumerate(_guide(op).feeders if _guide(op) else ())
+        for span in spans(feeder, TILE_VALUES)
+    ]
+
+    def row_norms(backend: Backend, item: tuple[int, int, View, Span]) -> Array:
+        number, _, feeder, span = item
+        with np.errstate(all="ignore"):
+            squares = np.square(values.decode(read_tile(backend, store, feeder, span)))
+            if (gain := gains[number]) is not None:
+                squares *= gain
+            norms: Array = squares.sum(axis=1)
+        return norms
+
+    pieces: dict[int, dict[int, list[Array]]] = {}
+    for (number, place, *_), norms in zip(work, pool.map(row_norms, work), strict=True):
+        pieces.setdefault(number, {}).setdefault(place, []).append(norms)
+    return [
+        _raw(op, _guide(op), gain, list(pieces.get(number, {}).values())) if _guide(op) else None
+        for number, (op, gain) in enumerate(zip(operations, gains, strict=True))
+    ]
+
+
+def _guide(op: Operation) -> Any:
+    return op.importance if isinstance(op, Quantize) else None
+
+
+def _gain(store: Store, guide: Importance) -> Array | None:
+    if guide.gain is None:
+        return None
+    with np.errstate(all="ignore"):
+        return np.square(read_numbers(store, guide.gain.data.tensor) + np.float32(guide.gain_offset))
+
+
+def _raw(op: Operation, guide: Importance, gain: Array | None, feeders: list[list[Array]]) -> Array | None:
+    if guide.squares is not None:
+        return np.frombuffer(guide.squares, np.float32)
+    estimate = gain
+    if feeders:
+        with np.errstate(all="ignore"):
+            product = np.prod([np.concatenate(norms) for norms in feeders], axis=0, dtype=np.float64)
+        repeats = geometry_of(op.source)[2] // len(product)
+        estimate = product.reshape(-1, guide.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
+    if estimate is None or not np.isfinite(estimate).all():  # a NaN is reported by the check of its own tensor
+        return None
+    # A model often gives its largest activations small gains, so a low estimate is no sign of a quiet column.
+    floored: Array = np.maximum(estimate, np.median(estimate))
+    return floored
+
+
+def _relative(op: Operation, raw: Array) -> Array:
+    """Only ratios inside a block bear on its scale, so each block gets the search's whole range."""
+    assert op.scheme
+    width = op.scheme.block[1] or len(raw)
+    heaviest = np.maximum.reduceat(raw, np.arange(0, len(raw), width)).repeat(width)[: len(raw)]
+    shares = np.divide(raw, heaviest, out=np.ones(len(raw)), where=heaviest > 0)
+    return np.maximum(shares, FLOOR).astype(np.float32)

@@ -1,0 +1,99 @@
+"""The model-level check: how far a checkpoint's next-token distributions lie from its source's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.plan.source import StoredModel
+from qconvert.runtime.inference.loading import load, misloaded, require_extra
+from qconvert.runtime.inference.pretrained import pretrained
+from qconvert.runtime.inference.text import encode, logits_of, read_text, sample, windows
+from qconvert.storage.documents import Json, finite
+from qconvert.storage.locate import Source
+
+TOKENS = 4096  # the source's logits wait in memory: 2 GB for the largest vocabularies
+SAMPLED_TOKENS = 2048
+SEED = 1_000_003  # not one that `calibrate` is likely to be given, so the check is not on the text that it fitted
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the source predicts. Any number of candidates can be held against it."""
+
+    sequences: Sequence[Tensor]
+    logits: Sequence[Tensor]
+    unused: frozenset[str]  # modules in its files that transformers does not build, such as draft layers
+
+
+def compare_logits(
+    candidate: StoredModel,
+    reference: StoredModel,
+    text: Source | None,
+    device: str,
+    trust_remote_code: bool,
+    threads: int | None = None,
+) -> Json:
+    """Raises BrokenCheckpointError if transformers does not load the candidate whole, or cannot run it."""
+    require_extra("--logits")
+    pretrained(candidate.checkpoint, trust_remote_code)  # refused before the source is run
+    source = baseline(reference, text, device, trust_remote_code, threads=threads)
+    return hold_against(candidate, source, device, trust_remote_code, threads)
+
+
+def baseline(
+    reference: StoredModel,
+    text: Source | None,
+    device: str,
+    trust_remote_code: bool,
+    tokens: int = TOKENS,
+    threads: int | None = None,
+) -> Baseline:
+    checkpoint = reference.checkpoint
+    try:
+        opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)
+        with load(checkpoint, device, threads, trust_remote_code) as loaded:
+            if body:
+                sequences = windows(loaded.model, opening, body, tokens)
+            else:
+                sequences = sample(loaded.model, opening, min(tokens, SAMPLED_TOKENS), SEED)
+            logits = [logits_of(loaded.model, sequence)[:-1].cpu() for sequence in sequences]
+    except BrokenCheckpointError as error:  # no finding about the candidate
+        raise InputError(f"The source cannot be run. {error}") from error
+    return Baseline(sequences, logits, frozenset(map(_module, loaded.unexpected)))
+
+
+def hold_against(
+    candidate: StoredModel, source: Baseline, device: str, trust_remote_code: bool, threads: int | None = None
+) -> Json:
+    sums = torch.zeros(4, dtype=torch.float64)
+    with load(candidate.checkpoint, device, threads, trust_remote_code) as loaded:
+        if strays := [name for name in loaded.unexpected if _module(name) not in source.unused]:
+            raise misloaded(candidate.checkpoint, strays, "unexpected")
+        for sequence, wanted in zip(source.sequences, source.logits, strict=True):
+            sums += _sums(wanted, logits_of(loaded.model, sequence)[:-1].cpu(), sequence[1:])
+    tokens = sum(map(len, source.logits))
+    kl, agreement, loss, source_loss = sums / tokens
+    return {
+        "kl": finite(kl.clamp(min=0).item()),
+        "top1_agreement": finite(agreement.item()),
+        "perplexity": finite(loss.exp().item()),
+        "source_perplexity": finite(source_loss.exp().item()),
+        "tokens": tokens,
+    }
+
+
+def _sums(wanted: Tensor, found: Tensor, following: Tensor) -> Tensor:
+    """Over positions: KL(source ‖ candidate) in nats, agreements, and the candidate's and the source's loss."""
+    p, q = wanted.float().log_softmax(-1), found.float().log_softmax(-1)
+    # A token that the source rules out adds nothing, though its logarithms are infinite.
+    kl = (p.exp() * (p - q)).masked_fill(p.isneginf(), 0).sum(-1)
+    agrees = (p.argmax(-1) == q.argmax(-1)).float().masked_fill(kl.isnan(), torch.nan)
+    losses = [-side.gather(1, following[:, None])[:, 0] for side in (q, p)]
+    return torch.stack([kl, agrees, *losses]).double().sum(1)
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]

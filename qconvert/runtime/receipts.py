@@ -1,0 +1,65 @@
+"""Receipts: proof that a staged shard is whole, synced and checked, by which a later run skips it."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import astuple, fields, replace
+from importlib.metadata import version
+from operator import attrgetter
+from pathlib import Path
+
+from qconvert.backends.base import ErrorSums
+from qconvert.errors import Finding
+from qconvert.plan.plan import Job
+from qconvert.runtime.check import Measurement
+from qconvert.storage.origin import Origin
+from qconvert.storage.staging import part_path, receipt_path
+
+_ERROR_FIELDS = attrgetter(*(field.name for field in fields(ErrorSums)))  # `astuple` would copy each, slowly
+
+
+def fingerprint(job: Job, origin: Origin) -> str:
+    """Of everything that the shard's bytes depend on. Gates, device and threads are not among that."""
+    digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name, job.rule)).encode())
+    for wave in job.waves:
+        stamps = [origin.stamp(file) for file in sorted({extent.file for extent in wave.extents})]
+        digest.update(repr((stamps, [replace(op, reason="") for op in wave.operations], wave.extents)).encode())
+    return digest.hexdigest()
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Measurement]) -> None:
+    part = part_path(folder, job.shard.file)
+    rows = [
+        (
+            o.errors and _ERROR_FIELDS(o.errors),
+            o.identical,
+            [astuple(f) for f in o.findings],
+            o.shared_scale,
+            o.input_scale,
+        )
+        for o in outcomes
+    ]
+    draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
+    draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "outcomes": rows}))
+    draft.replace(receipt_path(part))
+
+
+def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Measurement] | None:
+    """None if the shard must be converted: it never was, or something has changed since."""
+    part = part_path(folder, job.shard.file)
+    try:
+        receipt = json.loads(receipt_path(part).read_bytes())
+        if receipt["fingerprint"] != fingerprint or receipt["part"] != _stamp(part):
+            return None
+        return [
+            Measurement(errors and ErrorSums(*errors), identical, [Finding(*finding) for finding in findings], *scales)
+            for errors, identical, findings, *scales in receipt["outcomes"]
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,79 @@
+"""Running jobs and rounds of checks on this machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from qconvert.backends.select import Device
+from qconvert.plan.plan import Job
+from qconvert.plan.verify import CheckBatch
+from qconvert.runtime.check import Measurement, check_wave
+from qconvert.runtime.convert import convert_wave
+from qconvert.runtime.pool import Pool
+from qconvert.runtime.receipts import save_receipt
+from qconvert.storage.origin import Origin
+from qconvert.storage.shard_file import ShardFile, Syncer
+from qconvert.storage.staging import part_path
+from qconvert.storage.store import Store
+
+Advance = Callable[[int], None]
+
+
+def run_jobs(
+    jobs: Sequence[tuple[Job, str]],
+    origin: Origin,
+    folder: Path,
+    device: Device,
+    advance: Advance | None = None,
+    scratch: Path | None = None,
+) -> list[list[Measurement]]:
+    """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
+    search = any(job.rule.name == "search" for job, _ in jobs)
+    with Pool(device, advance, search) as pool, Syncer(device.threads) as disk:
+
+        def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
+            batches = [wave.extents for job, _ in some for wave in job.waves]
+            with closing(origin.stream(batches, scratch or folder)) as sources:
+                return [_run_job(pool, disk, sources, folder, *each) for each in some]
+
+        # Local shards are made side by side. A download is one stream, which fetches ahead from shard to shard.
+        results = pool.map(lambda _, each: in_turn([each])[0], jobs) if origin.is_local else in_turn(jobs)
+    disk.check()
+    return results
+
+
+def _run_job(
+    pool: Pool, disk: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
+) -> list[Measurement]:
+    outcomes = []
+    with closing(
+        ShardFile(part_path(folder, job.shard.file), job.shard.file, job.shard.head, job.shard.size, disk)
+    ) as output:
+        for wave in job.waves:
+            disk.check()
+            source = next(sources)
+            known = convert_wave(pool, source, output, wave.operations, job.rule)
+            outcomes += check_wave(pool, output, source, wave.checks, known)
+            output.release(op.target.data.tensor.name for op in wave.operations)
+        output.seal(partial(save_receipt, folder, job, fingerprint, outcomes))
+    return outcomes
+
+
+def run_rounds(
+    rounds: Sequence[CheckBatch],
+    candidate: Origin,
+    reference: Origin | None,
+    device: Device,
+    advance: Advance | None = None,
+) -> list[Measurement]:
+    outcomes = []
+    with ExitStack() as stack:
+        pool = stack.enter_context(Pool(device, advance))
+        own = stack.enter_context(closing(candidate.stream([each.candidate_extents for each in rounds], None)))
+        other = None
+        if reference:
+            other = stack.enter_context(closing(reference.stream([each.reference_extents for each in rounds], None)))
+        for each in rounds:
+            outcomes += check_wave(pool, next(own), next(other) if other else None, each.checks, {})
+    return outcomes

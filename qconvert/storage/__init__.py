@@ -1,0 +1,1 @@
+"""Bytes in and out: headers, folders, the Hub, staging and upload."""

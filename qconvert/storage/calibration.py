@@ -1,0 +1,84 @@
+"""The calibration file: what each linear layer saw at its input.
+
+A safetensors file with two FP32 vectors a module: the mean square of each input column, and a history of maxima.
+"""
+
+import hashlib
+import json
+import math
+import os
+import uuid
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qconvert.errors import InputError
+from qconvert.storage.documents import Json, parse_object
+from qconvert.storage.opening import open_file
+from qconvert.storage.origin import Folder
+
+KEY = "qconvert_calibration"
+VERSION = 1
+SQUARES, MAXIMA = ".input_mean_square", ".input_amax_history"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    label: str
+    digest: str
+    squares: Mapping[str, bytes]  # by module, as FP32
+    amax: Mapping[str, float]
+
+
+def write_calibration(path: Path, vectors: Mapping[str, tuple[Any, Any]], details: Json) -> None:
+    """`vectors` has each module's mean squares and maxima, as NumPy arrays. The file appears whole or not at all."""
+    from safetensors.numpy import save
+
+    tensors = {
+        module + suffix: vector.astype("float32", order="C")
+        for module, pair in vectors.items()
+        for suffix, vector in zip((SQUARES, MAXIMA), pair, strict=True)
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
+    try:
+        with partial.open("xb") as file:
+            # One key, since the library writes several in any order, and the same run should give the same bytes.
+            file.write(save(tensors, {KEY: json.dumps({"version": VERSION, **details})}))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_calibration(path: Path) -> bool:
+    try:
+        return KEY in open_file(Folder(path.parent), path.name).shards[0].metadata
+    except InputError:
+        return False
+
+
+def read_calibration(path: Path) -> Calibration:
+    if not path.is_file():
+        raise InputError(f"--calibration {path} is not a file. Make one with `qconvert calibrate`.")
+    file = open_file(Folder(path.parent), path.name)
+    text = file.shards[0].metadata.get(KEY)
+    if text is None:
+        raise InputError(f"{path} is not a calibration file. Make one with `qconvert calibrate`.")
+    if (version := parse_object(text, str(path)).get("version")) != VERSION:
+        raise InputError(f"{path} is a calibration file of version {version!r}. Upgrade qconvert.")
+    digest, squares, amax = hashlib.sha256(), {}, {}
+    for name, tensor in sorted(file.tensors.items()):
+        data = file.read(name)
+        digest.update(name.encode() + data)
+        values = array("f", data) if tensor.dtype == "F32" and len(tensor.shape) == 1 else array("f")
+        if not values or not math.isfinite(sum(values)) or min(values) < 0:
+            raise InputError(f"{path}: {name} must be an F32 vector of finite numbers, none negative. Calibrate again.")
+        if name.endswith(SQUARES):
+            squares[name.removesuffix(SQUARES)] = data
+        elif name.endswith(MAXIMA):
+            amax[name.removesuffix(MAXIMA)] = max(values)
+    return Calibration(str(path), digest.hexdigest(), squares, amax)

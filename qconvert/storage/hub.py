@@ -1,0 +1,203 @@
+"""The origin for a model on the Hub: one commit, read from the cache where it can be, and else by ranges."""
+
+import os
+from collections import defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from huggingface_hub import constants, errors
+
+from qconvert.errors import Finding, InputError, ResourceError
+from qconvert.storage.belonging import names_a_part
+from qconvert.storage.checkpoint import SUFFIX, Checkpoint
+from qconvert.storage.connections import Connections
+from qconvert.storage.hub_http import Entry, RemoteFile, cause_of, explained, hub_headers, list_files
+from qconvert.storage.opening import open_folder
+from qconvert.storage.origin import Folder, Origin
+from qconvert.storage.sides import side_files
+from qconvert.storage.spool import Range, Sink, download, gather, range_of, scratch_size, spool
+from qconvert.storage.store import Extent, Store
+
+DESCRIPTOR_BYTES = 256  # a tensor that describes another, such as its shape
+KEPT_BYTES = 1 << 20  # a document up to this size is kept, in case it is read or copied again
+
+
+class Repository(Origin):
+    revision: str
+
+    def __init__(self, name: str, commit: str, entries: Mapping[str, Entry]) -> None:
+        self.name, self.revision, self.endpoint = name, commit, constants.ENDPOINT
+        # The files that a walk of a local copy finds, in its order, since the output's report names some.
+        paths = sorted((file.split("/")[:-1], file) for file in entries)
+        self.entries = {
+            file: entries[file]
+            for folders, file in paths
+            if not any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
+        }
+        self.lent_headers: Mapping[str, str] | None = None
+        self.abandoned = Future[None]()
+        self._remote: dict[str, RemoteFile] = {}
+        self._known: dict[Range, bytes] = {}
+        self._alike: dict[Range, list[Range]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine uses its own cache, with this one's endpoint and token."""
+        lent = {"endpoint": self.endpoint, "lent_headers": self.lent_headers or hub_headers()}
+        return Repository, (self.name, self.revision, self.entries), lent
+
+    def label(self, file: str) -> str:
+        return f"{self.name}/{file}".rstrip("/")
+
+    @cached_property
+    def files(self) -> Mapping[str, int]:
+        return {file: entry.size for file, entry in self.entries.items()}
+
+    def stamp(self, file: str) -> str:
+        """Not the commit: an edit to the model card must not undo a conversion that is under way."""
+        return self.entries[file].blob
+
+    def read(self, file: str, offset: int, count: int) -> bytes:
+        if cached := self._cached(file):
+            return self._cache.read(cached, offset, count)
+        wanted = Range(file, offset, count)
+        if wanted in self._alike and wanted not in self._known:
+            self._known |= gather(self._alike[wanted], self._fetch, self.abandoned)
+        if wanted in self._known:
+            return self._known[wanted]
+        data = gather([wanted], self._fetch, self.abandoned)[wanted]
+        if count == self.files[file] <= KEPT_BYTES:
+            self._known[wanted] = data
+        return data
+
+    def copy(self, file: str, destination: Path) -> None:
+        whole = Range(file, 0, self.files[file])
+        if cached := self._cached(file):
+            self._cache.copy(cached, destination)
+        elif whole in self._known:
+            destination.write_bytes(self._known[whole])
+        else:
+            download(whole, self._fetch_in_run, destination)
+
+    def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
+        return scratch_size(self._divide(batches)[1])
+
+    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+        local, remote = self._divide(batches)
+        with closing(spool(remote, self._fetch_in_run, self._known, self.label, scratch)) as downloads:
+            for extents, downloaded in zip(local, downloads, strict=True):
+                with self._cache.store(extents) as cached:
+                    yield Store({**cached.places, **downloaded.places})
+
+    def note_descriptors(self, checkpoint: Checkpoint) -> None:
+        """Layouts read these one by one, by the thousand. So the first read of a kind brings all of that kind."""
+        kinds = defaultdict[str, list[Range]](list)
+        for name, tensor in checkpoint.tensors.items():
+            if tensor.nbytes <= DESCRIPTOR_BYTES:
+                where, kind = range_of(checkpoint.extent(name)), kinds[name.rpartition(".")[2]]
+                kind.append(where)
+                self._alike[where] = kind
+
+    @cached_property
+    def _cache(self) -> Folder:
+        return Folder(_cache_folder(self.name))
+
+    def _cached(self, file: str) -> str | None:
+        """Its path in the cache. A blob may have come with another commit."""
+        size, blob = self.entries[file]
+        paths = (f"snapshots/{self.revision}/{file}", f"blobs/{blob}")
+        return next((path for path in paths if self._cache.size(path) == size), None)
+
+    def _divide(self, batches: Sequence[Sequence[Extent]]) -> tuple[list[list[Extent]], list[list[Extent]]]:
+        """What the cache holds of each batch, and the rest."""
+        paths = {file: self._cached(file) for file in {extent.file for batch in batches for extent in batch}}
+        return (
+            [[extent._replace(file=path) for extent in batch if (path := paths[extent.file])] for batch in batches],
+            [[extent for extent in batch if not paths[extent.file]] for batch in batches],
+        )
+
+    def _fetch_in_run(self, wanted: Range, sink: Sink) -> None:
+        """Access that is lost in mid-run, as when a token expires, is not bad input: finished shards must be kept."""
+        try:
+            self._fetch(wanted, sink)
+        except InputError as error:
+            raise ResourceError(str(error)) from error
+
+    def _fetch(self, wanted: Range, sink: Sink) -> None:
+        file = wanted.file
+        url = f"{self.endpoint}/{self.name}/resolve/{self.revision}/{quote(file)}"
+        remote = self._remote.setdefault(file, RemoteFile(url, self.files[file], self.label(file)))
+        with explained(self.name, remote.label):
+            remote.fetch(wanted, sink, self.lent_headers or hub_headers())
+
+
+def open_repository(name: str, revision: str | None) -> Checkpoint:
+    subject, revision = f"{name} at {revision!r}" if revision else name, revision or constants.DEFAULT_REVISION
+    if constants.is_offline_mode():
+        try:
+            return _open_cached(name, revision, None)
+        except InputError as error:
+            raise InputError(
+                f"{subject} is not a local path, and HF_HUB_OFFLINE is set, so only the cache is read. {error}"
+            ) from error
+    try:
+        with explained(name, subject):
+            # This may be a mistyped path on a machine with no network, so a silent host is not tried twice.
+            repository = Repository(name, *list_files(name, revision, patient=False))
+    except ResourceError as error:
+        failure = f"{constants.ENDPOINT} cannot be reached ({cause_of(error.__cause__ or error)})"
+        with suppress(InputError):
+            return _open_cached(name, revision, failure)
+        if os.path.isdir(folder := name.partition("/")[0]):
+            raise InputError(f"{name} does not exist in {folder}/. If it is a Hub id: {failure}.") from error
+        raise ResourceError(
+            f"{name} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
+        ) from error
+    # Headers are read by a pool that waits for its threads. Only from outside it can Ctrl-C release them.
+    try:
+        with Connections(1) as opener:
+            checkpoint = opener.submit(open_folder, repository).result()
+    except KeyboardInterrupt:
+        repository.abandoned.set_result(None)
+        raise
+    for part in checkpoint.parts:
+        repository.note_descriptors(part)
+    return checkpoint
+
+
+def _cache_folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
+def _open_cached(name: str, revision: str, failure: str | None) -> Checkpoint:
+    """The files of a revision that the cache holds, with a warning if the Hub might have given something else."""
+    from huggingface_hub import HfApi, get_cached_repo_tree
+
+    try:
+        commit = HfApi().resolve_revision(name, revision=revision, local_files_only=True).resolved
+    except errors.RevisionResolutionError:
+        commit = None
+    if commit is None or not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():
+        raise InputError("The model is not there. Check the name, or fetch it with `hf download`.")
+    entries = {
+        file: Entry(size, path.readlink().name if (path := snapshot / file).is_symlink() else commit)
+        for file, size in Folder(snapshot).files.items()
+    }
+    checkpoint, problems = open_folder(Repository(name, commit, entries)), [failure] if failure else []
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        listed = {file.path: Entry(file.size, file.blob_id) for file in get_cached_repo_tree(name, revision=commit)}
+        whole = replace(checkpoint, origin=Repository(name, commit, listed | entries))
+        copies, left_out = side_files(whole)
+        unread = [file for file in left_out if "/" not in file and file.endswith(SUFFIX) and names_a_part(file)]
+        if absent := [file for file in (*unread, *copies) if file not in entries]:
+            problems.append(f"the cache lacks {', '.join(absent[:5])}{' and more' * (len(absent) > 5)}")
+    if not problems:
+        return checkpoint
+    problem = f"it is read from the cache alone: {'; '.join(problems)}"
+    warning = Finding("cached-copy", name, problem, "Files may be old or missing", "Run again online", "warning")
+    return replace(checkpoint, findings=[*checkpoint.findings, warning])

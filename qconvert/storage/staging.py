@@ -1,0 +1,209 @@
+"""The stage: a hidden, locked folder where an output grows, and from which it is published whole.
+
+It lies beside the output, which then appears by one rename. An output folder that is empty, or that cannot be renamed,
+such as a Docker volume, holds the stage itself, and receives its files one by one with the config last.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Self
+
+from qconvert.errors import InputError, ResourceError
+from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX
+from qconvert.storage.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def part_path(folder: Path, file: str) -> Path:
+    """Until the whole output has passed, a shard has a name that no loader opens."""
+    return folder / f"{file.replace('%', '%25').replace('/', '%2F')}.part"  # two subfolders may use one name
+
+
+def receipt_path(part: Path) -> Path:
+    return part.with_suffix(".receipt")
+
+
+class Stage:
+    """It holds `parts/` (shards and receipts), `new/` (the output, assembled) and, while publishing, `old/`."""
+
+    def __init__(self, output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
+        self.shown, self.output = output, Path(os.path.realpath(output))
+        self.is_file, self.overwrite, self.files = is_file, overwrite, files
+        inner = self.output / STAGE_SUFFIX
+        self.inside = not is_file and self.output.is_dir() and (inner.exists() or _is_fixed(self.output))
+        self.folder = inner if self.inside else self.output.with_name(f".{self.output.name}{STAGE_SUFFIX}")
+        self.parts, self.new, self.old = (self.folder / name for name in ("parts", "new", "old"))
+        self._moving = self.folder / "moving"  # the earlier output is wholly in old/, and the new one is moving in
+        self._ready, self._spent = self.folder / "ready", self.folder / "spent"  # never read again after a fault
+        self._published = False
+
+    def __enter__(self) -> Self:
+        if not self.folder.exists():
+            refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
+        self._lock = self._take_lock()
+        try:
+            self._settle()
+            refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
+        except BaseException:
+            self.__exit__(None, None)
+            raise
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        """Finished shards are left for a later run, unless the input itself was bad."""
+        try:
+            self._settle()
+            sealed = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
+            if self._published or isinstance(error, InputError) or not sealed:
+                shutil.rmtree(self.folder)
+            else:
+                self._clear(keep=sealed)
+        finally:
+            os.close(self._lock)
+
+    def _take_lock(self) -> int:
+        while True:
+            self.parts.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                raise InputError(
+                    f"Another qconvert is writing {self.shown}. Wait for it, or choose another -o."
+                ) from None
+            if os.fstat(descriptor).st_nlink:  # or else its holder finished, and removed the stage, in between
+                return descriptor
+            os.close(descriptor)
+
+    def _clear(self, keep: Collection[str]) -> None:
+        for path in self.parts.iterdir():
+            if path.stem not in keep:
+                _remove(path)
+
+    def reserve(self, keep: Collection[str], size: int) -> None:
+        """Drop all but the named shards, and check that `size` more bytes fit."""
+        self._clear(keep)
+        free = shutil.disk_usage(self.folder).free
+        if free < size:
+            raise ResourceError(
+                f"{self.shown} needs {size:,} more bytes of disk space, and {free:,} are free. Make room, or move -o."
+            )
+
+    def assemble(
+        self,
+        shards: Mapping[str, Path],
+        documents: Mapping[str, Iterable[bytes]],
+        copies: Mapping[str, Callable[[Path], None]],
+    ) -> Path:
+        """Give every file its name, in `new/`, and return what will be published."""
+        for file in (*shards, *documents, *copies):
+            (self.new / file).parent.mkdir(parents=True, exist_ok=True)
+        for file, copy in copies.items():
+            copy(self.new / file)
+            _sync(self.new / file)
+        for file, part in shards.items():
+            part.rename(self.new / file)
+        for file, content in documents.items():  # last, so that no loader takes `new/` for a model before it is one
+            with (self.new / file).open("wb") as handle:
+                handle.writelines(content)
+            _sync(self.new / file)
+        for parent, _, _ in os.walk(self.new):
+            _sync(Path(parent))
+        return self.new / next(iter(shards)) if self.is_file else self.new
+
+    def publish(self) -> None:
+        refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
+        if self.is_file:
+            next(self.new.iterdir()).replace(self.output)
+        elif self.inside:
+            self.old.mkdir()
+            _move(self.output, contents(self.output), self.old, leaving=True)
+            self._moving.touch()
+            _move(self.new, os.listdir(self.new), self.output, leaving=False)
+        elif not self.output.exists():
+            self.new.rename(self.output)
+        else:
+            # The exchange puts the earlier output here, and in `new/` its shards would be taken back as ours.
+            self.new.rename(self._ready)
+            if not _exchange(self._ready, self.output):
+                self.output.rename(self.old)
+                self._ready.rename(self.output)
+        self._published = True
+        _sync(self.output if self.inside else self.output.parent)
+
+    def _settle(self) -> None:
+        """Finish a publication whose every file has arrived, or else undo it. Each step can be cut short in turn."""
+        if self._moving.exists() and not os.listdir(self.new):
+            if self.old.exists():
+                self.old.rename(self._spent)
+            self._moving.unlink()
+        elif self._moving.exists():
+            _move(self.output, contents(self.output), self.new, leaving=True)
+            self._moving.unlink()
+        if self.old.exists() and self.inside:
+            _move(self.old, os.listdir(self.old), self.output, leaving=False)
+        elif self.old.exists():
+            self.old.rename(self._spent if self.output.exists() else self.output)
+        for shard in self.new.rglob("*"):
+            part = part_path(self.parts, shard.relative_to(self.new).as_posix())
+            if receipt_path(part).exists() and not part.exists():
+                shard.rename(part)
+        for path in (self.new, self.old, self._ready, self._spent):
+            _remove(path)
+
+
+def _is_fixed(folder: Path) -> bool:
+    """Whether the folder itself should stay: it is empty, mounted, in use, or in a parent that we cannot write."""
+    mounts = Path("/proc/self/mountinfo")  # the only witness of a bind mount from the same filesystem
+    bound = mounts.exists() and b" %s " % os.fsencode(folder).replace(b" ", rb"\040") in mounts.read_bytes()
+    return (
+        not contents(folder)
+        or bound
+        or folder.is_mount()
+        or folder == Path.cwd()
+        or not os.access(folder.parent, os.W_OK)
+    )
+
+
+def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
+    """What loaders open first arrives last and leaves first, so they never find part of a model."""
+
+    def rank(name: str) -> int:
+        return 3 if name in CONFIGS else 2 if name.endswith(INDEX_SUFFIX) else int(name.endswith(SUFFIX))
+
+    for name in sorted(names, key=rank, reverse=leaving):
+        (source / name).rename(target / name)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, where the system can: Linux, on a local filesystem."""
+    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if call is None:
+        return False
+    if call(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV):
+        return False
+    raise OSError(code, os.strerror(code), str(second))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
