@@ -1,9 +1,9 @@
-"""The CPU backend: lays tiles out for the kernels and calls them."""
+"""The CPU backend: lays tiles out for the kernels, and calls them or records the calls."""
 
-import math
-import struct
-from functools import cache
-from types import ModuleType
+import hashlib
+from array import array
+from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -11,193 +11,169 @@ from qconvert.backends.base import (
     Array,
     Backend,
     Bytes,
-    ErrorSums,
     FloatTile,
-    NonFiniteError,
     QuantizedTile,
+    Scales,
+    Tally,
     Tile,
     carrier,
     code_bytes,
-    step_grid,
 )
-from qconvert.backends.cpu.operands import LANES, MAGNITUDE, SIGN, Kind, Operand, grid_of, rule_of
-from qconvert.schemes.formats import F32, Format
-from qconvert.schemes.scaling import Scaling
+from qconvert.backends.cpu.native import kernel
+from qconvert.backends.cpu.operands import LANES, MAGNITUDE, SIGN, Kind
+from qconvert.backends.cpu.program import Argument, Program, blank_tallies, read_tallies, word
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scaling import Candidates, Scaling
 
-SLACK = 4 * LANES
-_ONE = np.ones(1, np.float32)
-Matrix = tuple[Kind, Operand]
-
-
-@cache
-def _kernels() -> ModuleType:
-    """Numba takes half a second to start. Meanwhile other workers copy tensors, so the disk has begun."""
-    from qconvert.backends.cpu import kernels
-
-    return kernels
+SLACK = 4 * LANES  # what a kernel may touch past a buffer's end
+DIGEST_KEYS = np.frombuffer(hashlib.shake_128(b"qconvert").digest(4096), "<u4") | np.uint32(1)
 
 
 class CpuBackend(Backend):
-    search_shrink = 4  # it keeps an FP32 copy
+    def __init__(self) -> None:
+        super().__init__()
+        self.host = self
+        self._owned = WeakValueDictionary[int, Bytes]()
+        self._tally = blank_tallies(1)
+        self._recorded: list[Argument] | None = None
+        self._one, self._keys = self._own("one", np.ones(1, np.float32)), self._own("keys", DIGEST_KEYS)
 
-    def amax(self, tile: Tile) -> float:
-        kind, source = self._input(tile, "a")
-        kernel = _kernels().block_maxima(kind, MAGNITUDE, 0)
-        return _float(kernel(source, tile.shape, tile.shape, np.zeros(1, np.int32)))
+    def _allocate(self, size: int) -> Bytes:
+        """On a cache line, with slack. Programs keep outgrown buffers alive, so sizes go up in strides."""
+        size += -size % (1 << max(size.bit_length() - 2, 0))
+        whole = np.empty(size + 2 * SLACK, np.uint8)
+        self._owned[id(whole)] = whole
+        return whole[-word(whole) % SLACK :][:size]
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
-        scheme, (rows, columns) = scaling.scheme, tile.shape
-        element, block, grid = scheme.element, scheme.block_shape(rows, columns), scheme.grid(rows, columns)
-        source, count = self._input(tile, "a"), grid[0] * grid[1]
-        zeros = None
-        if scheme.zero_point:
-            below = self._maxima("below", source, tile.shape, block, count, -1, SIGN)
-            scales = self._maxima("scales", source, tile.shape, block, count, -1, 0)
-            with np.errstate(over="ignore", invalid="ignore"):  # the slack past `count` holds zeros
-                scales += below
-                _kernels().choose_scales(scales, count, rule_of(scaling))
-                zeros = np.minimum(np.rint(below / scales), np.float32(element.top_code))
+    def _own(self, slot: str, held: Array) -> Array:
+        """The array itself if it has slack, or else a copy that has. A program's own arrays must have it."""
+        if id(held.base) in self._owned or self._recorded is not None:
+            return held
+        copy = self.buffer(slot, held.nbytes).view(held.dtype).reshape(held.shape)
+        copy[...] = held
+        return copy
+
+    def call(self, name: str, variant: tuple[object, ...], *arguments: Argument) -> None:
+        compiled = kernel(name, *variant)
+        if self._recorded is None:
+            words = array("q", map(word, arguments))
+            compiled.call(words.buffer_info()[0], word(self._tally))
         else:
-            if scaling.amax is None:
-                scales = self._maxima("scales", source, tile.shape, block, count, MAGNITUDE, 0)
-            elif math.isfinite(self.amax(tile)):
-                scales = np.full(count + LANES, scaling.amax, np.float32)
-            else:
-                raise NonFiniteError
-            _kernels().choose_scales(scales, count, rule_of(scaling))
-        if len(scaling.offsets) > 1:
-            self._search(source, tile.shape, scaling, importance, scales, zeros)
-        stored = self._cast_flat(scales.view(np.uint8), count, F32, scaling.scale_format, "stored")
-        stride = code_bytes(element, columns)
-        codes = self.buffer("codes", rows * stride + SLACK)
-        steps = _combine(scales, scaling.global_scale, scaling.global_divides)
-        target = _coded(codes, stride, element, steps, zeros, block, columns)
-        _transcode(source, target, tile.shape)
-        matrix = codes[:-SLACK].reshape(rows, stride)
-        if element.bits == 4 and columns % 2:
-            matrix[:, -1] &= 15
-        return QuantizedTile(
-            element,
-            columns,
-            matrix,
-            block,
-            FloatTile(stored.reshape(grid), scaling.scale_format),
-            None if zeros is None else zeros[:count].astype(np.uint8).reshape(grid),
-            scaling.global_scale,
-            scaling.global_divides,
+            self._recorded += (compiled.address, len(arguments), *arguments)
+
+    def record(self, tile: Callable[[int], None], tiles: int, arrays: Sequence[Array]) -> Program:
+        """What `tile` calls, given a tile's number, without doing it."""
+        ends = list[Argument](), list[Argument]()
+        try:
+            for self._recorded, number in zip(ends, (0, tiles - 1), strict=True):  # noqa: B020
+                tile(number)
+        finally:
+            self._recorded = None
+        return Program(*ends, tiles, arrays, self._owned)
+
+    def collect(self) -> Tally:
+        (tally,) = read_tallies(self._tally)
+        self._tally.fill(0)
+        return tally
+
+    def measure(self, tile: Tile) -> None:
+        kind, operand = self._operand(tile, "a")
+        self.call("kernels.maxima", (kind, MAGNITUDE, 0), *operand, *tile.shape, *tile.shape, None)
+
+    def choose_scales(self, x: Tile, scaling: Scaling, shared: Array | None) -> Scales:
+        scheme, (kind, operand) = scaling.scheme, self._operand(x, "a")
+        block, grid = scheme.block_shape(*x.shape), scheme.grid(*x.shape)
+        overall, given = (shared, None) if scheme.global_scale else (None, None if scheme.zero_point else shared)
+
+        def extremes(slot: str, mask: int, flip: int) -> Bytes:
+            out = self.buffer(slot, 4 * grid[0] * grid[1])
+            self.call("kernels.maxima", (kind, mask, flip), *operand, *x.shape, *block, out)
+            return out
+
+        highs = extremes("highs", -1 if scheme.zero_point else MAGNITUDE, 0) if given is None else None
+        lows = extremes("lows", -1, SIGN) if scheme.zero_point else None
+        values = self._floats("scales", grid, scaling.scale_format)
+        zeros = self.buffer("zeros", values.bits.size).reshape(grid) if scheme.zero_point else None
+        scales = Scales(block, values, zeros, overall, scaling.global_divides)
+        self.call(
+            "kernels.choose_scales",
+            (scaling.scale_format, scheme.zero_point),
+            *(highs, lows, values.bits.size, values.bits, zeros, given, *self._overall(scales), scaling.power_carry),
+            *(scaling.boost, scaling.divisor, scaling.floor, scheme.element.top_code),
         )
-
-    def decode(self, tile: Tile, format: Format) -> FloatTile:
-        bits, amax = self._cast(self._input(tile, "a"), tile.shape, format, "decoded")
-        if not amax < format.overflow:
-            raise NonFiniteError
-        return FloatTile(bits, format)
-
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
-        rows, columns = reference.shape
-        (x_kind, x), (y_kind, y) = self._input(reference, "a"), self._input(candidate, "b")
-        divisors = y.scales
-        if y_kind.coded and not divisors.min() >= F32.smallest:
-            divisors = np.copysign(np.maximum(np.abs(divisors), np.float32(F32.smallest)), divisors)
-        kernel = _kernels().compare(x_kind, y_kind, step_grid(candidate), gain != 1)
-        xx, xe, ee, largest, steps, clipped, flushed = kernel(x, y, divisors, (rows, columns), gain)
-        return ErrorSums(rows * columns, xx, xe, ee, _float(largest) / gain, _float(steps), clipped, flushed)
-
-    def _input(self, tile: Tile, slot: str) -> Matrix:
-        matrix = tile.bits if isinstance(tile, FloatTile) else tile.codes
-        data, stride = matrix.reshape(-1).view(np.uint8), matrix.shape[1] * matrix.itemsize
-        if tile.shape[1] % LANES or not data.flags.writeable:  # Numba would compile afresh for a read-only array
-            roomy = self.buffer(f"{slot}.roomy", data.size + SLACK)
-            roomy[: data.size] = data
-            data = roomy
-        if isinstance(tile, FloatTile):
-            return _dense(data, stride, tile.format, tile.shape[1])
-        stored = tile.scales.bits.reshape(-1)
-        roomy = self.buffer(f"{slot}.scales", stored.nbytes + SLACK)
-        roomy[: stored.nbytes] = np.ascontiguousarray(stored).view(np.uint8)
-        scales = self._cast_flat(roomy, stored.size, tile.scales.format, F32, f"{slot}.wide")
-        steps = _combine(scales.view(np.float32), tile.global_scale, tile.global_divides)
-        zeros = None if tile.zeros is None else tile.zeros.reshape(-1).astype(np.float32)
-        return _coded(data, stride, tile.element, steps, zeros, tile.block, tile.columns)
-
-    def _cast_flat(self, data: Bytes, count: int, held: Format, format: Format, slot: str) -> Array:
-        """`data` has slack, which is cast too: so that a ragged count needs no kernel of its own."""
-        if held == format:
-            return data[: count * held.bits // 8].view(carrier(format))
-        width = count + -count % LANES
-        return self._cast(_dense(data, 0, held, width), (1, width), format, slot, brief=True)[0][0, :count]
-
-    def _cast(
-        self, source: Matrix, shape: tuple[int, int], format: Format, slot: str, brief: bool = False
-    ) -> tuple[Array, float]:
-        stride = shape[1] * format.bits // 8
-        data = self.buffer(slot, shape[0] * stride + SLACK)
-        peak = _transcode(source, _dense(data, stride, format, shape[1]), shape, brief)
-        return data[:-SLACK].view(carrier(format)).reshape(shape), peak
-
-    def _maxima(
-        self,
-        slot: str,
-        source: Matrix,
-        shape: tuple[int, int],
-        block: tuple[int, int],
-        count: int,
-        mask: int,
-        flip: int,
-    ) -> Array:
-        out = self.buffer(slot, 4 * count + SLACK).view(np.int32)
-        out.fill(0)
-        if not math.isfinite(_float(_kernels().block_maxima(source[0], mask, flip)(source[1], shape, block, out))):
-            raise NonFiniteError
-        return out.view(np.float32)
-
-    def _search(
-        self,
-        source: Matrix,
-        shape: tuple[int, int],
-        scaling: Scaling,
-        importance: Array | None,
-        scales: Array,
-        zeros: Array | None,
-    ) -> None:
-        element, block = scaling.scheme.element, scaling.scheme.block_shape(*shape)
-        size = -(-block[0] * block[1] // LANES) * LANES
-        _kernels().search(
-            self._cast(source, shape, F32, "searched")[0].view(np.float32),
-            np.ones(shape[1], np.float32) if importance is None else np.require(importance, np.float32, ["C", "W"]),
-            block,
-            grid_of(element),
-            rule_of(scaling),
-            np.array(scaling.offsets, np.int32),
-            scales,
-            np.full_like(scales, element.midpoint) if zeros is None else zeros,
-            self.buffer("turned", 2 * size * LANES * 4).view(np.float32),
-        )
-
-
-def _float(bits: int) -> float:
-    value: float = struct.unpack("f", struct.pack("i", bits))[0]
-    return value
-
-
-def _combine(scales: Array, global_scale: float, divides: bool) -> Array:
-    if global_scale == 1:
         return scales
-    with np.errstate(all="ignore"):  # a broken file's scales are reported by the checks, not by a warning
-        return scales / np.float32(global_scale) if divides else scales * np.float32(global_scale)
 
+    def search_scales(
+        self, x: Tile, scales: Scales, scaling: Scaling, candidates: Candidates, importance: Array | None
+    ) -> Scales:
+        (kind, operand), (height, width) = self._operand(x, "a"), scales.block
+        size = 4 * LANES * height * (width + -width % LANES)
+        if importance is not None and kind.ragged:
+            importance = self._own("importance", importance)
+        best = self._floats("searched", scales.values.shape, scales.values.format)
+        self.call(
+            "kernels.search_scales",
+            (scaling.scheme.element, best.format, candidates.offsets),
+            *(*operand, *x.shape, height, width, importance, self.buffer("turned", 2 * size), size),
+            *(candidates.cost_gain, 0, kernel("kernels.gather_blocks", kind).address, best.bits.size),
+            *(scales.values.bits, scales.zeros, *self._overall(scales), best.bits),
+        )
+        return Scales(scales.block, best, scales.zeros, scales.global_scale, scales.global_divides)
 
-def _transcode(source: Matrix, target: Matrix, shape: tuple[int, int], brief: bool = False) -> float:
-    return _float(_kernels().transcode(source[0], target[0], brief)(source[1], target[1], shape))
+    def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
+        rows, columns = x.shape
+        codes = self.buffer("codes", rows * code_bytes(element, columns)).reshape(rows, -1)
+        self._transcode(x, result := QuantizedTile(element, columns, codes, scales), True, compare)
+        return result
 
+    def decode(self, tile: Tile, format: Format, compare: bool = True) -> FloatTile:
+        self._transcode(tile, result := self._floats("decoded", tile.shape, format), True, compare)
+        return result
 
-def _dense(data: Bytes, stride: int, format: Format, columns: int) -> Matrix:
-    return Kind(format, ragged=columns % LANES > 0), Operand(data, stride, _ONE, _ONE, 1, 0, 0)
+    def compare(self, reference: Tile, candidate: Tile, gain: float = 1.0) -> None:
+        self._transcode(reference, candidate, False, True, gain)
 
+    def scan_scales(self, scales: FloatTile) -> None:
+        """Flags any that is not a positive number."""
+        self.call("kernels.scan_scales", (scales.format,), self._own("scanned", scales.bits), scales.bits.size)
 
-def _coded(
-    data: Bytes, stride: int, element: Format, scales: Array, zeros: Array | None, block: tuple[int, int], columns: int
-) -> Matrix:
-    kind = Kind(element, True, block[1] < columns, zeros is not None, columns % LANES > 0)
-    shift, across = block[1].bit_length() - 1, -(-columns // block[1])
-    return kind, Operand(data, stride, scales, _ONE if zeros is None else zeros, block[0], shift, across)
+    def compare_bytes(self, first: Bytes, second: Bytes) -> None:
+        """Flags a difference."""
+        self.call("byte_kernels.compare_bytes", (), first, second, first.nbytes)
+
+    def digest(self, data: Array, position: int) -> None:
+        """Adds to the tally's digest. `position` is where the bytes lie in whatever it is the digest of."""
+        self.call("byte_kernels.digest", (), data, data.nbytes, position, self._keys)
+
+    def flip_signs(self, codes: Bytes, slot: str) -> Bytes:
+        """Between offset binary and two's complement."""
+        flipped = self.buffer(slot, codes.size).reshape(codes.shape)
+        self.call("byte_kernels.flip_signs", (), self._own(slot, codes), codes.size, flipped)
+        return flipped
+
+    def _floats(self, slot: str, shape: tuple[int, int], format: Format) -> FloatTile:
+        bits = self.buffer(slot, shape[0] * shape[1] * format.bits // 8)
+        return FloatTile(bits.view(carrier(format)).reshape(shape), format)
+
+    def _overall(self, scales: Scales) -> tuple[Array, bool]:
+        return self._one if scales.global_scale is None else scales.global_scale, scales.global_divides
+
+    def _transcode(self, source: Tile, target: Tile, writes: bool, compares: bool, gain: float = 1.0) -> None:
+        (source_kind, first), (kind, second) = self._operand(source, "a"), self._operand(target, "b")
+        variant = source_kind, kind, writes, compares, gain != 1
+        self.call("kernels.transcode", variant, *first, *second, *source.shape, gain)
+
+    def _operand(self, tile: Tile, slot: str) -> tuple[Kind, tuple[Argument, ...]]:
+        """What a kernel is compiled for, and the fields of an `Operand`."""
+        columns, data = tile.shape[1], tile.bits if isinstance(tile, FloatTile) else tile.codes
+        ragged, stride = columns % LANES > 0, data.shape[1] * data.itemsize
+        data = self._own(f"{slot}.data", data) if ragged or not data.flags.c_contiguous else data
+        if isinstance(tile, FloatTile):
+            return Kind(tile.format, ragged=ragged), (data, stride, None, None, 1, 0, 0)
+        scales, (height, width) = tile.scales, tile.scales.block
+        stored = self._own(f"{slot}.scales", scales.values.bits)
+        steps = self.buffer(f"{slot}.steps", 4 * stored.size)
+        self.call("kernels.widen_scales", (scales.values.format,), stored, stored.size, steps, *self._overall(scales))
+        zeros = None if scales.zeros is None else self._own(f"{slot}.zeros", scales.zeros)
+        kind = Kind(tile.element, True, width < columns, zeros is not None, ragged)
+        return kind, (data, stride, steps, zeros, height, width.bit_length() - 1, -(-columns // width))

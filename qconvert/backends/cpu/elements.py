@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from numba import njit
-
 from qconvert.backends.cpu import simd as v
 from qconvert.backends.cpu.operands import (
     BRAIN_FLOAT,
@@ -16,18 +14,14 @@ from qconvert.backends.cpu.operands import (
     Form,
     Grid,
     Operand,
-    Rule,
 )
 
 Lanes = Any
 EXPONENT_BITS = 0x7F800000
 WHOLE = 1.5 * 2**23  # its last place is 1, so adding it rounds to an integer, which the low bits then hold
 
-# Nothing here allocates, so reference counting (_nrt) is off.
-_helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
-
-@_helper
+@v.inlined
 def round_to(t: Lanes, grid: Grid) -> Lanes:
     """To nearest even on a grid: adding a number whose last place is one step leaves the rounding to the FPU."""
     exponent = v.maximum(v.bits_of(t) & EXPONENT_BITS, grid.least_normal)
@@ -35,21 +29,21 @@ def round_to(t: Lanes, grid: Grid) -> Lanes:
     return (t + magic) - magic
 
 
-@_helper
+@v.inlined
 def _round_mantissa(x: Lanes, shift: int) -> Lanes:
     """The same on the bits, for formats with FP32's range, where the magic number could overflow."""
     bits = v.bits_of(x)
     return (bits + ((bits >> shift) & 1) + ((1 << (shift - 1)) - 1)) >> shift
 
 
-@_helper
+@v.inlined
 def clamp(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
     if grid.kind == INTEGER:
         return v.minimum(v.maximum(t, 0.0 - zero), grid.top_code - zero)
     return v.minimum(v.maximum(t, -grid.largest), grid.largest)
 
 
-@_helper
+@v.inlined
 def _widen(code: Lanes, grid: Grid) -> Lanes:
     """A float of up to 16 bits. Reserved codes become NaN, or stay infinite."""
     if grid.kind == BRAIN_FLOAT:
@@ -75,86 +69,109 @@ def _widen(code: Lanes, grid: Grid) -> Lanes:
     return v.from_bits(v.bits_of(size) | ((wide ^ low) << grid.sign_shift) | v.signed_shift(excess, 31))
 
 
-@_helper
+@v.inlined
+def operand(at: int) -> Operand:
+    w = v.word
+    return Operand(w(at), w(at + 8), w(at + 16), w(at + 24), w(at + 32), w(at + 40), w(at + 48))
+
+
+@v.inlined
 def block_of(form: Form, tile: Operand, first: int, column: int) -> int:
     return first + (column >> tile.column_shift) if form.grouped else first
 
 
-@_helper
+@v.inlined
 def first_block(form: Form, tile: Operand, row: int) -> int:
-    return row // tile.block_rows * tile.blocks_across if form.coded else 0
+    return row // tile.block_rows * tile.blocks_across if form.quantized else 0
 
 
-@_helper
+@v.inlined
 def zero_of(form: Form, tile: Operand, block: int) -> Lanes:
-    return v.floats(v.item(tile.zeros, block)) if form.zero_point else v.floats(form.grid.sign_bit)
+    return v.floats(v.byte(tile.zeros + block)) if form.zero_point else v.floats(form.grid.sign_bit)
 
 
-@_helper
-def read(form: Form, tile: Operand, row: int, column: int, block: int, columns: int) -> tuple[Lanes, Lanes]:
-    """Values, and the grid values that they come from. Past the row's end, lanes read zero."""
-    grid = form.grid
-    at = row * tile.stride + (column >> 3) * grid.width
+@v.inlined
+def step_of(form: Form, tile: Operand, block: int) -> Lanes:
+    return v.floats(v.item(tile.steps + 4 * block)) if form.quantized else v.floats(1)
+
+
+@v.inlined
+def address_of(form: Form, tile: Operand, row: int, column: int) -> int:
+    return tile.data + row * tile.stride + (column >> 3) * form.grid.width
+
+
+@v.inlined
+def inside(form: Form, x: Lanes, left: int) -> Lanes:
+    """Zeros past the row's end, which is `left` values away."""
+    return x & (v.lane_numbers() < min(left, LANES)) if form.ragged else x
+
+
+@v.inlined
+def load(grid: Grid, at: int, zero: Lanes) -> Lanes:
+    """Values on a format's own grid."""
     if grid.kind == FULL_FLOAT:
-        held = v.from_bits(v.load32(tile.data, at))
+        return v.load_floats(at)
+    if grid.width == 8:
+        code = v.load8(at)
+    elif grid.width == 4:
+        code = v.load4(at)
     else:
-        if grid.width == 8:
-            code = v.load8(tile.data, at)
-        elif grid.width == 4:
-            code = v.load4(tile.data, at)
-        else:
-            code = v.load16(tile.data, at)
-        held = v.to_floats(v.extend(code)) - zero_of(form, tile, block) if grid.kind == INTEGER else _widen(code, grid)
-    if form.ragged:
-        held = v.from_bits(v.bits_of(held) & (v.lane_numbers() < min(columns - column, LANES)))
-    return held * v.item(tile.scales, block) if form.coded else held, held
+        code = v.load16(at)
+    return v.to_floats(v.extend(code)) - zero if grid.kind == INTEGER else _widen(code, grid)
 
 
-@_helper
+@v.inlined
+def read(form: Form, tile: Operand, row: int, column: int, columns: int, first: int) -> Lanes:
+    block = block_of(form, tile, first, column)
+    held = load(form.grid, address_of(form, tile, row, column), zero_of(form, tile, block))
+    return v.from_bits(inside(form, v.bits_of(held), columns - column)) * step_of(form, tile, block)
+
+
+@v.inlined
 def magnitude(x: Lanes) -> Lanes:
     """As integers, magnitudes keep their order, NaN and infinity outrank any number, and maxima cost less."""
     return v.bits_of(x) & MAGNITUDE
 
 
-@_helper
-def nearest_scale(scale: Lanes, rule: Rule) -> Lanes:
-    grid = rule.grid
+@v.inlined
+def nearest_scale(scale: Lanes, grid: Grid) -> Lanes:
     scale = v.minimum(v.maximum(scale, grid.smallest), grid.largest)
     if grid.kind in (FULL_FLOAT, EXPONENT):
         return scale
     if grid.kind == BRAIN_FLOAT:
         return v.from_bits(_round_mantissa(scale, 16) << 16)
     stored = round_to(scale, grid)
-    return v.where(stored < scale * rule.tolerance, stored + grid.smallest, stored)
+    # FP16's subnormals are coarse, and rounding far down would clip the block.
+    return v.where(stored < scale * (1 - 2.0**-8), stored + grid.smallest, stored) if grid.width == 16 else stored
 
 
-@_helper
-def write(form: Form, tile: Operand, row: int, column: int, block: int, x: Lanes) -> None:
-    grid = form.grid
-    at = row * tile.stride + (column >> 3) * grid.width
-    t = x / v.item(tile.scales, block) if form.coded else x
+@v.inlined
+def code_of(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
+    """The nearest code, in each lane's low bits."""
     if grid.kind == FULL_FLOAT:
-        code = v.bits_of(t)
-    elif grid.kind == BRAIN_FLOAT:
-        code = _round_mantissa(t, 16)
-    elif grid.kind == EXPONENT:
-        code = v.bits_of(t) >> 23
-    elif grid.kind == INTEGER:
-        zero = zero_of(form, tile, block)
-        code = v.bits_of(clamp(t, grid, zero) + WHOLE) + v.truncate(zero)
-    else:
-        size = v.minimum(v.absolute(t), grid.largest)
-        exponent = v.maximum(v.bits_of(size) & EXPONENT_BITS, grid.least_normal)
-        # The sum's low bits count steps from zero, and each binade below this one holds as many codes again.
-        # The binades that the format lacks are taken off in the addend's low bits, which keeps it even.
-        lacking = -(grid.least_normal >> grid.shift) % (1 << grid.width)
-        steps = v.bits_of(size + v.from_bits(exponent + ((grid.shift << 23) + lacking)))
-        code = (steps + (exponent >> grid.shift)) | ((v.bits_of(t) & SIGN) >> grid.sign_shift)
+        return v.bits_of(t)
+    if grid.kind == BRAIN_FLOAT:
+        return _round_mantissa(t, 16)
+    if grid.kind == EXPONENT:
+        return v.bits_of(t) >> 23
+    if grid.kind == INTEGER:
+        return v.bits_of(clamp(t, grid, zero) + WHOLE) + v.truncate(zero)
+    size = v.minimum(v.absolute(t), grid.largest)
+    exponent = v.maximum(v.bits_of(size) & EXPONENT_BITS, grid.least_normal)
+    # The sum's low bits count steps from zero, and each binade below this one holds as many codes again.
+    # The binades that the format lacks are taken off in the addend's low bits, which keeps it even.
+    lacking = -(grid.least_normal >> grid.shift) % (1 << grid.width)
+    steps = v.bits_of(size + v.from_bits(exponent + ((grid.shift << 23) + lacking)))
+    return (steps + (exponent >> grid.shift)) | ((v.bits_of(t) & SIGN) >> grid.sign_shift)
+
+
+@v.inlined
+def store(grid: Grid, at: int, code: Lanes) -> None:
     if grid.width == 8:
-        v.store8(tile.data, at, code)
+        v.store8(at, code)
     elif grid.width == 4:
-        v.store4(tile.data, at, code)
+        v.store4(at, code)
     elif grid.width == 16:
-        v.store16(tile.data, at, code)
+        v.store16(at, code)
     else:
-        v.store32(tile.data, at, code)
+        v.store(at, code)

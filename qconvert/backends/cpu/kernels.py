@@ -1,221 +1,239 @@
-"""The CPU kernels. `backends/reference.py` is their specification.
+"""The CPU's arithmetic. `backends/reference.py` is its specification.
 
-They move sixteen values at a time, so they may touch up to 64 bytes past the end of a row: callers leave slack.
+Each function here returns a kernel for the formats that it is given. A kernel takes the address of its arguments, which
+are 64-bit words, and that of a tally. It moves sixteen values at a time, so it may touch 64 bytes past a buffer's end.
 """
 
-import hashlib
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
 
-from numba import njit
+import numpy as np
 
-from qconvert import schemes
-from qconvert.backends.base import Array
+from qconvert.backends.base import step_grid
+from qconvert.backends.cpu import elements as e
+from qconvert.backends.cpu import operands as o
 from qconvert.backends.cpu import simd as v
-from qconvert.backends.cpu.elements import (
-    EXPONENT_BITS,
-    block_of,
-    clamp,
-    first_block,
-    magnitude,
-    nearest_scale,
-    read,
-    round_to,
-    write,
-    zero_of,
-)
-from qconvert.backends.cpu.operands import INTEGER, LANES, Grid, Kind, Operand, Rule
-from qconvert.schemes.formats import BF16
+from qconvert.backends.cpu.operands import LANES, Kind, grid_of
+from qconvert.schemes.formats import BF16, F32, Format
 from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE
 
-
-@cache
-def _sources_digest() -> str:
-    """Numba's cache watches only a kernel's own file, but code and constants from all of these are compiled in."""
-    folders = Path(__file__).parent, Path(schemes.__file__).parent
-    files = sorted(file for folder in folders for file in folder.glob("*.py"))
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
+Kernel = Callable[[int, int], None]
+VECTOR = 4 * LANES  # bytes
 
 
-def _kernel(function: Callable[..., Any], *variant: str, brief: bool = False) -> Any:
-    """A `brief` one keeps Python's lock: among many workers, getting it back would take longer than the kernel."""
-    # A name of its own gives it a cache index of its own. Two processes that add to one index can mix entries up.
-    function.__qualname__ = "__".join([function.__name__, *variant, *(["brief"] if brief else []), _sources_digest()])
-    compiled = njit(nogil=not brief, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:  # no folder is writable, the user's cache included: compile on every run
-        return compiled
-    return compiled
+@v.inlined
+def _raise(at: int, bits: int) -> None:
+    v.store(at, max(v.word(at), bits))
 
 
-@cache
-def block_maxima(kind: Kind, mask: int, flip: int) -> Any:
-    """Its kernel raises `out` to each block's greatest (bits & mask) ^ flip, and returns the greatest of all."""
+def maxima(kind: Kind, mask: int, flip: int) -> Kernel:
+    """Each block's greatest (bits & mask) ^ flip, or 0. With nowhere to put them, they raise the tally's peak."""
     form, as_stored = kind.form, kind == Kind(BF16)
 
-    def maxima(tile: Operand, shape: tuple[int, int], block: tuple[int, int], out: Array) -> Any:
-        rows, columns = shape
-        across, overall = -(-columns // block[1]), 0
+    def kernel(a: int, tally: int) -> None:
+        tile, rows, columns = e.operand(a), v.word(a + 56), v.word(a + 64)
+        height, width, out = v.word(a + 72), v.word(a + 80), v.word(a + 88)
+        across = -(-columns // width)
         for row in range(rows):
-            first, at = first_block(form, tile, row), row // block[0] * across
+            first, band, is_first = e.first_block(form, tile, row), out + row // height * across * 4, row % height == 0
             for index in range(across):
-                column = index * block[1]
-                end, peak, high_half = min(column + block[1], columns), v.ints(0), v.shorts(0)
+                column = index * width
+                end, peak, high_half = min(column + width, columns), v.ints(0), v.shorts(0)
                 while column < end:
                     if as_stored:
-                        code = v.load16(tile.data, row * tile.stride + 2 * column)
+                        code = v.load16(e.address_of(form, tile, row, column))
                         high_half = v.maximum(high_half, (code & (mask >> 16)) ^ (flip >> 16))
                     else:
-                        x = read(form, tile, row, column, block_of(form, tile, first, column), columns)[0]
+                        x = e.read(form, tile, row, column, columns, first)
                         peak = v.maximum(peak, (v.bits_of(x) & mask) ^ flip)
                     column += LANES
-                found = v.greatest(high_half) << 16 if as_stored else v.greatest(peak)
-                out[at + index], overall = max(out[at + index], found), max(overall, found)
-        return overall
+                found, at = v.greatest(high_half) << 16 if as_stored else v.greatest(peak), band + 4 * index
+                if out:
+                    v.store(at, np.int32(found if is_first else max(found, v.int32(at))))
+                else:
+                    _raise(tally + o.PEAK, found)
 
-    return _kernel(maxima, kind.label, f"{mask & 0xFFFFFFFF:x}", f"{flip & 0xFFFFFFFF:x}")
-
-
-@partial(_kernel, brief=True)
-def choose_scales(extents: Array, count: int, rule: Rule) -> None:
-    """Replace each block's extent by its scale."""
-    for at in range(0, count, LANES):
-        extent = v.load_floats(extents, at)
-        ideal = extent * rule.boost / rule.divisor
-        ideal = ideal * rule.global_scale if rule.global_divides else ideal / rule.global_scale
-        ideal = v.where(extent == 0.0, v.floats(ZERO_BLOCK_SCALE), ideal)
-        ideal = v.minimum(v.maximum(ideal, rule.floor), rule.grid.largest)
-        if rule.power_carry:
-            ideal = v.from_bits((v.bits_of(ideal) + rule.power_carry) & EXPONENT_BITS)
-        v.store32(extents, at, nearest_scale(ideal, rule))
+    return kernel
 
 
-@cache
-def transcode(source_kind: Kind, target_kind: Kind, brief: bool) -> Any:
-    """Its kernel encodes, decodes or casts. For a dense target it returns the bits of the largest magnitude read."""
-    source_form, form = source_kind.form, target_kind.form
+def choose_scales(scale_format: Format, zero_point: bool) -> Kernel:
+    """From each block's greatest value, and with zero points its least, to its stored scale and zero point."""
+    grid = grid_of(scale_format)
 
-    def transcode(source: Operand, target: Operand, shape: tuple[int, int]) -> Any:
-        v.align_stack()
-        rows, columns = shape
-        peak = v.no_tallies()
-        for row in range(rows):
-            source_first, first = first_block(source_form, source, row), first_block(form, target, row)
-            column = 0
-            while column < columns:
-                block = block_of(source_form, source, source_first, column)
-                x = read(source_form, source, row, column, block, columns)[0]
-                if not form.coded:
-                    peak = v.raise_to(peak, magnitude(x))
-                write(form, target, row, column, block_of(form, target, first, column), x)
-                column += LANES
-        return v.greatest(peak)
+    def kernel(a: int, tally: int) -> None:
+        highs, lows, count, scales, zeros = v.word(a), v.word(a + 8), v.word(a + 16), v.word(a + 24), v.word(a + 32)
+        shared, overall, divides, carry = v.word(a + 40), v.item(v.word(a + 48)), v.word(a + 56), v.word(a + 64)
+        boost, divisor, floor, top_code = v.number(a + 72), v.number(a + 80), v.number(a + 88), v.word(a + 96)
+        for at in range(0, count, LANES):
+            extent = v.floats(v.item(shared)) if shared else v.load_floats(highs + 4 * at)
+            if zero_point:
+                extent = extent + v.load_floats(lows + 4 * at)
+            ideal = extent * boost / divisor
+            ideal = ideal * overall if divides else ideal / overall
+            ideal = v.where(extent == 0.0, v.floats(ZERO_BLOCK_SCALE), ideal)
+            ideal = v.minimum(v.maximum(ideal, floor), grid.largest)
+            if carry:
+                ideal = v.from_bits((v.bits_of(ideal) + carry) & e.EXPONENT_BITS)
+            scale = e.nearest_scale(ideal, grid)
+            e.store(grid, scales + (at >> 3) * grid.width, e.code_of(scale, grid, scale))
+            if zero_point:
+                v.store8(zeros + at, v.bits_of(v.minimum(v.load_floats(lows + 4 * at) / scale, top_code) + e.WHOLE))
 
-    return _kernel(transcode, source_kind.label, target_kind.label, brief=brief)
+    return kernel
 
 
-@cache
-def compare(reference_kind: Kind, kind: Kind, steps: tuple[int, int], gained: bool) -> Any:
-    """Its kernel returns the fields of `ErrorSums` after the count: maxima as FP32 bits, the first times `gain`.
+def widen_scales(scale_format: Format) -> Kernel:
+    """Stored scales to FP32, with the global scale folded in."""
+    grid = grid_of(scale_format)
 
-    `divisors` are the candidate's scales, moved out to the least normal number if they lie within it.
+    def kernel(a: int, tally: int) -> None:
+        scales, count, steps = v.word(a), v.word(a + 8), v.word(a + 16)
+        overall, divides = v.item(v.word(a + 24)), v.word(a + 32)
+        for at in range(0, count, LANES):
+            scale = e.load(grid, scales + (at >> 3) * grid.width, v.floats(0))
+            v.store(steps + 4 * at, scale / overall if divides else scale * overall)
+
+    return kernel
+
+
+def scan_scales(scale_format: Format) -> Kernel:
+    """Flags a scale that is not a positive number."""
+    grid = grid_of(scale_format)
+
+    def kernel(a: int, tally: int) -> None:
+        scales, count, bad = v.word(a), v.word(a + 8), v.ints(0)
+        for at in range(0, count, LANES):
+            bits = v.bits_of(e.load(grid, scales + (at >> 3) * grid.width, v.floats(0)))
+            bad = bad | (((bits < 1) | (bits > e.EXPONENT_BITS - 1)) & (v.lane_numbers() < min(count - at, LANES)))
+        _raise(tally + o.FLAGGED, v.greatest(bad & 1))
+
+    return kernel
+
+
+def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gained: bool) -> Kernel:
+    """Encodes, decodes or casts; compares; or does both at once, which saves reading and dividing twice.
+
+    Either way, the comparison decodes the candidate from its bytes.
     """
-    reference_form, form = reference_kind.form, kind.form
-    per_step, least_exponent = (254 + steps[0]) << 23, (127 + steps[1]) << 23
+    source_form, form = source_kind.form, kind.form
+    grid, (mantissa_bits, least) = form.grid, step_grid(kind.format, kind.quantized)
+    per_step, least_exponent, tiny = (254 + mantissa_bits) << 23, (127 + least) << 23, F32.smallest
 
-    def compare(reference: Operand, candidate: Operand, divisors: Array, shape: tuple[int, int], gain: float) -> Any:
+    def kernel(a: int, tally: int) -> None:
         v.align_stack()
-        rows, columns = shape
+        source, target = e.operand(a), e.operand(a + 56)
+        rows, columns, gain = v.word(a + 112), v.word(a + 120), v.number(a + 128)
         xx = xe = ee = 0.0
-        largest = worst = clipped = flushed = v.no_tallies()
+        peak = largest = worst = clipped = flushed = v.no_tallies()
         for row in range(rows):
-            reference_first, first = first_block(reference_form, reference, row), first_block(form, candidate, row)
+            source_first, first = e.first_block(source_form, source, row), e.first_block(form, target, row)
             row_xx = row_xe = row_ee = v.no_sums()
-            column = 0
-            while column < columns:
-                block = block_of(reference_form, reference, reference_first, column)
-                x = read(reference_form, reference, row, column, block, columns)[0]
-                block = block_of(form, candidate, first, column)
-                y, held = read(form, candidate, row, column, block, columns)
-                t = x / v.item(divisors, block) if form.coded else x
-                if form.grid.kind == INTEGER:
-                    wanted = clamp(t, form.grid, zero_of(form, candidate, block))
-                    worst = v.raise_to(worst, magnitude(wanted - held))
+            for column in range(0, columns, LANES):
+                x = e.read(source_form, source, row, column, columns, source_first)
+                block, at = e.block_of(form, target, first, column), e.address_of(form, target, row, column)
+                step, zero = e.step_of(form, target, block), e.zero_of(form, target, block)
+                if writes or not form.quantized:
+                    t = x / step
+                else:  # a stranger's scale may be zero
+                    t = x / v.from_bits(v.bits_of(v.maximum(v.absolute(step), tiny)) | (v.bits_of(step) & o.SIGN))
+                if writes:
+                    e.store(grid, at, e.inside(form, e.code_of(t, grid, zero), columns - column))
+                    if not form.quantized:
+                        peak = v.raise_to(peak, e.magnitude(x))
+                if not compares:
+                    continue
+                held = v.from_bits(e.inside(form, v.bits_of(e.load(grid, at, zero)), columns - column))
+                wanted, y = e.clamp(t, grid, zero) if form.quantized else t, held * step
+                if grid.kind == o.INTEGER:
+                    worst = v.raise_to(worst, e.magnitude(wanted - held))
                     clipped = v.count_greater(clipped, v.absolute(t - wanted), v.floats(0.5))
                 else:
-                    wanted = clamp(t, form.grid, t) if form.coded else t
-                    exponent = v.maximum(v.minimum(magnitude(t), magnitude(held)), least_exponent) & EXPONENT_BITS
-                    worst = v.raise_to(worst, magnitude((wanted - held) * v.from_bits(per_step - exponent)))
-                    if form.coded:
-                        clipped = v.count_greater(clipped, v.absolute(t), v.floats(form.grid.clipping))
+                    exponent = v.maximum(v.minimum(e.magnitude(t), e.magnitude(held)), least_exponent)
+                    in_steps = (wanted - held) * v.from_bits(per_step - (exponent & e.EXPONENT_BITS))
+                    worst = v.raise_to(worst, e.magnitude(in_steps))
+                    if form.quantized:
+                        clipped = v.count_greater(clipped, v.absolute(t), v.floats(grid.clipping))
                 flushed = v.count_zeroed(flushed, x, y)
                 if gained:
                     x, y = x * gain, y * gain
                 error = y - x
-                largest = v.raise_to(largest, magnitude(error))
+                largest = v.raise_to(largest, e.magnitude(error))
                 row_xx, row_xe = v.add_products(row_xx, x, x), v.add_products(row_xe, x, error)
                 row_ee = v.add_products(row_ee, error, error)
-                column += LANES
             xx, xe, ee = xx + v.total(row_xx), xe + v.total(row_xe), ee + v.total(row_ee)
-        return xx, xe, ee, v.greatest(largest), v.greatest(worst), v.total(clipped), v.total(flushed)
+        _raise(tally + o.PEAK, v.greatest(peak))
+        if compares:
+            _raise(tally + o.LARGEST, v.greatest(largest))
+            _raise(tally + o.STEPS, v.greatest(worst))
+            for field, total in ((o.XX, xx), (o.XE, xe), (o.EE, ee)):
+                v.store(tally + field, v.number(tally + field) + total)
+            v.store(tally + o.COUNT, v.word(tally + o.COUNT) + rows * columns)
+            v.store(tally + o.CLIPPED, v.word(tally + o.CLIPPED) + v.total(clipped))
+            v.store(tally + o.FLUSHED, v.word(tally + o.FLUSHED) + v.total(flushed))
 
-    return _kernel(compare, reference_kind.label, kind.label, *(["gained"] if gained else []))
+    return kernel
 
 
-@_kernel
-def search(
-    x: Array,
-    importance: Array,
-    block: tuple[int, int],
-    grid: Grid,
-    rule: Rule,
-    offsets: Array,
-    scales: Array,
-    zeros: Array,
-    turned: Array,
-) -> None:
-    """Improve `scales` in place. Sixteen blocks at a time are turned to lie one in each lane, so no sum crosses lanes.
+def gather_blocks(kind: Kind) -> Kernel:
+    """Turns sixteen blocks to lie one in each lane, with their columns' weights, so that no sum crosses lanes."""
+    form = kind.form
 
-    `turned` is scratch for their values and weights: 2 × (block size rounded up to 16) × 16.
-    """
-    rows, columns = x.shape
-    across, size = -(-columns // block[1]), turned.size // 2
-    count = -(-rows // block[0]) * across
-    values, weights = turned[:size], turned[size:]
-    top = left = 0
-    for first in range(0, count, LANES):
-        for at in range(0, size, LANES):
-            v.store32(values, at, v.floats(0))
-            v.store32(weights, at, v.floats(0))
-        for lane in range(min(LANES, count - first)):
-            at = lane
-            for row in range(top, min(top + block[0], rows)):
-                for column in range(left, min(left + block[1], columns)):
-                    v.put(values, at, v.item(x, row * columns + column))
-                    v.put(weights, at, v.item(importance, column) * rule.cost_gain)
-                    at += LANES
-            left += block[1]
+    def kernel(a: int, tally: int) -> None:
+        tile, rows, columns = e.operand(a), v.word(a + 56), v.word(a + 64)
+        height, width, importance, values = v.word(a + 72), v.word(a + 80), v.word(a + 88), v.word(a + 96)
+        size, gain, first = v.word(a + 104), v.number(a + 112), v.word(a + 120)
+        weights, across = values + size, -(-columns // width)
+        top, left = first // across * height, first % across * width
+        for lane in range(LANES):
+            at = lane * VECTOR
+            for row in range(top, top + height):
+                row_first = e.first_block(form, tile, row) if row < rows else 0
+                for column in range(left, left + width, LANES):
+                    x = weight = v.floats(0)
+                    if row < rows and column < columns:
+                        x = e.read(form, tile, row, column, columns, row_first)
+                        weight = v.load_floats(importance + 4 * column) * gain if importance else v.floats(gain)
+                    v.store(values + at, x)
+                    v.store(weights + at, e.inside(form, v.bits_of(weight), columns - column))
+                    at += LANES * VECTOR
+            left += width
             if left >= columns:
-                top, left = top + block[0], 0
-        own, zero = v.load_floats(scales, first), v.load_floats(zeros, first)
-        best, least = own, v.doubles(0)
-        for offset in offsets:
-            candidate = nearest_scale(v.from_bits(v.minimum(v.bits_of(own) + offset, 0x7F7FFFFF)), rule)
-            step = candidate / rule.global_scale if rule.global_divides else candidate * rule.global_scale
-            inverse, ratio, cost = 1.0 / step, candidate / own, v.doubles(0)
-            for run in range(0, size, LANES * LANES):
-                terms = v.ints(0)
-                for term in range(LANES):
-                    t = v.load_floats(values, run + term * LANES) * inverse
-                    error = (t - round_to(clamp(t, grid, zero), grid)) * ratio
-                    weighted = error * error * v.load_floats(weights, run + term * LANES)
-                    terms = terms + v.truncate(v.minimum(weighted, COST_CAP))
-                cost = cost + v.to_doubles(terms)  # whole numbers, so still exact
-            if offset == 0:
-                least = cost - block[0] * block[1]
-            else:
-                best, least = v.where(cost < least, candidate, best), v.minimum(cost, least)
-        v.store32(scales, first, best)
+                top, left = top + height, 0
+        for at in range(values, weights + size, LANES * VECTOR):
+            v.transpose(at)
+
+    return kernel
+
+
+def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...]) -> Kernel:
+    """Its arguments begin with those of `gather_blocks`, which it calls. The last of them is its own to count with."""
+    grid, scale_grid = grid_of(element), grid_of(scale_format)
+
+    def kernel(a: int, tally: int) -> None:
+        terms_a_block, values, size = v.word(a + 72) * v.word(a + 80), v.word(a + 96), v.word(a + 104)
+        gather, count, scales, zeros = v.word(a + 128), v.word(a + 136), v.word(a + 144), v.word(a + 152)
+        overall, divides, out = v.item(v.word(a + 160)), v.word(a + 168), v.word(a + 176)
+        for first in range(0, count, LANES):
+            v.store(a + 120, first)
+            v.call(gather, a, tally)
+            own = e.load(scale_grid, scales + (first >> 3) * scale_grid.width, v.floats(0))
+            zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
+            best, least = own, v.doubles(0)
+            for offset in offsets:
+                candidate = e.nearest_scale(v.from_bits(v.minimum(v.bits_of(own) + offset, 0x7F7FFFFF)), scale_grid)
+                step = candidate / overall if divides else candidate * overall
+                inverse, ratio, cost = 1.0 / step, candidate / own, v.doubles(0)
+                for run in range(values, values + size, LANES * VECTOR):
+                    terms = v.ints(0)
+                    for term in range(LANES):
+                        t = v.load_floats(run + term * VECTOR) * inverse
+                        error = (t - e.round_to(e.clamp(t, grid, zero), grid)) * ratio
+                        weighted = error * error * v.load_floats(run + size + term * VECTOR)
+                        terms = terms + v.truncate(v.minimum(weighted, COST_CAP))
+                    cost = cost + v.to_doubles(terms)  # whole numbers, so still exact
+                if offset == 0:
+                    least = cost - terms_a_block
+                else:
+                    best, least = v.where(cost < least, candidate, best), v.minimum(cost, least)
+            e.store(scale_grid, out + (first >> 3) * scale_grid.width, e.code_of(best, scale_grid, best))
+
+    return kernel

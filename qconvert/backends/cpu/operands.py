@@ -1,17 +1,17 @@
-"""Formats, tiles and rules as flat tuples of plain numbers and arrays."""
+"""Formats, tiles and tallies as kernels see them: plain numbers and addresses."""
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from qconvert.backends.base import Array, Bytes
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, Format
-from qconvert.schemes.scaling import Scaling
 
 LANES = 16
 MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
 SMALL_FLOAT, INTEGER, BRAIN_FLOAT, FULL_FLOAT, EXPONENT = range(5)
+# A tally is a row of 64-bit words, at these offsets. The sums are FP64, and the maxima the bits of FP32 numbers.
+COUNT, XX, XE, EE, LARGEST, STEPS, CLIPPED, FLUSHED, PEAK, DIGEST, FLAGGED, FAILED, TALLY_BYTES = range(0, 104, 8)
 
 
 class Grid(NamedTuple):
@@ -34,14 +34,10 @@ class Kind(NamedTuple):
     """What a kernel is compiled for."""
 
     format: Format
-    coded: bool = False
+    quantized: bool = False
     grouped: bool = False  # a row has several blocks
     zero_point: bool = False
     ragged: bool = False  # a row ends inside a run of lanes
-
-    @property
-    def label(self) -> str:
-        return "_".join([self.format.name, *(field for field in self._fields[1:] if getattr(self, field))])
 
     @property
     def form(self) -> "Form":
@@ -52,32 +48,22 @@ class Form(NamedTuple):
     """A `Kind` as a kernel sees it."""
 
     grid: Grid
-    coded: bool
+    quantized: bool
     grouped: bool
     zero_point: bool
     ragged: bool
 
 
 class Operand(NamedTuple):
-    data: Bytes
+    """A tile, as seven of a kernel's arguments."""
+
+    data: int
     stride: int  # bytes a row
-    scales: Array  # FP32, with the global scale folded in
-    zeros: Array  # FP32
+    steps: int  # the scales in FP32, with the global scale folded in
+    zeros: int
     block_rows: int
     column_shift: int  # from a column to its block
     blocks_across: int
-
-
-class Rule(NamedTuple):
-    grid: Grid  # of the scales
-    boost: np.float32
-    divisor: np.float32
-    floor: np.float32
-    power_carry: int
-    global_scale: np.float32
-    global_divides: bool
-    tolerance: np.float32  # a scale that rounds below this share of itself goes up a step
-    cost_gain: np.float32
 
 
 @cache
@@ -97,19 +83,4 @@ def grid_of(format: Format) -> Grid:
         smallest=np.float32(format.smallest),
         clipping=np.float32(min(format.overflow, F32.largest)),
         half_gain=np.float32(2.0 ** (F16.bias - format.bias) if format in (F16, E5M2, E4M3, E2M1) else 0),
-    )
-
-
-@lru_cache(maxsize=256)
-def rule_of(scaling: Scaling) -> Rule:
-    return Rule(
-        grid=grid_of(scaling.scale_format),
-        boost=np.float32(scaling.boost),
-        divisor=np.float32(scaling.divisor),
-        floor=np.float32(scaling.floor),
-        power_carry=scaling.power_carry,
-        global_scale=np.float32(scaling.global_scale),
-        global_divides=scaling.global_divides,
-        tolerance=np.float32(1 - 2.0**-8 if scaling.scale_format == F16 else 0),
-        cost_gain=np.float32(scaling.cost_gain),
     )

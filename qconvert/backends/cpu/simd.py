@@ -11,14 +11,15 @@ from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from qconvert.backends.cpu.operands import LANES
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+TARGET = _TRIPLE, _CPU, _FEATURES
 HAS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))  # or `from_halves` cannot be linked
 
 
@@ -67,12 +68,8 @@ def _primitive(result: Any, arity: int, *, spread: Lanes | None = None) -> Calla
 
         @lower_builtin(emit, *[types.Any] * arity)
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            def prepare(value: Any, given: Any) -> Any:
-                if isinstance(given, types.Array):
-                    return context.make_array(given)(context, builder, value).data
-                return _spread(context, builder, value, given, spread) if spread else value
-
-            out = emit(builder, *map(prepare, values, signature.args))
+            pairs = zip(values, signature.args, strict=True)
+            out = emit(builder, *(_spread(context, builder, *pair, spread) if spread else pair[0] for pair in pairs))
             return context.get_dummy_value() if out is None else out
 
         return emit
@@ -160,16 +157,16 @@ where = _primitive(lambda mask, a, b: a, 3)(
 )
 
 
-# Running results have half as many lanes. Whole ones would fill AVX2's registers.
+# Without AVX-512's 32 registers, running results have half as many lanes. Whole ones would leave none to work in.
 
-_HALF = LANES // 2
-SUMS, TALLIES = Lanes(types.float32, _HALF), Lanes(types.int32, _HALF)
-no_sums = _primitive(SUMS, 0)(lambda b: ir.Constant(ir.VectorType(ir.FloatType(), _HALF), None))
-no_tallies = _primitive(TALLIES, 0)(lambda b: _constant([0] * _HALF))
+_PART = LANES if "+avx512f" in _FEATURES else LANES // 2
+SUMS, TALLIES = Lanes(types.float32, _PART), Lanes(types.int32, _PART)
+no_sums = _primitive(SUMS, 0)(lambda b: ir.Constant(ir.VectorType(ir.FloatType(), _PART), None))
+no_tallies = _primitive(TALLIES, 0)(lambda b: _constant([0] * _PART))
 
 
-def _halves(builder: Any, x: Any) -> list[Any]:
-    return [builder.shuffle_vector(x, x, _constant(range(first, first + _HALF))) for first in (0, _HALF)]
+def _parts(builder: Any, x: Any) -> list[Any]:
+    return [builder.shuffle_vector(x, x, _constant(range(first, first + _PART))) for first in range(0, LANES, _PART)]
 
 
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
@@ -180,14 +177,14 @@ def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
 @_primitive(SUMS, 3)
 def add_products(builder: Any, sums: Any, x: Any, y: Any) -> Any:
     """Rounded once or twice as the processor prefers: for statistics, never for bytes."""
-    for pair in zip(_halves(builder, x), _halves(builder, y), strict=True):
-        sums = _call(builder, f"llvm.fmuladd.v{_HALF}f32", sums.type, *pair, sums)
+    for pair in zip(_parts(builder, x), _parts(builder, y), strict=True):
+        sums = _call(builder, f"llvm.fmuladd.v{_PART}f32", sums.type, *pair, sums)
     return sums
 
 
 def _count(builder: Any, counts: Any, test: Emit, x: Any, y: Any) -> Any:
-    """Each half is tested by itself, or LLVM packs and unpacks the mask."""
-    for pair in zip(_halves(builder, x), _halves(builder, y), strict=True):
+    """Each part is tested by itself, or LLVM packs and unpacks the mask."""
+    for pair in zip(_parts(builder, x), _parts(builder, y), strict=True):
         counts = builder.sub(counts, builder.sext(test(*pair), counts.type))
     return counts
 
@@ -215,7 +212,7 @@ def align_stack(builder: Any) -> None:
 
 @_primitive(TALLIES, 2)
 def raise_to(builder: Any, peaks: Any, x: Any) -> Any:
-    return reduce(partial(_call, builder, f"llvm.smax.v{_HALF}i32", peaks.type), _halves(builder, x), peaks)
+    return reduce(partial(_call, builder, f"llvm.smax.v{_PART}i32", peaks.type), _parts(builder, x), peaks)
 
 
 @_primitive(lambda x: x.scalar, 1)
@@ -226,46 +223,85 @@ def greatest(builder: Any, x: Any) -> Any:
 @_primitive(lambda x: x.scalar, 1)
 def total(builder: Any, x: Any) -> Any:
     add = builder.add if isinstance(x.type.element, ir.IntType) else builder.fadd
-    for apart in (4, 2, 1):
-        x = add(x, builder.shuffle_vector(x, x, _constant(lane ^ apart for lane in range(_HALF))))
+    for apart in (8, 4, 2, 1)[_PART < LANES :]:
+        x = add(x, builder.shuffle_vector(x, x, _constant(lane ^ apart for lane in range(_PART))))
     return builder.extract_element(x, ir.IntType(32)(0))
 
 
-# Memory. An index counts the array's own items, is not checked, and need not be aligned.
+_LONGS = _vector(64, LANES // 2)
+LONGS = Lanes(types.int64, LANES // 2)
+no_longs = _primitive(LONGS, 0)(lambda b: ir.Constant(_LONGS, None))
+total_of_longs = _primitive(types.int64, 1)(lambda b, x: _call(b, "llvm.vector.reduce.add.v8i64", _LONGS.element, x))
 
 
-def _address(builder: Any, data: Any, index: Any, kind: Any) -> Any:
-    return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+@_primitive(LONGS, 3)
+def add_wide_products(builder: Any, sums: Any, x: Any, y: Any) -> Any:
+    """Of unsigned 32-bit lanes, in 64 bits."""
+    x, y = builder.bitcast(x, _LONGS), builder.bitcast(y, _LONGS)
+    for half, operand in ((builder.and_, 0xFFFFFFFF), (builder.lshr, 32)):
+        constant = _constant([operand] * _LONGS.count, 64)
+        sums = builder.add(sums, builder.mul(half(x, constant), half(y, constant)))
+    return sums
 
 
-def _load(builder: Any, data: Any, index: Any, kind: Any) -> Any:
-    return builder.load(_address(builder, data, index, kind), align=1, typ=kind)
+# Memory. An address is an integer, is not checked, and need not be aligned.
 
 
-def _store(builder: Any, data: Any, index: Any, value: Any) -> None:
-    builder.store(value, _address(builder, data, index, value.type), align=1)
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
 
 
-item = _primitive(types.float32, 2)(lambda b, data, index: _load(b, data, index, ir.FloatType()))
-store32 = put = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, x))
-load32 = _primitive(INTS, 2)(lambda b, data, index: _load(b, data, index, _vector(32)))
-load16 = _primitive(SHORTS, 2)(lambda b, data, index: _load(b, data, index, _vector(16)))
-load8 = _primitive(SHORTS, 2)(lambda b, data, index: b.zext(_load(b, data, index, _vector(8)), _vector(16)))
-load_floats = _primitive(FLOATS, 2)(lambda b, data, index: _load(b, data, index, _FLOATS))
-store16 = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, b.trunc(x, _vector(16))))
-store8 = _primitive(types.none, 3)(lambda b, data, index, x: _store(b, data, index, b.trunc(x, _vector(8))))
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-@_primitive(SHORTS, 2)
-def load4(builder: Any, data: Any, index: Any) -> Any:
+def _loader(result: Any, kind: Any) -> Any:
+    return _primitive(result, 1)(lambda b, address: _load(b, address, kind))
+
+
+_WORD = ir.IntType(64)
+word, number = _loader(types.int64, _WORD), _loader(types.float64, ir.DoubleType())
+item, byte = _loader(types.float32, ir.FloatType()), _loader(types.uint8, ir.IntType(8))
+int32 = _loader(types.int32, ir.IntType(32))
+load32, load16, load_floats = _loader(INTS, _vector(32)), _loader(SHORTS, _vector(16)), _loader(FLOATS, _FLOATS)
+load8 = _primitive(SHORTS, 1)(lambda b, address: b.zext(_load(b, address, _vector(8)), _vector(16)))
+store = _primitive(types.none, 2)(lambda b, address, x: _store(b, address, x))
+store16 = _primitive(types.none, 2)(lambda b, address, x: _store(b, address, b.trunc(x, _vector(16))))
+store8 = _primitive(types.none, 2)(lambda b, address, x: _store(b, address, b.trunc(x, _vector(8))))
+
+
+@_primitive(SHORTS, 1)
+def load4(builder: Any, address: Any) -> Any:
     """Each byte takes two lanes, and its high nibble is shifted into the second."""
-    pairs = builder.zext(_load(builder, data, index, _vector(8, 8)), _vector(32, 8))
+    pairs = builder.zext(_load(builder, address, _vector(8, 8)), _vector(32, 8))
     spread = builder.or_(pairs, builder.shl(pairs, _constant([12] * 8)))
     return builder.and_(builder.bitcast(spread, _vector(16)), _constant([15] * LANES, 16))
 
 
-@_primitive(types.none, 3)
-def store4(builder: Any, data: Any, index: Any, x: Any) -> None:
+@_primitive(types.none, 2)
+def store4(builder: Any, address: Any, x: Any) -> None:
     pairs = builder.bitcast(builder.trunc(builder.and_(x, _constant([15] * LANES)), _vector(8)), _vector(16, 8))
     joined = builder.or_(pairs, builder.lshr(pairs, _constant([4] * 8, 16)))
-    _store(builder, data, index, builder.trunc(joined, _vector(8, 8)))
+    _store(builder, address, builder.trunc(joined, _vector(8, 8)))
+
+
+@_primitive(types.none, 1)
+def transpose(builder: Any, address: Any) -> None:
+    """Of sixteen vectors that lie end to end. Four perfect shuffles do it."""
+    places = [builder.add(address, _WORD(4 * LANES * row)) for row in range(LANES)]
+    rows, half = [_load(builder, place, _FLOATS) for place in places], LANES // 2
+    zips = [_constant(first + lane // 2 + lane % 2 * LANES for lane in range(LANES)) for first in (0, half)]
+    for _ in range(4):
+        rows = [builder.shuffle_vector(rows[row], rows[row + half], mask) for row in range(half) for mask in zips]
+    for place, row in zip(places, rows, strict=True):
+        _store(builder, place, row)
+
+
+@_primitive(types.none, 3)
+def call(builder: Any, kernel: Any, arguments: Any, tally: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
+    builder.call(builder.inttoptr(kernel, ir.PointerType(kind)), [arguments, tally])
+
+
+# For what kernels inline. Nothing allocates, so reference counting (_nrt) is off.
+inlined = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
