@@ -11,8 +11,11 @@ from torch import Tensor
 from qconvert.backends import reference
 from qconvert.backends.reference import TORCH_DTYPES
 from qconvert.errors import InputError
+from qconvert.methods import method_for
+from qconvert.methods.rtn import RoundToNearest
+from qconvert.methods.search import Search
 from qconvert.schemes.formats import DENSE, E4M3, E5M2, F32, Format
-from qconvert.schemes.scaling import RuleName, ScaleRule, Scaling, scaling
+from qconvert.schemes.scaling import RuleName, ScaleRule
 from qconvert.schemes.scheme import TENSOR, Scheme, scheme_named
 
 
@@ -42,14 +45,16 @@ def quantize_tensor(
     if not x.numel() or not x.isfinite().all():
         problem = "holds a NaN or an infinity" if x.numel() else "is empty"
         raise InputError(f"A tensor of shape {list(x.shape)} {problem}, so it has no codes. fake_quantize accepts it.")
-    chosen = _scaling(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
-    values, scales, zeros = _quantize(x, chosen)
+    method, shared = _method(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+    chosen = method.scaling.scheme
+    scales, zeros, global_scale = _choose_scales(x, method, shared)
+    steps, offsets = (_spread(grid, chosen, x.shape) for grid in (reference.combine(scales, global_scale, True), zeros))
     return QuantizedTensor(
-        scheme=chosen.scheme.name,
-        codes=reference.to_codes(values, chosen.scheme.element, _spread(zeros, chosen.scheme, x.shape)),
-        scales=scales.to(TORCH_DTYPES[chosen.scale_format]),
-        zero_points=zeros.byte() if chosen.scheme.zero_point else None,
-        global_scale=chosen.global_scale,
+        scheme=chosen.name,
+        codes=reference.to_codes(reference.to_grid(x / steps, chosen.element, offsets), chosen.element, offsets),
+        scales=scales.to(TORCH_DTYPES[method.scaling.scale_format]),
+        zero_points=zeros.byte() if chosen.zero_point else None,
+        global_scale=global_scale,
         dtype=tensor.dtype,
     )
 
@@ -79,15 +84,13 @@ def fake_quantize(
     """
 
     def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = _scaling(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+        method, shared = _method(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
         if not x.numel():
             return x, x.bool()
-        _, scales, zeros = _quantize(x, chosen)
-        steps, zeros = (
-            _spread(grid, chosen.scheme, x.shape)
-            for grid in (reference.combine(scales, chosen.global_scale, True), zeros)
-        )
-        return _round(x, chosen.scheme.element, steps, zeros)
+        chosen = method.scaling.scheme
+        scales, zeros, global_scale = _choose_scales(x, method, shared)
+        steps = reference.combine(scales, global_scale, True)
+        return _round(x, chosen.element, _spread(steps, chosen, x.shape), _spread(zeros, chosen, x.shape))
 
     return _straight_through(tensor, rounded, None)
 
@@ -122,7 +125,7 @@ class DelayedScalingFP8(torch.nn.Module):
         sizes = torch.cat((x.abs().flatten(), x.new_zeros(1)))  # the zero serves an empty tensor
         amax, known = sizes.max(), history.max()
         extent = torch.where(known > 0, known, _finite(sizes).max())
-        scale = reference.choose_scales(extent, scaling(Scheme(element, TENSOR), F32, self._rule))
+        scale = reference.scale_by_rule(extent, method_for(Scheme(element, TENSOR), F32, self._rule).scaling)
         if self.training:
             history.copy_(torch.where((amax > 0) & amax.isfinite(), torch.cat((amax[None], history[:-1])), history))
         return _round(x, element, scale, torch.zeros_like(scale))
@@ -187,7 +190,10 @@ def _format(dtype: torch.dtype, what: str) -> Format:
         raise InputError(f"{what} is {dtype}. Use one of {', '.join(DENSE)}.") from None
 
 
-def _scaling(x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None) -> Scaling:
+def _method(
+    x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None
+) -> tuple[RoundToNearest, float | None]:
+    """With its `shared` number."""
     scheme, scale_format = scheme_named(name), _format(scale_dtype, "scale_dtype")
     if amax is not None and not scheme.shares_scale:
         raise InputError(f"{scheme.name} shares no scale between layers. Leave amax out.")
@@ -195,7 +201,8 @@ def _scaling(x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, am
         raise InputError(f"amax is {amax}. Give a finite number that is not negative.")
     if amax is None and scheme.shares_scale:
         amax = _finite(x).abs().max().item() if x.numel() else 0.0
-    return scaling(scheme, scheme.scale_format or scale_format, rule, None if amax is None else float(amax), True)
+    method = method_for(scheme, scheme.scale_format or scale_format, rule, True)
+    return method, None if amax is None else method.shared(float(amax))
 
 
 def _matrices(tensor: Tensor, scheme: Scheme) -> Tensor:
@@ -204,12 +211,18 @@ def _matrices(tensor: Tensor, scheme: Scheme) -> Tensor:
     return tensor.flatten(0, -3) if apart else tensor.reshape(1, -1, tensor.shape[-1])
 
 
-def _quantize(x: Tensor, chosen: Scaling) -> tuple[Tensor, Tensor, Tensor]:
-    """`reference.quantize` for any rank. Scales keep the leading axes, which have length 1 under one tensor scale."""
-    parts = [reference.quantize(matrix, chosen) for matrix in _matrices(_finite(x), chosen.scheme)]
-    values, scales, zeros = map(torch.stack, zip(*parts, strict=True))
-    grid = [1] * x.dim() if chosen.scheme.block == TENSOR else [*x.shape[:-2], -1, scales.shape[-1]][-x.dim() :]
-    return values.reshape(x.shape), scales.reshape(grid), zeros.reshape(grid)
+def _choose_scales(x: Tensor, method: RoundToNearest, shared: float | None) -> tuple[Tensor, Tensor, float]:
+    """Scales, zero points and the global scale. They keep the leading axes, of length 1 under one tensor scale."""
+    scheme, parts = method.scaling.scheme, []
+    global_scale = shared if shared is not None and scheme.global_scale else 1.0
+    for matrix in _matrices(_finite(x), scheme):
+        scales, zeros = reference.choose_scales(matrix, method.scaling, shared)
+        if isinstance(method, Search):
+            scales = reference.search_scales(matrix, scales, zeros, global_scale, method.scaling, method.candidates)
+        parts.append((scales, zeros))
+    scales, zeros = map(torch.stack, zip(*parts, strict=True))
+    grid = [1] * x.dim() if scheme.block == TENSOR else [*x.shape[:-2], -1, scales.shape[-1]][-x.dim() :]
+    return scales.reshape(grid), zeros.reshape(grid), global_scale
 
 
 def _spread(grid: Tensor, scheme: Scheme, shape: torch.Size) -> Tensor:

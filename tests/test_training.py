@@ -34,10 +34,10 @@ def test_rounding_is_the_cpu_kernels(scheme):
     cpu = CpuBackend()
     for format, rule, margin in ((BF16, "max", 0), (F16, "search", 0), (F32, "max", 2)):
         tile = parity.weights((130, 136), format)
-        coded = cpu.encode(tile, parity.scaling_for(SCHEMES[scheme], tile, format, rule, margin))
-        expected = as_tensor(cpu.decode(coded, format))
+        coded, _ = parity.encode(cpu, tile, parity.scaling_for(SCHEMES[scheme], tile, format, rule, margin))
+        expected = as_tensor(parity.decode(cpu, coded, format)[0])
         quantized = quantize_tensor(as_tensor(tile), scheme, scale_rule=rule, margin=margin)
-        assert same_bits(quantized.scales, as_tensor(coded.scales))
+        assert same_bits(quantized.scales, as_tensor(coded.scales.values))
         assert same_bits(dequantize_tensor(quantized), expected)
         assert same_bits(fake_quantize(as_tensor(tile), scheme, scale_rule=rule, margin=margin), expected)
 
@@ -100,10 +100,10 @@ def test_the_gradient_is_straight_through_and_zero_where_clipped():
 @every_scheme
 def test_as_many_gradients_are_cut_as_the_converter_reports_clipped(scheme):
     tile = parity.weights((16, 256))
-    coded = parity.REFERENCE.encode(tile, parity.scaling_for(SCHEMES[scheme], tile, rule="search"))
+    _, tally = parity.encode(parity.REFERENCE, tile, parity.scaling_for(SCHEMES[scheme], tile, rule="search"))
     x = as_tensor(tile).requires_grad_()
     fake_quantize(x, scheme, scale_rule="search").sum().backward()
-    clipped = parity.REFERENCE.compare(tile, coded).clipped
+    clipped = tally.errors.clipped
     assert ((x.grad == 0).sum(), (x.grad == 1).sum()) == (clipped, x.numel() - clipped)
 
 

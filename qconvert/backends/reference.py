@@ -1,5 +1,7 @@
 """The specification of the numerics, in plain torch. The other backends must give the same bytes."""
 
+import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,14 +13,15 @@ from qconvert.backends.base import (
     Backend,
     ErrorSums,
     FloatTile,
-    NonFiniteError,
     QuantizedTile,
+    Scales,
+    Tally,
     Tile,
     carrier,
     step_grid,
 )
 from qconvert.schemes.formats import BF16, E4M3, E5M2, E8M0, F16, F32, Format
-from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE, Scaling
+from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE, Candidates, Scaling
 
 TORCH_DTYPES = {
     F32: torch.float32,
@@ -31,26 +34,24 @@ TORCH_DTYPES = {
 Shape = tuple[int, int]
 
 
-def quantize(x: Tensor, scaling: Scaling, importance: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """An FP32 matrix to its values on the element's grid, its scales and its zero points, all as FP32."""
-    element, block = scaling.scheme.element, scaling.scheme.block_shape(*x.shape)
-    blocks = _blocks(x, block)
+def choose_scales(x: Tensor, scaling: Scaling, shared: float | None) -> tuple[Tensor, Tensor]:
+    """An FP32 matrix's scales and zero points, as FP32. `shared` is as in `Backend.choose_scales`."""
+    scheme, element = scaling.scheme, scaling.scheme.element
+    blocks = _blocks(x, scheme.block_shape(*x.shape))
     low, high = blocks.amin((1, 3)).clamp(max=0), blocks.amax((1, 3)).clamp(min=0)
-    extent = high - low if scaling.scheme.zero_point else torch.maximum(high.abs(), low.abs())
-    scales = choose_scales(extent if scaling.amax is None else torch.full_like(extent, scaling.amax), scaling)
-    zeros = torch.full_like(scales, element.midpoint if element.is_integer else 0)
-    if scaling.scheme.zero_point:
-        zeros = (low.abs() / scales).round().clamp(max=element.top_code)
-    if len(scaling.offsets) > 1:
-        scales = _search(x, scales, zeros, scaling, x.new_ones(x.shape[1]) if importance is None else importance)
-    steps = spread(combine(scales, scaling.global_scale, scaling.global_divides), block, x.shape)
-    return to_grid(x / steps, element, spread(zeros, block, x.shape)), scales, zeros
+    extent = high - low if scheme.zero_point else torch.maximum(high.abs(), low.abs())
+    if shared is not None and not scheme.global_scale and not scheme.zero_point:
+        extent = torch.full_like(extent, shared)
+    scales = scale_by_rule(extent, scaling, shared if shared is not None and scheme.global_scale else 1.0)
+    if scheme.zero_point:
+        return scales, (low.abs() / scales).round().clamp(max=element.top_code)
+    return scales, torch.full_like(scales, element.midpoint if element.is_integer else 0)
 
 
-def choose_scales(extent: Tensor, scaling: Scaling) -> Tensor:
+def scale_by_rule(extent: Tensor, scaling: Scaling, global_scale: float = 1.0) -> Tensor:
     # Divisors are tensors throughout: on a GPU, torch turns division by a Python number into a multiplication.
     ideal = extent * scaling.boost / extent.new_tensor(scaling.divisor)
-    ideal = combine(ideal, scaling.global_scale, not scaling.global_divides)
+    ideal = combine(ideal, global_scale, not scaling.global_divides)
     ideal = torch.where(extent == 0, ZERO_BLOCK_SCALE, ideal).clamp(scaling.floor, scaling.scale_format.largest)
     if scaling.power_carry:
         ideal = ((ideal.view(torch.int32) + scaling.power_carry) & 0x7F800000).view(torch.float32)
@@ -99,23 +100,32 @@ def _blocks(x: Tensor, block: Shape) -> Tensor:
     return padded.reshape(-1, block[0], padded.shape[1] // block[1], block[1])
 
 
-def _search(x: Tensor, scales: Tensor, zeros: Tensor, scaling: Scaling, importance: Tensor) -> Tensor:
+def search_scales(
+    x: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    global_scale: float,
+    scaling: Scaling,
+    candidates: Candidates,
+    importance: Tensor | None = None,
+) -> Tensor:
     """The candidate of least weighted squared error, block by block.
 
     Terms are truncated to integers, whose sum is the same in any order and so on any device. That hides less than 1
     a term, so the rule's own scale starts with that much in hand and is never given up for a worse one.
     """
     block = scaling.scheme.block_shape(*x.shape)
-    zeros, weights = spread(zeros, block, x.shape), importance * scaling.cost_gain
+    zeros = spread(zeros, block, x.shape)
+    weights = (x.new_ones(x.shape[1]) if importance is None else importance) * candidates.cost_gain
 
     def cost(candidate: Tensor) -> Tensor:
-        inverse = torch.ones_like(candidate) / combine(candidate, scaling.global_scale, scaling.global_divides)
+        inverse = torch.ones_like(candidate) / combine(candidate, global_scale, scaling.global_divides)
         t = x * spread(inverse, block, x.shape)
         error = (t - to_grid(t, scaling.scheme.element, zeros)) * spread(candidate / scales, block, x.shape)
         return _blocks((error * error * weights).nan_to_num(COST_CAP).clamp(max=COST_CAP).long(), block).sum((1, 3))
 
     best, least = scales, cost(scales) - block[0] * block[1]
-    for offset in scaling.offsets[1:]:
+    for offset in candidates.offsets[1:]:
         bits = (scales.view(torch.int32) + offset).clamp(max=0x7F7FFFFF)
         candidate = narrow(bits.view(torch.float32), scaling.scale_format)
         price = cost(candidate)
@@ -148,17 +158,29 @@ def _store(values: Tensor, format: Format) -> FloatTile:
     return FloatTile(raw.view(carrier(format)).reshape(values.shape), format)
 
 
+def _global_scale(scales: Scales) -> float:
+    return 1.0 if scales.global_scale is None else float(scales.global_scale.item())
+
+
+def _zeros(scales: Scales, element: Format) -> Tensor:
+    if scales.zeros is None:
+        return torch.full(scales.values.shape, element.midpoint if element.is_integer else 0, dtype=torch.float32)
+    return torch.from_numpy(scales.zeros.astype(np.float32))
+
+
+def _spread_scales(scales: Scales, element: Format, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Combined scales and zero points, one of each an element."""
+    steps = combine(_widen(scales.values), _global_scale(scales), scales.global_divides)
+    return spread(steps, scales.block, shape), spread(_zeros(scales, element), scales.block, shape)
+
+
 def _factors(tile: QuantizedTile) -> tuple[Tensor, Tensor, Tensor]:
     """Grid values, combined scales and zero points, one of each an element."""
     codes = torch.from_numpy(tile.codes.copy())
     if tile.element.bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), -1).flatten(1)[:, : tile.columns]
-    scales = combine(_widen(tile.scales), tile.global_scale, tile.global_divides)
-    zeros = torch.full_like(scales, tile.element.midpoint if tile.element.is_integer else 0)
-    if tile.zeros is not None:
-        zeros = torch.from_numpy(tile.zeros.astype(np.float32))
-    zeros = spread(zeros, tile.block, tile.shape)
-    return from_codes(codes, tile.element, zeros), spread(scales, tile.block, tile.shape), zeros
+    steps, zeros = _spread_scales(tile.scales, tile.element, tile.shape)
+    return from_codes(codes, tile.element, zeros), steps, zeros
 
 
 def _values(tile: Tile) -> Tensor:
@@ -169,53 +191,71 @@ def _values(tile: Tile) -> Tensor:
 
 
 class ReferenceBackend(Backend):
-    def amax(self, tile: Tile) -> float:
-        return _values(tile).abs().max().item()
+    def __init__(self) -> None:
+        super().__init__()
+        self._tally = Tally()
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
-        x, scheme = _values(tile), scaling.scheme
-        if not x.isfinite().all():
-            raise NonFiniteError
-        block = scheme.block_shape(*tile.shape)
-        values, scales, zeros = quantize(x, scaling, None if importance is None else torch.tensor(importance))
-        codes = to_codes(values, scheme.element, spread(zeros, block, x.shape))
-        if scheme.element.bits == 4:
-            codes = torch.nn.functional.pad(codes, (0, x.shape[1] % 2))  # an odd row ends in a zero nibble
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        return QuantizedTile(
-            scheme.element,
-            x.shape[1],
-            codes.contiguous().numpy(),
-            block,
+    def collect(self) -> Tally:
+        tally, self._tally = self._tally, Tally()
+        return tally
+
+    def measure(self, tile: Tile) -> None:
+        self._tally += Tally(peak=_values(tile).abs().nan_to_num(math.inf, math.inf).max().item())
+
+    def choose_scales(self, x: Tile, scaling: Scaling, shared: Array | None) -> Scales:
+        scheme = scaling.scheme
+        scales, zeros = choose_scales(_values(x), scaling, None if shared is None else shared.item())
+        return Scales(
+            scheme.block_shape(*x.shape),
             _store(scales, scaling.scale_format),
             zeros.byte().contiguous().numpy() if scheme.zero_point else None,
-            scaling.global_scale,
+            shared if scheme.global_scale else None,
             scaling.global_divides,
         )
 
-    def decode(self, tile: Tile, format: Format) -> FloatTile:
+    def search_scales(
+        self, x: Tile, scales: Scales, scaling: Scaling, candidates: Candidates, importance: Array | None
+    ) -> Scales:
+        own = _widen(scales.values), _zeros(scales, scaling.scheme.element), _global_scale(scales)
+        weights = None if importance is None else torch.tensor(importance)
+        best = search_scales(_values(x), *own, scaling, candidates, weights)
+        return replace(scales, values=_store(best, scaling.scale_format))
+
+    def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
+        steps, zeros = _spread_scales(scales, element, x.shape)
+        codes = to_codes(to_grid(_values(x) / steps, element, zeros), element, zeros)
+        if element.bits == 4:
+            codes = torch.nn.functional.pad(codes, (0, x.shape[1] % 2))  # an odd row ends in a zero nibble
+            codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        encoded = QuantizedTile(element, x.shape[1], codes.contiguous().numpy(), scales)
+        if compare:
+            self.compare(x, encoded)
+        return encoded
+
+    def decode(self, tile: Tile, format: Format, compare: bool = True) -> FloatTile:
+        self.measure(tile)
         decoded = _store(_values(tile), format)
-        if not _widen(decoded).isfinite().all():
-            raise NonFiniteError
+        if compare:
+            self.compare(tile, decoded)
         return decoded
 
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
+    def compare(self, reference: Tile, candidate: Tile, gain: float = 1.0) -> None:
         x, y = _values(reference), _values(candidate)
-        wanted, held, outside = x, y, torch.zeros_like(x)
         if isinstance(candidate, QuantizedTile):
             held, scales, zeros = _factors(candidate)
             t = x / scales.abs().clamp(min=F32.smallest).copysign(scales)
-            wanted = t.clamp(*limits(candidate.element, zeros))
-            outside = (t - wanted).abs()
-        step = _step(torch.minimum(wanted.abs(), held.abs()), *step_grid(candidate))
+            wanted, grid = t.clamp(*limits(candidate.element, zeros)), step_grid(candidate.element, True)
+        else:
+            t, wanted, held, grid = x, x, y, step_grid(candidate.format, False)
         scaled, error = x.double() * gain, (y.double() - x.double()) * gain
-        return ErrorSums(
+        errors = ErrorSums(
             count=x.numel(),
             xx=(scaled * scaled).sum().item(),
             xe=(scaled * error).sum().item(),
             ee=(error * error).sum().item(),
-            largest=(y - x).abs().max().item(),
-            steps=((wanted - held).abs() / step).max().item(),
-            clipped=int((outside / _step(wanted, *step_grid(candidate)) > 0.5).sum()),
+            largest=(y * gain - x * gain).abs().max().item(),
+            steps=((wanted - held).abs() / _step(torch.minimum(wanted.abs(), held.abs()), *grid)).max().item(),
+            clipped=int(((t - wanted).abs() / _step(wanted, *grid) > 0.5).sum()),
             flushed=int(((x != 0) & (y == 0)).sum()),
         )
+        self._tally += Tally(errors)

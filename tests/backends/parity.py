@@ -1,16 +1,18 @@
 """Checks that hold any backend to the reference. Each backend's test module runs them."""
 
 import math
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 
-from qconvert.backends.base import FloatTile, NonFiniteError, QuantizedTile, carrier, code_bytes
+from qconvert.backends.base import ErrorSums, FloatTile, QuantizedTile, Scales, Tally, carrier, code_bytes
 from qconvert.backends.reference import TORCH_DTYPES, ReferenceBackend
+from qconvert.methods import method_for
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
-from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scaling import ScaleRule
 
 REFERENCE = ReferenceBackend()
 ELEMENTS = [
@@ -26,7 +28,7 @@ def dense(values, format=BF16):
 
 
 def values(tile):
-    return REFERENCE.decode(tile, F32).bits.view(np.float32)
+    return decode(REFERENCE, tile, F32, compare=False)[0].bits.view(np.float32)
 
 
 def weights(shape, format=BF16, seed=0):
@@ -54,9 +56,41 @@ def ties(element):
     return dense(row.clip(-top, top)[None], F32)
 
 
-def scaling_for(scheme, tile, scale_format=BF16, rule="max", margin=0, divides=True):
-    amax = REFERENCE.amax(tile) if scheme.shares_scale else None
-    return scaling(scheme, scheme.scale_format or scale_format, ScaleRule(rule, margin), amax, divides)
+def scaling_for(scheme, tile, scale_format=BF16, rule="max", margin=0, divides=True, amax=None):
+    """A method, and the number that it shares between tiles."""
+    method = method_for(scheme, scheme.scale_format or scale_format, ScaleRule(rule, margin), divides)
+    if not scheme.shares_scale:
+        return method, None
+    return method, np.array([method.shared(amax or REFERENCE.amax(tile))], np.float32)
+
+
+def finish(backend, tile):
+    """A result on the host, in memory of its own, and the tally."""
+    return deepcopy(backend.download(tile)), backend.collect()
+
+
+def encode(backend, tile, chosen, importance=None, compare=True):
+    """`chosen` is from `scaling_for`."""
+    (method, shared), x = chosen, backend.upload(tile)
+    scales = method.choose_scales(backend, x, shared, importance)
+    return finish(backend, backend.encode(x, scales, method.scaling.scheme.element, compare))
+
+
+def encode_under(backend, tile, given):
+    """Under the scales of the quantized tile `given`."""
+    return finish(backend, backend.encode(backend.upload(tile), backend.upload(given).scales, given.element))
+
+
+def decode(backend, tile, format, compare=True):
+    return finish(backend, backend.decode(backend.upload(tile), format, compare))
+
+
+def errors(backend, reference, candidate):
+    return backend.errors(backend.upload(reference), backend.upload(candidate))
+
+
+def amax(backend, tile):
+    return backend.amax(backend.upload(tile))
 
 
 def random_coded(element, shape, block, scale_format, seed=0, zeros=False):
@@ -69,9 +103,8 @@ def random_coded(element, shape, block, scale_format, seed=0, zeros=False):
     grid = (-(-shape[0] // block[0]), -(-shape[1] // block[1]))
     scales = dense(2.0 ** rng.uniform(-9, -1, grid), scale_format)
     points = rng.integers(0, 1 << element.bits, grid, dtype=np.uint8) if zeros else None
-    return QuantizedTile(
-        element, shape[1], codes, block, scales, points, *((3.5, seed % 2) if scale_format == E4M3 else ())
-    )
+    overall = (np.array([3.5], np.float32), seed % 2 == 1) if scale_format == E4M3 else ()
+    return QuantizedTile(element, shape[1], codes, Scales(block, scales, points, *overall))
 
 
 def assert_same_bytes(got, expected, what):
@@ -82,37 +115,87 @@ def assert_same_bytes(got, expected, what):
     )
 
 
-def check_encode(backend, tile, chosen, importance=None):
-    got, expected = backend.encode(tile, chosen, importance), REFERENCE.encode(tile, chosen, importance)
-    assert_same_bytes(got.scales.bits, expected.scales.bits, "scales")
-    if expected.zeros is not None:
-        assert_same_bytes(got.zeros, expected.zeros, "zero points")
+def assert_same_tile(got, expected):
+    ours, theirs = got.scales, expected.scales
+    assert (got.element, got.shape, ours.block) == (expected.element, expected.shape, theirs.block)
+    assert (ours.values.format, ours.global_divides) == (theirs.values.format, theirs.global_divides)
+    assert_same_bytes(ours.values.bits, theirs.values.bits, "scales")
+    for field in ("zeros", "global_scale"):
+        assert (getattr(ours, field) is None) == (getattr(theirs, field) is None), field
+        if getattr(theirs, field) is not None:
+            assert_same_bytes(getattr(ours, field), getattr(theirs, field), field)
     assert_same_bytes(got.codes, expected.codes, "codes")
-    assert (got.block, got.global_scale, got.global_divides) == (
-        expected.block,
-        chosen.global_scale,
-        chosen.global_divides,
-    )
-    return expected
 
 
-def check_decode(backend, tile, format):
-    assert_same_bytes(backend.decode(tile, format).bits, REFERENCE.decode(tile, format).bits, "values")
-
-
-def check_compare(backend, reference, candidate):
-    got, expected = backend.compare(reference, candidate), REFERENCE.compare(reference, candidate)
+def assert_same_errors(got, expected):
     assert (got.count, got.clipped, got.flushed) == (expected.count, expected.clipped, expected.flushed)
     for field in ("xx", "ee", "largest", "steps"):
         assert getattr(got, field) == pytest.approx(getattr(expected, field), rel=1e-4, abs=0), field
     assert got.xe == pytest.approx(expected.xe, abs=1e-5 * math.sqrt(expected.xx * expected.ee))
 
 
+def assert_same_tally(got, expected):
+    """A backend may give up on sums that FP32 cannot hold, but must then say so."""
+    assert (got.peak, got.errors.count, got.flagged) == (expected.peak, expected.errors.count, False)
+    if got.errors.is_reliable:
+        assert_same_errors(got.errors, expected.errors)
+    else:
+        assert not 1e-19 < expected.errors.xx + expected.errors.ee < 1e37
+
+
+def check_encode(backend, tile, chosen, importance=None):
+    expected, expected_tally = encode(REFERENCE, tile, chosen, importance)
+    got, tally = encode(backend, tile, chosen, importance)
+    assert_same_tile(got, expected)
+    assert_same_tally(tally, expected_tally)
+    got, tally = encode(backend, tile, chosen, importance, compare=False)
+    assert_same_tile(got, expected)
+    assert tally == Tally()
+    return expected
+
+
+def check_given_scales(backend, element):
+    """Scales that no rule chose, as a calibrated method's are: most are too small or too large for their blocks."""
+    cases = [((16, 33), (1, 16), E4M3), ((4, 64), (1, 16), E4M3), ((9, 64), (1, 32), E8M0), ((70, 40), (32, 32), F32)]
+    cases += [((4, 100), (1, 100), F16), ((5, 1100), (5, 1100), BF16)]
+    for seed, (shape, block, scale_format) in enumerate(cases):
+        given = random_coded(element, shape, block, scale_format, seed, zeros=element.is_integer and seed % 2 == 0)
+        ordinary = values(weights(shape, seed=seed)) * element.largest
+        huge = np.where(np.abs(ordinary) > element.largest / 30, np.copysign(3e38, ordinary), ordinary)
+        for tile in (dense(ordinary), dense(huge)):
+            (got, tally), (expected, expected_tally) = (encode_under(b, tile, given) for b in (backend, REFERENCE))
+            assert_same_bytes(got.scales.values.bits, given.scales.values.bits, "scales")
+            assert_same_tile(got, expected)
+            assert_same_tally(tally, expected_tally)
+
+
+def check_decode(backend, tile, format):
+    expected, expected_tally = decode(REFERENCE, tile, format)
+    got, tally = decode(backend, tile, format)
+    assert_same_bytes(got.bits, expected.bits, "values")
+    assert_same_tally(tally, expected_tally)
+    got, tally = decode(backend, tile, format, compare=False)
+    assert_same_bytes(got.bits, expected.bits, "values")
+    assert (tally.peak, tally.errors) == (expected_tally.peak, ErrorSums())
+
+
+def check_compare(backend, reference, candidate):
+    assert_same_errors(errors(backend, reference, candidate), errors(REFERENCE, reference, candidate))
+
+
 def check_round_trip(backend, tile, chosen, importance=None):
     coded = check_encode(backend, tile, chosen, importance)
     check_decode(backend, coded, BF16)
     check_compare(backend, tile, coded)
-    assert backend.amax(tile) == REFERENCE.amax(tile)
+    assert amax(backend, tile) == REFERENCE.amax(tile)
+
+
+def check_tallies_add_up(backend):
+    tiles = [weights((4, 40 + seed), seed=seed) for seed in range(3)]
+    for tile in tiles:
+        backend.download(backend.decode(backend.upload(tile), F16))
+    assert_same_tally(backend.collect(), sum((decode(REFERENCE, tile, F16)[1] for tile in tiles), Tally()))
+    assert backend.collect() == Tally()
 
 
 def check_every_code(backend, element):
@@ -121,27 +204,27 @@ def check_every_code(backend, element):
         tile = random_coded(element, shape, block, scale_format, seed, zeros=element.is_integer and seed > 1)
         for format in (BF16, F32) if element.largest > 1000 else (BF16, F16, F32):
             check_decode(backend, tile, format)
-        assert backend.amax(tile) == REFERENCE.amax(tile)
+        assert amax(backend, tile) == REFERENCE.amax(tile)
 
 
 def check_refusals(backend, scheme):
-    """NaN and infinity never pass, whether as a weight, as a code, as a scale or through overflow."""
+    """NaN and infinity always show in the tally, whether as a weight, as a code, as a scale or through overflow."""
     clean = weights((4, 40))
     for bad in (math.nan, math.inf, -math.inf):
         x = values(clean).copy()
         x[3, 38] = bad
-        with pytest.raises(NonFiniteError):
-            backend.encode(dense(x), scaling_for(scheme, clean))
-        assert not math.isfinite(backend.amax(dense(x, F16)))
-        assert not math.isfinite(backend.compare(clean, dense(x)).ee)
+        for rule in ("max", "search"):
+            assert not math.isfinite(encode(backend, dense(x), scaling_for(scheme, clean, rule=rule))[1].errors.ee)
+        assert amax(backend, dense(x, F16)) == math.inf
+        backend.compare(backend.upload(clean), backend.upload(dense(x)))
+        assert not math.isfinite(backend.collect().errors.ee)
+        assert not math.isfinite(errors(backend, dense(x), clean).ee)
     for element, code in ((E4M3, 0xFF), (formats.E5M2, 0x7C), (formats.E4M3FNUZ, 0x80)):
         tile = random_coded(element, (2, 32), (1, 32), F32)
         tile.codes[1, 5] = code
-        with pytest.raises(NonFiniteError):
-            backend.decode(tile, F32)
+        assert decode(backend, tile, F32)[1].peak == math.inf
     tile = random_coded(formats.E2M1, (2, 32), (1, 32), E8M0)
-    tile.scales.bits[1] = 255
-    assert not math.isfinite(backend.amax(tile))
-    with pytest.raises(NonFiniteError):
-        backend.decode(dense([[1.0, 65520.0]], F32), F16)
+    tile.scales.values.bits[1] = 255
+    assert amax(backend, tile) == math.inf
+    assert decode(backend, dense([[1.0, 65520.0]], F32), F16)[1].peak == F16.overflow
     check_decode(backend, dense([[1e-8, 65519.9]], F32), F16)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from qconvert.errors import InputError
+from qconvert.methods import method_for
 from qconvert.schemes.formats import BF16, F16, F32
-from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import NVFP4, SCHEMES
 from tests.backends import parity
 
@@ -13,7 +14,7 @@ every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 
 
 def encode(scheme, tile, *options, importance=None, **named):
-    return parity.REFERENCE.encode(tile, parity.scaling_for(scheme, tile, *options, **named), importance)
+    return parity.encode(parity.REFERENCE, tile, parity.scaling_for(scheme, tile, *options, **named), importance)[0]
 
 
 @pytest.mark.parametrize(
@@ -23,19 +24,21 @@ def encode(scheme, tile, *options, importance=None, **named):
 def test_the_max_rule_and_its_margin(name, scale):
     tile = parity.dense([[3, -1, 0.5]])
     for margin in (0, 3):
-        assert parity.values(encode(SCHEMES[name], tile, F32, margin=margin).scales) == np.float32(scale * 2**margin)
+        assert parity.values(encode(SCHEMES[name], tile, F32, margin=margin).scales.values) == np.float32(
+            scale * 2**margin
+        )
 
 
 @pytest.mark.parametrize(("amax", "scale"), [(4, 1), (6.97, 1), (7, 2), (3.99, 1), (3.4, 0.5)])
 def test_an_mx_exponent_goes_up_from_a_significand_of_one_and_three_quarters(amax, scale):
-    assert parity.values(encode(SCHEMES["mxfp4"], parity.dense([[amax]], F32)).scales) == scale
+    assert parity.values(encode(SCHEMES["mxfp4"], parity.dense([[amax]], F32)).scales.values) == scale
 
 
 @every_scheme
 @pytest.mark.parametrize("format", [BF16, F16], ids=str)
 def test_zeros_get_a_finite_positive_scale_and_come_back(scheme, format):
     coded = encode(scheme, parity.dense(np.zeros((2, 40)), format), format)
-    assert (parity.values(coded.scales) > 0).all()
+    assert (parity.values(coded.scales.values) > 0).all()
     assert not parity.values(coded).any()
 
 
@@ -43,8 +46,8 @@ def test_zeros_get_a_finite_positive_scale_and_come_back(scheme, format):
 def test_power_of_two_scales_never_clip(name):
     tile = parity.weights((16, 256))
     coded = encode(SCHEMES[name], tile, F32, "pow2")
-    assert (np.frexp(parity.values(coded.scales))[0] == 0.5).all()
-    assert parity.REFERENCE.compare(tile, coded).clipped == 0
+    assert (np.frexp(parity.values(coded.scales.values))[0] == 0.5).all()
+    assert parity.REFERENCE.errors(tile, coded).clipped == 0
 
 
 @every_scheme
@@ -64,7 +67,7 @@ def test_search_is_never_worse_than_max_on_its_own_objective(scheme):
 
 def test_a_small_fp16_tensor_keeps_its_values_in_nvfp4():
     tile = parity.dense(np.random.default_rng(0).standard_normal((16, 256)).clip(-4, 4) * 0.0097 / 4, F16)
-    errors = parity.REFERENCE.compare(tile, encode(NVFP4, tile))
+    errors = parity.REFERENCE.errors(tile, encode(NVFP4, tile))
     assert 0.08 < (errors.ee / errors.xx) ** 0.5 < 0.11
 
 
@@ -75,4 +78,4 @@ def test_rules_that_cannot_be_met_are_refused():
         with pytest.raises(InputError, match="--margin"):
             ScaleRule("max", margin)
     with pytest.raises(InputError, match="mxfp4"):
-        scaling(NVFP4, NVFP4.scale_format, ScaleRule("pow2"), 1.0)
+        method_for(NVFP4, NVFP4.scale_format, ScaleRule("pow2"))
