@@ -1,11 +1,10 @@
 """The devices of this machine, and what each can do."""
 
-import os
 import platform
 from typing import Any
 
 from qconvert.backends.cuda import driver
-from qconvert.backends.select import usable_cores
+from qconvert.storage.system import memory_bytes, usable_cores
 
 # The compute capability from which an architecture has matrix units for a format.
 ADVERTISED_FROM = {"bf16": (8, 0), "fp8": (8, 9), "fp4": (10, 0)}
@@ -22,7 +21,7 @@ def describe() -> list[dict[str, Any]]:
         "device": "cpu",
         "name": platform.machine(),
         "compute_capability": None,
-        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "memory_bytes": memory_bytes(),
         "advertised": [],
         "confirmed": [],
         "usable": True,

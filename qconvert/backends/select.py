@@ -1,16 +1,13 @@
 """Choosing where a job runs. Nothing here imports torch until the driver has shown a GPU."""
 
-import math
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qconvert.backends.cuda import driver
 from qconvert.errors import InputError, ResourceError
+from qconvert.storage.system import usable_cores
 
 if TYPE_CHECKING:
     from qconvert.backends.base import Backend
@@ -23,8 +20,6 @@ DEFAULT_CUDA_THREADS = 16
 # Under this `workload` for each CPU thread, `auto` leaves CUDA alone. These are estimates: see docs/gpu.md.
 AUTO_CUDA_BYTES_PER_THREAD = 5 * 10**9
 SEARCH_FACTOR, BYTES_LOST_PER_TENSOR = 5, 20 * 10**6
-
-_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -48,26 +43,6 @@ class Device:
 
         indices = _indices(self.name)
         return CudaBackend(Card(indices[worker % len(indices)]))
-
-
-def usable_cores() -> int:
-    """Those that the process may run on, or fewer under a container's CPU quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *_quotas()])
-
-
-def _quotas() -> Iterator[int]:
-    """Under cgroup v2 the process's own group and each above it may set one. A container sees its own as the root."""
-    own = Path()
-    with suppress(OSError):
-        if found := re.search(r"^0::/(.*)$", _OWN_CGROUP.read_text(), re.MULTILINE):
-            own = Path(found[1])
-    version_2 = [[group / "cpu.max"] for group in (own, *own.parents)]
-    for files in (*version_2, [Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")]):
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join((_CGROUPS / file).read_text() for file in files).split())
-            if quota > 0:
-                yield math.ceil(quota / period)
 
 
 def workload(size: int, tensors: int, search: bool = False) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from qconvert.backends.select import usable_cores
 from qconvert.errors import InputError, ResourceError
+from qconvert.storage.system import usable_cores
 
 CONNECT_SECONDS = 5
 OBJECT_STORE_BYTES = 256 << 20  # it holds plans and statistics, never weights; Ray's default is 30% of memory

@@ -6,7 +6,6 @@ A safetensors file with two FP32 vectors a module: the mean square of each input
 import hashlib
 import json
 import math
-import os
 import uuid
 from array import array
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from qconvert.errors import InputError
 from qconvert.storage.documents import Json, parse_object
 from qconvert.storage.opening import open_file
 from qconvert.storage.origin import Folder
+from qconvert.storage.system import sync
 
 KEY = "qconvert_calibration"
 VERSION = 1
@@ -44,11 +44,9 @@ def write_calibration(path: Path, vectors: Mapping[str, tuple[Any, Any]], detail
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
     try:
-        with partial.open("xb") as file:
-            # One key, since the library writes several in any order, and the same run should give the same bytes.
-            file.write(save(tensors, {KEY: json.dumps({"version": VERSION, **details})}))
-            file.flush()
-            os.fsync(file.fileno())
+        # One key, since the library writes several in any order, and the same run should give the same bytes.
+        partial.write_bytes(save(tensors, {KEY: json.dumps({"version": VERSION, **details})}))
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

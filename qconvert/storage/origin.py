@@ -12,7 +12,8 @@ from pathlib import Path
 
 from qconvert.errors import InputError
 from qconvert.storage import limits
-from qconvert.storage.store import Extent, Place, Store, advise
+from qconvert.storage.store import Extent, Place, Store
+from qconvert.storage.system import advise
 
 READ_AHEAD_BYTES, READ_AHEAD_STEP = 256 << 20, 1 << 20
 

@@ -15,7 +15,8 @@ from safetensors import safe_open
 from qconvert.errors import ResourceError
 from qconvert.storage.header import read_header
 from qconvert.storage.staging import receipt_path
-from qconvert.storage.store import Place, Store, advise, write_at
+from qconvert.storage.store import Place, Store
+from qconvert.storage.system import advise, read_at, write_at
 
 SYNC_BYTES = 32 << 20
 LARGE_BYTES, WAVES_IN_WRITE_BACK = 1 << 18, 8
@@ -74,7 +75,7 @@ class ShardFile(Store):
         os.ftruncate(self._descriptor, size)
         advise(self._descriptor, 0, 0, "RANDOM")  # reading ahead would fetch what has been verified and let go
         write_at(self._descriptor, self._head, 0)
-        shard = read_header(file, file, size, lambda offset, count: os.pread(self._descriptor, count, offset))
+        shard = read_header(file, file, size, lambda offset, count: read_at(self._descriptor, count, offset))
         return {
             name: Place(self._descriptor, shard.offsets[name], tensor.nbytes, file)
             for name, tensor in shard.tensors.items()
@@ -105,7 +106,7 @@ class ShardFile(Store):
             os.fsync(self._descriptor)
             advise(self._descriptor, 0, 0, "DONTNEED")
             same = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
-            if not same or os.pread(self._descriptor, len(self._head), 0) != self._head:
+            if not same or read_at(self._descriptor, len(self._head), 0) != self._head:
                 raise ResourceError(f"{self._path} changed while it was being written. Run the command again.")
             with safe_open(self._path, "numpy"):
                 then()

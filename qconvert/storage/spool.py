@@ -1,7 +1,6 @@
 """Downloading batches of tensors ahead of their use, into scratch files that have no name."""
 
 import io
-import os
 import shutil
 import tempfile
 import threading
@@ -15,7 +14,8 @@ from typing import IO, Any, NamedTuple
 
 from qconvert.errors import ResourceError
 from qconvert.storage.connections import Connections
-from qconvert.storage.store import Extent, Place, Store, write_at
+from qconvert.storage.store import Extent, Place, Store
+from qconvert.storage.system import read_at, write_at
 
 CONNECTIONS = 8
 PIECE_BYTES = 16 << 20  # of one request, so that a single wave keeps every connection busy
@@ -150,7 +150,7 @@ def spool(
                     if not uses[where]:
                         held.pop(where, None)
                     elif where not in held:
-                        held[where] = os.pread(current.file.fileno(), where.size, current.positions[where])
+                        held[where] = read_at(current.file.fileno(), where.size, current.positions[where])
                 yield Store(places)
                 downloads.popleft().close()
     finally:

@@ -4,9 +4,6 @@ It lies beside the output, which then appears by one rename. An output folder th
 such as a Docker volume, holds the stage itself, and receives its files one by one with the config last.
 """
 
-import ctypes
-import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,8 +13,7 @@ from typing import Self
 from qconvert.errors import InputError, ResourceError
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX
 from qconvert.storage.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
-
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+from qconvert.storage.system import exchange, is_mounted, lock, sync
 
 
 def part_path(folder: Path, file: str) -> Path:
@@ -72,7 +68,7 @@ class Stage:
             self.parts.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock(descriptor)
             except BlockingIOError:
                 os.close(descriptor)
                 raise InputError(
@@ -107,15 +103,15 @@ class Stage:
             (self.new / file).parent.mkdir(parents=True, exist_ok=True)
         for file, copy in copies.items():
             copy(self.new / file)
-            _sync(self.new / file)
+            sync(self.new / file)
         for file, part in shards.items():
             part.rename(self.new / file)
         for file, content in documents.items():  # last, so that no loader takes `new/` for a model before it is one
             with (self.new / file).open("wb") as handle:
                 handle.writelines(content)
-            _sync(self.new / file)
+            sync(self.new / file)
         for parent, _, _ in os.walk(self.new):
-            _sync(Path(parent))
+            sync(Path(parent))
         return self.new / next(iter(shards)) if self.is_file else self.new
 
     def publish(self) -> None:
@@ -132,11 +128,11 @@ class Stage:
         else:
             # The exchange puts the earlier output here, and in `new/` its shards would be taken back as ours.
             self.new.rename(self._ready)
-            if not _exchange(self._ready, self.output):
+            if not exchange(self._ready, self.output):
                 self.output.rename(self.old)
                 self._ready.rename(self.output)
         self._published = True
-        _sync(self.output if self.inside else self.output.parent)
+        sync(self.output if self.inside else self.output.parent)
 
     def _settle(self) -> None:
         """Finish a publication whose every file has arrived, or else undo it. Each step can be cut short in turn."""
@@ -161,15 +157,7 @@ class Stage:
 
 def _is_fixed(folder: Path) -> bool:
     """Whether the folder itself should stay: it is empty, mounted, in use, or in a parent that we cannot write."""
-    mounts = Path("/proc/self/mountinfo")  # the only witness of a bind mount from the same filesystem
-    bound = mounts.exists() and b" %s " % os.fsencode(folder).replace(b" ", rb"\040") in mounts.read_bytes()
-    return (
-        not contents(folder)
-        or bound
-        or folder.is_mount()
-        or folder == Path.cwd()
-        or not os.access(folder.parent, os.W_OK)
-    )
+    return not contents(folder) or is_mounted(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
 
 
 def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
@@ -180,26 +168,6 @@ def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
 
     for name in sorted(names, key=rank, reverse=leaving):
         (source / name).rename(target / name)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step, where the system can: Linux, on a local filesystem."""
-    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if call is None:
-        return False
-    if call(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
-        return True
-    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV):
-        return False
-    raise OSError(code, os.strerror(code), str(second))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _remove(path: Path) -> None:

@@ -1,11 +1,10 @@
 """Positioned reads and writes inside tensors. Any number of threads may share a store."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from qconvert.errors import ResourceError
+from qconvert.storage.system import read_into, write_at
 
 
 class Extent(NamedTuple):
@@ -33,15 +32,12 @@ class Store:
     def read(self, name: str, offset: int, into: Any) -> None:
         """Fill a flat byte buffer from `offset` bytes into a tensor."""
         place, view = self._span(name, offset, into)
-        position = place.offset + offset
-        while view:
-            try:
-                count = os.preadv(place.descriptor, [view], position)
-            except OSError as error:
-                raise ResourceError(f"{place.label}: cannot read {name}: {error.strerror}.") from error
-            if count == 0:
-                raise ResourceError(f"{place.label}: the file ended inside {name}. It changed during the run.")
-            view, position = view[count:], position + count
+        try:
+            count = read_into(place.descriptor, view, place.offset + offset)
+        except OSError as error:
+            raise ResourceError(f"{place.label}: cannot read {name}: {error.strerror}.") from error
+        if count < view.nbytes:
+            raise ResourceError(f"{place.label}: the file ended inside {name}. It changed during the run.")
 
     def write(self, name: str, offset: int, data: Any) -> None:
         place, view = self._span(name, offset, data)
@@ -53,16 +49,3 @@ class Store:
         if offset < 0 or offset + view.nbytes > place.size:
             raise IndexError(f"{view.nbytes} bytes at {offset} lie outside {name}")
         return place, view
-
-
-def write_at(descriptor: int, data: bytes | memoryview, position: int) -> None:
-    view = memoryview(data)
-    while view:
-        count = os.pwrite(descriptor, view, position)
-        view, position = view[count:], position + count
-
-
-def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", "DONTNEED", "RANDOM"]) -> None:
-    """A hint to the page cache, where the system takes one."""
-    with suppress(AttributeError, OSError):
-        os.posix_fadvise(descriptor, offset, size, getattr(os, f"POSIX_FADV_{advice}"))

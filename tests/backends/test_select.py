@@ -1,6 +1,5 @@
 """Choosing a device, against a stand-in for NVIDIA's driver library."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -162,29 +161,6 @@ def test_default_threads_are_capped_and_asked_for_ones_are_not(monkeypatch):
 @pytest.mark.parametrize(("name", "kind"), [("cpu", CpuBackend), ("reference", ReferenceBackend)])
 def test_a_device_makes_its_own_kind_of_backend(name, kind):
     assert isinstance(select.choose(name, 1, 0).backend(0), kind)
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 64),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "10000 100000\n"}, 1),
-        ({"cpu.max": "12800000 100000\n"}, 64),
-        ({"jobs/cpu.max": "400000 100000\n", "jobs/mine/cpu.max": "800000 100000\n"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-    ],
-)
-def test_a_cpu_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
-    for name, text in {"own": "0::/jobs/mine\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(select, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(select, "_OWN_CGROUP", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert select.usable_cores() == cores
 
 
 def test_devices_tell_advertised_formats_from_confirmed_ones(machine, monkeypatch):

@@ -19,7 +19,7 @@ from tests import checkpoints
 from tests.checkpoints import DOWN, TINY_LLAMA, contents, editing, normal
 
 STEPS = [(os, name) for name in ("mkdir", "ftruncate", "pwrite", "fsync", "rename", "replace", "rmdir")] + [
-    (staging, "_exchange")
+    (staging, "exchange")
 ]
 KILLED = 9
 
@@ -91,7 +91,7 @@ def test_a_fault_at_any_step_loses_nothing(tmp_path, model, monkeypatch, fault, 
     if "volume" in place:
         monkeypatch.setattr(staging, "_is_fixed", lambda _: True)
     if "no exchange" in place:
-        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "exchange", lambda *_: False)
     for step in itertools.count():
         out = tmp_path / f"step{step}" / "out"
         out.parent.mkdir()

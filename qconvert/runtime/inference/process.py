@@ -3,12 +3,9 @@
 import json
 import os
 import re
-import signal
 import subprocess
-import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +15,7 @@ from numpy.typing import NDArray
 
 from qconvert.errors import InputError
 from qconvert.storage.documents import Json
+from qconvert.storage.system import end_group
 
 CHILD = Path(__file__).with_name("runners") / "child.py"
 LOG_LINES = 200
@@ -72,23 +70,10 @@ def attempt(python: str, job: Json, seconds: float, environment: Mapping[str, st
             except subprocess.TimeoutExpired:
                 status = None
             finally:
-                _end_group(process)
+                end_group(process, GRACE)
         result = json.loads((folder / "result.json").read_text()) if (folder / "result.json").exists() else {}
         outputs = np.load(folder / "outputs.npy") if "finite" in result else None
         return Attempt(result, outputs, status, *_read_log(folder / "log"))
-
-
-def _end_group(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError):
-        try:
-            os.killpg(process.pid, signal.SIGTERM)
-            deadline = time.monotonic() + GRACE
-            while time.monotonic() < deadline:
-                process.poll()
-                os.killpg(process.pid, 0)
-                time.sleep(0.02)
-        finally:
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _read_log(path: Path) -> tuple[list[str], list[str]]:
