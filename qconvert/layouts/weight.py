@@ -67,6 +67,14 @@ class Weight(NamedTuple):
         return [part.tensor for part in parts if part is not None]
 
     @property
+    def parts(self) -> list[Part]:
+        """Those that take part in decoding."""
+        return [part for part in (self.data, self.scale, self.zero, self.global_scale, self.groups) if part]
+
+    def decodes_like(self, other: "Weight") -> bool:
+        return self is other or self._replace(extras=other.extras, activations=other.activations) == other
+
+    @property
     def overall_scale(self) -> Part | None:
         return self.global_scale or self.scale
 

@@ -4,12 +4,18 @@ They are never changed. They are not frozen, because that triples the cost of ma
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.methods import method_for
+from qconvert.methods.rtn import RoundToNearest
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
+from qconvert.storage.header import Tensor
+
+if TYPE_CHECKING:  # a dry run has no use for NumPy
+    from qconvert.backends.base import Array, Backend, QuantizedTile, Tile
 
 
 class Importance(NamedTuple):
@@ -44,10 +50,29 @@ class Operation:
         """The schemes that it rounds to, other than the one that the target is stored in. They widen its tolerance."""
         return ()
 
+    @property
+    def moved(self) -> list[Tensor]:
+        """Its tensors, if it only moves their bytes."""
+        return []
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether tiles go from the source to the target with no arithmetic."""
+        return False
+
+    def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
+        """A tile of the target from one of the source. The errors between them go to the backend's tally."""
+        assert self.target.format
+        return backend.decode(x, self.target.format)
+
 
 @dataclass(slots=True)
 class Copy(Operation):
     """The same bytes."""
+
+    @property
+    def moved(self) -> list[Tensor]:
+        return [self.target.data.tensor]
 
 
 @dataclass(slots=True)
@@ -62,29 +87,59 @@ class InScheme(Operation):
     scheme: Scheme
     scale_format: Format
     input_scale: float | None = None  # multiplies activation codes; None carries the source's over
+    rule: ScaleRule = ScaleRule()  # noqa: RUF009
+
+    @property
+    def method(self) -> RoundToNearest:
+        # The `dense` layout holds the values that compressed-tensors would, whose global scale divides.
+        divides = self.target.global_divides or self.target.scheme is None
+        return method_for(self.scheme, self.scale_format, self.rule, divides)
 
 
 @dataclass(slots=True, kw_only=True)
 class Repack(InScheme):
     """The source's own codes and scales in another layout. The `dense` layout holds their values."""
 
+    @property
+    def keeps_codes(self) -> bool:
+        return self.target.scheme is not None
+
+    @property
+    def moved(self) -> list[Tensor]:
+        source, target = self.source, self.target
+        if not isinstance(source, Weight) or source.data != target.data:
+            return []
+        parts, held = ((w.data, w.scale, w.zero, w.global_scale, w.groups) for w in (target, source))
+        alike = (source.scale_divides, source.global_divides) == (target.scale_divides, target.global_divides)
+        same = alike and all(part in (None, other) for part, other in zip(parts, held, strict=True))
+        return [part.tensor for part in parts if part] if same else []
+
 
 @dataclass(slots=True, kw_only=True)
 class Quantize(InScheme):
     """New scales and codes."""
 
-    rule: ScaleRule
     scale_set: str  # equal for weights that share a global or per-tensor scale
     importance: Importance | None = None
 
     @property
     def block_rows(self) -> int:
-        return self.scheme.block[0] or 1
+        # One zero point for a whole matrix takes all of it to find.
+        return self.scheme.block[0] or (max(self.target.geometry[1], 1) if self.scheme.zero_point else 1)
 
     @property
     def inputs(self) -> list[Weight]:
         views = (self.source, *((*self.importance.feeders, self.importance.gain) if self.importance else ()))
         return [weight for view in views if view for weight in weights_in(view)]
+
+    def encode(
+        self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None", compare: bool = True
+    ) -> "QuantizedTile":
+        scales = self.method.choose_scales(backend, x, shared, importance)
+        return backend.encode(x, scales, self.scheme.element, compare)
+
+    def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
+        return self.encode(backend, x, shared, importance)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -94,3 +149,9 @@ class FakeQuantize(Quantize):
     @property
     def roundings(self) -> tuple[str, ...]:
         return (self.scheme.name,)
+
+    def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
+        assert self.target.format
+        rounded = backend.decode(self.encode(backend, x, shared, importance, False), self.target.format, False)
+        backend.compare(x, rounded)
+        return rounded

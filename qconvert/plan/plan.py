@@ -29,7 +29,6 @@ class Check(NamedTuple):
     reference: View | None
     # The candidate is dense, and may be what the quantized reference was made from. So it is held to that grid.
     reversed: bool = False
-    block_rows: int = 1  # its task's, so that both cut the same tiles
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from qconvert.engines import verdicts
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.weight import weights_in
+from qconvert.methods import method_for
 from qconvert.plan.assemble import assemble
 from qconvert.plan.choice import best_drafter
 from qconvert.plan.guidance import guided
@@ -14,7 +15,6 @@ from qconvert.plan.plan import Draft, Plan
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
-from qconvert.schemes.scaling import scaling
 from qconvert.storage.checkpoint import SHARD_NUMBER
 
 
@@ -42,7 +42,7 @@ def finish(source: StoredModel, request: Request, draft: Draft) -> Plan:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {draft.layout} layout. {verdict.reason}")
     for scheme, scale_format in {(op.scheme, op.scale_format) for op in draft.operations if isinstance(op, Quantize)}:
-        scaling(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
+        method_for(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
     operations, notes = guided(draft.operations, source, request.rule, request.calibration)
     # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
     moved, earlier = any(isinstance(op, Repack) for op in operations), source.reading.stamp

@@ -35,5 +35,5 @@ def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Batch:
             raise InputError(f"Loaders would take {op.target.name} for a part of a quantized layer. --skip that layer.")
         found = oriented(written.weights[op.target.name], op.target.transposed)
         found = op.target if found == op.target else found  # one copy is enough to keep
-        checks.append(Check(found, op.source, block_rows=op.block_rows))
+        checks.append(Check(found, op.source))
     return Batch(operations, checks, extents_of(plan.source, (weight for op in operations for weight in op.inputs)))

@@ -1,34 +1,24 @@
-"""Reading stored weights back: scanning them for impossible values, and comparing them with a reference."""
+"""Reading stored weights: scanning them for impossible values, and comparing them with a reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from qconvert.backends.base import Backend, ErrorSums, QuantizedTile
+from qconvert.backends.base import Backend, ErrorSums, FloatTile, carrier
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.plan.plan import Check
-from qconvert.runtime.digests import Compared, Known, digest
+from qconvert.runtime import scan, tiles
+from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
-from qconvert.runtime.scan import non_finite, scan_companions, scan_dense, scan_scales
-from qconvert.runtime.tiles import (
-    Item,
-    Span,
-    byte_spans,
-    read_stored,
-    read_tile,
-    regular,
-    spans,
-)
+from qconvert.runtime.tiles import Span
 from qconvert.storage.store import Store
 
 
 @dataclass(slots=True)
 class Measurement:
     errors: ErrorSums | None = None  # None if nothing was compared by value
-    identical: bool | None = None  # None unless both sides are dense tensors of one dtype
+    identical: bool | None = None  # None unless both sides are unquantized tensors of one dtype
     findings: Sequence[Finding] = ()
     shared_scale: float | None = None  # its global or per-tensor scale
     input_scale: float | None = None
@@ -40,9 +30,6 @@ class Measurement:
                 self.findings = (*self.findings, new)
 
 
-Pair = tuple[Check, Measurement]
-
-
 def work_size(check: Check) -> int:
     """What a check counts for in progress: the bytes of the source, or else its own."""
     weight = check.candidate
@@ -52,25 +39,42 @@ def work_size(check: Check) -> int:
     return first.nbytes * weight.parameters // max(first.parameters, 1)
 
 
-def check_wave(
-    pool: Pool, stored: Store, reference: Store | None, checks: Sequence[Check], known: Known
+def check_batch(
+    pool: Pool, stores: Sequence[Store], checks: Sequence[Check], known: Mapping[str, ErrorSums] | None = None
 ) -> list[Measurement]:
-    outcomes = [Measurement() for _ in checks]
+    """`stores` hold the candidates, and any references. A conversion gives what it knows, and has counted its progress."""
     # A new shard may hold pieces of a table whose one scale goes into another, where its own check reads it back.
     shared = {part.tensor.name for c in checks if c.candidate.inherits and (part := c.candidate.overall_scale)}
-    if reference and (elsewhere := shared - stored.places.keys()):
-        stored = Store({**stored.places, **{name: reference.places[name] for name in elsewhere}})
-    as_bytes, as_values = list[Pair](), list[Pair]()
-    for check, outcome in zip(checks, outcomes, strict=True):
-        if check.candidate.scheme:
-            findings, outcome.shared_scale, outcome.input_scale = scan_companions(stored, check.candidate)
-            outcome.findings = tuple(findings)
-        (as_bytes if _is_copy(check) else as_values).append((check, outcome))
-    _by_bytes(pool, stored, reference, as_bytes)
-    # Copies that turn out to differ are compared by value too, to say how far off they are.
-    as_values += [(check, outcome) for check, outcome in as_bytes if outcome.identical is False]
-    _by_values(pool, stored, reference, [pair for pair in as_values if _holds_numbers(pair[0])], known)
-    return outcomes
+    if len(stores) > 1 and (elsewhere := shared - stores[0].places.keys()):
+        stores = Store({**stores[0].places, **{name: stores[1].places[name] for name in elsewhere}}), stores[1]
+    results, as_bytes, as_values = [], list[tuple[Work[Check], Measurement]](), list[tuple[Work[Check], Measurement]]()
+    for check in checks:
+        weight, result = check.candidate, Measurement(known.get(check.candidate.name) if known else None)
+        results.append(result)
+        if weight.scheme and (weight.extras or weight.global_scale or weight.scheme.shares_scale):
+            result.findings, result.shared_scale, result.input_scale = scan.scan_companions(stores[0], weight)
+        if result.errors is None:
+            size = work_size(check) if known is None else 0
+            if _is_copy(check):
+                views = (tiles.as_bytes(weight.data.tensor),) * (1 + bool(check.reference))
+                as_bytes.append((Work(check, views, (weight.format,), 8, size=size), result))
+            elif _holds_numbers(check):
+                as_values.append((_values_work(check, size), result))
+    tallies = run_pass(pool, _compare_bytes, stores, [work for work, _ in as_bytes], on_host=True)
+    for ((check, *_), result), tally in zip(as_bytes, tallies, strict=True):
+        result.identical = not tally.flagged if check.reference else None
+        if tally.peak == math.inf:
+            result.add(*scan.scan_floats(pool.backend.host, stores[0], check.candidate))
+        if tally.flagged and _holds_numbers(check):  # to say how far off it is
+            as_values.append((_values_work(check, 0), result))
+    tallies = run_pass(pool, _compare_values, stores, [work for work, _ in as_values])
+    for ((check, *_), result), tally in zip(as_values, tallies, strict=True):
+        result.errors = tally.errors if check.reference else None
+        if tally.flagged or tally.peak == math.inf or not tally.errors.is_reliable:
+            _examine(pool, stores, check, result)
+        if result.errors and check.reversed:
+            result.errors = _turned_round(result.errors)
+    return results
 
 
 def _is_copy(check: Check) -> bool:
@@ -81,72 +85,63 @@ def _is_copy(check: Check) -> bool:
 
 
 def _holds_numbers(check: Check) -> bool:
-    return all(weight.format for view in check[:2] if view for weight in weights_in(view))
+    return all(weight.format for view in (check.candidate, check.reference) if view for weight in weights_in(view))
 
 
-def _by_bytes(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair]) -> None:
-    def run(backend: Backend, item: Item) -> tuple[bool, Finding | None]:
-        (check, _), (_, start, stop) = pairs[item[0]], item[1]
-        weight, other = check.candidate, check.reference
-        own, same = backend.buffer("tile", stop - start), True
-        stored.read(weight.data.tensor.name, start, own)
-        if reference and isinstance(other, Weight):
-            theirs, word = backend.buffer("reference", stop - start), np.uint8 if len(own) % 8 else np.uint64
-            reference.read(other.data.tensor.name, start, theirs)
-            same = np.array_equal(own.view(word), theirs.view(word))
-        pool.advance(stop - start)
-        return same, scan_dense(backend, weight, own, start)
-
-    items = []
-    for number, (check, outcome) in enumerate(pairs):
-        outcome.identical = True if check.reference else None
-        items += [(number, span) for span in byte_spans(check.candidate.nbytes, pool.tile_values // 2)]
-    for (number, _), (same, finding) in zip(items, pool.map(run, items), strict=True):
-        outcome = pairs[number][1]
-        outcome.identical = outcome.identical and same
-        outcome.add(finding)
+def _values_work(check: Check, size: int) -> Work[Check]:
+    views = (check.candidate, check.reference) if check.reference else (check.candidate,)
+    return Work(check, views, (check.reversed,), size=size)
 
 
-def _by_values(pool: Pool, stored: Store, reference: Store | None, pairs: list[Pair], known: Known) -> None:
-    def run(backend: Backend, item: Item) -> tuple[ErrorSums | None, list[Finding | None]]:
-        (check, outcome), span = pairs[item[0]], item[1]
-        result = _check_tile(backend, stored, reference, check, span, known.get((check.candidate.name, span)))
-        if outcome.identical is None:  # or else it was counted as bytes
-            (batch, rows, _), size = check.candidate.geometry, work_size(check)
-            before, after = (size * (span.matrix * rows + row) // (batch * rows) for row in span[1:])
-            pool.advance(after - before)
-        return result
-
-    items = []
-    for number, (check, outcome) in enumerate(pairs):
-        outcome.errors = ErrorSums() if check.reference else None
-        tiles = spans(check.candidate, pool.tile_values, check.reference, check.block_rows)
-        items += [(number, span) for span in tiles]
-    for (number, _), (errors, findings) in zip(items, pool.map(run, items), strict=True):
-        outcome = pairs[number][1]
-        outcome.errors = outcome.errors and errors and outcome.errors + errors
-        outcome.add(*findings)
+def _compare_bytes(backend: Backend, stores: Sequence[Store], check: Check, span: Span) -> None:
+    weight, own = check.candidate, backend.buffer("tile", span.stop - span.start)
+    stores[0].read(weight.data.tensor.name, span.start, own)
+    if weight.format:
+        backend.measure(FloatTile(own.view(carrier(weight.format))[None], weight.format))
+    if isinstance(check.reference, Weight):
+        stores[1].read(check.reference.data.tensor.name, span.start, theirs := backend.buffer("reference", len(own)))
+        backend.host.compare_bytes(own, theirs)
 
 
-def _check_tile(
-    backend: Backend, stored: Store, reference: Store | None, check: Check, span: Span, known: Compared | None
-) -> tuple[ErrorSums | None, list[Finding | None]]:
-    weight, view = check.candidate, check.reference
+def _compare_values(backend: Backend, stores: Sequence[Store], check: Check, span: Span) -> None:
     try:
-        raw = read_stored(backend, stored, weight, span, "tile")
-        tile = regular(stored, weight, raw)
-    except BrokenCheckpointError as error:
-        return None, [error.finding]
-    found = [scan_scales(weight, raw)] if isinstance(raw, QuantizedTile) else []
-    if reference is None or view is None:
-        return None, found if math.isfinite(backend.amax(tile)) else [*found, non_finite(weight, span, tile, "")]
-    if known and math.isfinite(known.errors.ee) and known.digest == digest(tile):
-        return known.errors, found
-    other = read_tile(backend, reference, view, span, "reference")
-    errors = _turned_round(backend.compare(tile, other)) if check.reversed else backend.compare(other, tile)
-    if not math.isfinite(errors.ee):
-        found.append(non_finite(weight, span, tile, "") or non_finite(view, span, other, "the source's "))
-    return errors, found
+        raw = tiles.read_stored(backend, stores[0], check.candidate, span, "tile")
+        tile = backend.upload(tiles.regular(stores[0], check.candidate, raw))
+    except BrokenCheckpointError:
+        return backend.host.flag()
+    if not isinstance(raw, FloatTile):
+        backend.host.scan_scales(raw.scales.values)
+    if check.reference is None:
+        return backend.measure(tile)
+    other = backend.upload(tiles.read_tile(backend, stores[1], check.reference, span, "reference"))
+    return backend.compare(*((tile, other) if check.reversed else (other, tile)))
+
+
+def _examine(pool: Pool, stores: Sequence[Store], check: Check, result: Measurement) -> None:
+    """The slow way, for a weight in which something is amiss: it names the place, and holds at any magnitude."""
+    weight, view = check.candidate, check.reference
+
+    def examine(backend: Backend, span: Span) -> tuple[ErrorSums | None, list[Finding | None]]:
+        host = backend.host
+        host.collect()
+        try:
+            raw = tiles.read_stored(host, stores[0], weight, span, "tile")
+            tile = tiles.regular(stores[0], weight, raw)
+        except BrokenCheckpointError as error:
+            return None, [error.finding]
+        found = [None if isinstance(raw, FloatTile) else scan.scan_scales(weight, raw)]
+        if view is None:
+            return None, [*found, scan.non_finite(weight, span, tile, "")]
+        other = tiles.read_tile(host, stores[1], view, span, "reference")
+        errors = host.errors(*((tile, other) if check.reversed else (other, tile)))
+        if not math.isfinite(errors.ee):
+            found.append(scan.non_finite(weight, span, tile, "") or scan.non_finite(view, span, other, "the source's "))
+        return errors, found
+
+    result.errors = ErrorSums() if view else None
+    for errors, findings in pool.map(examine, list(tiles.spans(weight, Backend.tile_values, view))):
+        result.errors = result.errors and errors and result.errors + errors
+        result.add(*findings)
 
 
 def _turned_round(e: ErrorSums) -> ErrorSums:

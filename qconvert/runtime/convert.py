@@ -1,154 +1,202 @@
-"""Converting one wave of operations from a source store into an output store."""
+"""Carrying out a batch of operations, from a source store into an output store."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, NonFiniteError, QuantizedTile, Tile
+from qconvert.backends.base import Array, Backend, ErrorSums, FloatTile, Tile
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.layouts.weight import Extra, Weight, weights_in
+from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, weights_in
+from qconvert.methods.search import Search
 from qconvert.plan.guidance import input_scale_of
-from qconvert.plan.operations import Copy, FakeQuantize, InScheme, Operation, Quantize, Repack
-from qconvert.runtime import values
-from qconvert.runtime.digests import Compared, Known, digest
+from qconvert.plan.operations import InScheme, Operation, Quantize
+from qconvert.plan.plan import Check
+from qconvert.runtime import tiles, values
+from qconvert.runtime.check import work_size
 from qconvert.runtime.importance import importances
+from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
-from qconvert.runtime.tiles import (
-    Item,
-    Span,
-    byte_spans,
-    is_single,
-    position,
-    read_numbers,
-    read_tile,
-    read_to_keep,
-    spans,
-    write_scales,
-    write_tile,
-    wrong_constants,
-)
+from qconvert.runtime.tiles import Span
 from qconvert.schemes.formats import BY_DTYPE
-from qconvert.schemes.scaling import ScaleRule, scaling
-from qconvert.storage.header import Tensor
+from qconvert.storage.shard_file import ShardFile
 from qconvert.storage.store import Store
 
-
-@dataclass(frozen=True)
-class Encoder:
-    """Encodes tiles of a wave's operations, with what had to be measured first."""
-
-    source: Store
-    operations: Sequence[Operation]
-    rule: ScaleRule
-    amax: dict[tuple[str, int], float]
-    importance: Sequence[Array | None]
-
-    @classmethod
-    def measure(cls, pool: Pool, source: Store, operations: Sequence[Operation], rule: ScaleRule) -> "Encoder":
-        def peak(backend: Backend, item: Item) -> float:
-            tile = read_tile(backend, source, operations[item[0]].source, item[1])
-            if not math.isfinite(found := backend.amax(tile)):
-                raise refusal(operations[item[0]], item[1], tile)
-            return found
-
-        shared = [
-            (number, op) for number, op in enumerate(operations) if isinstance(op, Quantize) and op.scheme.shares_scale
-        ]
-        items = [(number, span) for number, op in shared for span in spans(op.source, pool.tile_values)]
-        amax: dict[tuple[str, int], float] = defaultdict(float)
-        for (number, span), found in zip(items, pool.map(peak, items), strict=True):
-            key = _scale_key(operations[number], span)
-            amax[key] = max(amax[key], found)
-        return cls(source, operations, rule, amax, importances(pool, source, operations))
-
-    def encode(self, backend: Backend, number: int, span: Span, tile: Tile) -> QuantizedTile:
-        op = self.operations[number]
-        assert isinstance(op, Quantize)
-        amax = self.amax.get(_scale_key(op, span), 0.0) if op.scheme.shares_scale else None
-        divides = op.target.global_divides or isinstance(op, FakeQuantize)
-        return backend.encode(
-            tile, scaling(op.scheme, op.scale_format, self.rule, amax, divides), self.importance[number]
-        )
+SEARCH_ROWS = 16  # the CPU searches so many blocks at once
 
 
-def _scale_key(op: Operation, span: Span) -> tuple[str, int]:
-    assert isinstance(op, Quantize)
-    shared = op.target.global_scale or op.target.scale
-    return op.scale_set, 0 if shared and is_single(shared) else span.matrix
+class Prepared(NamedTuple):
+    """An operation, with what had to be measured before it."""
+
+    operation: Operation
+    shared: Array | None = None  # for each matrix, what its method takes from the fused set's largest magnitude
+    importance: Array | None = None
+
+    def arguments(self, span: Span) -> tuple[Array | None, Array | None]:
+        return None if self.shared is None else self.shared[span.matrix : span.matrix + 1], self.importance
 
 
-def _copied(op: Operation) -> list[Tensor]:
-    """The operation's tensors, if it only moves their bytes."""
-    source, target = op.source, op.target
-    if isinstance(op, Copy):
-        return [target.data.tensor]
-    if not isinstance(op, Repack) or not isinstance(source, Weight) or source.data != target.data:
-        return []
-    parts, held = ((w.data, w.scale, w.zero, w.global_scale, w.groups) for w in (target, source))
-    alike = (source.scale_divides, source.global_divides) == (target.scale_divides, target.global_divides)
-    if alike and all(part in (None, same) for part, same in zip(parts, held, strict=True)):
-        return [part.tensor for part in parts if part]
-    return []
+def convert_tile(backend: Backend, stores: Sequence[Store], prepared: Prepared, span: Span) -> None:
+    """The whole way of a weight's values. Their errors, and the digest of what they become, go to the tally."""
+    (source, output), operation = stores, prepared.operation
+    read = tiles.read_to_keep if operation.keeps_codes else tiles.read_tile
+    tile = read(backend, source, operation.source, span)
+    if not operation.keeps_codes:
+        tile = backend.download(operation.apply(backend, backend.upload(tile), *prepared.arguments(span)))
+        _digest(backend, operation.target, span, tile)
+    tiles.write_tile(backend, output, operation.target, span, tile)
 
 
-def task_spans(op: Operation, tile_values: int) -> list[Span]:
-    """For a copy, they are runs of bytes, and `matrix` counts its tensors."""
-    if tensors := _copied(op):
-        each = enumerate(byte_spans(tensor.nbytes, tile_values) for tensor in tensors)
-        return [span._replace(matrix=place) for place, runs in each for span in runs]
-    return list(spans(op.source, tile_values, op.target, op.block_rows))
+def _copy_tile(backend: Backend, stores: Sequence[Store], name: str, span: Span) -> None:
+    buffer = backend.buffer("tile", span.stop - span.start)
+    stores[0].read(name, span.start, buffer)
+    stores[1].write(name, span.start, buffer)
 
 
-def convert_wave(pool: Pool, source: Store, output: Store, operations: Sequence[Operation], rule: ScaleRule) -> Known:
+def _read_back_tile(backend: Backend, stores: Sequence[Store], weight: Weight, span: Span) -> None:
+    tile = tiles.read_stored(backend, stores[0], weight, span, "tile")
+    _digest(backend, weight, span, tile)
+    if not isinstance(tile, FloatTile):
+        backend.host.scan_scales(tile.scales.values)
+
+
+def _measure_tile(backend: Backend, stores: Sequence[Store], view: View, span: Span) -> None:
+    backend.measure(backend.upload(tiles.read_tile(backend, stores[0], view, span)))
+
+
+def _digest(backend: Backend, weight: Weight, span: Span, tile: Tile) -> None:
+    """The sum over a weight is the same however it is cut: a number that serves every row counts once for each."""
+    row, rows = span.matrix * weight.geometry[1] + span.start, span.stop - span.start
+    data = tile.bits if isinstance(tile, FloatTile) else tile.codes
+    backend.host.digest(data, row * data[0].nbytes)
+    if weight.scheme and not isinstance(tile, FloatTile):
+        height, scales = weight.scheme.block[0], tile.scales
+        for part, grid in enumerate((scales.values.bits, scales.zeros), 1):
+            if grid is not None and height:
+                band = span.matrix * weight.geometry[1] + span.start // height
+                backend.host.digest(grid, (part << 56) + band * grid[0].nbytes)
+            elif grid is not None:
+                backend.host.digest(grid, (part << 56) + 8 * span.matrix, rows)
+        if scales.global_scale is not None:
+            backend.host.digest(scales.global_scale, (3 << 56) + 8 * span.matrix, rows)
+
+
+def convert_batch(
+    pool: Pool, source: Store, output: ShardFile, operations: Sequence[Operation], checks: Sequence[Check]
+) -> dict[str, tuple[ErrorSums, int]]:
+    """For each weight whose errors were measured as it was made: those, and its digest."""
     for weight in {weight.name: weight for op in operations for weight in weights_in(op.source)}.values():
-        for finding in wrong_constants(source, weight):
+        for finding in tiles.wrong_constants(source, weight):
             raise BrokenCheckpointError(finding)
-    encoder = Encoder.measure(pool, source, operations, rule)
-
-    def run(backend: Backend, item: Item) -> Compared | None:
-        number, span = item
-        op = operations[number]
-        if tensors := _copied(op):
-            name, buffer = tensors[span.matrix].name, backend.buffer("tile", span.stop - span.start)
-            source.read(name, span.start, buffer)
-            output.write(name, span.start, buffer)
-            return None
-        result = tile = (read_to_keep if isinstance(op, Repack) and op.target.scheme else read_tile)(
-            backend, source, op.source, span
-        )
-        try:
-            if isinstance(op, Quantize):
-                result = encoder.encode(backend, number, span, tile)
-            if op.target.scheme is None:
-                assert op.target.format
-                result = backend.decode(result, op.target.format)
-        except NonFiniteError:
-            raise refusal(op, span, result) from None
-        write_tile(output, op.target, span, result)
-        return Compared(digest(result), backend.compare(tile, result))
-
-    items = [(number, span) for number, op in enumerate(operations) for span in task_spans(op, pool.tile_values)]
-    done = zip(items, pool.map(run, items), strict=True)
+    copies, works = list[Work[str]](), list[Work[Prepared]]()
+    for prepared, check in zip(prepare(pool, source, operations), checks, strict=True):
+        op, size = prepared.operation, work_size(check)
+        for tensor in (moved := op.moved):
+            copies.append(Work(tensor.name, (tiles.as_bytes(tensor),) * 2, size=size * (tensor is moved[0])))
+        if not moved:
+            method = op.method if isinstance(op, Quantize) else None
+            arrays = tuple(array for array in prepared[1:] if array is not None)
+            variant: Hashable = None if op.keeps_codes else (type(op), method, len(arrays))
+            block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
+            works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size))
+    run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)
+    made = {}
+    for work, tally in zip(works, run_pass(pool, convert_tile, (source, output), works, did=output.grew), strict=True):
+        op = work.subject.operation
+        limit = op.target.format.overflow if op.target.format else math.inf
+        if not (math.isfinite(tally.errors.ee) and tally.peak < limit):
+            refuse_bad_values(pool.backend, source, work.subject)
+        if not op.target.parameters and op.target.scale:
+            _write_empty(pool.backend.host, output, op)
+        elif tally.errors.count and tally.errors.is_reliable:
+            made[op.target.name] = tally.errors, tally.digest
     for op in operations:
         for extra in op.target.extras:
-            output.write(extra.tensor.name, 0, _content(pool.backend, source, op, extra))
-        if op.target.scale and not op.target.parameters and not _copied(op):
-            _write_empty(pool.backend, output, op, rule)
-    return {(operations[number].target.name, span): compared for (number, span), compared in done if compared}
+            output.write(extra.tensor.name, 0, _content(pool.backend.host, source, op, extra))
+    return made
 
 
-def _write_empty(backend: Backend, output: Store, op: Operation, rule: ScaleRule) -> None:
+def read_back(
+    pool: Pool,
+    output: Store,
+    operations: Sequence[Operation],
+    checks: Sequence[Check],
+    made: dict[str, tuple[ErrorSums, int]],
+) -> dict[str, ErrorSums]:
+    """The errors of each weight that the layout's reader finds in the file just as it was made.
+
+    So a sound run reads its source once. Any other weight is compared with the source afresh.
+    """
+    works = [
+        Work(check.candidate, (check.candidate,), block_rows=op.block_rows)
+        for op, check in zip(operations, checks, strict=True)
+        if op.target.name in made and check.candidate.decodes_like(op.target)
+    ]
+    found = zip(
+        (work.subject.name for work in works), run_pass(pool, _read_back_tile, (output,), works, True), strict=True
+    )
+    return {name: made[name][0] for name, tally in found if tally.digest == made[name][1] and not tally.flagged}
+
+
+def prepare(pool: Pool, source: Store, operations: Sequence[Operation]) -> list[Prepared]:
+    sharing = [op for op in operations if isinstance(op, Quantize) and op.scheme.shares_scale]
+    matrices = [(op, *pair) for op in sharing for pair in zip(_scale_keys(op), _matrices(op.source), strict=True)]
+    tallies = run_pass(pool, _measure_tile, (source,), [Work(view, (view,)) for *_, view in matrices])
+    amax: dict[tuple[str, int], float] = {}
+    for (op, key, _), tally in zip(matrices, tallies, strict=True):
+        if tally.peak == math.inf:
+            refuse_bad_values(pool.backend, source, Prepared(op))
+        amax[key] = max(amax.get(key, 0.0), tally.peak)
+    shared = {
+        op.target.name: np.array([op.method.shared(amax[key]) for key in _scale_keys(op)], np.float32) for op in sharing
+    }
+    weighed = zip(operations, importances(pool, source, operations), strict=True)
+    return [Prepared(op, shared.get(op.target.name), importance) for op, importance in weighed]
+
+
+def _scale_keys(op: Quantize) -> list[tuple[str, int]]:
+    """For each matrix. Those with one key have one scale."""
+    is_single = (part := op.target.overall_scale) and tiles.is_single(part)
+    return [(op.scale_set, 0 if is_single else matrix) for matrix in range(geometry_of(op.source)[0])]
+
+
+def _matrices(view: View) -> list[View]:
+    batch, rows, _ = geometry_of(view)
+    if isinstance(view, Stack):
+        return [Stack((members,), view.interleaved) for members in view.members]
+    return (
+        [view] if isinstance(view, Slice) or batch == 1 else [Slice(view, index, 0, 1, rows) for index in range(batch)]
+    )
+
+
+def refuse_bad_values(backend: Backend, source: Store, prepared: Prepared) -> None:
+    """Names the first value that is not finite, or that would overflow the target's dtype, if there is one."""
+    op, host = prepared.operation, backend.host
+    for span in tiles.spans(op.source, host.tile_values, op.target, op.block_rows):
+        tile = tiles.read_tile(host, source, op.source, span)
+        if place := values.first_beyond(found := values.to_float32(host, tile)):
+            kind = "NaN" if np.isnan(values.decode(tile)[place]) else "infinite"
+            where = tiles.position(op.source, span, *place)
+            raise InputError(f"{where} is {kind}. Repair the checkpoint, or export it again.")
+        if op.target.scheme or not op.target.format:
+            continue
+        if isinstance(op, Quantize) and (prepared.shared is not None or not op.scheme.shares_scale):
+            found = values.to_float32(host, op.encode(host, tile, *prepared.arguments(span), False))
+        if place := values.first_beyond(found, op.target.format.overflow):
+            where, name = tiles.position(op.source, span, *place), op.target.format.name
+            raise InputError(f"{where} is {found[place]:.6g}, which overflows {name}. Use a wider --dtype.")
+
+
+def _write_empty(backend: Backend, output: Store, op: Operation) -> None:
     """A weight with no values may still have scales, and they must be sound."""
     assert isinstance(op, InScheme)
     batch, rows, columns = op.target.geometry
     ones = values.as_tile(np.ones((max(rows, 1), max(columns, 1))))
-    amax = 1.0 if op.scheme.shares_scale else None
-    tile = backend.encode(ones, scaling(op.scheme, op.scale_format, rule, amax, op.target.global_divides))
+    shared = np.array([op.method.shared(1.0)], np.float32) if op.scheme.shares_scale else None
+    scales = op.method.choose_scales(backend, ones, shared, None)
     for matrix in range(batch):
-        write_scales(output, op.target, Span(matrix, 0, rows), tile)
+        tiles.write_scales(backend, output, op.target, Span(matrix, 0, rows), scales)
 
 
 def _content(backend: Backend, source: Store, op: Operation, extra: Extra) -> bytes:
@@ -158,21 +206,10 @@ def _content(backend: Backend, source: Store, op: Operation, extra: Extra) -> by
     if scale is None:
         held = input_scale_of(weights_in(op.source)[0])
         assert held
-        scale, inverse = float(read_numbers(source, held.tensor)[0]), held.kind == "input_scale_inverse"
+        scale, inverse = float(tiles.read_numbers(source, held.tensor)[0]), held.kind == "input_scale_inverse"
     if not 0 < scale < math.inf:
         raise InputError(f"{op.target.module} has the input scale {scale}. Calibrate again, or use --activations none.")
     format = BY_DTYPE[extra.tensor.dtype]
     value = 1 / scale if inverse != (extra.kind == "input_scale_inverse") else scale
-    stored = backend.decode(values.as_tile(np.array([[min(max(value, format.smallest), format.largest)]])), format)
-    return stored.bits.tobytes() * math.prod(extra.tensor.shape)
-
-
-def refusal(op: Operation, span: Span, tile: Tile) -> InputError:
-    found, format = values.decode(tile), op.target.format
-    if place := values.first_beyond(found):
-        problem = f"is {'NaN' if np.isnan(found[place]) else 'infinite'}. Repair the checkpoint, or export it again"
-    else:
-        assert format
-        place = values.first_beyond(found, format.overflow) or (0, 0)
-        problem = f"is {found[place]:.6g}, which overflows {format.name}. Use a wider --dtype"
-    return InputError(f"{position(op.source, span, *place)} {problem}.")
+    clamped = values.as_tile(np.array([[min(max(value, format.smallest), format.largest)]]))
+    return backend.decode(clamped, format, False).bits.tobytes() * math.prod(extra.tensor.shape)

@@ -1,7 +1,6 @@
 """How much each column matters to a search. It is computed with NumPy alone, so it is the same on every backend."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -25,12 +24,15 @@ def importances(pool: Pool, store: Store, operations: Sequence[Operation]) -> li
 
 
 def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:
-    """For each operation that has a sound guide, the mean square of each input column: measured, or estimated."""
-    gains = [_gain(store, _guide(op)) if _guide(op) else None for op in operations]
+    """For each operation that has a sound source, the mean square of each input column: measured, or estimated."""
+    sources = [op.importance if isinstance(op, Quantize) else None for op in operations]
+    if not any(sources):
+        return [None] * len(operations)
+    gains = [_gain(store, each) if each else None for each in sources]
     work = [
         (number, place, feeder, span)
-        for number, op in enumerate(operations)
-        for place, feeder in enumerate(_guide(op).feeders if _guide(op) else ())
+        for number, each in enumerate(sources)
+        for place, feeder in enumerate(each.feeders if each else ())
         for span in spans(feeder, TILE_VALUES)
     ]
 
@@ -47,31 +49,27 @@ def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
     for (number, place, *_), norms in zip(work, pool.map(row_norms, work), strict=True):
         pieces.setdefault(number, {}).setdefault(place, []).append(norms)
     return [
-        _raw(op, _guide(op), gain, list(pieces.get(number, {}).values())) if _guide(op) else None
-        for number, (op, gain) in enumerate(zip(operations, gains, strict=True))
+        _raw(op, each, gain, list(pieces.get(number, {}).values())) if each else None
+        for number, (op, each, gain) in enumerate(zip(operations, sources, gains, strict=True))
     ]
 
 
-def _guide(op: Operation) -> Any:
-    return op.importance if isinstance(op, Quantize) else None
-
-
-def _gain(store: Store, guide: Importance) -> Array | None:
-    if guide.gain is None:
+def _gain(store: Store, source: Importance) -> Array | None:
+    if source.gain is None:
         return None
     with np.errstate(all="ignore"):
-        return np.square(read_numbers(store, guide.gain.data.tensor) + np.float32(guide.gain_offset))
+        return np.square(read_numbers(store, source.gain.data.tensor) + np.float32(source.gain_offset))
 
 
-def _raw(op: Operation, guide: Importance, gain: Array | None, feeders: list[list[Array]]) -> Array | None:
-    if guide.squares is not None:
-        return np.frombuffer(guide.squares, np.float32)
+def _raw(op: Operation, source: Importance, gain: Array | None, feeders: list[list[Array]]) -> Array | None:
+    if source.squares is not None:
+        return np.frombuffer(source.squares, np.float32)
     estimate = gain
     if feeders:
         with np.errstate(all="ignore"):
             product = np.prod([np.concatenate(norms) for norms in feeders], axis=0, dtype=np.float64)
         repeats = geometry_of(op.source)[2] // len(product)
-        estimate = product.reshape(-1, guide.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
+        estimate = product.reshape(-1, source.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
     if estimate is None or not np.isfinite(estimate).all():  # a NaN is reported by the check of its own tensor
         return None
     # A model often gives its largest activations small gains, so a low estimate is no sign of a quiet column.
@@ -85,4 +83,4 @@ def _relative(op: Operation, raw: Array) -> Array:
     width = op.scheme.block[1] or len(raw)
     heaviest = np.maximum.reduceat(raw, np.arange(0, len(raw), width)).repeat(width)[: len(raw)]
     shares = np.divide(raw, heaviest, out=np.ones(len(raw)), where=heaviest > 0)
-    return np.maximum(shares, FLOOR).astype(np.float32)
+    return np.pad(np.maximum(shares, FLOOR).astype(np.float32), (0, 16))[: len(raw)]  # kernels read sixteen at a time

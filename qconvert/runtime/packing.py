@@ -13,7 +13,6 @@ from qconvert.storage.store import Store
 Bytes = NDArray[np.uint8]
 # Writes start on multiples of this many rows, which holds whole words of any field width and whole swizzle tiles.
 ROW_ALIGNMENT = 128
-_SIGN = np.uint8(0x80)
 
 
 class Matrix(NamedTuple):
@@ -39,9 +38,9 @@ class Matrix(NamedTuple):
 def read_rows(store: Store, matrix: Matrix, index: int, start: int, stop: int, out: Bytes) -> Bytes:
     """Rows of the batch's matrix number `index`, as bytes. `out` is flat, and just large enough."""
     packing, result = matrix.part.packing, out.reshape(stop - start, matrix.row_bytes)
-    if _is_direct(matrix):
+    if is_direct(matrix):
         store.read(matrix.part.tensor.name, (index * matrix.rows + start) * matrix.row_bytes, out)
-        return np.bitwise_xor(result, _SIGN, out=result) if packing.signed else result
+        return result
     first, last = start - start % matrix.alignment, min(stop + -stop % matrix.alignment, matrix.rows)
     window = _window(matrix, index, first, last)
     raw = np.empty((window.lines, window.length), np.uint8)
@@ -64,8 +63,7 @@ def read_rows(store: Store, matrix: Matrix, index: int, start: int, stop: int, o
 def write_rows(store: Store, matrix: Matrix, index: int, start: int, data: Bytes) -> None:
     """The inverse of `read_rows`. Spare rows are not written: a new file holds zeros there."""
     packing, name = matrix.part.packing, matrix.part.tensor.name
-    if _is_direct(matrix):
-        data = data ^ _SIGN if packing.signed else data
+    if is_direct(matrix):
         store.write(name, (index * matrix.rows + start) * matrix.row_bytes, data.reshape(-1))
         return
     window = _window(matrix, index, start, start + len(data))
@@ -112,8 +110,8 @@ def _window(matrix: Matrix, index: int, start: int, stop: int) -> _Window:
     return _Window(index * size + start * (size // count), stop - start, size // count, size // count)
 
 
-def _is_direct(matrix: Matrix) -> bool:
-    """Whether the stored bytes are the tile's, but for sign bits."""
+def is_direct(matrix: Matrix) -> bool:
+    """Whether the stored bytes are the tile's, but for sign bits, which are left to the caller."""
     p = matrix.part.packing
     return (
         not (p.transposed or p.across or p.order or p.offset or p.spread or p.swizzled)

@@ -5,7 +5,7 @@ only one with nothing else to start helps another. So workers seldom write to on
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -39,9 +39,9 @@ class _Batch:
 
 
 class Pool:
-    def __init__(self, device: Device, advance: Callable[[int], None] | None = None, search: bool = False) -> None:
+    def __init__(self, device: Device, advance: Callable[[int], None] | None = None) -> None:
         self._backends = [device.backend(worker) for worker in range(device.threads)]
-        self.tile_values = self._backends[0].tile_values // (self._backends[0].search_shrink if search else 1)
+        self.tilings: dict[Hashable, list[Any]] = {}  # what passes have worked out for each form of weight
         self._advance, self._advancing = advance, threading.Lock()
         self._lock, self._own = threading.Lock(), threading.local()
         self._opened, self._settled = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -70,7 +70,7 @@ class Pool:
 
     def advance(self, size: int) -> None:
         """Count bytes of work as done."""
-        if self._advance:
+        if self._advance and size:
             with self._advancing:
                 self._advance(size)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from qconvert.backends.select import Device
 from qconvert.plan.plan import Job
 from qconvert.plan.verify import CheckBatch
-from qconvert.runtime.check import Measurement, check_wave
-from qconvert.runtime.convert import convert_wave
+from qconvert.runtime.check import Measurement, check_batch
+from qconvert.runtime.convert import convert_batch, read_back
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import save_receipt
 from qconvert.storage.origin import Origin
@@ -29,8 +29,7 @@ def run_jobs(
     scratch: Path | None = None,
 ) -> list[list[Measurement]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
-    search = any(job.rule.name == "search" for job, _ in jobs)
-    with Pool(device, advance, search) as pool, Syncer(device.threads) as disk:
+    with Pool(device, advance) as pool, Syncer(device.threads) as disk:
 
         def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
             batches = [wave.extents for job, _ in some for wave in job.waves]
@@ -53,8 +52,9 @@ def _run_job(
         for wave in job.waves:
             disk.check()
             source = next(sources)
-            known = convert_wave(pool, source, output, wave.operations, job.rule)
-            outcomes += check_wave(pool, output, source, wave.checks, known)
+            made = convert_batch(pool, source, output, wave.operations, wave.checks)
+            known = read_back(pool, output, wave.operations, wave.checks, made)
+            outcomes += check_batch(pool, (output, source), wave.checks, known)
             output.release(op.target.data.tensor.name for op in wave.operations)
         output.seal(partial(save_receipt, folder, job, fingerprint, outcomes))
     return outcomes
@@ -75,5 +75,5 @@ def run_rounds(
         if reference:
             other = stack.enter_context(closing(reference.stream([each.reference_extents for each in rounds], None)))
         for each in rounds:
-            outcomes += check_wave(pool, next(own), next(other) if other else None, each.checks, {})
+            outcomes += check_batch(pool, (next(own), next(other)) if other else (next(own),), each.checks)
     return outcomes

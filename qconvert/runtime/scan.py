@@ -1,22 +1,26 @@
 """Finding impossible values in codes, scales and dense tensors."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Tile, carrier
+from qconvert.backends.base import Backend, FloatTile, QuantizedTile, Tile, carrier
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS
 from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.runtime import values
 from qconvert.runtime.tiles import (
     Span,
+    as_bytes,
     is_single,
     position,
     read_numbers,
+    spans,
     wrong_constants,
 )
-from qconvert.schemes.formats import BY_DTYPE, E8M0
+from qconvert.schemes.formats import BY_DTYPE
 from qconvert.schemes.scheme import TENSOR
 from qconvert.storage.store import Store
 
@@ -31,16 +35,20 @@ def non_finite(view: View, span: Span, tile: Tile, whose: str) -> Finding | None
     return Finding("non-finite", weights_in(view)[0].name, problem, "It spreads to the model's every output", AGAIN)
 
 
-def scan_dense(backend: Backend, weight: Weight, data: Array, offset: int) -> Finding | None:
-    format = weight.format
-    if format is None:
-        return None
-    tile = FloatTile(data.view(carrier(format))[None], format)
-    if math.isfinite(backend.amax(tile)):
-        return None
+def scan_floats(backend: Backend, store: Store, weight: Weight) -> Iterator[Finding]:
+    """In an unquantized tensor of any shape."""
+    assert weight.format
+    for span in spans(as_bytes(weight.data.tensor), backend.tile_values):
+        store.read(weight.data.tensor.name, span.start, data := backend.buffer("tile", span.stop - span.start))
+        tile = FloatTile(data.view(carrier(weight.format))[None], weight.format)
+        if not np.isfinite(values.widen(tile)).all():
+            yield _non_finite_float(weight, tile, span.start)
+
+
+def _non_finite_float(weight: Weight, tile: FloatTile, offset: int) -> Finding:
     found = values.widen(tile)[0]
     is_nan = np.isnan(found)
-    first = int((is_nan if is_nan.any() else np.isinf(found)).argmax()) + offset * 8 // format.bits
+    first = int((is_nan if is_nan.any() else np.isinf(found)).argmax()) + offset * 8 // tile.format.bits
     place = [int(index) for index in np.unravel_index(first, weight.shape)]
     problem = f"the value at {place} is {'NaN' if is_nan.any() else 'infinite'}"
     # Masks and biases hold infinities on purpose; a layer's weight never does.
@@ -52,11 +60,9 @@ def scan_dense(backend: Backend, weight: Weight, data: Array, offset: int) -> Fi
 
 
 def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
-    """Positive floats order as their bits do, so two reductions pass nearly every tile."""
-    bits, format = tile.scales.bits, tile.scales.format
-    if weight.scale is None or (bits.max() <= format.top_code and (format == E8M0 or bits.min() > 0)):
+    if weight.scale is None:
         return None
-    name, scales = weight.scale.tensor.name, values.widen(tile.scales)
+    name, scales = weight.scale.tensor.name, values.widen(tile.scales.values)
     if not np.isfinite(scales).all():
         return Finding("bad-scale", name, "a scale is NaN or infinite", "Its whole block decodes to NaN", AGAIN)
     if (scales < 0).any() and not tile.element.is_integer:  # some integer quantizers do flip a block on purpose
@@ -66,7 +72,7 @@ def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
     if (scales == 0).any():
         # An all-zero block may honestly have no scale. Under codes that are not zero, one was lost.
         unscaled = values.decode(
-            QuantizedTile(tile.element, tile.columns, tile.codes, tile.block, values.as_tile(scales == 0), tile.zeros)
+            replace(tile, scales=replace(tile.scales, values=values.as_tile(scales == 0), global_scale=None))
         )
         lost = tile.element.bits > 4 and bool(np.abs(unscaled).max() > 0)
         effect = "Its block decodes to zeros, and to NaN where an engine divides by it"

@@ -12,7 +12,7 @@ from qconvert.plan.verify import plan_verify
 from qconvert.runtime import values
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.run import Advance
-from qconvert.runtime.tiles import Item, read_tile, spans
+from qconvert.runtime.tiles import Span, read_tile, spans
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def measure_stats(opened: StoredModel, device: Device, advance: Advance | None) 
         for each, store in zip(rounds, stores, strict=False):
             weights = [check.candidate for check in each.checks if check.candidate.format]
 
-            def measure(backend: Backend, item: Item) -> Stats:
-                x = values.to_float32(backend, read_tile(backend, store, weights[item[0]], item[1]))  # noqa: B023
+            def measure(backend: Backend, item: tuple[int, Span]) -> Stats:
+                x = values.to_float32(backend.host, read_tile(backend.host, store, weights[item[0]], item[1]))  # noqa: B023
                 finite = np.isfinite(x)
                 kept = x if finite.all() else x[finite]
                 return Stats(
@@ -51,7 +51,7 @@ def measure_stats(opened: StoredModel, device: Device, advance: Advance | None) 
                 )
 
             items = [
-                (number, span) for number, weight in enumerate(weights) for span in spans(weight, pool.tile_values)
+                (number, span) for number, weight in enumerate(weights) for span in spans(weight, Backend.tile_values)
             ]
             for (number, _), stats in zip(items, pool.map(measure, items), strict=True):
                 found[weights[number].name] = found.get(weights[number].name, Stats()) + stats

@@ -5,17 +5,17 @@ from contextlib import closing
 
 import numpy as np
 
-from qconvert.backends.base import Backend, NonFiniteError
+from qconvert.backends.base import Backend
 from qconvert.backends.select import Device
 from qconvert.plan.budget import Noise
-from qconvert.plan.operations import Operation
+from qconvert.plan.operations import Operation, Quantize
 from qconvert.plan.plan import BATCH_BYTES
 from qconvert.plan.sharding import batches, extents_of, source_size, units_of
 from qconvert.runtime import values
-from qconvert.runtime.convert import Encoder, refusal, task_spans
+from qconvert.runtime.convert import prepare, refuse_bad_values
 from qconvert.runtime.importance import input_squares
 from qconvert.runtime.pool import Pool
-from qconvert.runtime.tiles import Item, read_tile
+from qconvert.runtime.tiles import Span, read_tile, spans
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.store import Store
@@ -30,26 +30,28 @@ def survey(
     found: dict[str, Noise] = {}
     with Pool(device) as pool, closing(checkpoint.origin.stream(extents, None)) as stores:
         for wave in waves:
-            found |= _survey_wave(pool, next(stores), wave, rule)
+            found |= _survey_wave(pool, next(stores), wave)
     return found
 
 
-def _survey_wave(pool: Pool, store: Store, operations: Sequence[Operation], rule: ScaleRule) -> dict[str, Noise]:
-    encoder, squares = Encoder.measure(pool, store, operations, rule), input_squares(pool, store, operations)
+def _survey_wave(pool: Pool, store: Store, operations: Sequence[Operation]) -> dict[str, Noise]:
+    prepared, squares = prepare(pool, store, operations), input_squares(pool, store, operations)
 
     # Summed by NumPy over tiles of one size, so that the choice does not depend on the device.
-    def measure(backend: Backend, item: Item) -> tuple[float, float]:
-        number, span = item
-        tile = read_tile(backend, store, operations[number].source, span)
-        try:
-            rounded = values.to_float32(backend, encoder.encode(backend, number, span, tile))
-        except NonFiniteError:
-            raise refusal(operations[number], span, tile) from None
+    def measure(backend: Backend, item: tuple[int, Span]) -> tuple[float, float]:
+        (number, span), op = item, operations[item[0]]
+        assert isinstance(op, Quantize)
+        tile = read_tile(backend, store, op.source, span)
+        coded = op.encode(backend, backend.upload(tile), *prepared[number].arguments(span), compare=False)
+        rounded = values.to_float32(backend.host, backend.download(coded))
         x, weights = values.decode(tile), 1.0 if squares[number] is None else squares[number]
+        if not np.isfinite(x).all():
+            refuse_bad_values(backend, store, prepared[number])
         signal, error = (np.einsum("ij,ij->j", y, y, dtype=np.float64) * weights for y in (x, rounded - x))
         return float(signal.sum()), float(error.sum())
 
-    items = [(number, span) for number, op in enumerate(operations) for span in task_spans(op, Backend.tile_values)]
+    cuts = (spans(op.source, Backend.tile_values, op.target, op.block_rows) for op in operations)
+    items = [(number, span) for number, cut in enumerate(cuts) for span in cut]
     sums = np.zeros((len(operations), 2))
     for (number, _), pair in zip(items, pool.map(measure, items), strict=True):
         sums[number] += pair

@@ -1,19 +1,19 @@
 """Cutting weights into tiles of whole rows, and moving tiles between stores and backends."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Tile, carrier
+from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Scales, Tile, carrier
 from qconvert.errors import Finding
 from qconvert.layouts.base import misfit
-from qconvert.layouts.packing import Part
-from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, weights_in
+from qconvert.layouts.packing import PLAIN, SIGNED, Part
+from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
 from qconvert.runtime import values
-from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, read_rows, write_rows
-from qconvert.schemes.formats import BY_DTYPE, F32, Format
+from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
+from qconvert.schemes.formats import BY_DTYPE, E8M0, F32
 from qconvert.storage.header import Tensor
 from qconvert.storage.store import Store
 
@@ -29,12 +29,38 @@ class Span(NamedTuple):
     stop: int
 
 
-Item = tuple[int, Span]  # a task's number, and some of its rows or, for a copy, its bytes
+def as_bytes(tensor: Tensor) -> Weight:
+    """A column of its bytes, so that a span counts those."""
+    return dense(Tensor(tensor.name, str(E8M0.dtype), (tensor.nbytes, 1)))
 
 
-def byte_spans(size: int, tile_values: int) -> list[Span]:
-    step = 2 * (tile_values + -tile_values % 8)
-    return [Span(0, start, min(start + step, size)) for start in range(0, size, step)]
+def form_of(view: View) -> Hashable | None:
+    """Equal for views that differ only in their names. None if a glance shows that it has no `plain_rows`."""
+    if not isinstance(view, Weight):
+        inner = isinstance(view, Slice) and view.step == 1 and form_of(view.weight)
+        return (inner, view.index, view.first, view.rows) if inner and isinstance(view, Slice) else None
+    scheme = view.scheme and (view.scheme.element, view.scheme.block, view.scheme.scale_format, view.zero is None)
+    form: list[Hashable] = [view.shape, scheme, view.scale is None, view.global_divides]
+    for part in view.parts:
+        if part.packing not in (PLAIN, SIGNED):
+            return None
+        form += (part.tensor.dtype, part.tensor.shape, part.packing.signed)
+    return None if view.scale_divides or view.groups or view.transposed else tuple(form)
+
+
+def plain_rows(view: View) -> int:
+    """If kernels can read and write its tiles as they are stored, the rows on which tiles must start; or else 0."""
+    weight = weights_in(view)[0]
+    if weight.scheme is None:
+        return int(is_direct(_data(weight)))
+    height, format = weight.scheme.block[0] or 1, weight.scale_format
+    if not (weight.scale and format and weight.is_regular and ROW_ALIGNMENT % height == 0):
+        return 0
+    matrices = [_data(weight), _grid(weight, weight.scale, format.bits)]
+    matrices += [_grid(weight, weight.zero, weight.scheme.element.bits)] if weight.zero else []
+    narrow_global = weight.global_scale and weight.global_scale.tensor.dtype != F32.dtype
+    off_grid = isinstance(view, Slice) and view.first % height
+    return height if all(map(is_direct, matrices)) and not (narrow_global or off_grid) else 0
 
 
 def spans(view: View, tile_values: int, other: View | None = None, block_rows: int = 1) -> Iterator[Span]:
@@ -85,7 +111,7 @@ def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str 
     for place, member in enumerate(members):
         if len(wanted := inner[places == place]):
             tile = _read_weight(backend, store, member, Span(0, int(wanted[0]), int(wanted[-1]) + 1), slot)
-            gathered[places == place] = values.to_float32(backend, tile)
+            gathered[places == place] = values.to_float32(backend.host, tile)
     return values.as_tile(gathered)
 
 
@@ -98,7 +124,8 @@ def read_to_keep(backend: Backend, store: Store, view: View, span: Span) -> Tile
     tile = read_tile(backend, store, replace(view, weight=plain) if isinstance(view, Slice) else plain, span)
     assert isinstance(tile, QuantizedTile)
     with np.errstate(all="ignore"):  # verification names a scale that is not finite
-        return replace(tile, scales=values.as_tile(np.reciprocal(values.widen(tile.scales))))
+        turned = values.as_tile(np.reciprocal(values.widen(tile.scales.values)))
+    return replace(tile, scales=replace(tile.scales, values=turned))
 
 
 def read_numbers(store: Store, tensor: Tensor) -> Array:
@@ -136,7 +163,15 @@ def is_single(part: Part) -> bool:
 
 def _read(backend: Backend, store: Store, matrix: Matrix, span: Span, slot: str) -> Array:
     buffer = backend.buffer(slot, (span.stop - span.start) * matrix.row_bytes)
-    return read_rows(store, matrix, span.matrix % matrix.batch, span.start, span.stop, buffer)
+    rows = read_rows(store, matrix, span.matrix % matrix.batch, span.start, span.stop, buffer)
+    return backend.host.flip_signs(rows, rows) if matrix.part.packing.signed and is_direct(matrix) else rows
+
+
+def _write(backend: Backend, store: Store, matrix: Matrix, index: int, start: int, rows: Array) -> None:
+    rows = rows.view(np.uint8)
+    if matrix.part.packing.signed and is_direct(matrix):
+        rows = backend.host.flip_signs(rows, backend.host.buffer("flipped", rows.size).reshape(rows.shape))
+    write_rows(store, matrix, index % matrix.batch, start, rows)
 
 
 def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
@@ -148,7 +183,9 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
     _, rows, columns = weight.geometry
     block, format = scheme.block_shape(rows, columns), weight.scale_format
     if weight.scale is None or format is None:
-        return QuantizedTile(scheme.element, columns, data, (len(data), columns), values.as_tile(np.ones((1, 1))))
+        return QuantizedTile(
+            scheme.element, columns, data, Scales((len(data), columns), values.as_tile(np.ones((1, 1))))
+        )
     bands = Span(span.matrix, span.start // block[0], -(-span.stop // block[0]))
     scales = _read(backend, store, _grid(weight, weight.scale, format.bits), bands, f"{slot}.scales").view(
         carrier(format)
@@ -159,13 +196,16 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
     if len(scales) > 1 and span.start % block[0]:  # the tile starts inside a block, so give each row its own
         each = np.arange(span.start, span.stop) // block[0] - bands.start
         scales, zeros, block = scales[each], None if zeros is None else zeros[each], (1, block[1])
-    global_scale = 1.0
-    if weight.global_scale:
-        numbers = read_numbers(store, weight.global_scale.tensor)
-        global_scale = float(numbers[span.matrix % len(numbers)])
-    return QuantizedTile(
-        scheme.element, columns, data, block, FloatTile(scales, format), zeros, global_scale, weight.global_divides
-    )
+    overall = None
+    if part := weight.global_scale:
+        index = 0 if is_single(part) else span.matrix
+        if part.tensor.dtype == F32.dtype:
+            store.read(part.tensor.name, 4 * index, overall := backend.buffer(f"{slot}.overall", 4))
+        else:
+            overall = read_numbers(store, part.tensor)[index : index + 1]
+        overall = overall.view(np.float32)
+    held = Scales(block, FloatTile(scales, format), zeros, overall, weight.global_divides)
+    return QuantizedTile(scheme.element, columns, data, held)
 
 
 def regular(store: Store, weight: Weight, tile: Tile) -> Tile:
@@ -176,10 +216,8 @@ def regular(store: Store, weight: Weight, tile: Tile) -> Tile:
     if weight.groups:
         groups = np.empty(tile.columns, np.int32)
         store.read(weight.groups.tensor.name, 0, groups.view(np.uint8))
-        if groups.min() < 0 or groups.max() >= tile.scales.shape[1]:
-            raise misfit(
-                weight.groups.tensor.name, f"it names a group outside the {tile.scales.shape[1]} that have scales"
-            )
+        if groups.min() < 0 or groups.max() >= (count := tile.scales.values.shape[1]):
+            raise misfit(weight.groups.tensor.name, f"it names a group outside the {count} that have scales")
     return values.as_tile(values.decode(tile, groups, weight.scale_divides))
 
 
@@ -190,45 +228,36 @@ def _read_weight(backend: Backend, store: Store, weight: Weight, span: Span, slo
 def _every(tile: Tile, step: int) -> Tile:
     if isinstance(tile, FloatTile):
         return FloatTile(tile.bits[::step].copy(), tile.format)
-    bands = np.arange(0, len(tile.codes), step) // tile.block[0]
-    return replace(
-        tile,
-        codes=tile.codes[::step].copy(),
-        block=(1, tile.block[1]),
-        scales=FloatTile(tile.scales.bits[bands], tile.scales.format),
-        zeros=None if tile.zeros is None else tile.zeros[bands],
+    scales = tile.scales
+    bands = np.arange(0, len(tile.codes), step) // scales.block[0]
+    each, zeros = (
+        replace(scales.values, bits=scales.values.bits[bands]),
+        None if scales.zeros is None else scales.zeros[bands],
     )
+    scales = replace(scales, block=(1, scales.block[1]), values=each, zeros=zeros)
+    return replace(tile, codes=tile.codes[::step].copy(), scales=scales)
 
 
-def write_tile(store: Store, weight: Weight, span: Span, tile: Tile) -> None:
-    if isinstance(tile, FloatTile):
-        write_rows(store, _data(weight), span.matrix, span.start, tile.bits.view(np.uint8))
-        return
-    write_rows(store, _data(weight), span.matrix, span.start, tile.codes)
-    write_scales(store, weight, span, tile)
+def write_tile(backend: Backend, store: Store, weight: Weight, span: Span, tile: Tile) -> None:
+    _write(
+        backend, store, _data(weight), span.matrix, span.start, tile.bits if isinstance(tile, FloatTile) else tile.codes
+    )
+    if isinstance(tile, QuantizedTile):
+        write_scales(backend, store, weight, span, tile.scales)
 
 
-def write_scales(store: Store, weight: Weight, span: Span, tile: QuantizedTile) -> None:
+def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, scales: Scales) -> None:
+    """A number that serves every row is written by every tile, so that all tiles do the same."""
     scheme, format = weight.scheme, weight.scale_format
-    assert scheme and format and weight.scale
-    height = scheme.block[0]
-    if (height or span.start == 0) and weight.scale.tensor.nbytes:
-        first, count = (span.start // height, None) if height else (0, 1)
-        matrix = _grid(weight, weight.scale, format.bits)
-        write_rows(
-            store, matrix, span.matrix % matrix.batch, first, _stored_as(tile.scales, format)[:count].view(np.uint8)
-        )
-        if weight.zero and tile.zeros is not None:
+    assert scheme and format and weight.scale and format in (scales.values.format, F32)  # kept, or widened
+    if weight.scale.tensor.nbytes:
+        first, count = (span.start // scheme.block[0], None) if scheme.block[0] else (0, 1)
+        stored = scales.values.bits if scales.values.format == format else values.widen(scales.values)
+        _write(backend, store, _grid(weight, weight.scale, format.bits), span.matrix, first, stored[:count])
+        if weight.zero and scales.zeros is not None:
             matrix = _grid(weight, weight.zero, scheme.element.bits)
-            write_rows(store, matrix, span.matrix % matrix.batch, first, tile.zeros[:count])
-    if weight.global_scale and span.start == 0:
-        value = np.array([tile.global_scale], np.float32)
-        value = value if tile.global_divides == weight.global_divides else np.reciprocal(value)
+            _write(backend, store, matrix, span.matrix, first, scales.zeros[:count])
+    if weight.global_scale and (value := scales.global_scale) is not None:
+        value = value if scales.global_divides == weight.global_divides else np.reciprocal(value)
         offset = 0 if is_single(weight.global_scale) else 4 * span.matrix
         store.write(weight.global_scale.tensor.name, offset, value.view(np.uint8))
-
-
-def _stored_as(scales: FloatTile, format: Format) -> Array:
-    """Scales are only ever kept or widened."""
-    assert format in (scales.format, F32)
-    return scales.bits if scales.format == format else values.widen(scales)

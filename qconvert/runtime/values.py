@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, FloatTile, NonFiniteError, QuantizedTile, Tile
+from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Tile
 from qconvert.schemes.formats import BF16, F16, F32, Format
 
 
@@ -35,26 +35,23 @@ def decode(tile: Tile, groups: Array | None = None, divides: bool = False) -> Ar
     if tile.element.bits == 4:
         codes = np.stack((codes & 15, codes >> 4), axis=-1).reshape(len(codes), -1)[:, : tile.columns]
     values = _table(tile.element).take(codes)
-    if tile.zeros is not None:
-        values -= _spread(tile, tile.zeros.astype(np.float32) - tile.element.midpoint, groups)
+    if (held := tile.scales).zeros is not None:
+        values -= _spread(tile, held.zeros.astype(np.float32) - tile.element.midpoint, groups)
     with np.errstate(all="ignore"):
-        scales, overall = widen(tile.scales), np.float32(tile.global_scale)
-        scales = _spread(tile, scales / overall if tile.global_divides else scales * overall, groups)
+        scales, overall = widen(held.values), np.float32(1) if held.global_scale is None else held.global_scale
+        scales = _spread(tile, scales / overall if held.global_divides else scales * overall, groups)
         decoded: Array = values / scales if divides else values * scales
     return decoded
 
 
 def to_float32(backend: Backend, tile: Tile) -> Array:
-    """The same values, by the kernels unless some are not finite."""
-    try:
-        return widen(backend.decode(tile, F32))
-    except NonFiniteError:
-        return decode(tile)
+    """The same values, by the kernels."""
+    return widen(backend.decode(tile, F32, compare=False))
 
 
 def _spread(tile: QuantizedTile, grid: Array, groups: Array | None) -> Array:
-    columns = np.arange(tile.columns) // tile.block[1] if groups is None else groups
-    return grid.take(columns, axis=1).take(np.arange(len(tile.codes)) // tile.block[0], axis=0)
+    columns = np.arange(tile.columns) // tile.scales.block[1] if groups is None else groups
+    return grid.take(columns, axis=1).take(np.arange(len(tile.codes)) // tile.scales.block[0], axis=0)
 
 
 def first_beyond(values: Array, limit: float = np.inf) -> tuple[int, int] | None:

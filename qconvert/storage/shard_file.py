@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 
@@ -81,9 +80,9 @@ class ShardFile(Store):
             for name, tensor in shard.tensors.items()
         }
 
-    def write(self, name: str, offset: int, data: Any) -> None:
-        super().write(name, offset, data)
-        self._unsynced += memoryview(data).nbytes  # with no lock, since a miscount only moves a sync
+    def grew(self, size: int) -> None:
+        """By about so many bytes."""
+        self._unsynced += size  # with no lock, since a miscount only moves a sync
         if self._unsynced >= SYNC_BYTES and not self._steps:
             self._unsynced = 0
             self._disk.later(self._steps, partial(os.fsync, self._descriptor))

@@ -5,12 +5,12 @@ import random
 from dataclasses import replace
 
 import pytest
+from qconvert.runtime.digests import digest
 
 import qconvert
 from qconvert.backends.base import Backend
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.runtime import check, run
-from qconvert.runtime.digests import digest
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, F16, INT4
 from tests import checkpoints
 from tests.backends import parity

@@ -20,7 +20,7 @@ from qconvert.backends.base import (
     code_bytes,
 )
 from qconvert.backends.cpu.native import kernel
-from qconvert.backends.cpu.operands import LANES, MAGNITUDE, SIGN, Kind
+from qconvert.backends.cpu.operands import FLAGGED, LANES, MAGNITUDE, SIGN, Kind
 from qconvert.backends.cpu.program import Argument, Program, blank_tallies, read_tallies, word
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import Candidates, Scaling
@@ -65,7 +65,7 @@ class CpuBackend(Backend):
         """What `tile` calls, given a tile's number, without doing it."""
         ends = list[Argument](), list[Argument]()
         try:
-            for self._recorded, number in zip(ends, (0, tiles - 1), strict=True):  # noqa: B020
+            for self._recorded, number in zip(ends, (0, tiles - 1), strict=True):
                 tile(number)
         finally:
             self._recorded = None
@@ -141,15 +141,17 @@ class CpuBackend(Backend):
         """Flags a difference."""
         self.call("byte_kernels.compare_bytes", (), first, second, first.nbytes)
 
-    def digest(self, data: Array, position: int) -> None:
+    def digest(self, data: Array, position: int, times: int = 1) -> None:
         """Adds to the tally's digest. `position` is where the bytes lie in whatever it is the digest of."""
-        self.call("byte_kernels.digest", (), data, data.nbytes, position, self._keys)
+        self.call("byte_kernels.digest", (), data, data.nbytes, position, self._keys, times)
 
-    def flip_signs(self, codes: Bytes, slot: str) -> Bytes:
+    def flip_signs(self, codes: Bytes, out: Bytes) -> Bytes:
         """Between offset binary and two's complement."""
-        flipped = self.buffer(slot, codes.size).reshape(codes.shape)
-        self.call("byte_kernels.flip_signs", (), self._own(slot, codes), codes.size, flipped)
-        return flipped
+        self.call("byte_kernels.flip_signs", (), codes, codes.size, out)
+        return out
+
+    def flag(self) -> None:
+        self._tally[0, FLAGGED // 8] = 1
 
     def _floats(self, slot: str, shape: tuple[int, int], format: Format) -> FloatTile:
         bits = self.buffer(slot, shape[0] * shape[1] * format.bits // 8)

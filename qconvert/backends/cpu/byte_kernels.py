@@ -25,8 +25,10 @@ def transfer(function: str) -> Kernel:
 def flip_signs() -> Kernel:
     def kernel(a: int, tally: int) -> None:
         source, size, target = v.word(a), v.word(a + 8), v.word(a + 16)
-        for at in range(0, size, VECTOR):
-            v.store(target + at, v.load32(source + at) ^ -0x7F7F7F80)
+        for at in range(0, size - size % VECTOR, VECTOR):
+            v.store(target + at, v.load32(source + at) ^ -0x7F7F7F80)  # 0x80 in each byte
+        for at in range(size - size % VECTOR, size):
+            v.store(target + at, np.uint8(v.byte(source + at) ^ 0x80))
 
     return kernel
 
@@ -71,7 +73,7 @@ def digest() -> Kernel:
                     sums = v.add_wide_products(sums, v.load32(data + at - start), v.load32(keys + (at & (PAGE - 1))))
                     at += VECTOR
             total += (rest + v.total_of_longs(sums)) * _odd_key(page)
-        v.store(tally + o.DIGEST, v.word(tally + o.DIGEST) + total)
+        v.store(tally + o.DIGEST, v.word(tally + o.DIGEST) + total * v.word(a + 32))
 
     return kernel
 

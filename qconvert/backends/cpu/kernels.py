@@ -206,7 +206,7 @@ def gather_blocks(kind: Kind) -> Kernel:
 
 def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...]) -> Kernel:
     """Its arguments begin with those of `gather_blocks`, which it calls. The last of them is its own to count with."""
-    grid, scale_grid = grid_of(element), grid_of(scale_format)
+    grid, scale_grid, candidates = grid_of(element), grid_of(scale_format), np.array(offsets, np.int32)
 
     def kernel(a: int, tally: int) -> None:
         terms_a_block, values, size = v.word(a + 72) * v.word(a + 80), v.word(a + 96), v.word(a + 104)
@@ -218,7 +218,7 @@ def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...
             own = e.load(scale_grid, scales + (first >> 3) * scale_grid.width, v.floats(0))
             zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
             best, least = own, v.doubles(0)
-            for offset in offsets:
+            for offset in candidates:
                 candidate = e.nearest_scale(v.from_bits(v.minimum(v.bits_of(own) + offset, 0x7F7FFFFF)), scale_grid)
                 step = candidate / overall if divides else candidate * overall
                 inverse, ratio, cost = 1.0 / step, candidate / own, v.doubles(0)

@@ -48,7 +48,9 @@ def _load(name: str, variant: tuple[object, ...]) -> Compiled:
 def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), llvm.Target.from_default_triple().create_target_machine())
+    return llvm.create_mcjit_compiler(
+        llvm.parse_assembly(""), llvm.Target.from_default_triple().create_target_machine()
+    )
 
 
 @cache
@@ -76,6 +78,10 @@ def _compile(symbol: str, name: str, variant: tuple[object, ...]) -> bytes:
             each.linkage = "internal"
     triple, cpu, features = TARGET
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
+    # Numba's wrapper would report errors through Numba. No kernel has any, which LLVM now sees, and it drops the wrapper.
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+    builder.getModulePassManager().run(code, builder)
+    assert not any(each.name.startswith("numba_") for each in code.functions), f"{name} can raise an exception"
     emitted: bytes = machine.emit_object(code)
     return emitted
 
