@@ -24,9 +24,10 @@ WHOLE = 1.5 * 2**23  # its last place is 1, so adding it rounds to an integer, w
 @v.inlined
 def round_to(t: Lanes, grid: Grid) -> Lanes:
     """To nearest even on a grid: adding a number whose last place is one step leaves the rounding to the FPU."""
-    exponent = v.maximum(v.bits_of(t) & EXPONENT_BITS, grid.least_normal)
-    magic = v.from_bits(exponent + ((grid.shift << 23) | 0x400000))
-    return (t + magic) - magic
+    if grid.kind == INTEGER:
+        return (t + WHOLE) - WHOLE
+    binade, factor = v.from_bits(v.maximum(v.bits_of(t) & EXPONENT_BITS, grid.least_normal)), 1.5 * (1 << grid.shift)
+    return v.multiply_add(binade, -factor, v.multiply_add(binade, factor, t))
 
 
 @v.inlined
@@ -40,7 +41,7 @@ def _round_mantissa(x: Lanes, shift: int) -> Lanes:
 def clamp(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
     if grid.kind == INTEGER:
         return v.minimum(v.maximum(t, 0.0 - zero), grid.top_code - zero)
-    return v.minimum(v.maximum(t, -grid.largest), grid.largest)
+    return v.limit(t, grid.largest)
 
 
 @v.inlined
@@ -111,12 +112,13 @@ def load(grid: Grid, at: int, zero: Lanes) -> Lanes:
     """Values on a format's own grid."""
     if grid.kind == FULL_FLOAT:
         return v.load_floats(at)
-    if grid.width == 8:
-        code = v.load8(at)
-    elif grid.width == 4:
-        code = v.load4(at)
-    else:
-        code = v.load16(at)
+    if grid.width == 4:
+        if grid.kind == INTEGER:
+            return v.to_floats(v.load4(at) & 15) - zero
+        if v.HAS_AVX512:
+            return v.look_up(_widen(v.narrow(v.lane_numbers()), grid), v.load4(at))
+        return _widen(v.narrow(v.load4(at) & 15), grid)
+    code = v.load8(at) if grid.width == 8 else v.load16(at)
     return v.to_floats(v.extend(code)) - zero if grid.kind == INTEGER else _widen(code, grid)
 
 
@@ -156,7 +158,7 @@ def code_of(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
         return v.bits_of(t) >> 23
     if grid.kind == INTEGER:
         return v.bits_of(clamp(t, grid, zero) + WHOLE) + v.truncate(zero)
-    size = v.minimum(v.absolute(t), grid.largest)
+    size = v.absolute(v.limit(t, grid.largest))
     exponent = v.maximum(v.bits_of(size) & EXPONENT_BITS, grid.least_normal)
     # The sum's low bits count steps from zero, and each binade below this one holds as many codes again.
     # The binades that the format lacks are taken off in the addend's low bits, which keeps it even.

@@ -123,10 +123,11 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
         source, target = e.operand(a), e.operand(a + 56)
         rows, columns, gain = v.word(a + 112), v.word(a + 120), v.number(a + 128)
         xx = xe = ee = 0.0
-        peak = largest = worst = clipped = flushed = v.no_tallies()
+        peak = largest = worst = v.no_tallies()
+        clipped = flushed = 0
         for row in range(rows):
             source_first, first = e.first_block(source_form, source, row), e.first_block(form, target, row)
-            row_xx = row_xe = row_ee = v.no_sums()
+            row_xx = row_xe = row_ee = row_clipped = row_flushed = v.no_sums()
             for column in range(0, columns, LANES):
                 x = e.read(source_form, source, row, column, columns, source_first)
                 block, at = e.block_of(form, target, first, column), e.address_of(form, target, row, column)
@@ -144,22 +145,23 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
                 held = v.from_bits(e.inside(form, v.bits_of(e.load(grid, at, zero)), columns - column))
                 wanted, y = e.clamp(t, grid, zero) if form.quantized else t, held * step
                 if grid.kind == o.INTEGER:
-                    worst = v.raise_to(worst, e.magnitude(wanted - held))
-                    clipped = v.count_greater(clipped, v.absolute(t - wanted), v.floats(0.5))
+                    worst = v.raise_to_size(worst, wanted - held)
+                    row_clipped = v.count_greater(row_clipped, v.absolute(t - wanted), v.floats(0.5))
                 else:
-                    exponent = v.maximum(v.minimum(e.magnitude(t), e.magnitude(held)), least_exponent)
+                    exponent = v.maximum(v.minimum(e.magnitude(wanted), e.magnitude(held)), least_exponent)
                     in_steps = (wanted - held) * v.from_bits(per_step - (exponent & e.EXPONENT_BITS))
-                    worst = v.raise_to(worst, e.magnitude(in_steps))
+                    worst = v.raise_to_size(worst, in_steps)
                     if form.quantized:
-                        clipped = v.count_greater(clipped, v.absolute(t), v.floats(grid.clipping))
-                flushed = v.count_zeroed(flushed, x, y)
+                        row_clipped = v.count_greater(row_clipped, v.absolute(t), v.floats(grid.clipping))
+                row_flushed = v.count_zeroed(row_flushed, x, y)
                 if gained:
                     x, y = x * gain, y * gain
                 error = y - x
-                largest = v.raise_to(largest, e.magnitude(error))
+                largest = v.raise_to_size(largest, error)
                 row_xx, row_xe = v.add_products(row_xx, x, x), v.add_products(row_xe, x, error)
                 row_ee = v.add_products(row_ee, error, error)
             xx, xe, ee = xx + v.total(row_xx), xe + v.total(row_xe), ee + v.total(row_ee)
+            clipped, flushed = clipped + int(v.total(row_clipped)), flushed + int(v.total(row_flushed))
         _raise(tally + o.PEAK, v.greatest(peak))
         if compares:
             _raise(tally + o.LARGEST, v.greatest(largest))
@@ -167,8 +169,8 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
             for field, total in ((o.XX, xx), (o.XE, xe), (o.EE, ee)):
                 v.store(tally + field, v.number(tally + field) + total)
             v.store(tally + o.COUNT, v.word(tally + o.COUNT) + rows * columns)
-            v.store(tally + o.CLIPPED, v.word(tally + o.CLIPPED) + v.total(clipped))
-            v.store(tally + o.FLUSHED, v.word(tally + o.FLUSHED) + v.total(flushed))
+            v.store(tally + o.CLIPPED, v.word(tally + o.CLIPPED) + clipped)
+            v.store(tally + o.FLUSHED, v.word(tally + o.FLUSHED) + flushed)
 
     return kernel
 

@@ -20,6 +20,7 @@ from qconvert.backends.cpu.operands import LANES
 
 _TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 TARGET = _TRIPLE, _CPU, _FEATURES
+HAS_AVX512 = "+avx512dq" in _FEATURES
 HAS_HALVES = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))  # or `from_halves` cannot be linked
 
 
@@ -145,6 +146,7 @@ lane_numbers = _primitive(INTS, 0)(lambda b: _constant(range(LANES)))
 bits_of = _primitive(INTS, 1)(lambda b, x: b.bitcast(x, _vector(32)))
 from_bits = _primitive(FLOATS, 1)(lambda b, x: b.bitcast(x, _FLOATS))
 from_halves = _primitive(FLOATS, 1)(lambda b, x: b.fpext(b.bitcast(x, ir.VectorType(ir.HalfType(), LANES)), _FLOATS))
+narrow = _primitive(SHORTS, 1)(lambda b, x: b.trunc(x, _vector(16)))
 extend = _primitive(INTS, 1)(lambda b, x: b.zext(x, _vector(32)))
 to_floats = _primitive(FLOATS, 1)(lambda b, x: b.sitofp(x, _FLOATS))
 to_doubles = _primitive(DOUBLES, 1)(lambda b, x: b.sitofp(x, ir.VectorType(ir.DoubleType(), LANES)))
@@ -159,7 +161,7 @@ where = _primitive(lambda mask, a, b: a, 3)(
 
 # Without AVX-512's 32 registers, running results have half as many lanes. Whole ones would leave none to work in.
 
-_PART = LANES if "+avx512f" in _FEATURES else LANES // 2
+_PART = LANES if HAS_AVX512 else LANES // 2
 SUMS, TALLIES = Lanes(types.float32, _PART), Lanes(types.int32, _PART)
 no_sums = _primitive(SUMS, 0)(lambda b: ir.Constant(ir.VectorType(ir.FloatType(), _PART), None))
 no_tallies = _primitive(TALLIES, 0)(lambda b: _constant([0] * _PART))
@@ -183,24 +185,59 @@ def add_products(builder: Any, sums: Any, x: Any, y: Any) -> Any:
 
 
 def _count(builder: Any, counts: Any, test: Emit, x: Any, y: Any) -> Any:
-    """Each part is tested by itself, or LLVM packs and unpacks the mask."""
+    """In floats, which makes it one masked addition. Each part is tested by itself, or LLVM packs the mask."""
     for pair in zip(_parts(builder, x), _parts(builder, y), strict=True):
-        counts = builder.sub(counts, builder.sext(test(*pair), counts.type))
+        counts = builder.select(test(*pair), builder.fadd(counts, ir.Constant(counts.type, [1.0] * _PART)), counts)
     return counts
 
 
-@_primitive(TALLIES, 3)
+@_primitive(SUMS, 3)
 def count_greater(builder: Any, counts: Any, x: Any, y: Any) -> Any:
     return _count(builder, counts, partial(builder.fcmp_ordered, ">"), x, y)
 
 
-@_primitive(TALLIES, 3)
+@_primitive(SUMS, 3)
 def count_zeroed(builder: Any, counts: Any, before: Any, after: Any) -> Any:
     def test(x: Any, y: Any) -> Any:
         zero = ir.Constant(x.type, None)
         return builder.and_(builder.fcmp_unordered("!=", x, zero), builder.fcmp_ordered("==", y, zero))
 
     return _count(builder, counts, test, before, after)
+
+
+@_primitive(FLOATS, 3, spread=FLOATS)
+def multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    """For exact products, which give the same result whether the processor rounds once or twice."""
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, x, y, z)
+
+
+def _range(builder: Any, x: Any, y: Any, mode: int) -> Any:
+    """AVX-512's minimum or maximum of magnitudes. It passes over a NaN."""
+    constants = ir.IntType(32)(mode), x, ir.IntType(16)(-1), ir.IntType(32)(4)
+    return _call(builder, "llvm.x86.avx512.mask.range.ps.512", _FLOATS, x, y, *constants)
+
+
+@_primitive(FLOATS, 2, spread=FLOATS)
+def limit(builder: Any, x: Any, bound: Any) -> Any:
+    """Into [−bound, bound]. A NaN becomes an end of it."""
+    if HAS_AVX512:
+        return _range(builder, x, bound, 0b0010)
+    x = builder.select(builder.fcmp_ordered(">", x, builder.fneg(bound)), x, builder.fneg(bound))
+    return builder.select(builder.fcmp_ordered("<", x, bound), x, bound)
+
+
+@_primitive(TALLIES, 2)
+def raise_to_size(builder: Any, peaks: Any, x: Any) -> Any:
+    """`raise_to` the magnitudes of floats, where a NaN may be lost."""
+    if HAS_AVX512:
+        return builder.bitcast(_range(builder, builder.bitcast(peaks, _FLOATS), x, 0b1011), peaks.type)
+    return raise_to(builder, peaks, builder.and_(builder.bitcast(x, _vector(32)), _constant([0x7FFFFFFF] * LANES)))
+
+
+@_primitive(FLOATS, 2)
+def look_up(builder: Any, table: Any, indices: Any) -> Any:
+    """By each index's low four bits. With AVX-512 it is one instruction."""
+    return _call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, indices)
 
 
 @_primitive(types.none, 0)
@@ -222,9 +259,8 @@ def greatest(builder: Any, x: Any) -> Any:
 
 @_primitive(lambda x: x.scalar, 1)
 def total(builder: Any, x: Any) -> Any:
-    add = builder.add if isinstance(x.type.element, ir.IntType) else builder.fadd
     for apart in (8, 4, 2, 1)[_PART < LANES :]:
-        x = add(x, builder.shuffle_vector(x, x, _constant(lane ^ apart for lane in range(_PART))))
+        x = builder.fadd(x, builder.shuffle_vector(x, x, _constant(lane ^ apart for lane in range(_PART))))
     return builder.extract_element(x, ir.IntType(32)(0))
 
 
@@ -270,12 +306,12 @@ store16 = _primitive(types.none, 2)(lambda b, address, x: _store(b, address, b.t
 store8 = _primitive(types.none, 2)(lambda b, address, x: _store(b, address, b.trunc(x, _vector(8))))
 
 
-@_primitive(SHORTS, 1)
+@_primitive(INTS, 1)
 def load4(builder: Any, address: Any) -> Any:
-    """Each byte takes two lanes, and its high nibble is shifted into the second."""
-    pairs = builder.zext(_load(builder, address, _vector(8, 8)), _vector(32, 8))
-    spread = builder.or_(pairs, builder.shl(pairs, _constant([12] * 8)))
-    return builder.and_(builder.bitcast(spread, _vector(16)), _constant([15] * LANES, 16))
+    """Each lane's low bits are its own nibble, and the bits above are others'."""
+    words = _load(builder, address, _vector(32, 2))
+    spread = builder.shuffle_vector(words, words, _constant(lane // 8 for lane in range(LANES)))
+    return builder.lshr(spread, _constant(lane % 8 * 4 for lane in range(LANES)))
 
 
 @_primitive(types.none, 2)
