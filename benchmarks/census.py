@@ -17,8 +17,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from benchmarks.layer_tables import generalise
 from benchmarks.tiny_models import TASKS, model_class, tiny_config
 from qconvert.models.census import BASE_MODEL, TABLE, Architecture, Trait, architectures, plain_name
-from qconvert.models.fusion import experts_of
 from qconvert.models.model import Model
+from qconvert.models.names import experts_of
 from qconvert.models.roles import LINEAR_TO_LOADERS, OPTIONAL, Role
 
 # transformers takes these either way round, so saving does not show how their checkpoints lie.

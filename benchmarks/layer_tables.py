@@ -2,7 +2,8 @@
 
 from collections import ChainMap, defaultdict
 
-from qconvert.models.layer_table import NUMBER, keys_of, with_depth
+from qconvert.models.layer_table import keys_of, with_depth
+from qconvert.models.names import NUMBER
 
 
 def _template(instances):

@@ -53,7 +53,7 @@ class Run:
         # A result stands for as long as the engines, and what they are shown, stay the same.
         rows = [row for row in rows if versions == self.versions and not (again and self._is_chosen(row.source))]
         self.known, self.rows = {row.fingerprint: row for row in rows}, {(row.source, row.case): row for row in rows}
-        self.again, self.outlines, self.settings = again, {}, {}
+        self.again, self.outlines, self.deployments = again, {}, {}
         self.sources = work / "sources" / "-".join(self.versions)
 
     def _is_chosen(self, name):
@@ -107,8 +107,8 @@ class Run:
         for case in dict.fromkeys(cases_of(subject)) if not control or LOADS in control.outcomes else ():
             options = options_of(case)
             try:
-                draft, setting = subject.planned(case)
-                if "target" in options and not (verdict := verdicts(setting)[1]).loads:
+                draft, deployment = subject.planned(case)
+                if "target" in options and not (verdict := verdicts(deployment)[1]).loads:
                     raise InputError(verdict.reason)
             except InputError as error:
                 if "target" in options:
@@ -116,7 +116,7 @@ class Run:
                     self.rows[name, case] = Row(name, case, use, REFUSED, NOT_TRIED * 5, "", str(error)[:160])
                 continue
             marks[case] = mark = fingerprint(subject, draft, case)
-            self.settings |= {(name, case): setting} if use == "table" else {}
+            self.deployments |= {(name, case): deployment} if use == "table" else {}
             fresh = outputs[options.get("tensor_parallel", 1)]
             if is_chosen and mark not in self.known and mark not in fresh:
                 try:
@@ -174,7 +174,7 @@ def main():
     run.sources.mkdir(parents=True, exist_ok=True)
     run.build()
     run.try_all("table", measuring)
-    tables.write_measured(run.versions, list(run.rows.values()), run.settings)
+    tables.write_measured(run.versions, list(run.rows.values()), run.deployments)
     run.try_all("check", checking)
     return report(list(judged()))
 

@@ -10,10 +10,9 @@ from qconvert.engines import TABLE, measured, transformers
 from qconvert.engines.vllm import GPUS
 from qconvert.engines.vllm_names import renamed
 from qconvert.models import layer_table, vllm_layers
-from qconvert.models.fusion import experts_of
-from qconvert.models.layer_table import NUMBER
 from qconvert.models.model import Model
-from qconvert.models.stacks import SEPARATE_STACK, layer_of
+from qconvert.models.names import NUMBER, experts_of
+from qconvert.models.stacks import SEPARATE_STACK, experts_in_stack
 from qconvert.models.vllm_layers import REMOVED, SUPPORTED, VllmLayer
 
 
@@ -48,7 +47,7 @@ def _layers(survey, outline, quantized):
             built = VllmLayer(layer["class"], prefix, layer["split"], layer["parts"], fused, *looked_up)
         found |= dict.fromkeys(members, built)
         if is_experts and SEPARATE_STACK.fullmatch(layer["members"][0]):
-            found[layer_of(layer["members"][0])] = built  # the name that they have apart
+            found[experts_in_stack(layer["members"][0])] = built  # the name that they have apart
     return {module: (layer.prefix or "", layer._replace(prefix=layer.prefix and "")) for module, layer in found.items()}
 
 
@@ -91,8 +90,8 @@ def _brief(problem):
     return problem if len(problem) <= 100 else problem[:99] + "…"
 
 
-def write_measured(versions, rows, settings):
-    """`settings` has each measuring row's output as it reads back, by source and case."""
+def write_measured(versions, rows, deployments):
+    """`deployments` has each measuring row's output as it reads back, by source and case."""
     short = [".".join(version.split(".")[:2]) for version in versions]
     places, numbers = {"transformers": short[:2], "vllm": GPUS}, {}
     controls = {row.source: row for row in rows if row.case == SOURCE}
@@ -110,31 +109,31 @@ def write_measured(versions, rows, settings):
             lines.append("\t".join((str(number), layout, "skips" if skips else "-", *sorted(map(" ".join, forms)))))
         return lines
 
-    def add(records, key, engine, row, setting):
+    def add(records, key, engine, row, deployment):
         def at(outcomes, wanted):
             return [
                 place for place, each in zip(places[engine], outcomes[COLUMNS[engine]], strict=True) if each == wanted
             ]
 
-        signature = (transformers if engine == "transformers" else measured).signature_of(setting)
+        signature = (transformers if engine == "transformers" else measured).signature_of(deployment)
         run = numbers.setdefault(signature, len(numbers)), at(row.outcomes, FAILS), getattr(row, f"{engine}_problem")
         records.setdefault(f"{engine} {key}", (at(controls[row.source].outcomes, LOADS), []))[1].append(
             (*run[:2], _brief(run[2]))
         )
 
-    tried = [(engine, row, settings[row.source, row.case]) for row in rows for engine in COLUMNS
-             if (row.source, row.case) in settings and row.loads(engine) is not None]  # fmt: skip
+    tried = [(engine, row, deployments[row.source, row.case]) for row in rows for engine in COLUMNS
+             if (row.source, row.case) in deployments and row.loads(engine) is not None]  # fmt: skip
     records, parts = {}, {name: part for part, name in REFERENCES.items()}
-    for engine, row, setting in tried:
+    for engine, row, deployment in tried:
         if row.source in parts and not re.search("skip=|set=|ranks=", row.case):
-            add(records, parts[row.source], engine, row, setting)
+            add(records, parts[row.source], engine, row, deployment)
     _write(measured.TABLE, heading + lines_of(records))
     # A failure that the rules explain says nothing of the architecture: another shape or choice of layers may load.
-    for engine, row, setting in tried:
-        objections = [each for each in TABLE[engine].objections(setting) if each.loads is False]
+    for engine, row, deployment in tried:
+        objections = [each for each in TABLE[engine].objections(deployment) if each.loads is False]
         failing = {place for place, each in zip(GPUS, row.outcomes[2:], strict=True) if each == FAILS}
         explained = {gpu for each in objections for gpu in GPUS if not (each.gpus or {}).get(gpu)}
         if row.loads(engine) or not (objections and (engine == "transformers" or failing <= explained)):
-            name = setting.model.class_name if engine == "vllm" else setting.model.type
-            add(records, name + measured.SPLIT * (setting.ranks > 1), engine, row, setting)
+            name = deployment.model.class_name if engine == "vllm" else deployment.model.type
+            add(records, name + measured.SPLIT * (deployment.ranks > 1), engine, row, deployment)
     _write(measured.TABLE, heading + lines_of(records))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from qconvert.api.options import ReadOptions
 from qconvert.errors import InputError
+from qconvert.plan.activations import importance_of
 from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
-from qconvert.plan.guidance import guides_for
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import Recipe
@@ -79,7 +79,7 @@ def _survey(opened: StoredModel, request: Request, sets: Sets, options: ReadOpti
     from qconvert.runtime.survey import survey
 
     operations = [op for members in sets.values() for op in members if isinstance(op, Quantize)]
-    guides = guides_for(operations, opened, request.calibration)
+    guides = importance_of(operations, opened, request.calibration)
     operations = [replace(op, importance=guide) for op, guide in zip(operations, guides, strict=True)]
     load = workload(opened.checkpoint.size, len(operations), request.rule.name == "search")
     device = choose(options.get("device", "auto"), options.get("threads"), load)

@@ -11,8 +11,7 @@ from qconvert.api.options import WriteOptions, gates_of, one_of, open_whole_part
 from qconvert.errors import InputError
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.like import plan_like
-from qconvert.plan.operations import InScheme
-from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requests_for, template_for
+from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requests_for, result_name, template_for
 from qconvert.plan.plan import Plan
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
@@ -20,7 +19,6 @@ from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.schemes.scheme import Scheme
 from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
@@ -102,7 +100,7 @@ def quantize(
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
         }
-        name = "resharded" if reshards else _result_name(plans, chosen.scheme, layout)
+        name = "resharded" if reshards else result_name(plans, chosen.scheme, layout)
         others = [template.checkpoint] if template else []
         conversion = Conversion("quantize", plans, name, settings, gates, started, inputs, others, documents)
         return execute(conversion, options)
@@ -147,13 +145,6 @@ def _plan_dense(part: StoredModel, format: Format | None, max_shard_size: int | 
 def _only_reshards(request: Request) -> bool:
     size = request.max_shard_size
     return size is not None and request == Request(Recipe(), ScaleRule(), max_shard_size=size)
-
-
-def _result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None) -> str:
-    operations = (op for plan in plans for op in plan.operations)
-    schemes = {op.scheme.name for op in operations if isinstance(op, InScheme)}
-    name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
-    return f"{name}-{layout}" if layout == "dense" or (layout and not scheme) else name
 
 
 def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:

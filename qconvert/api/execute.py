@@ -9,13 +9,12 @@ from qconvert.api.options import WriteOptions, reports_of
 from qconvert.backends.select import checked_name
 from qconvert.checks.gates import Gates, judge_totals
 from qconvert.errors import Finding, InputError
-from qconvert.plan.operations import Quantize
-from qconvert.plan.plan import Output, Plan
-from qconvert.plan.sides import Sides, plan_sides
+from qconvert.plan.parts import advice
+from qconvert.plan.plan import Plan, PlannedShard
+from qconvert.plan.sides import SideFiles, plan_sides
 from qconvert.report.files import check_reports, write_reports
-from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
-from qconvert.report.record import STATISTICS, identity, make_record, totals, versions, weight_row
-from qconvert.schemes.formats import INT8
+from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, prefixes
+from qconvert.report.record import identity, make_record, planned_rows, totals, versions
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
 from qconvert.storage.destination import inputs_of, output_for, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
@@ -34,7 +33,7 @@ class Conversion:
     input_files: Sequence[Path] = ()
     input_checkpoints: Sequence[Checkpoint] = ()
     documents: Mapping[str, bytes] = field(default_factory=dict)  # more files for the output folder
-    sides: Sides = field(default_factory=Sides)  # `execute` plans them
+    sides: SideFiles = field(default_factory=SideFiles)  # `execute` plans them
 
     @property
     def source(self) -> Checkpoint:
@@ -46,7 +45,7 @@ class Conversion:
         return list(zip(prefixes(self.source), self.plans, strict=True))
 
     @property
-    def shards(self) -> list[Output]:
+    def shards(self) -> list[PlannedShard]:
         return [shard for plan in self.plans for shard in plan.shards]
 
     @property
@@ -55,27 +54,16 @@ class Conversion:
         return [*(shard.file for shard in self.shards), *self.sides.copies]
 
     def rows(self) -> Iterator[Json]:
-        blank = dict.fromkeys(STATISTICS)
-        for prefix, plan in self.parts:
-            for op in plan.operations:
-                yield named_row(prefix, {**weight_row(op.target, op.scheme), "reason": op.reason, **blank})
+        return (row for prefix, plan in self.parts for row in planned_rows(plan, prefix))
 
     def totals(self, rows: Iterable[Json]) -> Json:
         layout, size = joined_layout(plan.layout for plan in self.plans), sum(plan.size for plan in self.plans)
         return totals(rows, layout, size, len(self.shards)) | {"source_bytes": sum(p.source.size for p in self.plans)}
 
     def record(self, rows: list[Json], findings: Iterable[Finding] = (), measured: Json | None = None) -> Json:
-        summary, operations = (
-            self.totals(rows) | (measured or {}),
-            [op for plan in self.plans for op in plan.operations],
-        )
+        summary = self.totals(rows) | (measured or {})
         notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in self.parts for note in plan.notes]
-        notes += self.sides.notes
-        narrow = any(isinstance(op, Quantize) and op.scheme.element.bits == 4 for op in operations)
-        if narrow and all(plan.rule.name == "max" for plan in self.plans):
-            notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
-        if any(op.target.activations != "none" and op.target.format == INT8 for op in operations):
-            notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
+        notes += [*self.sides.notes, *advice(self.plans)]
         planned = [finding for prefix, plan in self.parts for finding in named_findings(prefix, plan.findings)]
         findings = [*planned, *self.sides.findings, *judge_totals(summary, self.gates), *findings]
         sections = {

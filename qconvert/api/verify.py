@@ -22,7 +22,7 @@ from qconvert.checks.config import audit_files, audit_weights
 from qconvert.checks.gates import Gates, judge_totals
 from qconvert.checks.values import Results, joined_results
 from qconvert.engines import Verdict, verdicts
-from qconvert.engines.case import Setting
+from qconvert.engines.case import Deployment
 from qconvert.engines.rules import NOT_RUN
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.stamp import Stamp
@@ -119,7 +119,7 @@ def verify(
 
 
 def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
-    return verdicts(Setting(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
+    return verdicts(Deployment(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
 
 
 def _doubted(verdict: Verdict, findings: Sequence[Finding]) -> Verdict:

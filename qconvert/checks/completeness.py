@@ -1,14 +1,12 @@
 """Whether a checkpoint holds all of the model that its config describes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from qconvert.errors import Finding
 from qconvert.models.model import Model
+from qconvert.models.names import expert_in, is_routed, layer_in
 
-_EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(.*)")
-_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(.*)\.weight")
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # For decoders with Llama's names: the config keys that give a matrix's rows and columns, and what comes with it.
 PROJECTIONS = {
@@ -36,13 +34,14 @@ def audit_experts(model: Model, against_config: bool) -> Iterator[Finding]:
     """Every expert of a layer has the same weights, and none is skipped."""
     layers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for name in model.shapes:
-        if "experts." in name and (member := _EXPERT.fullmatch(name)):
-            layers[member[1]][int(member[2])].add(member[3])
+        if expert := expert_in(name):
+            layers[expert.parent][expert.number].add(expert.inner)
     declared = next(filter(None, map(model.count, EXPERT_COUNTS)), 0) if against_config and model.architecture else 0
-    for parent, held in layers.items():
+    for parent in filter(is_routed, layers):
+        held = layers[parent]
         expected = set().union(*held.values())
         gap = _first_gap(held)
-        if gap < len(held) or (gap < declared and not parent.endswith("shared_experts")):
+        if gap < max(len(held), declared):
             yield _missing(f"{parent}.{gap}", "this expert is missing")
         for index, leaves in held.items():
             for leaf in sorted(expected - leaves):
@@ -56,8 +55,8 @@ def audit_decoder(model: Model) -> Iterator[Finding]:
         return
     layers: dict[int, set[str]] = defaultdict(set)
     for name in shapes:
-        if found := _LAYER.fullmatch(name):
-            layers[int(found[1])].add(found[2])
+        if (layer := layer_in(name)) and layer.parent == "model.layers" and layer.inner.endswith(".weight"):
+            layers[layer.number].add(layer.inner.removesuffix(".weight"))
     gap = _first_gap(layers)
     if gap < (count := model.count("num_hidden_layers") or 0):
         yield _missing(f"model.layers.{gap}", f"the config has {count} layers, and this one is missing")

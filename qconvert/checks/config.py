@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator
 
 from qconvert.engines import engines_agree
-from qconvert.engines.case import Setting
+from qconvert.engines.case import Deployment
 from qconvert.errors import Finding
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
@@ -40,7 +40,7 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
     quantized = [weight for weight in reading.weights.values() if weight.scheme]
     yield from reading.reader.findings(quantized)
     # Loaders match a config against their own names, so a mismatch in the files' names can be harmless.
-    linear, is_excused = [], engines_agree(Setting(reading, model))
+    linear, is_excused = [], engines_agree(Deployment(reading, model))
     for weight in reading.weights.values():
         role = model.role(weight.name)
         if weight.scheme:

@@ -11,8 +11,8 @@ from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Activations, Weight
-from qconvert.models.fusion import experts_of
 from qconvert.models.model import Model
+from qconvert.models.names import experts_of
 from qconvert.models.roles import BY_DEFAULT, Role
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import Scheme
@@ -21,7 +21,7 @@ from qconvert.storage.documents import Json
 LINEAR, EXPERTS, HEAD, OTHER = "linear", "experts", "head", "other"  # the parts of a model that engines load apart
 
 
-class Layer(NamedTuple):
+class LayerShape(NamedTuple):
     """One for all the layers that have its last name, role and shape."""
 
     name: str
@@ -38,17 +38,17 @@ class Layer(NamedTuple):
 class Case:
     """The weights of one part of the model that are stored in one way."""
 
-    setting: "Setting"
+    deployment: "Deployment"
     part: str
     scheme: Scheme
     activations: Activations
     tensors: tuple[str, ...]  # the last names of the codes, the scales and any column order
     scale_dtype: str
-    layers: Sequence[Layer]
+    layers: Sequence[LayerShape]
 
     @property
     def model(self) -> Model:
-        return self.setting.model
+        return self.deployment.model
 
     @property
     def experts(self) -> bool:
@@ -67,13 +67,13 @@ class Case:
     def is_fp8_block(self) -> bool:
         return self.is_fp8 and None not in self.scheme.block
 
-    def first(self, test: Callable[[Layer], object]) -> str | None:
+    def first(self, test: Callable[[LayerShape], object]) -> str | None:
         return next((layer.name for layer in self.layers if test(layer)), None)
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What holds for the whole checkpoint."""
+class Deployment:
+    """A checkpoint as an engine is asked to load it."""
 
     reading: Reading
     model: Model
@@ -131,13 +131,13 @@ class Setting:
 
     @cached_property
     def cases(self) -> list[Case]:
-        kinds: dict[tuple[str, Scheme, Activations, tuple[str, ...], str], dict[object, Layer]] = defaultdict(dict)
+        kinds: dict[tuple[str, Scheme, Activations, tuple[str, ...], str], dict[object, LayerShape]] = defaultdict(dict)
         for weight, role in self.weights:
             if weight.scheme:
                 parts = (part.tensor for part in (weight.data, weight.scale, weight.groups) if part)
                 names = tuple(tensor.name.rpartition(".")[2] for tensor in parts)
                 dtype = weight.scale.tensor.dtype if weight.scale else ""
-                layer = Layer(weight.module, role, *weight.geometry[1:])
+                layer = LayerShape(weight.module, role, *weight.geometry[1:])
                 layers = kinds[_part(weight, role), weight.scheme, weight.activations, names, dtype]
                 layers.setdefault((*layer.name.split(".")[-2:], role, weight.shape), layer)
         return [Case(self, *kind, list(layers.values())) for kind, layers in kinds.items()]

@@ -1,28 +1,30 @@
 """What ComfyUI loads. It has not been run, so all of this was read in its source."""
 
-from qconvert.engines.case import Setting
-from qconvert.engines.rules import COMFYUI, Engine, Outcome, Rule
+from qconvert.engines.case import Deployment
+from qconvert.engines.rules import COMFYUI, Engine, Rule, Verdict
 from qconvert.layouts.registry import DENSE
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import MXFP8, NVFP4, TENSOR, Scheme
 
+NAME = "comfyui"
 READ = "read in convert-to-quant 1.3.4 and an undated copy of ComfyUI"
 IN_EVERY_BUILD = (Scheme(E4M3, TENSOR), Scheme(E5M2, TENSOR), NVFP4, MXFP8)
 
 
-def _support(setting: Setting) -> Outcome:
-    if setting.layout in (COMFYUI, DENSE):
-        return Outcome(True, "It loads if the original does.", READ)
-    return Outcome(False, "It does not read this layout; use --layout comfyui.", READ)
+def _support(deployment: Deployment) -> Verdict:
+    if deployment.layout in (COMFYUI, DENSE):
+        return Verdict(NAME, True, "It loads if the original does.", READ)
+    return Verdict(NAME, False, "It does not read this layout; use --layout comfyui.", READ)
 
 
-def _narrow_global_scale(setting: Setting) -> str | None:
-    parts = (weight.global_scale for weight, _ in setting.weights)
+def _narrow_global_scale(deployment: Deployment) -> str | None:
+    parts = (weight.global_scale for weight, _ in deployment.weights)
     return next((part.tensor.name for part in parts if part and part.tensor.dtype != "F32"), None)
 
 
 # fmt: off
 COMFY = Engine(
+    name=NAME,
     weights=(
         Rule((COMFYUI,), lambda c: c.scale_dtype in ("BF16", "F16") and c.layers[0].name, False,
              "Its kernels take only float32 scales, which {layer} lacks; use --scale-dtype float32.", READ),

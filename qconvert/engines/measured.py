@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from qconvert.engines.case import Case, Setting
+from qconvert.engines.case import Case, Deployment
 from qconvert.models.layer_table import rows_of
 
 TABLE = Path(__file__).with_name("measured.tsv")
@@ -90,8 +90,8 @@ def form_of(case: Case, part: str | None = None) -> Form:
     return Form(part or case.part, kin, scheme.name, case.activations, "+".join(case.tensors))
 
 
-def signature_of(setting: Setting) -> Signature:
-    return Signature(setting.layout, frozenset(map(form_of, setting.cases)), setting.skips)
+def signature_of(deployment: Deployment) -> Signature:
+    return Signature(deployment.layout, frozenset(map(form_of, deployment.cases)), deployment.skips)
 
 
 def version_of(engine: str) -> str:

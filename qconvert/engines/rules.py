@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from qconvert.engines.case import Case, Setting
+from qconvert.engines.case import Case, Deployment
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.models.roles import Role
 
@@ -15,15 +15,22 @@ EVERY = (*QUANTIZED, DENSE)
 ONE_FILE = "One file has no config of its own; name the whole model folder."
 NO_CONFIG = "No config.json names its architecture; convert the whole model folder."
 NOT_RUN = "not run"
+RANKS = {False: 0, None: 1, True: 2}  # by `loads`, from the worst
 
-Subject = TypeVar("Subject", Case, Setting)
+Subject = TypeVar("Subject", Case, Deployment)
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
+    engine: str
     loads: bool | None  # None if we do not know
-    reason: str
-    evidence: str
-    gpus: Mapping[str, bool] | None = None  # by generation, where they differ
+    reason: str  # with the fix, if it does not load
+    evidence: str  # such as "ran with transformers 5.27" or "read in vLLM 0.35"
+    gpus: Mapping[str, bool] | None = None  # by generation, where they differ; `loads` is then False
+
+    @property
+    def rank(self) -> int:
+        return RANKS[self.loads]
 
 
 @dataclass(frozen=True)
@@ -39,26 +46,29 @@ class Rule(Generic[Subject]):
 
 @dataclass(frozen=True)
 class Engine:
+    name: str
     weights: Sequence[Rule[Case]]
-    models: Sequence[Rule[Setting]]
-    support: Callable[[Setting], Outcome]  # what is known of checkpoints like this one
+    models: Sequence[Rule[Deployment]]
+    support: Callable[[Deployment], Verdict]  # what is known of checkpoints like this one
     # Objections from the generated tables: forms with no kernel, and layers that the config misses.
-    checks: Sequence[Callable[[Setting], Iterable[Outcome]]] = ()
+    checks: Sequence[Callable[[Deployment], Iterable[Verdict]]] = ()
 
-    def objections(self, setting: Setting) -> Iterator[Outcome]:
+    def objections(self, deployment: Deployment) -> Iterator[Verdict]:
         for entry in self.models:
-            if setting.layout in entry.layouts and (found := entry.applies(setting)):
-                yield Outcome(entry.loads, entry.reason.format(layer=found, ranks=setting.ranks), entry.evidence)
+            if deployment.layout in entry.layouts and (found := entry.applies(deployment)):
+                yield Verdict(
+                    self.name, entry.loads, entry.reason.format(layer=found, ranks=deployment.ranks), entry.evidence
+                )
         for rule in self.weights:
-            for case in setting.cases if setting.layout in rule.layouts else ():
+            for case in deployment.cases if deployment.layout in rule.layouts else ():
                 if found := rule.applies(case):
-                    reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=setting.ranks)
-                    yield Outcome(rule.loads, reason, rule.evidence)
+                    reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=deployment.ranks)
+                    yield Verdict(self.name, rule.loads, reason, rule.evidence)
         for check in self.checks:
-            yield from check(setting)
+            yield from check(deployment)
 
 
-DEPARTS: Rule[Setting] = Rule(
+DEPARTS: Rule[Deployment] = Rule(
     EVERY, lambda s: min(s.departures, default=None), None, "{layer} is stored otherwise than the config says.", NOT_RUN
 )
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qconvert.engines.case import Setting
+from qconvert.engines.case import Deployment
 from qconvert.engines.vllm_names import lists_of
 from qconvert.layouts.base import Description
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
@@ -14,33 +14,33 @@ from qconvert.models.roles import Role
 from qconvert.storage.documents import Json
 
 
-def spelled_for_vllm(description: Description, setting: Setting) -> Description:
-    """`setting` is the checkpoint as it reads back with this description."""
-    missed = list(_missed(setting))
+def spelled_for_vllm(description: Description, deployment: Deployment) -> Description:
+    """`deployment` is the checkpoint as it reads back with this description."""
+    missed = list(_missed(deployment))
     if not missed:
         return description
     quantization, documents = copy.deepcopy((description.quantization or {}, dict(description.documents)))
     for section in (quantization, *(document["quantization"] for document in documents.values())):
-        _add(section, missed, setting)
+        _add(section, missed, deployment)
     return replace(description, quantization=quantization, documents=documents)
 
 
-def _missed(setting: Setting) -> Iterator[tuple[str, Weight]]:
-    lists = lists_of(setting.reader, setting.model.vllm)
-    for weight, role in setting.weights if lists else ():
+def _missed(deployment: Deployment) -> Iterator[tuple[str, Weight]]:
+    lists = lists_of(deployment.reader, deployment.model.vllm)
+    for weight, role in deployment.weights if lists else ():
         assert lists
-        layer = setting.model.vllm_layer(weight.module, lists.method)
+        layer = deployment.model.vllm_layer(weight.module, lists.method)
         if layer and layer.prefix is not None and role is not Role.DRAFT and not lists.fits(layer, weight.scheme):
             yield from ((lists.spelling(layer, name, weight.module), weight) for name in lists.names_of(layer))
 
 
-def _add(section: Json, missed: list[tuple[str, Weight]], setting: Setting) -> None:
+def _add(section: Json, missed: list[tuple[str, Weight]], deployment: Deployment) -> None:
     skipped = [name for name, weight in missed if not weight.scheme]
     for key in section.keys() & SKIP_LISTS:
         section[key] = list(dict.fromkeys((*section[key], *skipped)))
     quantized = {name: weight for name, weight in missed if weight.scheme}
     if layers := section.get("quantized_layers"):
         layers |= {name: layers[weight.module] for name, weight in quantized.items()}
-    if isinstance(setting.reader, CompressedTensorsReader):
-        for group, stored in zip(setting.reader.groups, section["config_groups"].values(), strict=True):
+    if isinstance(deployment.reader, CompressedTensorsReader):
+        for group, stored in zip(deployment.reader.groups, section["config_groups"].values(), strict=True):
             stored["targets"] += [name for name, weight in quantized.items() if group.describes(weight.scheme)]

@@ -1,8 +1,9 @@
 """What transformers loads, and diffusers. Rules say why it fails, and only a run's results say that it loads."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from qconvert.engines.case import EXPERTS, LINEAR, Case, Setting
+from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.measured import Signature, form_of, record_of, reference_runs, version_of
 from qconvert.engines.rules import (
     COMFYUI,
@@ -15,8 +16,8 @@ from qconvert.engines.rules import (
     NOT_RUN,
     ONE_FILE,
     Engine,
-    Outcome,
     Rule,
+    Verdict,
     ragged,
     with_role,
 )
@@ -24,27 +25,28 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Weight
 from qconvert.models.census import Trait
-from qconvert.models.fusion import experts_of
 from qconvert.models.model import Model
+from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2
 from qconvert.schemes.scheme import MXFP4, NVFP4, ROW, TENSOR, Scheme
 
 NAME = "transformers"
+_verdict = partial(Verdict, NAME)
 VERSION = version_of(NAME)
 RAN, READ = f"ran with transformers {VERSION}", f"read in transformers {VERSION}"
 RAN_EARLIER = "ran with transformers 5.21"
 RAN_DIFFUSERS, READ_DIFFUSERS = "ran with diffusers 0.43", "read in diffusers 0.43"
 OTHER_LAYOUTS = {
-    MODELOPT: Outcome(False, "It drops ModelOpt's scales; use --layout compressed-tensors.", RAN),
-    COMFYUI: Outcome(False, "It drops ComfyUI's scales; use --layout compressed-tensors.", RAN),
-    "gptq": Outcome(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
-    "awq": Outcome(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
-    "auto-round": Outcome(None, "It needs the auto-round package.", READ),
-    "gptqmodel-fp8": Outcome(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
-    "quark": Outcome(None, "It needs the amd-quark package.", READ),
-    "torchao": Outcome(None, "It needs a matching version of torchao.", READ),
-    "bare": Outcome(False, "No config declares its scales; use --layout compressed-tensors.", READ),
+    MODELOPT: _verdict(False, "It drops ModelOpt's scales; use --layout compressed-tensors.", RAN),
+    COMFYUI: _verdict(False, "It drops ComfyUI's scales; use --layout compressed-tensors.", RAN),
+    "gptq": _verdict(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
+    "awq": _verdict(None, "It needs the gptqmodel package, and a kernel for these bits.", READ),
+    "auto-round": _verdict(None, "It needs the auto-round package.", READ),
+    "gptqmodel-fp8": _verdict(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
+    "quark": _verdict(None, "It needs the amd-quark package.", READ),
+    "torchao": _verdict(None, "It needs a matching version of torchao.", READ),
+    "bare": _verdict(False, "No config declares its scales; use --layout compressed-tensors.", READ),
 }
 LOADS = {
     CT: "It loads, with the compressed-tensors package",
@@ -93,13 +95,13 @@ def _reads_weights_early(model: Model) -> bool:
     return model.has(Trait.INIT) and not is_shown
 
 
-def _has_packed(setting: Setting) -> bool:
-    return any(case.scheme.element.is_integer or case.scheme.element == E2M1 for case in setting.cases)
+def _has_packed(deployment: Deployment) -> bool:
+    return any(case.scheme.element.is_integer or case.scheme.element == E2M1 for case in deployment.cases)
 
 
-def is_described(setting: Setting, weight: Weight) -> bool | None:
+def is_described(deployment: Deployment, weight: Weight) -> bool | None:
     """Whether a compressed-tensors config fits this layer under transformers' name for it. None if that is unknown."""
-    reader, model = setting.reader, setting.model
+    reader, model = deployment.reader, deployment.model
     if not isinstance(reader, CompressedTensorsReader) or not model.architecture or experts_of(weight.name):
         return None
     name = model.transformers_name(weight.module)
@@ -109,47 +111,48 @@ def is_described(setting: Setting, weight: Weight) -> bool | None:
     return group.describes(weight.scheme) if group else weight.scheme is None
 
 
-def _misnamed(setting: Setting) -> Iterator[Outcome]:
+def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
     """A model that is decoded on load is built unquantized, so its names do not matter."""
-    for weight, _ in () if setting.decoded else setting.weights:
-        if is_described(setting, weight) is False:
-            name = setting.model.transformers_name(weight.module)
+    for weight, _ in () if deployment.decoded else deployment.weights:
+        if is_described(deployment, weight) is False:
+            name = deployment.model.transformers_name(weight.module)
             fix = "in that scheme's targets" if weight.scheme else "under ignore"
-            yield Outcome(False, f"It calls {weight.module} {name}, which the config misses; list that {fix}.", RAN)
+            yield _verdict(False, f"It calls {weight.module} {name}, which the config misses; list that {fix}.", RAN)
             return
 
 
-def signature_of(setting: Setting) -> Signature:
+def signature_of(deployment: Deployment) -> Signature:
     """Heads and towers are linear layers like any other here."""
-    forms = (form_of(case, EXPERTS if case.part == EXPERTS else LINEAR) for case in setting.cases)
-    return Signature(setting.layout, frozenset(forms), setting.skips)
+    forms = (form_of(case, EXPERTS if case.part == EXPERTS else LINEAR) for case in deployment.cases)
+    return Signature(deployment.layout, frozenset(forms), deployment.skips)
 
 
-def _support(setting: Setting) -> Outcome:
-    model, own = setting.model, signature_of(setting)
+def _support(deployment: Deployment) -> Verdict:
+    model, own = deployment.model, signature_of(deployment)
     if own.layout == DENSE:
         if model.is_diffusers:
-            return Outcome(True, "diffusers loads it.", RAN_DIFFUSERS)
-        return Outcome(True, "It is not quantized, so it loads if the original does.", RAN)
+            return _verdict(True, "diffusers loads it.", RAN_DIFFUSERS)
+        return _verdict(True, "It is not quantized, so it loads if the original does.", RAN)
     if own.layout not in LOADS:
-        return OTHER_LAYOUTS.get(own.layout, Outcome(None, f"Nothing is known of the {own.layout} layout.", NOT_RUN))
+        return OTHER_LAYOUTS.get(own.layout, _verdict(None, f"Nothing is known of the {own.layout} layout.", NOT_RUN))
     record = record_of(NAME, model.type)
     for run in record.failures_like(own) if record else ():
         if VERSION in run.fails_at:
-            return Outcome(False, f"It fails on this architecture in this form ({run.problem}).", RAN)
+            return _verdict(False, f"It fails on this architecture in this form ({run.problem}).", RAN)
     if record is None or not record.supports(own, [VERSION]):
-        return Outcome(None, "It has not been tried on this architecture in this form; use verify --run.", NOT_RUN)
+        return _verdict(None, "It has not been tried on this architecture in this form; use verify --run.", NOT_RUN)
     untried = own.forms.difference(*(run.signature.forms for run in record.runs))
     references = [reference_runs(NAME, form.part).get((own.layout, form)) for form in untried]
     if not all(run and VERSION not in run.fails_at for run in references):
-        return Outcome(None, "It is not known to load weights that are stored in this way; use verify --run.", NOT_RUN)
+        return _verdict(None, "It is not known to load weights that are stored in this way; use verify --run.", NOT_RUN)
     oldest = record.places[0]
     holds = record.supports(own, [oldest]) and not any(run and run.fails_at for run in references)
-    return Outcome(True, f"{LOADS[own.layout]}, from version {oldest if holds else VERSION}.", RAN)
+    return _verdict(True, f"{LOADS[own.layout]}, from version {oldest if holds else VERSION}.", RAN)
 
 
 # fmt: off
 TRANSFORMERS = Engine(
+    name=NAME,
     weights=(
         Rule((CT,), lambda c: _needs_stacks(c) and not c.model.type.startswith("llama4"), False,
              "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
@@ -167,20 +170,20 @@ TRANSFORMERS = Engine(
              "It cannot merge experts in {scheme}; use fp8-token, or a symmetric integer scheme.", RAN),
         Rule((CT, FP8), lambda c: c.model.has(Trait.REFUSES), False,
              "It rearranges this architecture's layers on load, and cannot with scales; use --layout dense.", RAN),
-        Rule((CT,), lambda c: c.model.has(Trait.SPLITS) and (c.setting.decoded or not _splits_by_rows(c)), False,
+        Rule((CT,), lambda c: c.model.has(Trait.SPLITS) and (c.deployment.decoded or not _splits_by_rows(c)), False,
              "It splits this architecture's layers on load, and cannot in {scheme}; use fp8-token.", RAN),
         Rule((FP8,), lambda c: c.model.has(Trait.SPLITS), False,
              "It splits this architecture's layers on load, and cannot in this layout; use fp8-token.", RAN),
         Rule((CT,), with_role(Role.CONV1D), False,
              "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN_EARLIER),
         Rule((CT,), with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", RAN_EARLIER),
-        Rule((CT,), lambda c: c.packed and not c.setting.decoded and _reads_weights_early(c.model), False,
+        Rule((CT,), lambda c: c.packed and not c.deployment.decoded and _reads_weights_early(c.model), False,
              "It reads this architecture's weights before it unpacks them; use one scheme throughout.", RAN),
-        Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.setting.decoded, False,
+        Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.deployment.decoded, False,
              "It casts E5M2 codes to E4M3 unless it decodes on load; use one scheme throughout.", RAN),
-        Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.setting.decoded,
+        Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.deployment.decoded,
              False, "It decodes {scheme} to BF16 only; load the model as bfloat16.", RAN),
-        Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.setting.decoded and ragged(c),
+        Rule((CT,), lambda c: c.is_fp8_block and c.activations != "none" and not c.deployment.decoded and ragged(c),
              False, "It cannot round the inputs of {layer} in groups; use --activations none.", RAN),
         Rule((FP8,), lambda c: "weight_scale" in c.tensors and c.scheme.block == ROW, None,
              "It loads fbgemm checkpoints only on a GPU.", READ),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from qconvert.engines.case import EXPERTS, LINEAR, Case, Setting
+from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
 from qconvert.engines.rules import (
     COMFYUI,
@@ -19,8 +19,8 @@ from qconvert.engines.rules import (
     QUANTIZED,
     SERVED,
     Engine,
-    Outcome,
     Rule,
+    Verdict,
     ragged,
     with_role,
 )
@@ -35,22 +35,23 @@ from qconvert.schemes.scheme import MXFP4, ROW, TENSOR
 from qconvert.storage.checkpoint import WEIGHTS_KEY
 
 NAME = "vllm"
+_verdict = partial(Verdict, NAME)
 GPUS = ("SM80", "SM90", "SM100")
 RAN, READ = f"ran in the loader of vLLM {version_of(NAME)}", f"read in vLLM {version_of(NAME)}"
 OTHER_LAYOUTS = {
-    COMFYUI: Outcome(False, "It does not read ComfyUI's markers; use --layout compressed-tensors.", RAN),
-    "bare": Outcome(False, "No config declares its scales; use --layout compressed-tensors.", READ),
-    "gptqmodel-fp8": Outcome(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
+    COMFYUI: _verdict(False, "It does not read ComfyUI's markers; use --layout compressed-tensors.", RAN),
+    "bare": _verdict(False, "No config declares its scales; use --layout compressed-tensors.", READ),
+    "gptqmodel-fp8": _verdict(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
 }
 UNTRIED = "use verify --run vllm"
 
 
-def _failure(reason: str, fails_at: Sequence[str], places: Sequence[str]) -> Outcome:
+def _failure(reason: str, fails_at: Sequence[str], places: Sequence[str]) -> Verdict:
     """`reason` has `{where}` where the GPUs are named."""
     gpus = {gpu: gpu not in fails_at for gpu in places}
     if not any(gpus.values()):
-        return Outcome(False, reason.replace("{where}", ""), RAN)
-    return Outcome(False, reason.replace("{where}", f" on {' and '.join(fails_at)}"), RAN, gpus)
+        return _verdict(False, reason.replace("{where}", ""), RAN)
+    return _verdict(False, reason.replace("{where}", f" on {' and '.join(fails_at)}"), RAN, gpus)
 
 
 def _fix(layout: str, form: Form) -> str:
@@ -67,101 +68,101 @@ def _fix(layout: str, form: Form) -> str:
     return f"use {nearest.get(form.kin, 'fp8-token')}"
 
 
-def _kernels(setting: Setting) -> Iterator[Outcome]:
+def _kernels(deployment: Deployment) -> Iterator[Verdict]:
     """What fails on the plainest architectures fails on all but those that have been seen to load it."""
-    record = record_of(NAME, setting.model.class_name)
+    record = record_of(NAME, deployment.model.class_name)
     own = (run.signature for run in record.runs if not run.fails_at) if record else ()
-    loaded = {form for signature in own if signature.layout == setting.layout for form in signature.forms}
+    loaded = {form for signature in own if signature.layout == deployment.layout for form in signature.forms}
     places = record.places if record else GPUS
-    for case in setting.cases if setting.layout in SERVED else ():
+    for case in deployment.cases if deployment.layout in SERVED else ():
         form = form_of(case, EXPERTS if case.part == EXPERTS else LINEAR)
         if form in loaded:
             continue
         what = f"{form.scheme}{' experts' * (form.part == EXPERTS)}"
-        if (run := reference_runs(NAME, form.part).get((setting.layout, form))) is None:
-            yield Outcome(None, f"It has not been tried with {what} stored in this way; {UNTRIED}.", NOT_RUN)
+        if (run := reference_runs(NAME, form.part).get((deployment.layout, form))) is None:
+            yield _verdict(None, f"It has not been tried with {what} stored in this way; {UNTRIED}.", NOT_RUN)
         elif fails_at := [gpu for gpu in run.fails_at if gpu in places]:
             yield _failure(
-                f"It cannot load {what} in this form{{where}}; {_fix(setting.layout, form)}.", fails_at, places
+                f"It cannot load {what} in this form{{where}}; {_fix(deployment.layout, form)}.", fails_at, places
             )
 
 
-def _unaligned_experts(setting: Setting) -> Iterator[Outcome]:
+def _unaligned_experts(deployment: Deployment) -> Iterator[Verdict]:
     """A model that builds its layers otherwise in this format has other kernels for it, which pad."""
-    has_own = setting.model.vllm and NAMED_FORMATS[MXFP4] in setting.model.vllm.exceptions
-    for case in setting.cases if setting.layout == CT and not has_own else ():
+    has_own = deployment.model.vllm and NAMED_FORMATS[MXFP4] in deployment.model.vllm.exceptions
+    for case in deployment.cases if deployment.layout == CT and not has_own else ():
         whole = replace(case, scheme=replace(case.scheme, block=(128, 128)))
         if case.experts and case.scheme == MXFP4 and (layer := ragged(whole) or whole.first(partial(is_cut, whole))):
             reason = f"Its MXFP4 kernel{{where}} needs the sides of {layer} to divide by 128 on each rank; use nvfp4."
             yield _failure(reason, ["SM100"], GPUS)
 
 
-def is_described(setting: Setting, lists: Lists[Any, Any], weight: Weight) -> bool | None:
+def is_described(deployment: Deployment, lists: Lists[Any, Any], weight: Weight) -> bool | None:
     """Whether vLLM builds this weight's layer in the weight's scheme. None if the layer is unknown."""
-    layer = setting.model.vllm_layer(weight.module, lists.method)
+    layer = deployment.model.vllm_layer(weight.module, lists.method)
     if layer is None or not layer.kind:
         return layer and True
     return weight.scheme is None if layer.prefix is None else lists.fits(layer, weight.scheme)
 
 
-def _misnamed(setting: Setting) -> Iterator[Outcome]:
-    lists = lists_of(setting.reader, setting.model.vllm)
-    for weight, role in setting.weights if lists and setting.cases else ():
+def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
+    lists = lists_of(deployment.reader, deployment.model.vllm)
+    for weight, role in deployment.weights if lists and deployment.cases else ():
         assert lists
-        if role is Role.DRAFT or len(weight.shape) < 2 or is_described(setting, lists, weight):
+        if role is Role.DRAFT or len(weight.shape) < 2 or is_described(deployment, lists, weight):
             continue
-        layer = setting.model.vllm_layer(weight.module, lists.method)
+        layer = deployment.model.vllm_layer(weight.module, lists.method)
         if layer is None:
             # In the other layouts, one entry of ours covers a whole tower, whatever its layers are called.
-            if weight.scheme or role is Role.LINEAR or (role is Role.VISION and setting.layout == FP8):
-                yield Outcome(None, f"{weight.module} is a layer that it has not been tried with; {UNTRIED}.", NOT_RUN)
+            if weight.scheme or role is Role.LINEAR or (role is Role.VISION and deployment.layout == FP8):
+                yield _verdict(None, f"{weight.module} is a layer that it has not been tried with; {UNTRIED}.", NOT_RUN)
         elif layer.prefix is None:
             # Some models decode a sparse-attention indexer as they load it.
-            loads = None if setting.layout == FP8 and role is Role.SENSITIVE else False
-            yield Outcome(loads, f"It builds {weight.module} unquantized whatever the config says; --skip it.", RAN)
+            loads = None if deployment.layout == FP8 and role is Role.SENSITIVE else False
+            yield _verdict(loads, f"It builds {weight.module} unquantized whatever the config says; --skip it.", RAN)
         else:
             reason = f"It looks {weight.module} up as {layer.prefix!r}, and the config gives that another scheme."
-            yield Outcome(False, reason, RAN)
+            yield _verdict(False, reason, RAN)
 
 
-def _support(setting: Setting) -> Outcome:
-    name, own = setting.model.class_name, signature_of(setting)
+def _support(deployment: Deployment) -> Verdict:
+    name, own = deployment.model.class_name, signature_of(deployment)
     record = record_of(NAME, name)
     if own.layout in OTHER_LAYOUTS:
         return OTHER_LAYOUTS[own.layout]
     if own.layout == DENSE and (record or status_of(name)):
-        return Outcome(True, "It is not quantized, so it loads if the original does.", RAN if record else READ)
+        return _verdict(True, "It is not quantized, so it loads if the original does.", RAN if record else READ)
     if record is None:
-        return Outcome(None, f"It has not been tried on this architecture; {UNTRIED}.", NOT_RUN)
+        return _verdict(None, f"It has not been tried on this architecture; {UNTRIED}.", NOT_RUN)
     for run in record.failures_like(own):
         return _failure(
             f"It fails on this architecture in this form{{where}} ({run.problem}).", run.fails_at, record.places
         )
     if not record.supports(own, record.places):
-        return Outcome(None, f"It has not been tried on this architecture in this form; {UNTRIED}.", NOT_RUN)
+        return _verdict(None, f"It has not been tried on this architecture in this form; {UNTRIED}.", NOT_RUN)
     *others, last = record.places
-    return Outcome(True, f"It loads on {', '.join(others)}{' and ' * bool(others)}{last}.", RAN)
+    return _verdict(True, f"It loads on {', '.join(others)}{' and ' * bool(others)}{last}.", RAN)
 
 
-def _tensor_parallel(setting: Setting) -> Iterator[Outcome]:
+def _tensor_parallel(deployment: Deployment) -> Iterator[Verdict]:
     """Two ranks stand for any number, since the rules hold each number to the shapes."""
-    if setting.ranks == 1 or not setting.cases or not record_of(NAME, setting.model.class_name):
+    if deployment.ranks == 1 or not deployment.cases or not record_of(NAME, deployment.model.class_name):
         return
-    record, own = record_of(NAME, setting.model.class_name + SPLIT), signature_of(setting)
+    record, own = record_of(NAME, deployment.model.class_name + SPLIT), signature_of(deployment)
     failed = [run for run in record.runs if run.fails_at] if record else []
     for run in (run for run in failed if run.signature.layout == own.layout and run.signature.forms <= own.forms):
         assert record
         reason = f"It fails on this architecture in this form{{where}} when it is split ({run.problem})."
         yield _failure(reason, run.fails_at, record.places)
     if record is None or (failed and not record.supports(own, record.places)):
-        yield Outcome(None, f"It has not been tried on this architecture in this form over GPUs; {UNTRIED}.", NOT_RUN)
+        yield _verdict(None, f"It has not been tried on this architecture in this form over GPUs; {UNTRIED}.", NOT_RUN)
 
 
-def _unusual_inputs(setting: Setting) -> bool:
+def _unusual_inputs(deployment: Deployment) -> bool:
     """Whether the config rounds activations otherwise than those that were tried, which one word describes."""
-    reader = setting.reader
+    reader = deployment.reader
     groups = reader.groups if isinstance(reader, CompressedTensorsReader) else []
-    has_experts = any(case.part == EXPERTS and case.scheme.block == TENSOR for case in setting.cases)
+    has_experts = any(case.part == EXPERTS and case.scheme.block == TENSOR for case in deployment.cases)
     return any(group.has_unusual_inputs or (has_experts and group.mixes_tensor_and_token) for group in groups)
 
 
@@ -178,12 +179,13 @@ def _misses_reordering(case: Case) -> str | None:
     return case.first(lambda layer: by_row and layer.leaf in ("wq", "wk"))
 
 
-def _is_outside(setting: Setting) -> bool:
-    return bool(setting.model.config.get("is_encoder_decoder")) and not status_of(setting.model.class_name)
+def _is_outside(deployment: Deployment) -> bool:
+    return bool(deployment.model.config.get("is_encoder_decoder")) and not status_of(deployment.model.class_name)
 
 
 # fmt: off
 VLLM = Engine(
+    name=NAME,
     weights=(
         Rule(SERVED, with_role(Role.CONV1D), False,
              "It transposes {layer} but not its scales; use --layout dense.", READ),

@@ -16,6 +16,7 @@ from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.modelopt import ModelOptReader
 from qconvert.layouts.patterns import Targets
 from qconvert.layouts.settings import names_setting
+from qconvert.models.names import experts_of, is_routed
 from qconvert.models.vllm_layers import VllmLayer, VllmModel
 from qconvert.schemes.scheme import Scheme
 
@@ -167,8 +168,8 @@ class ModelOptLists(Lists[ModelOptReader, tuple[frozenset[str], list[str], dict[
             self._renamed(self.reader.layers, rules), self.reader.layers.values(), strict=True
         ):
             schemes[name] = scheme
-            if experts := re.match(r".*\bexperts(?=\.)", name):
-                schemes.setdefault(experts[0], scheme)
+            if experts := experts_of(name) or (is_routed(parent := name.rpartition(".")[0]) and parent):
+                schemes.setdefault(experts, scheme)
         excluded = frozenset(self._renamed(entries, rules))
         return excluded, [entry for entry in excluded if re.search(r"[*?[]", entry)], schemes
 

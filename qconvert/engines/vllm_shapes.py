@@ -1,8 +1,9 @@
 """The shapes into which vLLM fuses and splits a layer, held against the blocks of its scheme."""
 
-from qconvert.engines.case import Case, Layer
-from qconvert.models.fusion import experts_of, usual_leader
+from qconvert.engines.case import Case, LayerShape
+from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model
+from qconvert.models.names import experts_of
 from qconvert.models.vllm_layers import VllmLayer
 
 # For architectures that are not in the table, the usual meaning of a layer's last name.
@@ -21,12 +22,12 @@ RECURRENT_PARTS = (
 )
 
 
-def _built(model: Model, layer: Layer) -> VllmLayer | None:
+def _built(model: Model, layer: LayerShape) -> VllmLayer | None:
     """None for an expert too: all are split alike."""
     return None if experts_of(layer.name) else model.vllm_layer(layer.name)
 
 
-def heights(model: Model, layer: Layer) -> list[int] | None:
+def heights(model: Model, layer: LayerShape) -> list[int] | None:
     """Of the matrices that vLLM finds in this one tensor. None if the config does not tell."""
     built = _built(model, layer)
     if built is None or built.parts == 1 or built.members:
@@ -41,14 +42,14 @@ def heights(model: Model, layer: Layer) -> list[int] | None:
     return [*parts, layer.rows] if parts else None
 
 
-def _precedes_another(model: Model, layer: Layer) -> bool:
+def _precedes_another(model: Model, layer: LayerShape) -> bool:
     if built := _built(model, layer):
         return layer.leaf in built.members[:-1]
     is_member = layer.leaf in FIRST_FUSED or usual_leader(layer.leaf) != layer.leaf
     return is_member and layer.leaf not in LAST_FUSED
 
 
-def ends_inside_block(case: Case, layer: Layer) -> bool:
+def ends_inside_block(case: Case, layer: LayerShape) -> bool:
     """Whether a matrix that others follow in a fused layer ends in a short block."""
     parts = heights(case.model, layer) or [layer.rows]
     return any(
@@ -56,9 +57,9 @@ def ends_inside_block(case: Case, layer: Layer) -> bool:
     )
 
 
-def is_cut(case: Case, layer: Layer) -> bool:
+def is_cut(case: Case, layer: LayerShape) -> bool:
     """Whether tensor parallelism would cut through the weights under one scale."""
-    model, ranks, (height, width) = case.model, case.setting.ranks, case.scheme.block
+    model, ranks, (height, width) = case.model, case.deployment.ranks, case.scheme.block
     built = _built(model, layer)
     usual = "whole" if layer.leaf in REPLICATED else "inputs" if layer.leaf in INPUT_SPLIT else "outputs"
     split = built.split if built else usual

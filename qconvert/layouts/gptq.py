@@ -1,6 +1,5 @@
 """GPTQ and AWQ: integers packed into 32-bit words, stored [inputs, outputs], with a zero point for each group."""
 
-import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
@@ -14,13 +13,13 @@ from qconvert.layouts.patterns import compiled
 from qconvert.layouts.settings import bad_config, config_fault, names_setting, setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Weight
+from qconvert.models.names import BLOCK
 from qconvert.schemes.formats import integer
 from qconvert.schemes.scheme import Scheme
 from qconvert.storage.documents import Json
 
 T = TypeVar("T")
 AWQ_PACKING = Packing(transposed=True, across=True, order=AWQ_ORDER)
-_LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
 def integer_scheme(method: str, bits: int | None, size: int, widths: Sequence[int], zero_point: bool) -> Scheme:
@@ -80,7 +79,7 @@ class WordReader(Reader):
 
     @cached_property
     def stacks(self) -> set[str]:
-        return {_LAYER_NUMBER.split(module)[0] for module in self.modules()}
+        return {BLOCK.split(module)[0] for module in self.modules()}
 
     @cached_property
     def first_module(self) -> str | None:
@@ -88,7 +87,7 @@ class WordReader(Reader):
 
     def in_quantized_stack(self, module: str) -> bool | None:
         """Loaders replace the linear layers of the decoder's blocks, and go by the tensors elsewhere."""
-        start, *rest = _LAYER_NUMBER.split(module)
+        start, *rest = BLOCK.split(module)
         return True if rest and start in self.stacks and not module.endswith(("gate", "router")) else None
 
     def _weight(self, module: str, shape: tuple[int, int], data: Part, scheme: Scheme, zeros: Packing) -> Weight:

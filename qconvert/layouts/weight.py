@@ -136,6 +136,10 @@ def geometry_of(view: View) -> tuple[int, int, int]:
     return (1, view.rows, view.weight.geometry[2]) if isinstance(view, Slice) else view.geometry
 
 
+def input_scale_of(weight: Weight) -> Extra | None:
+    return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
+
+
 def dense(tensor: Tensor, transposed: bool = False) -> Weight:
     return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)
 

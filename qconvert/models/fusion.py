@@ -3,8 +3,6 @@
 `Model` takes the sets from vLLM's own model where the table has it. These serve for every other architecture.
 """
 
-import re
-
 # Each set is named by its first member. Diffusion engines join `to_q`'s.
 FUSED_SETS = (
     ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj"),
@@ -28,13 +26,7 @@ FUSED_SETS = (
 # Gates that some architectures fuse and others keep apart. Treating them as fused is safe, but not required.
 SOMETIMES_FUSED = frozenset({"b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj", "linear_gate", "wgate"})
 _LEADER = {member: members[0] for members in FUSED_SETS for member in members}
-_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
 
 
 def usual_leader(last_name: str) -> str:
     return _LEADER.get(last_name, last_name)
-
-
-def experts_of(module: str) -> str | None:
-    found = _EXPERT.match(module) if "experts" in module else None
-    return found[1] if found else None

@@ -11,12 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from qconvert.models.names import NUMBER, experts_of, is_routed
+from qconvert.models.stacks import STACKS
+
 T = TypeVar("T")
 
 # Levels that loaders add, drop or swap at the front of a name.
 WRAPPERS = ("model", "language_model", "llm")
-NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
-_EXPERT = re.compile(r"(?<=\bexperts)\.(?:\d+\..*|gate_up_proj|down_proj)$")
 
 
 @cache
@@ -27,9 +28,9 @@ def wrappers(base_prefix: str) -> re.Pattern[str]:
 
 def keys_of(module: str, base_prefix: str) -> tuple[list[str], list[str]]:
     """Its keys, from the most exact, and its numbers. A layer's experts are one entry."""
-    name = (
-        wrappers(base_prefix).sub("", _EXPERT.sub("", module), 1).replace("vision_tower.vision_model", "vision_tower")
-    )
+    parent, _, last = module.rpartition(".")
+    name = experts_of(module) or (parent if last in STACKS and is_routed(parent) else module)
+    name = wrappers(base_prefix).sub("", name, 1).replace("vision_tower.vision_model", "vision_tower")
     return [name, NUMBER.sub("#", name, 1), NUMBER.sub("#", name)], NUMBER.findall(name)
 
 

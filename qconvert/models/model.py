@@ -7,10 +7,11 @@ from functools import cached_property
 
 from qconvert.models import roles
 from qconvert.models.census import BASE_MODEL, Architecture, Trait, architectures
-from qconvert.models.fusion import SOMETIMES_FUSED, experts_of, usual_leader
+from qconvert.models.fusion import SOMETIMES_FUSED, usual_leader
 from qconvert.models.layer_table import look_up, with_depth
+from qconvert.models.names import BLOCK, experts_of, layer_in
 from qconvert.models.renaming import loader_patterns
-from qconvert.models.roles import BLOCK, Role
+from qconvert.models.roles import Role
 from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
@@ -27,7 +28,6 @@ EXCEPTIONS = {
 # Config keys that count the rows of an embedding.
 VOCABULARIES = ("vocab_size", "padded_vocab_size", "src_vocab_size", "tgt_vocab_size", "entity_vocab_size")
 POSITIONS = ("max_position_embeddings", "n_positions", "max_source_positions", "max_target_positions")
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 
 
 @dataclass(frozen=True)
@@ -319,5 +319,5 @@ def _is_subconfig(key: str) -> bool:
 
 
 def _layer(name: str) -> int:
-    found = _LAYER.search(name)
-    return int(found[1]) if found else -1
+    layer = layer_in(name)
+    return layer.number if layer else -1

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from qconvert.models.fusion import experts_of
 from qconvert.models.layer_table import wrappers
-from qconvert.models.roles import BLOCK, DRAFT, LM_HEAD, TOWER
+from qconvert.models.names import BLOCK, experts_of
+from qconvert.models.roles import DRAFT, LM_HEAD, TOWER
 
 
 def loader_patterns(

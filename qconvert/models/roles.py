@@ -54,7 +54,6 @@ def _within(*names: str) -> re.Pattern[str]:
     return re.compile(rf"(?:^|\.)(?:{'|'.join(names)})(?=\.|$)")
 
 
-BLOCK = re.compile(r"\.\d+\.")  # a member of a list of layers or experts
 NORM = _last(r"\w*[nN]orm\w*", r"ln(?:_\w+|\d*)")
 EMBEDDING = _last(
     r"(?!\w*(?:proj|dense|linear|mapping|transformation|unembed|embed_out|patch_embed))\w*[eE]mb\w*(?:\.(?:shard_)?\d+)?",

@@ -64,7 +64,7 @@ def stacking_of(
     return None
 
 
-def layer_of(stack: str) -> str:
-    """A key that is equal for the stacks of one layer's experts."""
+def experts_in_stack(stack: str) -> str:
+    """The name of the list of experts that it holds a part of, which is equal for the stacks of one layer."""
     separate = SEPARATE_STACK.fullmatch(stack)
     return f"{separate[1]}.experts" if separate else stack.rpartition(".")[0]

@@ -4,11 +4,11 @@ A norm's output has about the same size in every column until its gain is applie
 layers that follow them, tell which columns carry large values without running the model.
 """
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from qconvert.models.model import Model
+from qconvert.models.names import layer_in, without_expert_number
 
 
 class Inlet(NamedTuple):
@@ -78,16 +78,14 @@ _FAMILIES: tuple[tuple[Block, float, str], ...] = (
     ({"attn.c_attn": Inlet("ln_1"), **_plain("ln_2", "mlp.c_fc", "mlp.c_proj")}, 0.0, "gpt2 gpt_bigcode"),
 )
 ARCHITECTURES = {name: (block, offset) for block, offset, names in _FAMILIES for name in names.split()}
-_PLACE = re.compile(r"((?:.*?\.)?(?:layers|h)\.\d+\.)(.*)")
-_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 
 
 def wiring(model: Model, module: str) -> Wiring | None:
     """By names alone: the caller checks that the tensors exist, and that their shapes fit."""
     inner = model.config.get("text_config")
     known = ARCHITECTURES.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
-    place = _PLACE.fullmatch(module)
-    if not (known and place and (inlet := known[0].get(_EXPERT_NUMBER.sub("", place[2])))):
+    layer = layer_in(module)
+    if not (known and layer and (inlet := known[0].get(without_expert_number(layer.inner)))):
         return None
     parent = module.rpartition(".")[0]
-    return Wiring(f"{place[1]}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))
+    return Wiring(f"{layer.prefix}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))

@@ -14,8 +14,8 @@ from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import weights_in
 from qconvert.plan.history import history_after
 from qconvert.plan.operations import Operation
-from qconvert.plan.plan import Draft, Output, Plan
-from qconvert.plan.sharding import Unit, batches, file_names, keeps_name, stored_size, units_of
+from qconvert.plan.plan import Plan, PlannedShard, UnshardedPlan
+from qconvert.plan.sharding import batches, file_names, keeps_name, stored_size, units_of
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
@@ -26,7 +26,7 @@ HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until 
 
 
 def assemble(
-    source: StoredModel, draft: Draft, rule: ScaleRule, verdicts: Sequence[Verdict], max_shard_size: int | None
+    source: StoredModel, draft: UnshardedPlan, rule: ScaleRule, verdicts: Sequence[Verdict], max_shard_size: int | None
 ) -> Plan:
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
@@ -58,7 +58,7 @@ def _departures(source: StoredModel) -> Iterator[Finding]:
         yield Finding("mixed-conventions", first, problem, effect, mend, "warning")
 
 
-def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], index_file: str | None) -> Json:
+def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard], index_file: str | None) -> Json:
     """A config that names its weights names the output's."""
     if config.get(WEIGHTS_KEY) is None:
         return config
@@ -71,7 +71,7 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[Output], ind
     return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
-def _shards(source: StoredModel, draft: Draft, limit: int | None) -> tuple[list[Output], str | None]:
+def _shards(source: StoredModel, draft: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
     all_units, allowance = units_of(draft.operations), HEADER_ALLOWANCE
     while True:
@@ -81,13 +81,15 @@ def _shards(source: StoredModel, draft: Draft, limit: int | None) -> tuple[list[
             own = [op for unit in units for op in unit]
             metadata = _metadata(source, draft.stamp, draft.whole if len(dealt) == 1 else draft.describe(own), own)
             head, size = write_header(file, (tensor for op in own for tensor in op.target.tensors), metadata)
-            shards.append(Output(file, head, size, metadata, units))
+            shards.append(PlannedShard(file, head, size, metadata, units))
         if not limit or all(shard.size <= limit or len(shard.units) == 1 for shard in shards):
             return shards, index_file
         allowance *= 2
 
 
-def _deal(source: StoredModel, units: list[Unit], room: int | None) -> tuple[dict[str, list[Unit]], str | None]:
+def _deal(
+    source: StoredModel, units: list[list[Operation]], room: int | None
+) -> tuple[dict[str, list[list[Operation]]], str | None]:
     homes = defaultdict(list)
     for unit in units:
         homes[_home(source, unit[0]).file].append(unit)

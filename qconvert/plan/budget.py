@@ -2,7 +2,6 @@
 
 import glob
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +10,9 @@ from typing import NamedTuple
 from qconvert.layouts.base import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.weight import geometry_of, weights_in
-from qconvert.models.fusion import experts_of
+from qconvert.models.names import BLOCK, experts_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import layer_of
+from qconvert.models.stacks import experts_in_stack
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.source import StoredModel
 
@@ -32,7 +31,7 @@ def fused_sets(source: StoredModel, operations: Iterable[Operation]) -> dict[str
         if isinstance(op, InScheme):
             weight = weights_in(op.source)[0]
             stacked = source.model.role(weight.name) is Role.STACKED_EXPERTS
-            sets[layer_of(weight.name) if stacked else source.model.scheme_set(weight.module)].append(op)
+            sets[experts_in_stack(weight.name) if stacked else source.model.scheme_set(weight.module)].append(op)
     return dict(sets)
 
 
@@ -64,7 +63,7 @@ def harms(sets: Mapping[str, Sequence[Operation]], noise: Mapping[str, Noise]) -
     """
 
     def kind(op: Operation) -> tuple[str, bool]:
-        return re.sub(r"\.\d+\.", ".", op.target.name), isinstance(op, Quantize) and bool(
+        return BLOCK.sub(".", op.target.name), isinstance(op, Quantize) and bool(
             op.importance and op.importance.squares
         )
 

@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from qconvert.engines import RANKS, verdicts
-from qconvert.engines.case import Setting
+from qconvert.engines import verdicts
+from qconvert.engines.case import Deployment
+from qconvert.engines.rules import RANKS
 from qconvert.engines.vllm_names import lists_of
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
-from qconvert.models.fusion import experts_of
+from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
 from qconvert.plan.decide import Layer
-from qconvert.plan.drafting import Drafter, layers_of
+from qconvert.plan.drafting import LayoutPlanner, layers_of
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
@@ -24,19 +25,19 @@ DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
 
 
 class Candidate(NamedTuple):
-    drafter: Drafter
-    setting: Setting
+    drafter: LayoutPlanner
+    deployment: Deployment
 
 
-def best_drafter(source: StoredModel, request: Request) -> Drafter:
+def best_drafter(source: StoredModel, request: Request) -> LayoutPlanner:
     """The first that most of the wanted engines load. A lone shard gets the choice of a whole model."""
     engines, refusals = request.targets or DEFAULT_ENGINES, list[InputError]()
-    scores: dict[Drafter, tuple[int, ...]] = {}
-    for drafter, setting in _candidates(source, request, "vllm" in engines, refusals):
+    scores: dict[LayoutPlanner, tuple[int, ...]] = {}
+    for drafter, deployment in _candidates(source, request, "vllm" in engines, refusals):
         # An engine is no reason to quantize less than was asked for.
         if scores and len(drafter.forced) > len(next(iter(scores)).forced):
             continue
-        found = {verdict.engine: verdict.rank for verdict in verdicts(setting)}
+        found = {verdict.engine: verdict.rank for verdict in verdicts(deployment)}
         points = [found[engine] for engine in engines]
         scores[drafter] = sum(points), *points
         if min(points) >= RANKS[True if request.targets else None]:
@@ -59,19 +60,19 @@ def _candidates(
         first = _sparing(first) if for_vllm else first
         yield first
         # No one form of int8 experts suits both engines. This one suits transformers.
-        if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.setting.cases):
+        if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.deployment.cases):
             yield _candidate(source, replace(request, activations="none"), layout, first.drafter.layers)
 
 
 def _candidate(source: StoredModel, request: Request, layout: str, layers: Sequence[Layer]) -> Candidate:
-    drafter = Drafter(source, request, layout, layers)
+    drafter = LayoutPlanner(source, request, layout, layers)
     return Candidate(drafter, read_back(source, drafter.draft(sketch=True), request.tensor_parallel))
 
 
 def _sparing(candidate: Candidate) -> Candidate:
     """The same without the layers that vLLM builds unquantized, unless those are most of the model."""
-    drafter, model = candidate.drafter, candidate.setting.model
-    if (lists := lists_of(candidate.setting.reader, model.vllm)) is None:
+    drafter, model = candidate.drafter, candidate.deployment.model
+    if (lists := lists_of(candidate.deployment.reader, model.vllm)) is None:
         return candidate
 
     def is_spared(layer: Layer) -> bool:

@@ -3,8 +3,17 @@
 from collections.abc import Iterable
 
 from qconvert.errors import InputError
-from qconvert.layouts.weight import INPUT_SCALES, Slice, Stack, View, Weight, dense, geometry_of, weights_in
-from qconvert.plan.guidance import input_scale_of
+from qconvert.layouts.weight import (
+    INPUT_SCALES,
+    Slice,
+    Stack,
+    View,
+    Weight,
+    dense,
+    geometry_of,
+    input_scale_of,
+    weights_in,
+)
 from qconvert.plan.operations import Copy, Dequantize, FakeQuantize, Operation, Quantize, Repack
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import F32, Format

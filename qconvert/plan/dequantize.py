@@ -10,7 +10,7 @@ from qconvert.plan import experts
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import dropped_note, keep
 from qconvert.plan.operations import Dequantize, Operation
-from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
@@ -37,6 +37,6 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
     config = without_quantization(source.checkpoint.config)
     for level in levels_of(config):
         level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)
-    draft = Draft(DENSE, operations, new_stamp, dropped_note(source, operations), config)
+    draft = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
     found = verdicts(read_back(source, draft, one_file=source.checkpoint.is_file))
     return assemble(source, draft, ScaleRule(), found, max_shard_size)

@@ -11,16 +11,16 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, dense, geometry_of, oriented
+from qconvert.layouts.weight import View, Weight, dense, geometry_of, input_scale_of, oriented
+from qconvert.models.names import is_later_expert
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
-from qconvert.models.stacks import Stacking, layer_of
+from qconvert.models.stacks import Stacking, experts_in_stack
 from qconvert.plan import experts
 from qconvert.plan.conversions import convert, dropped_note, keep, keeps_codes
 from qconvert.plan.decide import Layer, decide
-from qconvert.plan.guidance import input_scale_of
 from qconvert.plan.operations import Operation
-from qconvert.plan.plan import Draft
-from qconvert.plan.reading_back import is_first_expert, read_back
+from qconvert.plan.plan import UnshardedPlan
+from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes import formats
@@ -39,13 +39,13 @@ def layers_of(source: StoredModel, layout: str | None) -> Iterator[Layer]:
             obstacle = role.value
         elif not weight.scheme and weight.data.tensor.dtype not in FLOATS:
             obstacle = f"stored as {weight.data.tensor.dtype}"
-        fused = layer_of(name) if role is Role.STACKED_EXPERTS else source.model.scheme_set(module)
+        fused = experts_in_stack(name) if role is Role.STACKED_EXPERTS else source.model.scheme_set(module)
         held = weight.scheme and SCHEMES.get(weight.scheme.name, weight.scheme)
         # A tensor that is no module's `.weight` goes by its own name, which no module may shadow.
         yield Layer(name if module in weights else module, name, role, fused, held, obstacle)
 
 
-class Drafter:
+class LayoutPlanner:
     """Construction raises InputError if the layout cannot do what is asked."""
 
     def __init__(self, source: StoredModel, request: Request, layout: str, layers: Sequence[Layer]) -> None:
@@ -91,7 +91,7 @@ class Drafter:
         weights = self.source.reading.weights
         return sum(weights[layer.name].parameters for layer in self.layers if self.decisions[layer.module].scheme)
 
-    def draft(self, sketch: bool = False) -> Draft:
+    def draft(self, sketch: bool = False) -> UnshardedPlan:
         """A sketch has only the first of a layer's experts, which is all that an engine's verdict needs."""
         source, notes = self.source, []
         if forced := self.forced:
@@ -104,11 +104,11 @@ class Drafter:
             source.model_format(self._facing(self.chosen[0])).name,
             stacked_experts=self._stacking(split[0]).value if split else source.reading.stamp.stacked_experts,
         )
-        layers = [layer for layer in self.layers if is_first_expert(layer.module)] if sketch else self.layers
+        layers = [layer for layer in self.layers if not is_later_expert(layer.module)] if sketch else self.layers
         operations = list(self._operations(layers, sketch))
         config = without_quantization(source.checkpoint.config) | self.writer.settings
         notes += [] if sketch else dropped_note(source, operations)
-        draft = Draft(self.layout, operations, stamp, notes, config, self._describe)
+        draft = UnshardedPlan(self.layout, operations, stamp, notes, config, self._describe)
         whole = self._describe(operations)
         if source.model.vllm:
             whole = spelled_for_vllm(whole, read_back(source, replace(draft, whole=whole)))
@@ -148,7 +148,7 @@ class Drafter:
             views: Iterable[tuple[str, View]] = ((weight.name, weight),)
             if self.kind and layer.role is Role.STACKED_EXPERTS:
                 views = experts.split(weight, self._stacking(layer)).items()
-                views = (pair for pair in views if not sketch or is_first_expert(pair[0]))
+                views = (pair for pair in views if not sketch or not is_later_expert(pair[0]))
             for name, view in views:
                 scale_format = self._scale_format(weight, view, scheme)
                 if self.kind:

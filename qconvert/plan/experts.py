@@ -1,6 +1,5 @@
 """Experts, stacked in one 3-D tensor or apart, and the views that give either form from the other."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import chain
@@ -8,10 +7,9 @@ from itertools import chain
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, oriented
 from qconvert.models.model import Model
+from qconvert.models.names import expert_in, glob_of
 from qconvert.models.roles import Role
 from qconvert.models.stacks import SEPARATE_STACK, STACKS, Stacking
-
-_MEMBER = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 
 
 def known_stacking(model: Model, name: str) -> Stacking:
@@ -19,7 +17,7 @@ def known_stacking(model: Model, name: str) -> Stacking:
     if stacking is None:
         raise InputError(
             f"{name} {list(model.shapes[name])} looks like stacked experts, but nothing tells which axis holds their "
-            f"inputs. Keep it dense with --skip '{re.sub(r'[0-9]+', '*', name)}'."
+            f"inputs. Keep it dense with --skip '{glob_of(name)}'."
         )
     return stacking
 
@@ -35,7 +33,7 @@ def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
     if leaf not in STACKS:
         raise InputError(
             f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
-            f"--layout dense, or keep them with --skip '{re.sub(r'[0-9]+', '*', parent)}'."
+            f"--layout dense, or keep them with --skip '{glob_of(parent)}'."
         )
     projections = STACKS[leaf]
     each, step = rows // len(projections), len(projections) if stacking is Stacking.INTERLEAVED else 1
@@ -50,8 +48,8 @@ def stacks(weights: Mapping[str, Weight], stacking: Stacking) -> dict[str, Stack
     """The stacks that these weights add up to, by name."""
     counts: dict[str, int] = defaultdict(int)
     for name in weights:
-        if (member := _MEMBER.fullmatch(name)) and member[1].endswith("experts"):
-            counts[member[1]] = max(counts[member[1]], min(int(member[2]) + 1, len(weights)))
+        if (expert := expert_in(name)) and expert.inner.endswith(".weight"):
+            counts[expert.parent] = max(counts[expert.parent], min(expert.number + 1, len(weights)))
     found = {}
     for parent, count in counts.items():
         held = {f"{parent}.{leaf}": projections for leaf, projections in STACKS.items()}

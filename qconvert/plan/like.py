@@ -18,7 +18,7 @@ from qconvert.models.roles import LINEAR_TO_LOADERS
 from qconvert.plan.conversions import convert, dropped_note, keep
 from qconvert.plan.experts import Matcher
 from qconvert.plan.operations import Dequantize, Operation, Repack
-from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.quantize import finish
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
@@ -32,7 +32,7 @@ def plan_like(source: StoredModel, template: StoredModel, request: Request) -> P
     return finish(source, request, draft_like(source, template, request))
 
 
-def draft_like(source: StoredModel, template: StoredModel, request: Request) -> Draft:
+def draft_like(source: StoredModel, template: StoredModel, request: Request) -> UnshardedPlan:
     """A source that is its own template is only resharded."""
     label, reading = template.checkpoint.label, template.reading
     if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
@@ -66,7 +66,9 @@ def draft_like(source: StoredModel, template: StoredModel, request: Request) -> 
     catalog, dtype = reading.reader.catalog, source.model_format().name
     config, description = _described(source, template, catalog, skipped)
     stamp = Stamp(dtype, stacked_experts=reading.stamp.stacked_experts, cache_scales=bool(reading.loose))
-    return Draft(reading.layout, operations, stamp, notes, config, lambda _: description, catalog.hints, description)
+    return UnshardedPlan(
+        reading.layout, operations, stamp, notes, config, lambda _: description, catalog.hints, description
+    )
 
 
 def _quantized(source: StoredModel, view: View, target: Weight, template: StoredModel, request: Request) -> Operation:

@@ -12,11 +12,14 @@ from qconvert.plan.conversions import keep
 from qconvert.plan.decide import Decision, decide
 from qconvert.plan.drafting import layers_of
 from qconvert.plan.like import plan_like
-from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.operations import InScheme, Quantize
+from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
+from qconvert.schemes.formats import INT8
 from qconvert.schemes.scaling import ScaleRule
+from qconvert.schemes.scheme import Scheme
 
 
 def requests_for(parts: Sequence[StoredModel], request: Request) -> list[Request]:
@@ -82,7 +85,7 @@ def plan_unchanged(part: StoredModel, request: Request) -> Plan:
         keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()
     ]
     stamp = replace(part.reading.stamp, dtype=part.model_format().name)
-    draft = Draft(DENSE, operations, stamp, ["It is left unquantized."], part.checkpoint.config)
+    draft = UnshardedPlan(DENSE, operations, stamp, ["It is left unquantized."], part.checkpoint.config)
     return assemble(part, draft, ScaleRule(), [], request.max_shard_size)
 
 
@@ -101,3 +104,21 @@ def joined_recipe(parts: Sequence[StoredModel], recipe: Recipe, own: Sequence[Re
         rules=tuple((scope + pattern, scheme) for scope, each in scoped for pattern, scheme in each.rules),
         skip_rules=frozenset(scope + pattern for scope, each in scoped for pattern in each.skip_rules),
     )
+
+
+def result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None) -> str:
+    """What a quantization's default output is called after."""
+    schemes = {op.scheme.name for plan in plans for op in plan.kinds if isinstance(op, InScheme)}
+    name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
+    return f"{name}-{layout}" if layout == DENSE or (layout and not scheme) else name
+
+
+def advice(plans: Sequence[Plan]) -> list[str]:
+    """Notes on the flags that would give a closer model."""
+    kinds, notes = [op for plan in plans for op in plan.kinds], []
+    narrow = any(isinstance(op, Quantize) and op.scheme.element.bits == 4 for op in kinds)
+    if narrow and all(plan.rule.name == "max" for plan in plans):
+        notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
+    if any(op.target.activations != "none" and op.target.format == INT8 for op in kinds):
+        notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
+    return notes

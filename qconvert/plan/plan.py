@@ -33,8 +33,8 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A plan that is not yet dealt into shards."""
+class UnshardedPlan:
+    """Operations for every weight, before shards are assigned."""
 
     layout: str
     operations: Sequence[Operation]
@@ -51,7 +51,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Output:
+class PlannedShard:
     """A shard to be written."""
 
     file: str
@@ -69,7 +69,7 @@ class Plan:
     model: Model
     layout: str
     rule: ScaleRule
-    shards: Sequence[Output]
+    shards: Sequence[PlannedShard]
     index_file: str | None
     config: Json
     side_configs: Mapping[str, Json]
@@ -81,6 +81,11 @@ class Plan:
     @cached_property
     def operations(self) -> list[Operation]:
         return [op for shard in self.shards for unit in shard.units for op in unit]
+
+    @property
+    def kinds(self) -> Sequence[Operation]:
+        """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
+        return self.operations
 
     @property
     def size(self) -> int:
@@ -98,6 +103,6 @@ class Batch:
 class Job:
     """The making of one shard. It depends on no other."""
 
-    shard: Output
+    shard: PlannedShard
     waves: Sequence[Batch]
     rule: ScaleRule

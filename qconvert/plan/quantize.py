@@ -6,11 +6,11 @@ from qconvert.engines import verdicts
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.weight import weights_in
+from qconvert.plan.activations import with_activations
 from qconvert.plan.assemble import assemble
 from qconvert.plan.choice import best_drafter
-from qconvert.plan.guidance import guided
 from qconvert.plan.operations import Copy, Operation, Quantize, Repack
-from qconvert.plan.plan import Draft, Plan
+from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
@@ -36,14 +36,14 @@ def _only_moves(op: Operation, request: Request) -> bool:
     return isinstance(op, Copy)
 
 
-def finish(source: StoredModel, request: Request, draft: Draft) -> Plan:
+def finish(source: StoredModel, request: Request, draft: UnshardedPlan) -> Plan:
     found = verdicts(read_back(source, draft, request.tensor_parallel, source.checkpoint.is_file))
     for verdict in found:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {draft.layout} layout. {verdict.reason}")
     for scheme, scale_format in {(op.scheme, op.scale_format) for op in draft.operations if isinstance(op, Quantize)}:
         scaling(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
-    operations, notes = guided(draft.operations, source, request.rule, request.calibration)
+    operations, notes = with_activations(draft.operations, source, request.rule, request.calibration)
     # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
     moved, earlier = any(isinstance(op, Repack) for op in operations), source.reading.stamp
     name, margin = (earlier.scale_rule, earlier.margin) if moved else (request.rule.name, request.rule.margin)

@@ -1,25 +1,18 @@
 """A planned output, read as a loader would read it: from its headers and its config, not from what was meant."""
 
-import re
 from collections.abc import Mapping, Sequence
 
-from qconvert.engines.case import Setting
+from qconvert.engines.case import Deployment
 from qconvert.layouts.base import Catalog, Hints
 from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
 from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY
 from qconvert.models.model import Model
+from qconvert.models.names import is_later_expert
 from qconvert.plan.operations import Operation
-from qconvert.plan.plan import Draft
+from qconvert.plan.plan import UnshardedPlan
 from qconvert.plan.source import StoredModel
 from qconvert.storage.documents import Json
-
-_LATER_EXPERT = re.compile(r"\bexperts\.[1-9]\d*\.")
-
-
-def is_first_expert(name: str) -> bool:
-    """True of all that is no expert, too."""
-    return "experts." not in name or not _LATER_EXPERT.search(name)
 
 
 def reading_of(
@@ -37,12 +30,12 @@ def reading_of(
     )
 
 
-def read_back(source: StoredModel, draft: Draft, ranks: int = 1, one_file: bool = False) -> Setting:
+def read_back(source: StoredModel, draft: UnshardedPlan, ranks: int = 1, one_file: bool = False) -> Deployment:
     """What engines are judged on. A layer's first expert stands for the others, as it does in vLLM."""
-    operations = [op for op in draft.operations if is_first_expert(op.target.name)]
+    operations = [op for op in draft.operations if not is_later_expert(op.target.name)]
     if not any(op.target.scheme for op in operations):  # a shard that holds only later experts
         operations = list(draft.operations)
     config, metadata = draft.described_config, {**draft.whole.metadata, KEY: draft.stamp.text()}
     reading = reading_of(operations, config, draft.whole.documents, [metadata], draft.hints)
     model = Model(config if source.checkpoint.config else {}, {name: w.shape for name, w in reading.weights.items()})
-    return Setting(reading, model, ranks, one_file)
+    return Deployment(reading, model, ranks, one_file)

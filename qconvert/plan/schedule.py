@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from qconvert.errors import InputError
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import oriented
+from qconvert.plan.operations import Operation
 from qconvert.plan.plan import BATCH_BYTES, BATCH_WEIGHTS, Batch, Check, Job, Plan
 from qconvert.plan.reading_back import reading_of
-from qconvert.plan.sharding import Unit, batches, extents_of, source_size
+from qconvert.plan.sharding import batches, extents_of, source_size
 
 
 def schedule(plan: Plan) -> tuple[list[Job], Reading]:
@@ -24,11 +25,11 @@ def schedule(plan: Plan) -> tuple[list[Job], Reading]:
     return jobs, written
 
 
-def _cost(unit: Unit) -> int:
+def _cost(unit: list[Operation]) -> int:
     return max(source_size(unit), len(unit) * BATCH_BYTES // BATCH_WEIGHTS)
 
 
-def _wave(plan: Plan, units: Sequence[Unit], written: Reading) -> Batch:
+def _wave(plan: Plan, units: Sequence[list[Operation]], written: Reading) -> Batch:
     operations, checks = [op for unit in units for op in unit], []
     for op in operations:
         if op.target.name not in written.weights:

@@ -20,10 +20,9 @@ from qconvert.storage.checkpoint import (
 from qconvert.storage.store import Extent
 
 T = TypeVar("T")
-Unit = list[Operation]
 
 
-def units_of(operations: Sequence[Operation]) -> list[Unit]:
+def units_of(operations: Sequence[Operation]) -> list[list[Operation]]:
     """Operations that share a scale or read the same matrix stay together.
 
     So no shard waits on another, and each source byte is fetched by one wave.
@@ -70,16 +69,16 @@ def extents_of(checkpoint: Checkpoint, weights: Iterable[Weight]) -> list[Extent
     return [checkpoint.extent(name) for name in names]
 
 
-def source_size(unit: Unit) -> int:
+def source_size(unit: list[Operation]) -> int:
     return sum({weight.name: weight.nbytes for op in unit for weight in weights_in(op.source)}.values())
 
 
-def stored_size(unit: Unit) -> int:
+def stored_size(unit: list[Operation]) -> int:
     """With a generous allowance for each tensor's entry in the header."""
     return sum(tensor.nbytes + len(tensor.name) + 100 for op in unit for tensor in op.target.tensors)
 
 
-def keeps_name(source: Checkpoint, file: str, units: Sequence[Unit]) -> bool:
+def keeps_name(source: Checkpoint, file: str, units: Sequence[list[Operation]]) -> bool:
     """Whether a loader may open this shard by itself: a draft layer's, or a submodel's that is unchanged."""
     if (folder := folder_of(file)) == source.root:
         name = posixpath.basename(file)

@@ -11,16 +11,16 @@ from qconvert.storage.submodels import open_submodels
 
 
 @dataclass(frozen=True)
-class Sides:
+class SideFiles:
     copies: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()
 
 
-def plan_sides(source: Checkpoint, written: Collection[str]) -> Sides:
+def plan_sides(source: Checkpoint, written: Collection[str]) -> SideFiles:
     """`written` names the output's shards. A damaged submodel is refused, since `verify` would fail on its copy."""
     if source.is_file:
-        return Sides()
+        return SideFiles()
     origin, (copies, left_out) = source.origin, side_files(source)
     for finding in open_submodels(origin, copies).broken.values():
         raise BrokenCheckpointError(finding)
@@ -41,7 +41,7 @@ def plan_sides(source: Checkpoint, written: Collection[str]) -> Sides:
         Finding("linked-file", file, problem, "It ships with the model", "Check that it should", "warning")
         for file in filter(origin.leads_outside, copies)
     ]
-    return Sides(copies, findings, [f"{words}: {_some(files)}." for words, files in lists.items() if files])
+    return SideFiles(copies, findings, [f"{words}: {_some(files)}." for words, files in lists.items() if files])
 
 
 def _some(files: list[str]) -> str:

@@ -15,6 +15,7 @@ from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.engines import Verdict
+    from qconvert.plan.plan import Plan
 
 STATISTICS = (
     "relative_error",
@@ -40,6 +41,15 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
         "parameters": weight.parameters,
         "bytes": weight.nbytes,
     }
+
+
+def planned_rows(plan: "Plan", prefix: str = "") -> list[Json]:
+    """One for each of `plan.operations`, with its statistics blank. `prefix` stands before each name."""
+    blank = dict.fromkeys(STATISTICS)
+    return [
+        {**weight_row(op.target, op.scheme), "name": prefix + op.target.name, "reason": op.reason, **blank}
+        for op in plan.operations
+    ]
 
 
 def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:

@@ -9,8 +9,7 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend, NonFiniteError, QuantizedTile, Tile
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.layouts.weight import Extra, Weight, weights_in
-from qconvert.plan.guidance import input_scale_of
+from qconvert.layouts.weight import Extra, Weight, input_scale_of, weights_in
 from qconvert.plan.operations import Copy, FakeQuantize, InScheme, Operation, Quantize, Repack
 from qconvert.runtime import values
 from qconvert.runtime.digests import Compared, Known, digest

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from qconvert.errors import InputError
-from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, geometry_of, weights_in
+from qconvert.layouts.weight import View, geometry_of, input_scale_of, weights_in
 from qconvert.models.model import Model
 from qconvert.models.roles import BY_DEFAULT
 from qconvert.models.wiring import wiring
@@ -17,11 +17,7 @@ from qconvert.schemes.scaling import ZERO_BLOCK_SCALE, ScaleRule
 from qconvert.storage.calibration import Calibration
 
 
-def input_scale_of(weight: Weight) -> Extra | None:
-    return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
-
-
-def guided(
+def with_activations(
     operations: Sequence[Operation], source: StoredModel, rule: ScaleRule, calibration: Calibration | None
 ) -> tuple[list[Operation], list[str]]:
     """The operations with their guides and input scales, and notes for the user."""
@@ -29,7 +25,7 @@ def guided(
         _check_fit(operations, calibration)
     result, notes = _with_input_scales(operations, source.model, rule, calibration), []
     if rule.name == "search":
-        guides = guides_for(result, source, calibration)
+        guides = importance_of(result, source, calibration)
         result = [
             replace(op, importance=guide) if _searches(op) else op for op, guide in zip(result, guides, strict=True)
         ]
@@ -41,7 +37,7 @@ def guided(
     return result, notes
 
 
-def guides_for(
+def importance_of(
     operations: Sequence[Operation], source: StoredModel, calibration: Calibration | None
 ) -> list[Importance | None]:
     """For each operation that chooses scales: what was measured, or else what the checkpoint tells, if anything."""

@@ -1,0 +1,66 @@
+"""What a tensor's or a module's name says of its place: which layer it lies in, and which expert.
+
+A number is a whole dotted component of up to nine ASCII digits. An expert is a numbered member of a list whose name
+ends in `experts`.
+"""
+
+import re
+from typing import NamedTuple
+
+_DIGITS = "[0-9]{1,9}"
+NUMBER = re.compile(rf"(?<![^.]){_DIGITS}(?![^.])")
+BLOCK = re.compile(rf"\.{_DIGITS}\.")  # a member of any list: of layers, of experts, or of a sequence's steps
+EXPERT = re.compile(rf"(.*experts)\.({_DIGITS})\.(.*)", re.DOTALL)  # its groups are a `Member`'s fields
+_LAYER = re.compile(rf"((?:.*?\.)??(?:layers|h))\.({_DIGITS})\.(.*)", re.DOTALL)
+
+
+class Member(NamedTuple):
+    """`model.layers.3.mlp.gate` is `mlp.gate` of member 3 of `model.layers`."""
+
+    parent: str
+    number: int
+    inner: str
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.parent}.{self.number}."
+
+
+def _member(found: re.Match[str] | None) -> Member | None:
+    return Member(found[1], int(found[2]), found[3]) if found else None
+
+
+def layer_in(name: str) -> Member | None:
+    """The outermost of the repeated layers that it lies in."""
+    return _member(_LAYER.match(name))
+
+
+def expert_in(name: str) -> Member | None:
+    return _member(EXPERT.match(name)) if "experts." in name else None
+
+
+def is_routed(parent: str) -> bool:
+    """Whether engines fuse this list of experts into one layer, as they do not `shared_experts`."""
+    return parent == "experts" or parent.endswith(".experts")
+
+
+def experts_of(name: str) -> str | None:
+    """The list of routed experts that it lies in."""
+    found = EXPERT.match(name) if "experts." in name else None
+    return found[1] if found and is_routed(found[1]) else None
+
+
+def is_later_expert(name: str) -> bool:
+    """Whether it lies in a routed expert other than the first."""
+    expert = expert_in(name)
+    return expert is not None and expert.number > 0 and is_routed(expert.parent)
+
+
+def without_expert_number(name: str) -> str:
+    expert = expert_in(name)
+    return f"{expert.parent}.{expert.inner}" if expert else name
+
+
+def glob_of(name: str) -> str:
+    """A pattern for it in every layer and expert."""
+    return NUMBER.sub("*", name)
