@@ -32,8 +32,8 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A plan that is not yet dealt into shards."""
+class UnshardedPlan:
+    """Operations for every weight, before shards are assigned."""
 
     layout: str
     operations: Sequence[Operation]
@@ -50,7 +50,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Output:
+class PlannedShard:
     """A shard to be written."""
 
     file: str
@@ -68,7 +68,7 @@ class Plan:
     model: Model
     layout: str
     rule: ScaleRule
-    shards: Sequence[Output]
+    shards: Sequence[PlannedShard]
     index_file: str | None
     config: Json
     side_configs: Mapping[str, Json]
@@ -80,6 +80,11 @@ class Plan:
     @cached_property
     def operations(self) -> list[Operation]:
         return [op for shard in self.shards for unit in shard.units for op in unit]
+
+    @property
+    def kinds(self) -> Sequence[Operation]:
+        """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
+        return self.operations
 
     @property
     def size(self) -> int:
@@ -97,6 +102,6 @@ class Batch:
 class Job:
     """The making of one shard. It depends on no other."""
 
-    shard: Output
+    shard: PlannedShard
     waves: Sequence[Batch]
     rule: ScaleRule

@@ -10,7 +10,7 @@ from qconvert.backends.base import Array, Backend, ErrorSums, FloatTile, Tile
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, weights_in
 from qconvert.methods.search import Search
-from qconvert.plan.guidance import input_scale_of
+from qconvert.plan.activations import input_scale_of
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.plan import Check
 from qconvert.runtime import tiles, values
