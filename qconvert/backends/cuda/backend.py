@@ -1,15 +1,15 @@
-"""The CUDA backend: each call queues its uploads, one kernel and its downloads, then waits once.
+"""The CUDA backend. A tile goes up once, and each step queues a kernel; only `download` and `collect` wait.
 
 A worker does not overlap its own copies with its own compute. Several workers, each on its own stream, overlap
 one another's, and their reads and writes too.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from qconvert.backends.base import (
@@ -18,111 +18,136 @@ from qconvert.backends.base import (
     Bytes,
     ErrorSums,
     FloatTile,
-    NonFiniteError,
     QuantizedTile,
+    Scales,
+    Tally,
     Tile,
     carrier,
-    step_grid,
 )
 from qconvert.backends.cuda import launch
 from qconvert.backends.cuda.card import Card
 from qconvert.schemes.formats import Format
-from qconvert.schemes.scaling import Scaling
-
-# torch does little with wide unsigned integers, so bit patterns cross as signed ones.
-_SIGNED: dict[Any, Any] = {np.dtype(np.uint16): np.int16, np.dtype(np.uint32): np.int32}
+from qconvert.schemes.scaling import Candidates, Scaling
 
 
 class CudaBackend(Backend):
+    """Its tiles hold device tensors where the host's hold arrays."""
+
     tile_values = 1 << 24  # Python's share of a tile is the same at any size, and workers take turns at it
 
     def __init__(self, card: Card) -> None:
         super().__init__()
-        self._card = card
-        self._sending: list[Array] = []  # kept alive until their copies are known to be over
+        self._card, self._tally = card, Tally()
+        self._unread: list[tuple[Tensor, int]] = []  # peaks, with 0; or error sums, with how many values they cover
+        self._choice: launch.ScaleChoice | None = None  # put off, in case `encode` can make it in the same pass
 
     def _allocate(self, size: int) -> Bytes:
-        return self._card.pinned(size).numpy()
+        return self._card.pinned(size)
 
     @contextmanager
     def _queue(self) -> Iterator[None]:
+        """Whatever comes next may read the scales that were put off, so they go first."""
         with self._card.queue():
+            if choice := self._choice:
+                self._choice = None
+                launch.choose_scales(choice)
             yield
-        self._sending.clear()
 
-    def amax(self, tile: Tile) -> float:
+    def upload(self, tile: Tile) -> Tile:
         with self._queue():
-            peaks = self._download("partial", launch.peaks(self._upload(tile)), np.float32)
-        return _greatest(peaks)
+            return _moved(tile, lambda array, *_: self._card.upload(array))
 
-    def encode(self, tile: Tile, scaling: Scaling, importance: Array | None = None) -> QuantizedTile:
-        scheme, search = scaling.scheme, None
+    def download(self, tile: Tile) -> Tile:
         with self._queue():
-            if len(scaling.offsets) > 1:
-                weights = np.ones(tile.shape[1], np.float32) if importance is None else importance.astype(np.float32)
-                search = self._send(np.array(scaling.offsets, np.int32)), self._send(weights)
-            target, partial = launch.encode(self._upload(tile), scaling, search)
-            peaks = self._download("partial", partial, np.float32)
-            codes = self._download("codes", target.operand.data, np.uint8)
-            scales = self._download("scales", target.operand.scales, carrier(scaling.scale_format))
-            zeros = self._download("zeros", target.operand.zeros, np.uint8) if scheme.zero_point else None
-        if not np.isfinite(peaks).all():
-            raise NonFiniteError
-        return QuantizedTile(
-            element=scheme.element,
-            columns=tile.shape[1],
-            codes=codes,
-            block=scheme.block_shape(*tile.shape),
-            scales=FloatTile(scales, scaling.scale_format),
-            zeros=zeros,
-            global_scale=scaling.global_scale,
-            global_divides=scaling.global_divides,
-        )
+            tile = _moved(tile, self._fetch)
+            self._wait()
+        return tile
 
-    def decode(self, tile: Tile, format: Format) -> FloatTile:
+    def collect(self) -> Tally:
+        if self._unread or self._card.is_copying:
+            with self._queue():
+                self._wait()
+        tally, self._tally = self._tally, Tally()
+        return tally
+
+    def measure(self, tile: Tile) -> None:
         with self._queue():
-            out, partial = launch.decode(self._upload(tile), format)
-            peaks = self._download("partial", partial, np.float32)
-            bits = self._download("decoded", out, carrier(format))
-        if not _greatest(peaks) < format.overflow:
-            raise NonFiniteError
-        return FloatTile(bits, format)
+            self._unread.append((launch.peaks(tile), 0))
 
-    def _compare(self, reference: Tile, candidate: Tile, gain: float) -> ErrorSums:
+    def choose_scales(self, x: Tile, scaling: Scaling, shared: Array | None) -> Scales:
         with self._queue():
-            partial = launch.compare(self._upload(reference), self._upload(candidate), step_grid(candidate), gain)
-            fields = self._download("partial", partial, np.float32)
-        with np.errstate(invalid="ignore"):  # infinities of both signs: the caller reports them
-            xx, xe, ee, _, _, clipped, flushed = fields.sum(0, dtype=np.float64).tolist()
-            largest, steps = fields[:, 3:5].max(0).tolist()
-        return ErrorSums(
-            reference.shape[0] * reference.shape[1], xx, xe, ee, largest, steps, int(clipped), int(flushed)
-        )
+            self._choice = launch.prepare_scales(x, scaling, shared)
+        return self._choice.scales
 
-    def _upload(self, tile: Tile) -> launch.Matrix:
-        if isinstance(tile, FloatTile):
-            return launch.dense(self._send(tile.bits), tile.format)
-        # Small arrays go first: a copy from memory that is not pinned may wait for all that is queued before it.
-        scales, zeros = self._upload(tile.scales), None if tile.zeros is None else self._send(tile.zeros)
-        codes = self._send(tile.codes)
-        return launch.coded(
-            tile.element, tile.columns, codes, tile.block, scales, zeros, tile.global_scale, tile.global_divides
-        )
+    def search_scales(
+        self, x: Tile, scales: Scales, scaling: Scaling, candidates: Candidates, importance: Array | None
+    ) -> Scales:
+        # Pinned, since a copy from other memory may wait for all that is queued before it.
+        table = self._card.pinned(4 * (x.shape[1] + len(candidates.offsets))).view(np.float32)
+        table[: x.shape[1]] = (1 if importance is None else importance) * np.float32(candidates.cost_gain)
+        table[x.shape[1] :].view(np.int32)[:] = candidates.offsets
+        with self._queue():
+            return launch.search_scales(x, scales, scaling, self._card.upload(table))
 
-    def _send(self, array: Array) -> Tensor:
-        """CUDA knows pinned memory by its address. Any other is slower, and just as right."""
-        flat = np.require(array, requirements=["C", "A", "W"]).reshape(-1)
-        self._sending.append(flat)
-        host = torch.from_numpy(flat.view(_SIGNED.get(flat.dtype, flat.dtype)))
-        return host.to(self._card.device, non_blocking=True, copy=True).view(array.shape)
+    def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
+        fused = None
+        if (choice := self._choice) and choice.x is x and choice.scales is scales and choice.element == element:
+            fused, self._choice = choice, None
+        with self._queue():
+            encoded = launch.choose_and_encode(fused) if fused else launch.encode(x, scales, element)
+            if compare:
+                self._compare(x, encoded)
+        return encoded
 
-    def _download(self, slot: str, tensor: Tensor, dtype: Any) -> Array:
-        """The array is filled only once the queue has been left."""
-        host = self.buffer(f"cuda.{slot}", tensor.nbytes)
-        torch.from_numpy(host).copy_(tensor.view(-1).view(torch.uint8), non_blocking=True)
-        array: Array = host.view(dtype).reshape(tensor.shape)
+    def decode(self, tile: Tile, format: Format, compare: bool = True) -> FloatTile:
+        with self._queue():
+            decoded, peaks = launch.decode(tile, format)
+            self._unread.append((peaks, 0))
+            if compare:
+                self._compare(tile, decoded)
+        return decoded
+
+    def compare(self, reference: Tile, candidate: Tile, gain: float = 1.0) -> None:
+        with self._queue():
+            self._compare(reference, candidate, gain)
+
+    def _compare(self, reference: Tile, candidate: Tile, gain: float = 1.0) -> None:
+        self._unread.append((launch.compare(reference, candidate, gain), math.prod(reference.shape)))
+
+    def _fetch(self, tensor: Tensor, slot: str, dtype: Any) -> Array:
+        """The array is filled only after `_wait`."""
+        array: Array = self.buffer(f"cuda.{slot}", tensor.nbytes).view(dtype).reshape(tensor.shape)
+        self._card.download(tensor, array)
         return array
 
+    def _wait(self) -> None:
+        """The tally's numbers come along, so that `collect` after `download` has nothing to wait for."""
+        unread, self._unread = self._unread, []
+        found = [self._fetch(tensor, f"tally.{place}", np.float32) for place, (tensor, _) in enumerate(unread)]
+        self._card.wait()
+        for numbers, (_, count) in zip(found, unread, strict=True):
+            self._tally += Tally(_error_sums(numbers, count)) if count else Tally(peak=_peak(numbers))
 
-def _greatest(peaks: Array) -> float:
-    return float(peaks.view(np.int32).max().view(np.float32))
+
+def _moved(tile: Tile, move: Callable[[Any, str, Any], Any]) -> Tile:
+    """`move` takes each array, a name for it, and its dtype on the host."""
+    if isinstance(tile, FloatTile):
+        return FloatTile(move(tile.bits, "data", carrier(tile.format)), tile.format)
+    # Small arrays go first: a copy from memory that is not pinned may wait for all that is queued before it.
+    held, format = tile.scales, tile.scales.values.format
+    values = FloatTile(move(held.values.bits, "scales", carrier(format)), format)
+    zeros = None if held.zeros is None else move(held.zeros, "zeros", np.uint8)
+    scales = Scales(held.block, values, zeros, held.global_scale, held.global_divides)
+    return QuantizedTile(tile.element, tile.columns, move(tile.codes, "data", np.uint8), scales)
+
+
+def _peak(peaks: Array) -> float:
+    peak = float(peaks.view(np.int32).max().view(np.float32))
+    return peak if math.isfinite(peak) else math.inf
+
+
+def _error_sums(fields: Array, count: int) -> ErrorSums:
+    with np.errstate(invalid="ignore"):  # infinities of both signs: the caller reports them
+        xx, xe, ee, _, _, clipped, flushed = fields.sum(1, dtype=np.float64).tolist()
+        largest, steps = fields[3:5].max(1).tolist()
+    return ErrorSums(count, xx, xe, ee, largest, steps, int(clipped), int(flushed))

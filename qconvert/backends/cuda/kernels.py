@@ -81,6 +81,30 @@ def _spread(each: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _read_scales(
+    tile: tl.tuple,
+    kind: tl.constexpr,
+    top: tl.tensor,
+    left: tl.tensor,
+    bottom: tl.tensor,
+    columns: tl.tensor,
+    R: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The combined scale and the zero point of each value in a patch."""
+    SCALE: tl.constexpr = kind.scale_format  # Triton 3.6 can pass a record on only under a constexpr name
+    # One load serves a whole row of the patch, or else the eight values that a thread holds together.
+    SPAN: tl.constexpr = 8 if kind.width != 0 and kind.width < C else C
+    block, present = _block_places(kind, top, left, bottom, columns, R, C // SPAN, SPAN)
+    scale = widen(tl.load(tile.scales + block, present, 0), SCALE)
+    scale = _spread(combine(scale, tl.cast(tile.global_scale, tl.float32), kind.divides), R, C)
+    zero = tl.full((R, C), kind.element.midpoint if kind.element.is_integer else 0, tl.float32)
+    if kind.zero_point:
+        zero = _spread(tl.load(tile.zeros + block, present, 0).to(tl.float32), R, C)
+    return scale, zero
+
+
+@triton.jit
 def _read(
     tile: tl.tuple,
     kind: tl.constexpr,
@@ -92,8 +116,7 @@ def _read(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A patch's values, then their factors: grid values, scales and zero points. Past the edges it reads zeros."""
-    ELEMENT: tl.constexpr = kind.element  # Triton 3.6 can pass a record on only under a constexpr name
-    SCALE: tl.constexpr = kind.scale_format
+    ELEMENT: tl.constexpr = kind.element
     at, inside = _places(top, left, bottom, columns, R, C)
     if ELEMENT.bits == 4:
         pairs_at, pairs_inside = _places(top, left // 2, bottom, tile.stride, R, C // 2, 4)
@@ -101,22 +124,15 @@ def _read(
         code = tl.reshape(tl.join(pairs & 15, pairs >> 4), (R, C))
     else:
         code = tl.load(tile.data + at, inside, 0)
-    zero = tl.full((R, C), ELEMENT.midpoint if ELEMENT.is_integer else 0, tl.float32)
     if kind.coded:
-        # One load serves a whole row of the patch, or else the eight values that a thread holds together.
-        SPAN: tl.constexpr = 8 if kind.width != 0 and kind.width < C else C
-        block, present = _block_places(kind, top, left, bottom, columns, R, C // SPAN, SPAN)
-        scale = widen(tl.load(tile.scales + block, present, 0), SCALE)
-        scale = _spread(combine(scale, tl.cast(tile.global_scale, tl.float32), kind.divides), R, C)
-        if kind.zero_point:
-            zero = _spread(tl.load(tile.zeros + block, present, 0).to(tl.float32), R, C)
+        scale, zero = _read_scales(tile, kind, top, left, bottom, columns, R, C)
         held = code.to(tl.float32) - zero if ELEMENT.is_integer else widen(code, ELEMENT)
         if ELEMENT.is_integer or (ELEMENT.bits == 4 and kind.odd):
             held = tl.where(inside, held, 0.0)
         x = held * scale
     else:
         x = widen(code, ELEMENT)
-        held, scale = x, zero + 1
+        held, scale, zero = x, tl.full((R, C), 1, tl.float32), tl.full((R, C), 0, tl.float32)
     return x, held, scale, zero
 
 
@@ -169,14 +185,33 @@ def compare(
     inverse_step = from_bits(((254 + mantissa_bits) - tl.maximum(exponent, 127 + min_exponent)) << 23)
     scaled = x * gain
     error = y * gain - scaled
-    out = partial + tl.program_id(0).to(tl.int64) * 7
-    tl.store(out, tl.sum(scaled * scaled))
-    tl.store(out + 1, tl.sum(scaled * error))
-    tl.store(out + 2, tl.sum(error * error))
-    tl.store(out + 3, tl.max(tl.abs(y - x)))
-    tl.store(out + 4, tl.max(tl.abs(wanted - held) * inverse_step))
-    tl.store(out + 5, tl.sum(tl.where(tl.abs(t - wanted) > ELEMENT.top_step / 2, 1.0, 0.0)))
-    tl.store(out + 6, tl.sum(tl.where((x != 0) & (y == 0), 1.0, 0.0)))
+    out, field = partial + tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    tl.store(out, bits_of(tl.sum(scaled * scaled)))
+    tl.store(out + field, bits_of(tl.sum(scaled * error)))
+    tl.store(out + 2 * field, bits_of(tl.sum(error * error)))
+    tl.store(out + 3 * field, bits_of(tl.max(tl.abs(error))))
+    tl.store(out + 4 * field, bits_of(tl.max(tl.abs(wanted - held) * inverse_step)))
+    tl.store(out + 5 * field, bits_of(tl.sum(tl.where(tl.abs(t - wanted) > ELEMENT.top_step / 2, 1.0, 0.0))))
+    tl.store(out + 6 * field, bits_of(tl.sum(tl.where((x != 0) & (y == 0), 1.0, 0.0))))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def encode(
+    tile: tl.tuple,
+    target: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    source_kind: tl.constexpr,
+    kind: tl.constexpr,
+    R: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Under the scales that `target` holds. They may be of any size, which `divide` does not allow."""
+    ELEMENT: tl.constexpr = kind.element
+    top, left = _corner(columns, R, C)
+    x, _, _, _ = _read(tile, source_kind, top, left, rows, columns, R, C)
+    scale, zero = _read_scales(target, kind, top, left, rows, columns, R, C)
+    _write(target, kind, to_codes(tl.div_rn(x, scale), zero, ELEMENT), top, left, rows, columns, R, C)
 
 
 @triton.jit
@@ -213,27 +248,24 @@ def _block_costs(error: tl.tensor, weights: tl.tensor, cut: tl.constexpr) -> tl.
     return cost
 
 
-@triton.jit(do_not_specialize=["rows", "block_size"])
-def encode(
+@triton.jit(do_not_specialize=["rows"])
+def choose_scales(
     tile: tl.tuple,
     target: tl.tuple,
-    partial: tl.tensor,
-    offsets: tl.tensor,
-    importance: tl.tensor,
     amax: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     region_rows: tl.tensor,
     region_columns: tl.tensor,
-    block_size: tl.tensor,
     source_kind: tl.constexpr,
     kind: tl.constexpr,
     rule: tl.constexpr,
     cut: tl.constexpr,
+    encodes: tl.constexpr,
 ) -> None:
     """A program owns a region of whole blocks. If that is one patch, it is read once and stays in registers.
 
-    A larger region, such as a very long row, is read again for each pass. `partial` is as in `decode`.
+    A larger region, such as a very long row, is read again for each pass.
     """
     ELEMENT: tl.constexpr = kind.element
     SCALE: tl.constexpr = kind.scale_format
@@ -258,34 +290,15 @@ def encode(
                 below = tl.maximum(below, _block_maxima(bits_of(part) ^ SIGN, cut))
             else:
                 above = tl.maximum(above, _block_maxima(bits_of(part) & MAGNITUDE, cut))
-    tl.store(partial + tl.program_id(0), tl.max(tl.maximum(above, below)))
 
     global_scale = tl.cast(target.global_scale, tl.float32)
     extent = from_bits(above) + from_bits(below)
-    if rule.given_amax:
+    if cut.uniform:
         extent = tl.broadcast_to(tl.cast(amax, tl.float32), (DOWN, cut.blocks, 1))
     scale = scale_by_rule(extent, global_scale, kind, rule)
     zero = tl.full((DOWN, cut.blocks, 1), ELEMENT.midpoint, tl.float32)
     if kind.zero_point:
         zero = (tl.minimum(tl.div_rn(from_bits(below), scale), zero + zero - 1) + WHOLE) - WHOLE
-
-    if rule.candidates > 1:
-        own = scale
-        least = tl.full((DOWN, cut.blocks, 1), 1 << 62, tl.int64)
-        for index in range(rule.candidates):
-            moved = tl.minimum(bits_of(own) + tl.load(offsets + index), 0x7F7FFFFF)
-            candidate = nearest_scale(from_bits(moved), SCALE)
-            inverse = tl.div_rn(tl.full((), 1, tl.float32), combine(candidate, global_scale, kind.divides))
-            ratio = tl.div_rn(candidate, own)
-            cost = tl.full((DOWN, cut.blocks, 1), 0, tl.int64) - tl.where(index == 0, block_size, 0)
-            for down in range(0, height, R):
-                for along in range(0, width, C):
-                    part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-                    weighed = left + along + tl.arange(0, C)
-                    weights = tl.load(importance + weighed, weighed < columns, 0.0) * rule.cost_gain
-                    cost += _block_costs(rounding_error(part * inverse, zero, ELEMENT) * ratio, weights, cut)
-            scale = tl.where(cost < least, candidate, scale)
-            least = tl.minimum(cost, least)
 
     # A uniform scale is stored by the tile's first value alone.
     limits = (1, 1) if cut.uniform else (bottom, columns)
@@ -294,12 +307,66 @@ def encode(
     if kind.zero_point:
         tl.store(target.zeros + block, tl.ravel(zero.to(tl.int32).to(tl.uint8)), owned)
 
-    step = combine(scale, global_scale, kind.divides, rule.moderate)
-    for down in range(0, height, R):
-        for along in range(0, width, C):
-            part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-            codes = tl.reshape(to_codes(divide(part, step), zero, ELEMENT), (R, C))
-            _write(target, kind, codes, top + down, left + along, bottom, columns, R, C)
+    if encodes:
+        step = combine(scale, global_scale, kind.divides, kind.moderate)
+        for down in range(0, height, R):
+            for along in range(0, width, C):
+                part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
+                codes = tl.reshape(to_codes(divide(part, step), zero, ELEMENT), (R, C))
+                _write(target, kind, codes, top + down, left + along, bottom, columns, R, C)
+
+
+@triton.jit(do_not_specialize=["rows", "block_size"])
+def search_scales(
+    tile: tl.tuple,
+    given: tl.tuple,
+    out: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    region_rows: tl.tensor,
+    region_columns: tl.tensor,
+    block_size: tl.tensor,
+    source_kind: tl.constexpr,
+    kind: tl.constexpr,
+    format: tl.constexpr,
+    candidates: tl.constexpr,
+    cut: tl.constexpr,
+) -> None:
+    """Regions are as in `choose_scales`."""
+    ELEMENT: tl.constexpr = kind.element
+    SCALE: tl.constexpr = kind.scale_format
+    DOWN: tl.constexpr = 1 if cut.tall else cut.rows
+    height, width = region_rows, region_columns
+    if cut.fits:
+        height, width = cut.rows, cut.columns
+    top, left = _corner(columns, region_rows, width)
+    bottom = tl.minimum(top + region_rows, rows)
+    x = _patch(tile, source_kind, top, left, bottom, columns, cut)
+
+    block, owned = _block_places(kind, top, left, bottom, columns, DOWN, cut.blocks, cut.span)
+    own = tl.reshape(widen(tl.load(given.scales + block, owned, 0), SCALE), (DOWN, cut.blocks, 1))
+    zero = tl.full((DOWN, cut.blocks, 1), ELEMENT.midpoint, tl.float32)
+    if kind.zero_point:
+        zero = tl.reshape(tl.load(given.zeros + block, owned, 0).to(tl.float32), (DOWN, cut.blocks, 1))
+
+    global_scale = tl.cast(given.global_scale, tl.float32)
+    best, least = own, tl.full((DOWN, cut.blocks, 1), 1 << 62, tl.int64)
+    for index in range(candidates):
+        moved = tl.minimum(bits_of(own) + tl.load(table + columns + index), 0x7F7FFFFF)
+        candidate = nearest_scale(from_bits(moved), format)
+        inverse = tl.div_rn(tl.full((), 1, tl.float32), combine(candidate, global_scale, kind.divides))
+        ratio = tl.div_rn(candidate, own)
+        cost = tl.full((DOWN, cut.blocks, 1), 0, tl.int64) - tl.where(index == 0, block_size, 0)
+        for down in range(0, height, cut.rows):
+            for along in range(0, width, cut.columns):
+                part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
+                weighed = left + along + tl.arange(0, cut.columns)
+                weights = from_bits(tl.load(table + weighed, weighed < columns, 0))
+                cost += _block_costs(rounding_error(part * inverse, zero, ELEMENT) * ratio, weights, cut)
+        best = tl.where(cost < least, candidate, best)
+        least = tl.minimum(cost, least)
+    tl.store(out + block, tl.ravel(narrow(best, format)), owned)
 
 
 @triton.jit

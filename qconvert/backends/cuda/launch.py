@@ -1,15 +1,15 @@
-"""The kernels as functions of device tensors. They queue work on the current stream and never wait for it."""
+"""The kernels as functions of tiles on the device. They queue work on the current stream and never wait for it."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qconvert.backends.base import code_bytes
+from qconvert.backends.base import Array, FloatTile, QuantizedTile, Scales, Tile, code_bytes, step_grid
 from qconvert.backends.cuda import kernels, nvfp4
-from qconvert.schemes.formats import BF16, E4M3, Format
+from qconvert.schemes.formats import BF16, E4M3, F32, INT8, Format
 from qconvert.schemes.scaling import Scaling
 from qconvert.schemes.scheme import NVFP4, TENSOR
 
@@ -18,13 +18,14 @@ WARP_VALUES = 2048
 LEAST_WARPS, MOST_WARPS = 2, 16
 COMPARE_WARPS = 8  # sixteen values a thread, since each is held in several forms
 MOST_HELD = 16384  # values that a program keeps in registers
+NVFP4_TURNS, NVFP4_WARPS = 8, 4  # a program takes that many patches, one after another
 # Triton compiles and loads a kernel at its first launch, with no lock of its own.
 _LAUNCHING = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Kind:
-    """What a kernel is compiled for. Triton's cache knows it, like `Rule` and `Cut`, by its repr."""
+    """What a kernel is compiled for. Triton's cache knows it, like `Scaling` and `Cut`, by its repr."""
 
     element: Format
     coded: bool = False
@@ -32,47 +33,25 @@ class Kind:
     height: int = 0  # of a block; 0 is the whole tile
     width: int = 0
     zero_point: bool = False
+    global_scale: bool = False
     divides: bool = False
+    moderate: bool = False  # narrow scales under an ordinary global one: no divisor nears the ends of FP32's range
     odd: bool = False  # half of each row's last byte is spare
 
 
 class Operand(NamedTuple):
-    """Tensors hold raw bit patterns, in the dtype that `carrier` gives. One that the kind lacks is never read."""
+    """Tensors of raw bit patterns. One that the kind lacks is never read."""
 
-    data: Tensor
-    scales: Tensor
-    zeros: Tensor
+    data: Any
+    scales: Any
+    zeros: Any
     stride: int
     global_scale: float
 
 
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A tile in device memory."""
-
-    shape: tuple[int, int]
-    kind: Kind
-    operand: Operand
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`Scaling` without the numbers that change from weight to weight, which would each compile a kernel."""
-
-    boost: float
-    divisor: float
-    floor: float
-    power_carry: int
-    given_amax: bool
-    global_scale: bool
-    moderate: bool  # narrow scales under an ordinary global one, so that no divisor nears the ends of FP32's range
-    candidates: int
-    cost_gain: float
-
-
 @dataclass(frozen=True)
 class Cut:
-    """How `kernels.encode` cuts a tile into patches."""
+    """How a tile is cut into patches for choosing or searching its scales."""
 
     rows: int
     columns: int
@@ -83,108 +62,146 @@ class Cut:
     uniform: bool  # one known scale serves the whole tile
 
 
-def carrier(format: Format) -> torch.dtype:
-    return {32: torch.int32, 16: torch.int16}.get(format.bits, torch.uint8)
+@dataclass(slots=True)
+class ScaleChoice:
+    """Scales that have their memory, and all that it takes to fill it."""
+
+    x: Tile
+    scaling: Scaling
+    scales: Scales
+    amax: float | None  # stands in for the tile's own
+
+    @property
+    def element(self) -> Format:
+        return self.scaling.scheme.element
 
 
-def dense(bits: Tensor, format: Format) -> Matrix:
-    rows, columns = bits.shape
-    return Matrix((rows, columns), Kind(format), Operand(bits, bits, bits, columns, 1.0))
+def peaks(tile: Tile) -> Tensor:
+    """The bits of FP32 magnitudes whose greatest is the tile's; one is NaN if any value is."""
+    return _decode(tile, None)
 
 
-def coded(
-    element: Format,
-    columns: int,
-    codes: Tensor,
-    block: tuple[int, int],
-    scales: Matrix,
-    zeros: Tensor | None,
-    global_scale: float,
-    divides: bool,
-) -> Matrix:
-    rows, stride = codes.shape
-    # A side that covers the tile is not compiled in, since a last tile may be of any height.
-    height, width = (0 if side >= max(size, 2) else side for side, size in zip(block, (rows, columns), strict=True))
-    odd = element.bits == 4 and columns % 2 == 1
-    divides = bool(divides) and global_scale != 1
-    kind = Kind(element, True, scales.kind.element, height, width, zeros is not None, divides, odd)
-    operand = Operand(codes, scales.operand.data, codes if zeros is None else zeros, stride, float(global_scale))
-    return Matrix((rows, columns), kind, operand)
+def decode(tile: Tile, format: Format) -> tuple[FloatTile, Tensor]:
+    """With `peaks` from before the values were rounded."""
+    out = FloatTile(_empty(tile, tile.shape, format), format)
+    return out, _decode(tile, out)
 
 
-def peaks(tile: Matrix) -> Tensor:
-    """FP32 magnitudes whose greatest is the tile's; one is NaN if any value is."""
-    return _decode(tile, tile.operand.data, None)
-
-
-def decode(tile: Matrix, format: Format) -> tuple[Tensor, Tensor]:
-    """The bit patterns, and `peaks` from before they were rounded."""
-    out = tile.operand.data.new_empty(tile.shape, dtype=carrier(format))
-    return out, _decode(tile, out, format)
-
-
-def _decode(tile: Matrix, out: Tensor, format: Format | None) -> Tensor:
-    patch = PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
-    partial = out.new_empty(_count(tile.shape, patch), dtype=torch.int32)
-    _run(kernels.decode, len(partial), LEAST_WARPS, tile.operand, out, partial, *tile.shape, tile.kind, format, *patch)
-    return partial.view(torch.float32)
-
-
-def compare(reference: Matrix, candidate: Matrix, step_grid: tuple[int, int], gain: float) -> Tensor:
-    """A row a patch: the fields of `ErrorSums` after its count."""
-    patch = 2 * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS  # fewer sums to download
-    partial = reference.operand.data.new_empty((_count(reference.shape, patch), 7), dtype=torch.float32)
-    tiles = reference.operand, candidate.operand
-    constants = reference.kind, candidate.kind, *step_grid, *patch
-    _run(kernels.compare, len(partial), COMPARE_WARPS, *tiles, partial, gain, *reference.shape, *constants)
+def _decode(tile: Tile, out: FloatTile | None) -> Tensor:
+    (source, kind), patch = _operand(tile), _patch()
+    programs = _count(tile.shape, patch)
+    partial: Tensor = _empty(tile, (programs,), F32)
+    bits, format = (out.bits, out.format) if out else (partial, None)
+    _run(kernels.decode, programs, LEAST_WARPS, source, bits, partial, *tile.shape, kind, format, *patch)
     return partial
 
 
-def encode(tile: Matrix, scaling: Scaling, search: tuple[Tensor, Tensor] | None = None) -> tuple[Matrix, Tensor]:
-    """The encoded tile, and the source's `peaks`. A search needs its offsets (int32) and column weights (FP32)."""
-    scheme, (rows, columns), like = scaling.scheme, tile.shape, tile.operand.data
-    block, grid = scheme.block_shape(rows, columns), scheme.grid(rows, columns)
-    target = coded(
-        scheme.element,
-        columns,
-        like.new_empty((rows, code_bytes(scheme.element, columns)), dtype=torch.uint8),
-        block,
-        dense(like.new_empty(grid, dtype=carrier(scaling.scale_format)), scaling.scale_format),
-        like.new_empty(grid, dtype=torch.uint8) if scheme.zero_point else None,
-        scaling.global_scale,
+def compare(reference: Tile, candidate: Tile, gain: float) -> Tensor:
+    """The FP32 bits of the fields of `ErrorSums` after its count: a row a field, and a column a patch."""
+    (x, x_kind), (y, y_kind), patch = _operand(reference), _operand(candidate), _patch(2)  # fewer sums to download
+    programs = _count(reference.shape, patch)
+    partial: Tensor = _empty(reference, (7, programs), F32)
+    constants = x_kind, y_kind, *step_grid(y_kind.element, y_kind.coded), *patch
+    _run(kernels.compare, programs, COMPARE_WARPS, x, y, partial, float(gain), *reference.shape, *constants)
+    return partial
+
+
+def prepare_scales(x: Tile, scaling: Scaling, shared: Array | None) -> ScaleChoice:
+    scheme, grid = scaling.scheme, scaling.scheme.grid(*x.shape)
+    scales = Scales(
+        scheme.block_shape(*x.shape),
+        FloatTile(_empty(x, grid, scaling.scale_format), scaling.scale_format),
+        _empty(x, grid, INT8) if scheme.zero_point else None,
+        shared if scheme.global_scale else None,
         scaling.global_divides,
     )
-    rule = Rule(
-        scaling.boost,
-        scaling.divisor,
-        scaling.floor,
-        scaling.power_carry,
-        scaling.amax is not None,
-        scaling.global_scale != 1,
-        scheme.global_scale and scaling.scale_format == E4M3 and 2.0**-32 < scaling.global_scale < 2.0**32,
-        len(scaling.offsets),
-        scaling.cost_gain,
+    uniform = scheme.block == TENSOR and not scheme.zero_point and not scheme.global_scale
+    return ScaleChoice(x, scaling, scales, shared.item() if uniform and shared is not None else None)
+
+
+def choose_scales(choice: ScaleChoice, codes: Any = None) -> None:
+    """With `codes`, it fills them in the same pass over the tile."""
+    x, scaling, (rows, columns) = choice.x, choice.scaling, choice.x.shape
+    (source, source_kind), (target, kind) = _operand(x), _coded(choice.element, x.shape, codes, choice.scales)
+    whole_nvfp4 = scaling.scheme == NVFP4 and columns % 16 == 0 and kind.moderate and source_kind == Kind(BF16)
+    if whole_nvfp4 and codes is not None:
+        blocks, each = rows * columns // 16, PATCH_VALUES // 16
+        arguments = source.data.view(torch.int32), target, blocks, kind, scaling, each, NVFP4_TURNS
+        _run(nvfp4.encode, -(-blocks // (each * NVFP4_TURNS)), NVFP4_WARPS, *arguments)
+        return
+    cut, region = _cut(choice.scales.block, columns, choice.amax is not None)
+    numbers = choice.amax or 0.0, rows, columns, *region
+    constants = source_kind, kind, scaling, cut, codes is not None
+    _run(kernels.choose_scales, _count(x.shape, region), _warps(cut), source, target, *numbers, *constants)
+
+
+def choose_and_encode(choice: ScaleChoice) -> QuantizedTile:
+    encoded = _unfilled(choice.x, choice.scales, choice.element)
+    choose_scales(choice, encoded.codes)
+    return encoded
+
+
+def search_scales(x: Tile, scales: Scales, scaling: Scaling, table: Tensor) -> Scales:
+    """`table` holds the bits of each column's weight, and then the candidates' offsets."""
+    (source, source_kind), (given, kind) = _operand(x), _coded(scaling.scheme.element, x.shape, None, scales)
+    best = FloatTile(_empty(x, scales.values.shape, scaling.scale_format), scaling.scale_format)
+    cut, region = _cut(scales.block, x.shape[1], False)
+    arguments = source, given, best.bits, table, *x.shape, *region, scales.block[0] * scales.block[1]
+    constants = source_kind, kind, best.format, len(table) - x.shape[1], cut
+    _run(kernels.search_scales, _count(x.shape, region), _warps(cut, 2), *arguments, *constants)  # values and weights
+    return replace(scales, values=best)
+
+
+def encode(x: Tile, scales: Scales, element: Format) -> QuantizedTile:
+    encoded, patch = _unfilled(x, scales, element), _patch()
+    (source, source_kind), (target, kind) = _operand(x), _operand(encoded)
+    _run(kernels.encode, _count(x.shape, patch), LEAST_WARPS, source, target, *x.shape, source_kind, kind, *patch)
+    return encoded
+
+
+def _empty(beside: Tile, shape: tuple[int, ...], format: Format) -> Any:
+    like: Any = beside.bits if isinstance(beside, FloatTile) else beside.codes
+    return like.new_empty(shape, dtype={32: torch.int32, 16: torch.int16}.get(format.bits, torch.uint8))
+
+
+def _unfilled(x: Tile, scales: Scales, element: Format) -> QuantizedTile:
+    rows, columns = x.shape
+    return QuantizedTile(element, columns, _empty(x, (rows, code_bytes(element, columns)), element), scales)
+
+
+def _operand(tile: Tile) -> tuple[Operand, Kind]:
+    if isinstance(tile, FloatTile):
+        return Operand(tile.bits, tile.bits, tile.bits, tile.shape[1], 1.0), Kind(tile.format)
+    return _coded(tile.element, tile.shape, tile.codes, tile.scales)
+
+
+def _coded(element: Format, shape: tuple[int, int], codes: Any, scales: Scales) -> tuple[Operand, Kind]:
+    # A side that covers the tile is not compiled in, since a last tile may be of any height.
+    height, width = (0 if side >= max(size, 2) else side for side, size in zip(scales.block, shape, strict=True))
+    bits, format = scales.values.bits, scales.values.format
+    overall = 1.0 if scales.global_scale is None else scales.global_scale.item()
+    kind = Kind(
+        element,
+        True,
+        format,
+        height,
+        width,
+        zero_point=scales.zeros is not None,
+        global_scale=overall != 1,
+        divides=overall != 1 and bool(scales.global_divides),
+        moderate=scales.global_scale is not None and format == E4M3 and 2.0**-32 < overall < 2.0**32,
+        odd=element.bits == 4 and shape[1] % 2 == 1,
     )
-    if scheme == NVFP4 and tile.kind == Kind(BF16) and rule.moderate and not search and not scheme.is_ragged(columns):
-        blocks, each = grid[0] * grid[1], PATCH_VALUES // 16
-        partial = like.new_empty(-(-blocks // each), dtype=torch.int32)
-        arguments = like.view(torch.int32), target.operand, partial, blocks, target.kind, rule, each
-        _run(nvfp4.encode, len(partial), LEAST_WARPS, *arguments)
-        return target, partial.view(torch.float32)
-    cut, region = _cut(scaling, block, columns)
-    partial = like.new_empty(_count(tile.shape, region), dtype=torch.int32)
-    tensors = tile.operand, target.operand, partial, *(search or (partial, partial))
-    numbers = float(scaling.amax or 0), rows, columns, *region, block[0] * block[1]
-    held = cut.rows * cut.columns * (2 if search else 1)  # a search holds a weight for each value
-    warps = min(max(held // WARP_VALUES, LEAST_WARPS), MOST_WARPS)
-    _run(kernels.encode, len(partial), warps, *tensors, *numbers, tile.kind, target.kind, rule, cut)
-    return target, partial.view(torch.float32)
+    data, zeros = (bits if tensor is None else tensor for tensor in (codes, scales.zeros))
+    return Operand(data, bits, zeros, code_bytes(element, shape[1]), overall), kind
 
 
-def _cut(scaling: Scaling, block: tuple[int, int], columns: int) -> tuple[Cut, tuple[int, int]]:
+def _patch(times: int = 1) -> tuple[int, int]:
+    return times * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
+
+
+def _cut(block: tuple[int, int], columns: int, uniform: bool) -> tuple[Cut, tuple[int, int]]:
     """The patch, and the rows and columns that one program owns."""
-    scheme = scaling.scheme
-    uniform = scheme.block == TENSOR and scaling.amax is not None and not scheme.zero_point
     height, width = (1, PATCH_COLUMNS) if uniform else block
     if width >= columns and not uniform:
         width = max(width, PATCH_COLUMNS if height == 1 else 32)
@@ -193,6 +210,10 @@ def _cut(scaling: Scaling, block: tuple[int, int], columns: int) -> tuple[Cut, t
     down = min(_power_of_two(height), MOST_HELD // across) if tall else max(PATCH_VALUES // across, 1)
     cut = Cut(down, across, across // span, span, tall, height <= down and width <= across, uniform)
     return cut, (height if tall else down, -(-width // across) * across)
+
+
+def _warps(cut: Cut, held: int = 1) -> int:
+    return min(max(cut.rows * cut.columns * held // WARP_VALUES, LEAST_WARPS), MOST_WARPS)
 
 
 def _power_of_two(size: int) -> int:
@@ -205,5 +226,6 @@ def _count(shape: tuple[int, int], patch: tuple[int, int]) -> int:
 
 def _run(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
     with _LAUNCHING:
-        # A fused multiply-add rounds once where the reference rounds twice. Loops are too short to pipeline.
+        # A fused multiply-add rounds once where the reference rounds twice. No loop is pipelined: on an H200
+        # that gave wrong NVFP4 bytes, for a cause that is not known.
         kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=False)

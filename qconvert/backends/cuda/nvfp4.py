@@ -1,4 +1,4 @@
-"""A second way to encode BF16 as NVFP4, to the same bytes.
+"""A second way to choose BF16 values' NVFP4 scales and codes in one pass, to the same bytes.
 
 With a scale for every 16 values, the general kernel is bound by arithmetic. Here a thread holds a whole block, works
 out its scale once, and takes the values two to a word.
@@ -31,24 +31,24 @@ def _pairs(words: tl.tensor, step: tl.tensor) -> tl.tensor:
 def encode(
     source: tl.tensor,
     target: tl.tuple,
-    partial: tl.tensor,
     blocks: tl.tensor,
     kind: tl.constexpr,
     rule: tl.constexpr,
     N: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:
-    """A program takes `N` blocks, whichever rows they are in. `partial` is as in `kernels.decode`."""
+    """A program takes `N` blocks a turn, whichever rows they are in."""
     SCALE: tl.constexpr = kind.scale_format
-    block = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)
-    inside = block < blocks
-    # Two loads of four words, since Triton would share one load of eight between two threads.
-    at = source + block[:, None] * 8 + tl.arange(0, 4)
-    first, second = tl.load(at, inside[:, None], 0), tl.load(at + 4, inside[:, None], 0)
-    extent = tl.max(tl.maximum(_peak(first), _peak(second)), 1)
     global_scale = tl.cast(target.global_scale, tl.float32)
-    scale = scale_by_rule(from_bits(extent), global_scale, kind, rule)
-    step = combine(scale, global_scale, kind.divides, True)[:, None]
-    codes = tl.reshape(tl.permute(tl.join(_pairs(first, step), _pairs(second, step)), 0, 2, 1), (N, 8))
-    tl.store(target.data + block[:, None] * 8 + tl.arange(0, 8), codes, inside[:, None])
-    tl.store(target.scales + tl.max_contiguous(block, 1), narrow(scale, SCALE), inside)
-    tl.store(partial + tl.program_id(0), tl.max(extent))
+    for turn in range(TURNS):
+        block = (tl.program_id(0).to(tl.int64) * TURNS + turn) * N + tl.arange(0, N)
+        inside = block < blocks
+        # Two loads of four words, since Triton would share one load of eight between two threads.
+        at = source + block[:, None] * 8 + tl.arange(0, 4)
+        first, second = tl.load(at, inside[:, None], 0), tl.load(at + 4, inside[:, None], 0)
+        extent = tl.max(tl.maximum(_peak(first), _peak(second)), 1)
+        scale = scale_by_rule(from_bits(extent), global_scale, kind, rule)
+        step = combine(scale, global_scale, kind.divides, True)[:, None]
+        codes = tl.reshape(tl.permute(tl.join(_pairs(first, step), _pairs(second, step)), 0, 2, 1), (N, 8))
+        tl.store(target.data + block[:, None] * 8 + tl.arange(0, 8), codes, inside[:, None])
+        tl.store(target.scales + tl.max_contiguous(block, 1), narrow(scale, SCALE), inside)

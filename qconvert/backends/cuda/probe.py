@@ -1,18 +1,20 @@
 """Small trials on a real GPU: whether our kernels give the CPU's bytes there, and which formats it multiplies."""
 
-import math
+from collections.abc import Iterator
 from importlib.util import find_spec
 
 import numpy as np
 import torch
 
-from qconvert.backends.base import Backend, FloatTile
+from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile
 from qconvert.errors import ResourceError
-from qconvert.schemes.formats import BF16
-from qconvert.schemes.scaling import ScaleRule, scaling
-from qconvert.schemes.scheme import SCHEMES
+from qconvert.schemes.formats import BF16, E4M3
+from qconvert.schemes.scaling import Scaling
+from qconvert.schemes.scheme import NVFP4, SCHEMES
 
 _SIDE = 128
+_INT8 = Scaling(SCHEMES["int8-row"], BF16, 1.0, 127.5, BF16.smallest, 0, True)
+_NVFP4 = Scaling(NVFP4, E4M3, 1.0, 6.0, E4M3.smallest, 0, True)
 
 
 def failure(index: int) -> str | None:
@@ -35,21 +37,26 @@ def failure(index: int) -> str | None:
 
 def mismatch(backend: Backend, trusted: Backend) -> str | None:
     """What first differs, over every other finite BF16 value, subnormals included, and over ordinary weights."""
+    for (what, got), (_, expected) in zip(_trials(backend), _trials(trusted), strict=True):
+        if not np.allclose(got, expected, rtol=1e-4 if what == "statistics" else 0, atol=0):
+            return what
+    return None
+
+
+def _trials(backend: Backend) -> Iterator[tuple[str, Array]]:
     patterns = np.arange(0, 1 << 16, 2, dtype=np.uint16)
     patterns[patterns & 0x7FFF > BF16.top_code] = 0
     weights = (np.random.default_rng(0).standard_normal(patterns.size, np.float32).view(np.uint32) >> 16).astype("u2")
-    for bits, name in ((patterns, "int8-row"), (weights, "nvfp4")):
-        tile, scheme = FloatTile(bits.reshape(-1, 256), BF16), SCHEMES[name]
-        amax = trusted.amax(tile) if scheme.shares_scale else None
-        chosen = scaling(scheme, scheme.scale_format or BF16, ScaleRule(), amax, True)
-        got, expected = backend.encode(tile, chosen), trusted.encode(tile, chosen)
-        if not (np.array_equal(got.codes, expected.codes) and np.array_equal(got.scales.bits, expected.scales.bits)):
-            return f"{name} codes or scales"
-    if not np.array_equal(backend.decode(expected, BF16).bits, trusted.decode(expected, BF16).bits):
-        return "decoded values"
-    if not math.isclose(backend.compare(tile, expected).ee, trusted.compare(tile, expected).ee, rel_tol=1e-4):
-        return "statistics"
-    return None
+    for bits, scaling, shared in ((patterns, _INT8, None), (weights, _NVFP4, np.array([600.1], np.float32))):
+        x, scheme = backend.upload(FloatTile(bits.reshape(-1, 256), BF16)), scaling.scheme
+        encoded = backend.encode(x, backend.choose_scales(x, scaling, shared), scheme.element, scaling is _NVFP4)
+        stored = backend.download(encoded)
+        assert isinstance(stored, QuantizedTile)
+        yield f"{scheme.name} codes or scales", np.append(stored.codes, stored.scales.values.bits)
+    yield "statistics", np.array(backend.collect().errors.ee)
+    decoded = backend.download(backend.decode(encoded, BF16, compare=False))
+    assert isinstance(decoded, FloatTile)
+    yield "decoded values", decoded.bits
 
 
 def multiplies(device: str, format: str) -> bool:

@@ -175,11 +175,11 @@ def combine(
 
 @triton.jit
 def scale_by_rule(extent: tl.tensor, global_scale: tl.tensor, kind: tl.constexpr, rule: tl.constexpr) -> tl.tensor:
-    """`reference.choose_scales`."""
+    """`reference.scale_by_rule`. `rule` is the `Scaling`."""
     SCALE: tl.constexpr = kind.scale_format
-    scale = combine(extent * rule.boost, tl.full((), rule.divisor, tl.float32), True, rule.moderate)
-    if rule.global_scale:
-        scale = combine(scale, global_scale, not kind.divides, rule.moderate)
+    scale = combine(extent * rule.boost, tl.full((), rule.divisor, tl.float32), True, kind.moderate)
+    if kind.global_scale:
+        scale = combine(scale, global_scale, not kind.divides, kind.moderate)
     scale = tl.where(extent == 0, ZERO_BLOCK_SCALE, scale)
     scale = tl.minimum(tl.maximum(scale, rule.floor), SCALE.largest)
     if rule.power_carry:

@@ -22,10 +22,19 @@ def patch_values():
     return None
 
 
+@pytest.fixture
+def interpreted(monkeypatch, interpreter_process, patch_values):
+    """Makes backends that need no GPU."""
+    interpreter.install(monkeypatch, interpreter_process)
+    if patch_values:
+        monkeypatch.setattr("qconvert.backends.cuda.launch.PATCH_VALUES", patch_values)
+    return interpreter.host_backend
+
+
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request, patch_values):
     if request.param == "interpreter":
-        return interpreter.Interpreted(request.getfixturevalue("interpreter_process"), patch_values)
+        return request.getfixturevalue("interpreted")()
     from qconvert.backends.cuda.backend import CudaBackend
     from qconvert.backends.cuda.card import Card
 

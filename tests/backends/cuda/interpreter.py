@@ -1,30 +1,135 @@
-"""The CUDA backend on Triton's interpreter, in a process of its own: the choice is made as triton is imported."""
+"""The CUDA backend with no GPU: a stream that runs nothing until it is waited for, and Triton's interpreter.
+
+The interpreter has a process of its own, since the choice is made as triton is imported.
+"""
 
 import contextlib
-import functools
+import importlib
 import os
+import pickle
+import threading
 import warnings
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from types import SimpleNamespace
-from unittest import mock
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from qconvert.backends.base import Backend
+JUNK = 0x5A
+_current = threading.local()
 
 
-class HostCard:
-    """A card whose memory is the host's."""
+class LazyStream(TorchFunctionMode):
+    """As late as a real stream may be. Memory holds junk until its turn, and host memory must last until then."""
 
-    device = torch.device("cpu")
-    queue = contextlib.nullcontext
+    def __init__(self):
+        super().__init__()
+        self.work, self.log, self.pinned = [], [], []
 
-    def __init__(self, index=0):
-        self.index = index
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        if function is torch.Tensor.new_empty:
+            return function(*arguments, **options).fill_(JUNK)
+        if function is torch.Tensor.to:
+            assert options["non_blocking"]
+            made = torch.full_like(arguments[0], JUNK)
+            self._copy("upload", arguments[0], made)
+            return made
+        if function is torch.Tensor.copy_:
+            assert options["non_blocking"]
+            return self._copy("download", *arguments)
+        return function(*arguments, **options)
 
-    def pinned(self, size):
-        return torch.full((size,), 0xA5, dtype=torch.uint8)
+    def _copy(self, direction, host, tensor):
+        assert (host.shape, host.dtype, host.is_contiguous()) == (tensor.shape, tensor.dtype, True)
+        self.pinned = [entry for entry in self.pinned if entry[2]() is not None]
+        owners = [alive for start, size, alive in self.pinned if 0 <= host.data_ptr() - start < size]
+        if owners:  # a real copy knows only the address, so this one must not keep the memory alive
+            start, dtype, shape = host.data_ptr() - owners[0]().ctypes.data, host.dtype, host.shape
+            host = None
+
+        def run():
+            held = host
+            if owners:
+                assert owners[0]() is not None, "pinned memory was dropped before its copy ran"
+                held = torch.from_numpy(owners[0]()[start : start + tensor.nbytes]).view(dtype).view(shape)
+            tensor.copy_(held) if direction == "upload" else held.copy_(tensor)
+
+        self.add(direction if owners else f"unpinned {direction}", run)
+
+    def add(self, what, run):
+        self.log.append(what)
+        self.work.append(run)
+
+    def synchronize(self):
+        self.log.append("wait")
+        with torch._C.DisableTorchFunction():
+            while self.work:
+                self.work.pop(0)()
+
+
+def host_backend():
+    """The real backend on the real `Card`, but for what those ask of CUDA itself."""
+    from qconvert.backends.cuda.backend import CudaBackend
+    from qconvert.backends.cuda.card import Card
+
+    class HostCard(Card):
+        def __init__(self):
+            self.device, self._copying, self._stream = torch.device("cpu"), [], LazyStream()
+            self._done = SimpleNamespace(record=lambda stream: None, synchronize=self._stream.synchronize)
+
+        def pinned(self, size):
+            array = np.full(size, JUNK, np.uint8)
+            self._stream.pinned.append((array.ctypes.data, size, weakref.ref(array)))
+            return array
+
+        @contextlib.contextmanager
+        def queue(self):
+            _current.stream = self._stream
+            with self._stream:
+                yield
+            del _current.stream
+
+    return CudaBackend(HostCard())
+
+
+def is_queueing():
+    return hasattr(_current, "stream")
+
+
+def install(monkeypatch, pool):
+    """From here on, a kernel joins the stream whose queue the thread is in."""
+    from qconvert.backends.cuda import launch
+
+    def enqueue(kernel, *arguments):
+        name = kernel.fn.__module__, kernel.fn.__name__
+
+        def run():
+            after = pickle.loads(pool.submit(_interpret, *name, pickle.dumps(arguments)).result())
+            for tensor, result in zip(_tensors(arguments), after, strict=True):
+                tensor.copy_(result)
+
+        _current.stream.add(".".join(name).removeprefix("qconvert.backends.cuda."), run)
+
+    monkeypatch.setattr(launch, "_run", enqueue)
+
+
+def _interpret(module, name, pickled):
+    """Pickled by hand, since a pool would move tensors into shared memory."""
+    from qconvert.backends.cuda import launch
+
+    arguments = pickle.loads(pickled)
+    launch._run(getattr(importlib.import_module(module), name), *arguments)
+    return pickle.dumps(_tensors(arguments))
+
+
+def _tensors(argument):
+    if isinstance(argument, tuple):
+        return [tensor for part in argument for tensor in _tensors(part)]
+    return [argument] if isinstance(argument, torch.Tensor) else []
 
 
 def start():
@@ -45,37 +150,5 @@ def start():
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
-@functools.cache
-def _backend():
-    from qconvert.backends.cuda.backend import CudaBackend
-
-    return CudaBackend(HostCard())
-
-
-def _call(patch_values, method, *arguments):
-    from qconvert.backends.cuda import launch
-
-    with mock.patch.object(launch, "PATCH_VALUES", patch_values or launch.PATCH_VALUES):
-        return getattr(_backend(), method)(*arguments)
-
-
 def process():
     return ProcessPoolExecutor(1, get_context("spawn"), start)
-
-
-class Interpreted(Backend):
-    def __init__(self, pool, patch_values=None):
-        super().__init__()
-        self._call = lambda *arguments: pool.submit(_call, patch_values, *arguments).result()
-
-    def amax(self, tile):
-        return self._call("amax", tile)
-
-    def encode(self, tile, scaling, importance=None):
-        return self._call("encode", tile, scaling, importance)
-
-    def decode(self, tile, format):
-        return self._call("decode", tile, format)
-
-    def _compare(self, reference, candidate, gain):
-        return self._call("_compare", reference, candidate, gain)

@@ -7,11 +7,10 @@ import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qconvert.backends.cuda.backend import CudaBackend
 from qconvert.schemes.formats import BF16, E4M3FNUZ, E8M0, F16, F32, INT4
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
-from tests.backends.cuda.interpreter import HostCard
+from tests.backends.cuda.interpreter import host_backend
 
 FORBIDDEN = re.compile(
     r"""\b(?: div\.full | div\.approx | rcp\.approx  # an approximate quotient
@@ -23,37 +22,34 @@ FORBIDDEN = re.compile(
 )
 
 
-class Compiled(Exception):
-    pass
-
-
 @pytest.fixture
 def ptx_of(monkeypatch):
-    """Runs a backend method as far as its launch, which is compiled for an architecture in place of being run."""
+    """Runs one of `parity`'s steps, with each launch compiled for an architecture in place of being run."""
+    compiled = []
 
     def launcher(kernel, grid):
-        def compile_only(*arguments, **options):
-            raise Compiled(kernel.run(*arguments, grid=grid, warmup=True, **options))
+        return lambda *arguments, **options: compiled.append(kernel.run(*arguments, grid=grid, warmup=True, **options))
 
-        return compile_only
-
-    def compile_for(architecture, method, *arguments):
-        driver = SimpleNamespace(
-            get_current_device=lambda: f"sm_{architecture}",
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        with pytest.raises(Compiled) as caught:
-            getattr(CudaBackend(HostCard()), method)(*arguments)
-        (kernel,) = caught.value.args
+    def checked(kernel, architecture):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= 48 * 1024
         assert not kernel.metadata.enable_fp_fusion  # which also keeps the assembler from fusing
         ptx = re.sub(r"//.*|\.file.*", "", kernel.asm["ptx"])
         assert f".target sm_{architecture}" in ptx
         assert not FORBIDDEN.findall(ptx)
+        assert "cp.async" not in ptx  # a pipelined loop
         return ptx
+
+    def compile_for(architecture, step, *arguments, **options):
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{architecture}",
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        compiled.clear()
+        step(host_backend(), *arguments, **options)
+        return [checked(kernel, architecture) for kernel in compiled]
 
     monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
     return compile_for
@@ -77,38 +73,45 @@ def encoding(name, shape=(256, 512), format=BF16, **options):
 def test_kernels_divide_exactly_and_move_whole_vectors(ptx_of, architecture, names):
     for name in names:
         tile, chosen = encoding(name)
-        ptx = ptx_of(architecture, "encode", tile, chosen)
+        (ptx,) = ptx_of(architecture, parity.encode, tile, chosen, compare=False)
         assert "div.rn.f32" in ptx
         assert ("e4m3x2" in ptx) == (architecture >= 90 and "fp" in name)
-        # Each thread's 32 or 64 values arrive in loads of 16 bytes: the tile is read once.
-        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.v4.b32"] * (8 if "block" in name else 4)
-    coded = parity.REFERENCE.encode(tile, chosen)
-    assert ptx_of(architecture, "decode", coded, BF16).count("st.global.v4.b32") == 4
-    assert "div.rn.f32" in ptx_of(architecture, "compare", tile, coded)
+        # Each thread's 16 to 64 values arrive in loads of 16 bytes: the tile is read once.
+        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.v4.b32"] * (
+            8 if "block" in name else 2 if name == "nvfp4" else 4
+        )
+    coded, _ = parity.encode(parity.REFERENCE, tile, chosen)
+    assert ptx_of(architecture, parity.decode, coded, BF16, compare=False)[0].count("st.global.v4.b32") == 4
+    encode, compare = ptx_of(architecture, parity.encode_under, tile, coded)
+    assert "div.rn.f32" in encode
+    assert "div.rn.f32" in compare
 
 
 @pytest.mark.parametrize(
     ("architecture", "name", "shape", "format"),
     [
         (80, "int8-row-asym", (2, 40000), F16),
+        (89, "int4-group32", (32, 512), BF16),
         (90, "nvfp4", (32, 512), BF16),
         (100, "fp8-e5m2-block128", (130, 256), F32),
     ],
     ids=str,
 )
 def test_the_search_compiles(ptx_of, architecture, name, shape, format):
-    assert "cvt.rzi.s32.f32" in ptx_of(architecture, "encode", *encoding(name, shape, format, rule="search"))
+    tile, chosen = encoding(name, shape, format, rule="search")
+    _, search, _ = ptx_of(architecture, parity.encode, tile, chosen, compare=False)
+    assert "cvt.rzi.s32.f32" in search
 
 
 def test_a_single_value_compiles(ptx_of):
     """Triton makes a constant of any argument that is 1, which its interpreter does not."""
-    tile, chosen = encoding("int4-group32-asym", (1, 1))
-    assert "div.rn.f32" in ptx_of(89, "encode", tile, chosen)
-    assert "div.rn.f32" in ptx_of(89, "compare", tile, parity.REFERENCE.encode(tile, chosen))
+    for rule, launches in (("max", 2), ("search", 4)):
+        kernels = ptx_of(89, parity.encode, *encoding("int4-group32-asym", (1, 1), rule=rule))
+        assert ["div.rn.f32" in ptx for ptx in kernels] == [True] * launches
 
 
 def test_other_tools_tiles_compile(ptx_of):
     packed = parity.random_coded(INT4, (8, 512), (1, 128), F16, zeros=True)
-    assert "div.rn.f32" in ptx_of(90, "encode", packed, parity.scaling_for(SCHEMES["nvfp4"], packed))
-    assert "cvt.rn.f16" in ptx_of(90, "decode", packed, F16)
-    assert "st.global.v" not in ptx_of(80, "amax", parity.random_coded(E4M3FNUZ, (8, 512), (1, 32), E8M0))
+    assert "div.rn.f32" in ptx_of(90, parity.encode, packed, parity.scaling_for(SCHEMES["nvfp4"], packed))[0]
+    assert "cvt.rn.f16" in ptx_of(90, parity.decode, packed, F16)[0]
+    assert "st.global.v" not in ptx_of(80, parity.amax, parity.random_coded(E4M3FNUZ, (8, 512), (1, 32), E8M0))[0]

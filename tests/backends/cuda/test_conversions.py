@@ -10,13 +10,11 @@ from safetensors.torch import load_file, save_file
 import qconvert
 from qconvert.backends import devices, select
 from qconvert.backends.cpu.backend import CpuBackend
-from qconvert.backends.cuda import launch
 from qconvert.backends.cuda.backend import CudaBackend
-from qconvert.schemes.formats import BF16
-from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.backends.cuda.card import Card
+from qconvert.schemes.formats import BF16, E4M3
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
-from tests.backends.cuda.interpreter import Interpreted
 
 LAYERS = [f"model.layers.0.mlp.{layer}_proj" for layer in ("gate", "up", "down")]
 
@@ -36,10 +34,11 @@ def there_and_back(source, scheme, device, label):
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block128", "nvfp4"])
-def test_the_engine_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monkeypatch, interpreter_process, scheme):
+@pytest.mark.parametrize("patch_values", [65536], ids=["large"])
+def test_the_runtime_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monkeypatch, interpreted, scheme):
     source = checkpoint(tmp_path, (192, 128))
     expected = there_and_back(source, scheme, "cpu", "cpu")
-    monkeypatch.setattr(select.Device, "backend", lambda *_: Interpreted(interpreter_process, 65536))
+    monkeypatch.setattr(select.Device, "backend", lambda *_: interpreted())
     assert there_and_back(source, scheme, "cpu", "interpreted") == expected
 
 
@@ -78,7 +77,7 @@ def test_every_gpu_is_usable_and_multiplies_what_it_advertises():
 @pytest.mark.gpu
 def test_workers_that_share_the_gpus_do_not_disturb_one_another():
     device, shape = select.choose("cuda", None, 0), (1024, 4096)
-    chosen = scaling(SCHEMES["fp8-group128"], BF16, ScaleRule())
+    chosen = parity.scaling_for(SCHEMES["fp8-group128"], None)
 
     def work(worker):
         backend, cpu = device.backend(worker), CpuBackend()
@@ -87,8 +86,8 @@ def test_workers_that_share_the_gpus_do_not_disturb_one_another():
             pinned = backend.buffer("source", tile.bits.nbytes).view(np.uint16).reshape(shape)
             pinned[:] = tile.bits
             assert torch.from_numpy(pinned.view(np.int16)).is_pinned()
-            got = backend.encode(parity.FloatTile(pinned, BF16), chosen)
-            parity.assert_same_bytes(got.codes, cpu.encode(tile, chosen).codes, "codes")
+            got, _ = parity.encode(backend, parity.FloatTile(pinned, BF16), chosen)
+            parity.assert_same_tile(got, parity.encode(cpu, tile, chosen)[0])
 
     with ThreadPoolExecutor(device.threads) as pool:
         list(pool.map(work, range(device.threads)))
@@ -98,9 +97,13 @@ def test_workers_that_share_the_gpus_do_not_disturb_one_another():
 def test_offsets_past_two_to_the_31_reach_the_right_values():
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GiB of GPU memory")
-    tail, chosen = parity.weights((128, 4096)), scaling(SCHEMES["fp8-group128"], BF16, ScaleRule())
+    tail, chosen = parity.weights((128, 4096)), parity.scaling_for(SCHEMES["fp8-group128"], None)
     bits = torch.zeros(((1 << 19) + 128, 4096), dtype=torch.int16, device="cuda")
     bits[-128:] = torch.from_numpy(tail.bits.view(np.int16))
-    decoded, _ = launch.decode(launch.encode(launch.dense(bits, BF16), chosen)[0], BF16)
-    expected = parity.REFERENCE.decode(parity.REFERENCE.encode(tail, chosen), BF16).bits
-    parity.assert_same_bytes(decoded[-128:].cpu().numpy().view(np.uint16), expected, "values")
+    torch.cuda.synchronize()  # the backend has a stream of its own
+    backend, x = CudaBackend(Card(0)), parity.FloatTile(bits, BF16)
+    decoded = backend.decode(backend.encode(x, chosen[0].choose_scales(backend, x, None, None), E4M3), BF16)
+    expected, _ = parity.decode(parity.REFERENCE, parity.encode(parity.REFERENCE, tail, chosen)[0], BF16)
+    parity.assert_same_bytes(
+        backend.download(parity.FloatTile(decoded.bits[-128:], BF16)).bits, expected.bits, "values"
+    )

@@ -1,11 +1,12 @@
 """Every test runs twice: under Triton's interpreter, and on a GPU where there is one."""
 
+import math
+
 import numpy as np
 import pytest
 
-from qconvert.backends.base import FloatTile, NonFiniteError
+from qconvert.backends.base import FloatTile
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
-from qconvert.schemes.scaling import ScaleRule, scaling
 from qconvert.schemes.scheme import ROW, SCHEMES, TENSOR, Scheme
 from tests.backends import parity
 
@@ -81,7 +82,7 @@ def test_every_scale_decodes_like_the_reference(backend, format):
     tile.codes[:] &= 0xAA  # at most 1, so that the largest scales do not overflow
     patterns = np.arange(1 << format.bits)
     finite = patterns % (format.midpoint if format.signed else 256) <= format.top_code
-    tile.scales.bits[:] = (patterns * finite).reshape(256, -1)
+    tile.scales.values.bits[:] = (patterns * finite).reshape(256, -1)
     parity.check_decode(backend, tile, F32)
 
 
@@ -109,7 +110,7 @@ def test_a_quantized_tile_is_encoded_and_compared_directly(backend, name):
     scheme = SCHEMES[name]
     source = parity.random_coded(E4M3, (130, 300), (128, 128), F32)
     parity.check_round_trip(backend, source, parity.scaling_for(scheme, source))
-    parity.check_compare(backend, source, parity.REFERENCE.decode(source, BF16))
+    parity.check_compare(backend, source, parity.decode(parity.REFERENCE, source, BF16)[0])
 
 
 def test_packed_codes_with_an_odd_row_are_encoded_again(backend):
@@ -133,8 +134,7 @@ def test_packed_codes_with_an_odd_row_are_encoded_again(backend):
 )
 def test_blocks_of_any_size_match_the_reference(backend, scheme, shape, rule):
     tile = parity.weights(shape)
-    chosen = scaling(scheme, BF16, ScaleRule(rule))
-    parity.check_encode(backend, tile, chosen, importance(shape[1]))
+    parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, rule=rule), importance(shape[1]))
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -153,12 +153,28 @@ def test_a_nan_anywhere_in_a_whole_nvfp4_block_is_refused(backend, place):
     tile = parity.weights((4, 32))
     chosen = parity.scaling_for(SCHEMES["nvfp4"], tile)
     tile.bits[3, place] = 0xFFC0
-    with pytest.raises(NonFiniteError):
-        backend.encode(tile, chosen)
+    assert math.isnan(parity.encode(backend, tile, chosen)[1].errors.ee)
 
 
 def test_a_nan_at_the_far_end_of_a_long_row_is_refused(backend):
-    bits = np.zeros((1, 20000), np.uint16)
-    bits[0, -1] = 0xFFC0
-    with pytest.raises(NonFiniteError):
-        backend.encode(FloatTile(bits, BF16), scaling(SCHEMES["int8-row"], BF16, ScaleRule()))
+    tile = FloatTile(np.zeros((1, 20000), np.uint16), BF16)
+    tile.bits[0, -1] = 0xFFC0
+    assert math.isnan(parity.encode(backend, tile, parity.scaling_for(SCHEMES["int8-row"], tile))[1].errors.ee)
+
+
+@pytest.mark.parametrize("element", [E4M3, E5M2, E2M1, INT8, INT4], ids=str)
+@large_patches
+def test_scales_that_no_rule_chose_are_used_as_they_are(backend, element):
+    parity.check_given_scales(backend, element)
+
+
+def test_a_tally_adds_up_until_it_is_collected(backend):
+    parity.check_tallies_add_up(backend)
+
+
+@pytest.mark.parametrize("blocks", [1, 128, 129, 1024, 1025, 2500])
+def test_nvfp4_ends_on_any_turn_of_any_program(backend, blocks):
+    tile = parity.weights((blocks, 16))
+    chosen = parity.scaling_for(SCHEMES["nvfp4"], tile)
+    got, expected = (parity.encode(each, tile, chosen, compare=False)[0] for each in (backend, parity.REFERENCE))
+    parity.assert_same_tile(got, expected)
