@@ -1,7 +1,8 @@
 """Everything that needs a GPU, in one command: python -m benchmarks.gpu
 
 It runs the parity tests on the card, then prints Markdown tables: kernel bandwidth, whole conversions beside the
-limits of PCIe and storage, CPU thread scaling, and `--device auto` beside both devices.
+limits of PCIe and storage, CPU thread scaling, and `--device auto` beside both devices. The first three are each
+judged against a goal.
 It uses the first visible GPU. Without one it measures the CPU, and exits with status 3.
 """
 

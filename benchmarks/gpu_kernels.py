@@ -3,14 +3,19 @@
 import statistics
 import time
 
+import numpy as np
 import torch
 
+from benchmarks.gpu_whole import verdict
+from qconvert.backends.base import FloatTile
 from qconvert.backends.cuda import launch
+from qconvert.methods import method_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3
-from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 
 CORE = ["int8-row", "fp8-tensor", "fp8-token", "fp8-group128", "fp8-block128", "nvfp4"]
+NVFP4_GOAL = 0.9  # of a copy's bandwidth, in encoding
 
 
 def seconds(work, calls=10, rounds=5):
@@ -26,10 +31,10 @@ def seconds(work, calls=10, rounds=5):
     return statistics.median(times[1:])
 
 
-def in_torch(chosen, shape, device):
+def in_torch(chosen, shared, shape, device):
     """Encode and decode as one would write them in torch. They do the same work, but do not give the same bytes."""
     element, (height, width) = chosen.scheme.element, chosen.scheme.block_shape(*shape)
-    divisor, overall, amax = chosen.divisor, chosen.global_scale, chosen.amax
+    divisor, (overall, amax) = chosen.divisor, (shared, None) if chosen.scheme.global_scale else (1.0, shared)
     integer, nibbles = element.is_integer, element == E2M1
     scale_dtype = torch.float8_e4m3fn if chosen.scale_format == E4M3 else torch.bfloat16
     e2m1 = torch.tensor([E2M1.value(code) for code in range(16)], device=device)
@@ -60,22 +65,29 @@ def report(device, shape):
         f"{shape[0]} × {shape[1]} BF16 values. A device-to-device copy moves {copy / 1e9:.0f} GB/s, read plus written."
     )
     print("\n| Kernel | GB/s | Of the copy | Eager torch, GB/s | torch.compile, GB/s |\n|---|--:|--:|--:|--:|")
+    shares = {}
     for name in CORE:
         for job, moved, ours, theirs, arguments in _jobs(name, x):
             rate = moved / seconds(ours)
+            shares[job, name] = rate / copy
             torch.compiler.reset()  # or its limit on recompilations would leave later rows eager
             peers = [_rate(moved, peer, arguments) for peer in (theirs, torch.compile(theirs, dynamic=False))]
             print(f"| {job} {name} | {rate / 1e9:.0f} | {rate / copy:.0%} | {' | '.join(peers)} |")
+    share = shares["encode", "nvfp4"]
+    print(
+        f"\nGoal: NVFP4 encoding at {NVFP4_GOAL:.0%} of the copy. At {share:.1%}, it is {verdict(share >= NVFP4_GOAL)}."
+    )
 
 
 def _jobs(name, x):
-    scheme, source = SCHEMES[name], launch.dense(x.view(torch.int16), BF16)
-    amax = x.abs().max().item() if scheme.shares_scale else None
-    chosen = scaling(scheme, scheme.scale_format or BF16, ScaleRule(), amax, True)
-    coded, _ = launch.encode(source, chosen)
-    moved = x.nbytes + coded.operand.data.nbytes + coded.operand.scales.nbytes
-    encode, decode = in_torch(chosen, tuple(x.shape), x.device)
-    yield "encode", moved, lambda: launch.encode(source, chosen), encode, (x,)
+    scheme, source = SCHEMES[name], FloatTile(x.view(torch.int16), BF16)
+    method = method_for(scheme, scheme.scale_format or BF16, ScaleRule(), True)
+    shared = method.shared(x.abs().max().item()) if scheme.shares_scale else None
+    choice = launch.prepare_scales(source, method.scaling, None if shared is None else np.array([shared], np.float32))
+    coded = launch.choose_and_encode(choice)
+    moved = x.nbytes + coded.codes.nbytes + coded.scales.values.bits.nbytes
+    encode, decode = in_torch(method.scaling, shared, tuple(x.shape), x.device)
+    yield "encode", moved, lambda: launch.choose_and_encode(choice), encode, (x,)
     yield "decode", moved, lambda: launch.decode(coded, BF16), decode, encode(x)
 
 

@@ -14,6 +14,12 @@ from qconvert.backends import select
 from qconvert.schemes.scheme import SCHEMES
 
 GPU = "cuda:0"
+TRAFFIC_GOAL = 1.25  # a whole run's time on a GPU, over the file traffic's
+SPEED_UP_GOAL, GOAL_CORES = 12, 16
+
+
+def verdict(met):
+    return "met" if met else "missed"
 
 
 def shard_bytes(folder):
@@ -56,28 +62,34 @@ def report_conversions(source, runs, links):
 
     read = moving(reads=1)
     print(f"{size / 1e9:.1f} GB of source. PCIe moves {up / 1e9:.0f} GB/s up and {down / 1e9:.0f} GB/s down.\n")
-    print(
-        "| Scheme | Seconds | PCIe | Read | Write | Slowest of those, over ours | All file traffic | That, over ours |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print(f"| Scheme | Seconds | PCIe | Read | Write | All file traffic | Ours over that | Goal of {TRAFFIC_GOAL}× |")
+    print("|---|--:|--:|--:|--:|--:|--:|---|")
     for scheme in ("fp8-block128", "int8-row", "nvfp4"):
         conversion(source, 1, scheme, device=GPU)  # compiles, and pins memory
         took, written = conversion(source, runs, scheme, device=GPU)
         limits = max(size / up, written / down), read, moving(share=written / size)
         # A shared scale takes a measuring pass first, and verification reads the output back.
         floor = moving(reads=1 + SCHEMES[scheme].shares_scale, share=written / size, back=True)
-        seconds = " | ".join(f"{each:.2f}" for each in (took, *limits))
-        print(f"| {scheme} | {seconds} | {max(limits) / took:.0%} | {floor:.2f} | {floor / took:.0%} |")
+        seconds = " | ".join(f"{each:.2f}" for each in (took, *limits, floor))
+        print(f"| {scheme} | {seconds} | {took / floor:.2f}× | {verdict(took <= TRAFFIC_GOAL * floor)} |")
 
 
 def report_threads(source, runs):
-    cores, size, alone = select.usable_cores(), shard_bytes(source), None
-    conversion(source, 1, device="cpu")
-    print(f"{size / 1e9:.1f} GB of source.\n\n| Threads | Seconds | GB/s | Speed-up |\n|--:|--:|--:|--:|")
-    for threads in sorted({cores, *(count for count in (1, 2, 4, 8, 10, 16, 32, 64) if count < cores)}):
-        took, _ = conversion(source, runs, device="cpu", threads=threads)
-        alone = alone or took
-        print(f"| {threads} | {took:.2f} | {size / took / 1e9:.1f} | {alone / took:.1f} |")
+    cores, size, times = select.usable_cores(), shard_bytes(source), {}
+    _, written = conversion(source, 1, device="cpu")
+    print(f"{size / 1e9:.1f} GB of source.\n")
+    print("| Threads | Seconds | GB/s | Speed-up | All file traffic, seconds |\n|--:|--:|--:|--:|--:|")
+    for threads in sorted({cores, *(count for count in (1, 2, 4, 8, 10, GOAL_CORES, 32, 64) if count < cores)}):
+        took = times[threads] = conversion(source, runs, device="cpu", threads=threads)[0]
+        floor, _ = measure(
+            partial(traffic, source, threads=threads, reads=1, share=written / size, back=True), source, runs
+        )
+        print(f"| {threads} | {took:.2f} | {size / took / 1e9:.1f} | {times[1] / took:.1f} | {floor:.2f} |")
+    outcome = f"It cannot be judged on {cores}"
+    if GOAL_CORES in times:
+        gain = times[1] / times[GOAL_CORES]
+        outcome = f"At {gain:.1f}×, it is {verdict(gain >= SPEED_UP_GOAL)}"
+    print(f"\nGoal: {SPEED_UP_GOAL}× one thread on {GOAL_CORES} cores, where the file traffic allows. {outcome}.")
 
 
 def report_auto(cases, runs):

@@ -13,7 +13,7 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import card, probe
 from qconvert.backends.reference import ReferenceBackend
 from qconvert.errors import ResourceError
-from qconvert.schemes.formats import E4M3, INT4
+from qconvert.schemes.formats import E4M3, INT8
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
 from tests.backends.cuda import interpreter
@@ -107,7 +107,7 @@ def test_device_memory_is_taken_only_on_the_workers_own_stream(interpreted, monk
 
 
 @pytest.mark.parametrize("use", ["another tile", "another element", "changed", "chosen again", "twice", "downloaded"])
-@pytest.mark.parametrize("name", ["nvfp4", "int8-row-asym"])
+@pytest.mark.parametrize("name", ["nvfp4", "int4-group32-asym"])
 def test_scales_that_were_put_off_are_there_for_any_use(backend, name, use):
     tiles, scheme = [parity.weights((4, 64), seed=seed) for seed in range(2)], SCHEMES[name]
     method, shared = parity.scaling_for(scheme, tiles[0])
@@ -119,7 +119,7 @@ def test_scales_that_were_put_off_are_there_for_any_use(backend, name, use):
             case "another tile":
                 x = other
             case "another element":
-                element = INT4 if scheme.zero_point else E4M3
+                element = INT8
             case "changed":
                 scales = replace(scales, global_scale=np.array([7], np.float32))
             case "chosen again":
