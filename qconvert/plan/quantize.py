@@ -6,6 +6,7 @@ from qconvert.engines import verdicts
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.weight import weights_in
+from qconvert.methods import method_for
 from qconvert.plan.activations import with_activations
 from qconvert.plan.assemble import assemble
 from qconvert.plan.choice import best_drafter
@@ -14,7 +15,6 @@ from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
-from qconvert.methods import method_for
 from qconvert.storage.checkpoint import SHARD_NUMBER
 
 
