@@ -19,7 +19,7 @@ from huggingface_hub import snapshot_download
 
 import qconvert
 from qconvert.api.budget import FINER
-from qconvert.api.options import open_whole
+from qconvert.pipeline import read
 from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import make_recipe
@@ -54,7 +54,7 @@ class Bench:
     def baseline(self):
         text = self.work / "held-out.txt"
         text.write_text("\n\n".join(" ".join(topics[name].split())[:2400] for name in TOPICS), encoding="utf-8")
-        return baseline(open_whole(self.source, {}), text, self.device, False, TOKENS)
+        return baseline(read(self.source, {})[0], text, self.device, False, TOKENS)
 
     @cached_property
     def calibration(self):
@@ -70,7 +70,7 @@ class Bench:
             shutil.rmtree(output, ignore_errors=True)
             record = make(output)
             rounded = [row for row in record["tensors"] if row["quantized"]]
-            figures = hold_against(open_whole(output, {}), self.baseline, self.device, False) | {
+            figures = hold_against(read(output, {})[0], self.baseline, self.device, False) | {
                 "bits": rounded
                 and 8 * sum(row["bytes"] for row in rounded) / sum(row["parameters"] for row in rounded),
                 "worst": record["summary"]["max_relative_error"],
@@ -116,7 +116,7 @@ class Bench:
 
     def random_lifts(self, seed):
         """Fused sets in a random order, each lifted if the budget still has room for it."""
-        opened = open_whole(self.source, {})
+        opened = read(self.source, {})[0]
         coarse, fine = (
             fused_sets(opened, plan_quantize(opened, Request(make_recipe(name), ScaleRule(), self.layout)).tasks)
             for name in ("nvfp4", FINER[0].name)

@@ -13,10 +13,10 @@ import qconvert
 from benchmarks.engines.headers import write_hollow
 from benchmarks.engines.roster import COMMON, HELD_OUT_NAMES, REFERENCES
 from benchmarks.engines.vendors import VENDORS
-from qconvert.api.options import open_whole_parts
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
+from qconvert.pipeline import read
 from qconvert.plan.choice import best_drafter
 from qconvert.plan.like import draft_like
 from qconvert.plan.reading_back import read_back
@@ -56,7 +56,7 @@ class Subject:
     scratch: Path
 
     def __post_init__(self):
-        (self.opened,) = open_whole_parts(self.folder, {})
+        (self.opened,) = read(self.folder, {})
         self.roles = {name: self.opened.model.role(name) for name in self.opened.reading.weights}
         usual = [name for name, role in self.roles.items() if role in BY_DEFAULT]
         self.blocks = sorted({found[0] for name in usual if (found := re.match(r".*?\.\d+(?=\.)", name))})
@@ -79,7 +79,7 @@ class Subject:
             tensor_parallel=options.get("tensor_parallel", 1),
         )
         if "like" in options:
-            draft = draft_like(self.opened, open_whole_parts(self._template(options["like"]), {})[0], request)
+            draft = draft_like(self.opened, read(self._template(options["like"]), {})[0], request)
         else:
             draft = best_drafter(self.opened, request).draft()
         return draft, read_back(self.opened, draft, request.tensor_parallel)

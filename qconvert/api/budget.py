@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from qconvert.api.options import ReadOptions
 from qconvert.errors import InputError
+from qconvert.options import ReadOptions
 from qconvert.plan.activations import importance_of
 from qconvert.plan.budget import fill, fused_sets, harms, patterns_for, stored_bits
 from qconvert.plan.operations import InScheme, Operation, Quantize

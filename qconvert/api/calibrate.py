@@ -4,9 +4,10 @@ import os
 import time
 from pathlib import Path
 
+from qconvert import pipeline
 from qconvert.api.guard import guarded
-from qconvert.api.options import Progress, advancing, open_whole
 from qconvert.errors import Finding, InputError
+from qconvert.options import Progress, advancing
 from qconvert.report.record import identity, make_record, versions
 from qconvert.storage.calibration import is_calibration, write_calibration
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
@@ -42,7 +43,7 @@ def calibrate(
             raise InputError(f"--tokens is {tokens}. Give a number from {MIN_TOKENS} to {MAX_TOKENS:,}.")
         if not 0 <= seed < 2**63:
             raise InputError(f"--seed is {seed}. Give a whole number from 0 to 2^63 − 1.")
-        opened = open_whole(source, {"revision": revision})
+        opened = pipeline.read(source, {"revision": revision})[0]
         checkpoint = opened.checkpoint
         _check_output(path, checkpoint, text, overwrite)
         # Imported here, so that a refusal does not wait for torch.

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.options import ReadOptions, advancing, hints_of, open_parts
 from qconvert.errors import Finding
 from qconvert.layouts.weight import dense
-from qconvert.plan.source import StoredModel
+from qconvert.options import ReadOptions, advancing, hints_of
+from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
 from qconvert.report.record import identity, make_record, totals, weight_row

@@ -49,15 +49,15 @@ class Results:
     _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
     def add(
-        self, row: Json, check: Check, outcome: Measurement, between: Collection[str], may_differ: bool = False
+        self, row: Json, check: Check, measurement: Measurement, between: Collection[str], may_differ: bool = False
     ) -> None:
         """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
         `may_differ` leaves a dense weight to --max-error."""
         weight, reference = check.candidate, check.reference
-        self.findings += outcome.findings
-        self.findings += self._fused(check, outcome)
-        row |= _statistics(ErrorSums() if outcome.identical else outcome.errors)
-        if reference is None or outcome.identical:
+        self.findings += measurement.findings
+        self.findings += self._fused(check, measurement)
+        row |= _statistics(ErrorSums() if measurement.identical else measurement.errors)
+        if reference is None or measurement.identical:
             return
         source = weights_in(reference)[0]
         own = source.scheme if check.reversed else weight.scheme
@@ -65,9 +65,9 @@ class Results:
         lossy += [SCHEMES.get(name, SCHEMES["int4-group128"]) for name in between]
         is_copy = not (lossy or source.scheme or may_differ)
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
-        altered = outcome.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
-        if outcome.errors is None or (is_copy and altered):
-            if not outcome.findings:
+        altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
+        if measurement.errors is None or (is_copy and altered):
+            if not measurement.findings:
                 problem, effect = "it is stored dense, yet differs from the source", "The model runs with it, altered"
                 self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
             return
@@ -77,12 +77,12 @@ class Results:
         if not on_grid:
             row["block_error"] = None
         limit = math.hypot(*(default_max_error(scheme, self.stamp) for scheme in lossy)) or DENSE_ERROR
-        if not any(finding.code == "non-finite" for finding in outcome.findings):
+        if not any(finding.code == "non-finite" for finding in measurement.findings):
             self.findings += judge_row(row, self.gates, limit, on_grid)
         if weight.scheme and not source.scheme:
             self.findings += judge_flushed(row, weight.scheme)
         if lossy or source.scheme or may_differ:
-            errors = outcome.errors if on_grid else replace(outcome.errors, steps=0.0)
+            errors = measurement.errors if on_grid else replace(measurement.errors, steps=0.0)
             self.total = self.total + errors if self.total else errors
             if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):
                 self.worst = row["relative_error"], weight.name
@@ -97,10 +97,10 @@ class Results:
             "worst_tensor": worst[1],
         }
 
-    def _fused(self, check: Check, outcome: Measurement) -> Iterator[Finding]:
+    def _fused(self, check: Check, measurement: Measurement) -> Iterator[Finding]:
         weight = check.candidate
         shared = "global scale" if weight.global_scale else "scale"
-        for kind, value in ((shared, outcome.shared_scale), ("input scale", outcome.input_scale)):
+        for kind, value in ((shared, measurement.shared_scale), ("input scale", measurement.input_scale)):
             if value is None:
                 continue
             first, leader = self._shared.setdefault((kind, self.model.scale_set(weight.module)), (value, weight.name))

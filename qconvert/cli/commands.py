@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from qconvert.cli import options as flags
-from qconvert.cli.options import PATH, offering
-from qconvert.runtime.inference.runners import ENGINES
+from qconvert.cli.options import PATH, Registered, offering
 from qconvert.schemes.scheme import ALIASES, SCHEMES
 
 _SCHEME_LIST = textwrap.fill(
@@ -70,20 +69,20 @@ def cli() -> None:
 )
 @click.option(
     "--layout",
-    type=click.Choice(("compressed-tensors", "fp8", "modelopt", "comfyui", "dense")),
+    type=Registered("layouts.registry:WRITERS", "dense"),
     help="Default: one that vLLM and transformers both load, or else vLLM.",
 )
 @flags.target_flags
-@click.option("--scale-rule", type=click.Choice(("max", "search", "pow2")), help="How scales are chosen. Default: max.")
+@click.option("--scale-rule", type=Registered("schemes.scaling:RULES"), help="How scales are chosen. Default: max.")
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(
     "--scale-dtype",
-    type=click.Choice(("float32", "bfloat16", "float16")),
+    type=Registered("schemes.formats:DENSE"),
     help="Default: the dtype in which the layout's loaders hold scales.",
 )
 @click.option(
     "--activations",
-    type=click.Choice(("none", "dynamic", "static")),
+    type=Registered("layouts.weight:Activations"),
     help="How engines treat inputs. Default: what most engines load.",
 )
 @click.option("--calibration", type=PATH, metavar="FILE", help="Statistics from `qconvert calibrate`.")
@@ -115,7 +114,7 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
 @click.argument("source", default=".", type=PATH)
 @click.option(
     "--dtype",
-    type=click.Choice(("bfloat16", "float16", "float32")),
+    type=Registered("schemes.formats:DENSE"),
     help="Of the decoded weights. Default: the model's own.",
 )
 @flags.write_flags
@@ -163,7 +162,11 @@ def inspect(**arguments: Any) -> int:
 @flags.target_flags
 @click.option("--logits", is_flag=True, help="Also compare both models' predictions. Needs the extra `eval`.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
-@click.option("--run", type=click.Choice(tuple(ENGINES)), help="Also load it in this engine, and run a few tokens.")
+@click.option(
+    "--run",
+    type=Registered("runtime.inference.runners:ENGINES"),
+    help="Also load it in this engine, and run a few tokens.",
+)
 @click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")
 @click.option(
     "--run-timeout", type=float, metavar="SECONDS", help="For each model in the engine. Default: 900, and 40 a GB."

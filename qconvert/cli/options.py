@@ -1,7 +1,9 @@
 """Flags that several commands share, and their types."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -20,6 +22,18 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 def offering(names: Iterable[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     """Shell completion for a value that the library checks, with a fuller message than click's."""
     return lambda _context, _parameter, typed: [name for name in names if name.startswith(typed)]
+
+
+class Registered(click.Choice[str]):
+    """The names in a registry, given as `module:name`, and some more. It is imported only once they are needed."""
+
+    def __init__(self, registry: str, *more: str) -> None:
+        self._registry, self._more, self.case_sensitive = registry, more, True
+
+    @cached_property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        registry = resolve_name(f"qconvert.{self._registry}")
+        return *(get_args(registry) or registry), *self._more
 
 
 def share(text: str) -> float:
@@ -64,14 +78,14 @@ bare_pair_flags = together(
     click.option("--block-size", type=block, metavar="N|RxC", help="With no config: the block that a scale covers."),
     click.option(
         "--scale-axis",
-        type=click.Choice(("row", "column")),
+        type=Registered("layouts.base:ScaleAxis"),
         help="With no config: what a square weight's scale covers.",
     ),
     click.option("--scale-divides", is_flag=True, help="With no config: the scales divide."),
     click.option("--unscaled", is_flag=True, help="With no config: the FP8 weights truly have no scale."),
     click.option(
         "--scale-order",
-        type=click.Choice(("rows", "swizzled")),
+        type=Registered("layouts.base:ScaleOrder"),
         help="For ModelOpt's single files: how NVFP4 scales lie.",
     ),
 )
@@ -111,7 +125,7 @@ target_flags = together(
     click.option(
         "--target",
         multiple=True,
-        type=click.Choice(("transformers", "vllm", "comfyui")),
+        type=Registered("engines:ENGINES"),
         help="Require that this engine loads it. Repeatable.",
     ),
     click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),

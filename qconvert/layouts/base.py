@@ -20,6 +20,8 @@ from qconvert.storage.header import Tensor
 if TYPE_CHECKING:
     from qconvert.models.model import Model
 
+ScaleAxis = Literal["row", "column"]
+ScaleOrder = Literal["rows", "swizzled"]
 FLOATS = ("F32", "BF16", "F16")
 FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 EXPONENTS = ("U8", "F8_E8M0")
@@ -36,10 +38,10 @@ class Hints:
     """What only the user can know, where neither a config nor the tensors say it."""
 
     block_size: tuple[int, int] | None = None
-    scale_axis: Literal["row", "column"] | None = None
+    scale_axis: ScaleAxis | None = None
     scale_divides: bool = False
     unscaled: bool = False
-    scale_order: Literal["rows", "swizzled"] | None = None
+    scale_order: ScaleOrder | None = None
 
 
 @dataclass(frozen=True)

@@ -103,5 +103,4 @@ class Job:
     """The making of one shard. It depends on no other."""
 
     shard: PlannedShard
-    waves: Sequence[Batch]
-    rule: ScaleRule
+    batches: Sequence[Batch]

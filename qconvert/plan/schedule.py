@@ -19,7 +19,7 @@ def schedule(plan: Plan) -> tuple[list[Job], Reading]:
     each = [shard.metadata for shard in plan.shards]
     written = reading_of(plan.operations, plan.config, plan.side_configs, each, plan.hints).whole()
     jobs = [
-        Job(shard, [_wave(plan, units, written) for units in batches(shard.units, _cost, BATCH_BYTES)], plan.rule)
+        Job(shard, [_batch(plan, units, written) for units in batches(shard.units, _cost, BATCH_BYTES)])
         for shard in plan.shards
     ]
     return jobs, written
@@ -29,7 +29,7 @@ def _cost(unit: list[Operation]) -> int:
     return max(source_size(unit), len(unit) * BATCH_BYTES // BATCH_WEIGHTS)
 
 
-def _wave(plan: Plan, units: Sequence[list[Operation]], written: Reading) -> Batch:
+def _batch(plan: Plan, units: Sequence[list[Operation]], written: Reading) -> Batch:
     operations, checks = [op for unit in units for op in unit], []
     for op in operations:
         if op.target.name not in written.weights:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qconvert.layouts.reading import Reading
+from qconvert.layouts.base import Hints
+from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import Weight
 from qconvert.schemes.formats import BF16, DENSE, Format
 from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.locate import Source, open_checkpoint
 
 if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
     from qconvert.models.model import Model
@@ -45,3 +47,8 @@ class StoredModel:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None
         return self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+
+
+def open_parts(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
+    """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
+    return [StoredModel(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]

@@ -14,7 +14,7 @@ from qconvert.storage.store import Extent
 
 @dataclass(frozen=True)
 class CheckBatch:
-    """A wave of checks. It depends on no other."""
+    """Checks that are fetched together. It depends on no other."""
 
     checks: Sequence[Check]
     candidate_extents: Sequence[Extent]
@@ -31,15 +31,15 @@ def plan_verify(candidate: StoredModel, reference: StoredModel | None) -> tuple[
     together: dict[str, list[Check]] = {}
     for check in checks:
         together.setdefault(weights_in(check.reference or check.candidate)[0].name, []).append(check)
-    rounds = []
+    planned = []
     for batch in batches(
         together.values(), lambda group: sum(2 * check.candidate.parameters for check in group), BATCH_BYTES
     ):
-        wave = [check for group in batch for check in group]
-        references = [weight for check in wave if check.reference for weight in weights_in(check.reference)]
-        own = extents_of(candidate.checkpoint, (check.candidate for check in wave))
-        rounds.append(CheckBatch(wave, own, extents_of(reference.checkpoint, references) if reference else []))
-    return rounds, findings
+        own_checks = [check for group in batch for check in group]
+        references = [weight for check in own_checks if check.reference for weight in weights_in(check.reference)]
+        own = extents_of(candidate.checkpoint, (check.candidate for check in own_checks))
+        planned.append(CheckBatch(own_checks, own, extents_of(reference.checkpoint, references) if reference else []))
+    return planned, findings
 
 
 def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:

@@ -42,7 +42,7 @@ def work_size(check: Check) -> int:
 def check_batch(
     pool: Pool, stores: Sequence[Store], checks: Sequence[Check], known: Mapping[str, ErrorSums] | None = None
 ) -> list[Measurement]:
-    """`stores` hold the candidates, and any references. A conversion gives what it knows, and has counted its progress."""
+    """`stores` hold the candidates, and any references. A conversion, which counts progress, gives what it knows."""
     # A new shard may hold pieces of a table whose one scale goes into another, where its own check reads it back.
     shared = {part.tensor.name for c in checks if c.candidate.inherits and (part := c.candidate.overall_scale)}
     if len(stores) > 1 and (elsewhere := shared - stores[0].places.keys()):

@@ -87,9 +87,9 @@ class Cluster:
     ) -> list[list[Measurement]]:
         marker = folder / f"{uuid.uuid4().hex}.marker"
         marker.touch()
-        files = {extent.file for job, _ in jobs for wave in job.waves for extent in wave.extents}
+        files = {extent.file for job, _ in jobs for wave in job.batches for extent in wave.extents}
         expected = Expected(version("qconvert"), node.local_files(origin, files), marker)
-        sizes = [sum(work_size(check) for wave in job.waves for check in wave.checks) for job, _ in jobs]
+        sizes = [sum(work_size(check) for wave in job.batches for check in wave.checks) for job, _ in jobs]
 
         def arrived(number: int, outcomes: list[Measurement]) -> None:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.

@@ -1,16 +1,15 @@
 """Carrying out a batch of operations, from a source store into an output store."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qconvert.backends.base import Array, Backend, ErrorSums, FloatTile, Tile
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, weights_in
+from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, input_scale_of, weights_in
 from qconvert.methods.search import Search
-from qconvert.plan.activations import input_scale_of
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.plan import Check
 from qconvert.runtime import tiles, values
@@ -97,7 +96,7 @@ def convert_batch(
         if not moved:
             method = op.method if isinstance(op, Quantize) else None
             arrays = tuple(array for array in prepared[1:] if array is not None)
-            variant: Hashable = None if op.keeps_codes else (type(op), method, len(arrays))
+            variant = None if op.keeps_codes else (type(op), method, len(arrays))
             block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
             works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size))
     run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)

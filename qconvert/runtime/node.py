@@ -16,7 +16,7 @@ from qconvert.plan.plan import Job
 from qconvert.plan.verify import CheckBatch
 from qconvert.runtime.check import Measurement
 from qconvert.runtime.receipts import load_receipt
-from qconvert.runtime.run import Advance, run_jobs, run_rounds
+from qconvert.runtime.run import Advance, run_checks, run_jobs
 from qconvert.storage.origin import Folder, Origin
 
 REPORT_SECONDS = 0.2
@@ -70,15 +70,15 @@ def look(expected: Expected) -> str | None:
 def convert(number: int, item: tuple[Job, str], order: Order, origin: Origin, folder: Path) -> list[Measurement]:
     device, advance = _begin(number, order)
     # An earlier attempt may have died between sealing its shard and answering.
-    if (outcomes := load_receipt(folder, *item)) is not None:
-        return outcomes
+    if (measurements := load_receipt(folder, *item)) is not None:
+        return measurements
     return run_jobs([item], origin, folder, device, advance, scratch=Path(tempfile.gettempdir()))[0]
 
 
 def check(
-    number: int, rounds: Sequence[CheckBatch], order: Order, candidate: Origin, reference: Origin | None
+    number: int, batches: Sequence[CheckBatch], order: Order, candidate: Origin, reference: Origin | None
 ) -> list[Measurement]:
-    return run_rounds(rounds, candidate, reference, *_begin(number, order))
+    return run_checks(batches, candidate, reference, *_begin(number, order))
 
 
 def _begin(number: int, order: Order) -> tuple[Device, Advance | None]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.packing import PLAIN, Packing, Part
 from qconvert.storage.header import DTYPE_BITS
@@ -35,12 +36,12 @@ class Matrix(NamedTuple):
         return ROW_ALIGNMENT if packing.across or packing.swizzled else 1
 
 
-def read_rows(store: Store, matrix: Matrix, index: int, start: int, stop: int, out: Bytes) -> Bytes:
+def read_rows(cpu: CpuBackend, store: Store, matrix: Matrix, index: int, start: int, stop: int, out: Bytes) -> Bytes:
     """Rows of the batch's matrix number `index`, as bytes. `out` is flat, and just large enough."""
     packing, result = matrix.part.packing, out.reshape(stop - start, matrix.row_bytes)
     if is_direct(matrix):
         store.read(matrix.part.tensor.name, (index * matrix.rows + start) * matrix.row_bytes, out)
-        return result
+        return cpu.flip_signs(result, result) if packing.signed else result
     first, last = start - start % matrix.alignment, min(stop + -stop % matrix.alignment, matrix.rows)
     window = _window(matrix, index, first, last)
     raw = np.empty((window.lines, window.length), np.uint8)
@@ -60,10 +61,11 @@ def read_rows(store: Store, matrix: Matrix, index: int, start: int, stop: int, o
     return result
 
 
-def write_rows(store: Store, matrix: Matrix, index: int, start: int, data: Bytes) -> None:
+def write_rows(cpu: CpuBackend, store: Store, matrix: Matrix, index: int, start: int, data: Bytes) -> None:
     """The inverse of `read_rows`. Spare rows are not written: a new file holds zeros there."""
     packing, name = matrix.part.packing, matrix.part.tensor.name
     if is_direct(matrix):
+        data = cpu.flip_signs(data, cpu.buffer("flipped", data.size)) if packing.signed else data
         store.write(name, (index * matrix.rows + start) * matrix.row_bytes, data.reshape(-1))
         return
     window = _window(matrix, index, start, start + len(data))
@@ -111,7 +113,7 @@ def _window(matrix: Matrix, index: int, start: int, stop: int) -> _Window:
 
 
 def is_direct(matrix: Matrix) -> bool:
-    """Whether the stored bytes are the tile's, but for sign bits, which are left to the caller."""
+    """Whether the stored bytes are the tile's, but for sign bits. Then only kernels touch them."""
     p = matrix.part.packing
     return (
         not (p.transposed or p.across or p.order or p.offset or p.spread or p.swizzled)

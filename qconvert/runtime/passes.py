@@ -5,7 +5,7 @@ that are stored as tiles hold them, it is recorded once for each shape and repla
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -33,7 +33,9 @@ class Work(NamedTuple, Generic[T]):
 
     subject: T  # for the function
     views: tuple[View, ...]  # all that it reads or writes: one in each store, of one shape
-    variant: Hashable = ()  # all else that its calls depend on; None if it does more than call kernels
+    variant: (
+        tuple[Hashable, ...] | None
+    ) = ()  # all else that its calls depend on; None if it does more than call kernels
     block_rows: int = 1  # tiles start on multiples of this
     arrays: tuple[Array, ...] = ()  # of its own, which it gives to kernels
     size: int = 0  # what it counts for in progress

@@ -21,10 +21,10 @@ _ERROR_FIELDS = attrgetter(*(field.name for field in fields(ErrorSums)))  # `ast
 
 def fingerprint(job: Job, origin: Origin) -> str:
     """Of everything that the shard's bytes depend on. Gates, device and threads are not among that."""
-    digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name, job.rule)).encode())
-    for wave in job.waves:
-        stamps = [origin.stamp(file) for file in sorted({extent.file for extent in wave.extents})]
-        digest.update(repr((stamps, [replace(op, reason="") for op in wave.operations], wave.extents)).encode())
+    digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name)).encode())
+    for batch in job.batches:
+        stamps = [origin.stamp(file) for file in sorted({extent.file for extent in batch.extents})]
+        digest.update(repr((stamps, [replace(op, reason="") for op in batch.operations], batch.extents)).encode())
     return digest.hexdigest()
 
 
@@ -33,7 +33,7 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Measurement]) -> None:
+def save_receipt(folder: Path, job: Job, fingerprint: str, measurements: Sequence[Measurement]) -> None:
     part = part_path(folder, job.shard.file)
     rows = [
         (
@@ -43,10 +43,10 @@ def save_receipt(folder: Path, job: Job, fingerprint: str, outcomes: Sequence[Me
             o.shared_scale,
             o.input_scale,
         )
-        for o in outcomes
+        for o in measurements
     ]
     draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
-    draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "outcomes": rows}))
+    draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "measurements": rows}))
     draft.replace(receipt_path(part))
 
 
@@ -59,7 +59,7 @@ def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Measurement] 
             return None
         return [
             Measurement(errors and ErrorSums(*errors), identical, [Finding(*finding) for finding in findings], *scales)
-            for errors, identical, findings, *scales in receipt["outcomes"]
+            for errors, identical, findings, *scales in receipt["measurements"]
         ]
     except (OSError, ValueError, KeyError, TypeError):
         return None

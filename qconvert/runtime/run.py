@@ -29,51 +29,51 @@ def run_jobs(
     scratch: Path | None = None,
 ) -> list[list[Measurement]]:
     """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
-    with Pool(device, advance) as pool, Syncer(device.threads) as disk:
+    with Pool(device, advance) as pool, Syncer(device.threads) as syncer:
 
         def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
-            batches = [wave.extents for job, _ in some for wave in job.waves]
+            batches = [batch.extents for job, _ in some for batch in job.batches]
             with closing(origin.stream(batches, scratch or folder)) as sources:
-                return [_run_job(pool, disk, sources, folder, *each) for each in some]
+                return [_run_job(pool, syncer, sources, folder, *each) for each in some]
 
         # Local shards are made side by side. A download is one stream, which fetches ahead from shard to shard.
         results = pool.map(lambda _, each: in_turn([each])[0], jobs) if origin.is_local else in_turn(jobs)
-    disk.check()
+    syncer.check()
     return results
 
 
 def _run_job(
-    pool: Pool, disk: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
+    pool: Pool, syncer: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Measurement]:
-    outcomes = []
+    measurements = []
     with closing(
-        ShardFile(part_path(folder, job.shard.file), job.shard.file, job.shard.head, job.shard.size, disk)
+        ShardFile(part_path(folder, job.shard.file), job.shard.file, job.shard.head, job.shard.size, syncer)
     ) as output:
-        for wave in job.waves:
-            disk.check()
+        for batch in job.batches:
+            syncer.check()
             source = next(sources)
-            made = convert_batch(pool, source, output, wave.operations, wave.checks)
-            known = read_back(pool, output, wave.operations, wave.checks, made)
-            outcomes += check_batch(pool, (output, source), wave.checks, known)
-            output.release(op.target.data.tensor.name for op in wave.operations)
-        output.seal(partial(save_receipt, folder, job, fingerprint, outcomes))
-    return outcomes
+            made = convert_batch(pool, source, output, batch.operations, batch.checks)
+            known = read_back(pool, output, batch.operations, batch.checks, made)
+            measurements += check_batch(pool, (output, source), batch.checks, known)
+            output.release(op.target.data.tensor.name for op in batch.operations)
+        output.seal(partial(save_receipt, folder, job, fingerprint, measurements))
+    return measurements
 
 
-def run_rounds(
-    rounds: Sequence[CheckBatch],
+def run_checks(
+    batches: Sequence[CheckBatch],
     candidate: Origin,
     reference: Origin | None,
     device: Device,
     advance: Advance | None = None,
 ) -> list[Measurement]:
-    outcomes = []
+    measurements = []
     with ExitStack() as stack:
         pool = stack.enter_context(Pool(device, advance))
-        own = stack.enter_context(closing(candidate.stream([each.candidate_extents for each in rounds], None)))
+        own = stack.enter_context(closing(candidate.stream([each.candidate_extents for each in batches], None)))
         other = None
         if reference:
-            other = stack.enter_context(closing(reference.stream([each.reference_extents for each in rounds], None)))
-        for each in rounds:
-            outcomes += check_batch(pool, (next(own), next(other)) if other else (next(own),), each.checks)
-    return outcomes
+            other = stack.enter_context(closing(reference.stream([each.reference_extents for each in batches], None)))
+        for each in batches:
+            measurements += check_batch(pool, (next(own), next(other)) if other else (next(own),), each.checks)
+    return measurements

@@ -33,10 +33,10 @@ class Stats:
 
 def measure_stats(opened: StoredModel, device: Device, advance: Advance | None) -> dict[str, Stats]:
     """For each weight that holds floats, dense or quantized."""
-    rounds, found = plan_verify(opened, None)[0], dict[str, Stats]()
-    stores = opened.checkpoint.origin.stream([each.candidate_extents for each in rounds], None)
+    batches, found = plan_verify(opened, None)[0], dict[str, Stats]()
+    stores = opened.checkpoint.origin.stream([each.candidate_extents for each in batches], None)
     with Pool(device, advance) as pool, closing(stores):
-        for each, store in zip(rounds, stores, strict=False):
+        for each, store in zip(batches, stores, strict=False):
             weights = [check.candidate for check in each.checks if check.candidate.format]
 
             def measure(backend: Backend, item: tuple[int, Span]) -> Stats:

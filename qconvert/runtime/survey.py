@@ -25,16 +25,18 @@ def survey(
     checkpoint: Checkpoint, operations: Sequence[Operation], rule: ScaleRule, device: Device
 ) -> dict[str, Noise]:
     """By the name of each operation's target. Every operation chooses scales, and its guide weighs the columns."""
-    waves = [[op for unit in units for op in unit] for units in batches(units_of(operations), source_size, BATCH_BYTES)]
-    extents = [extents_of(checkpoint, (weight for op in wave for weight in op.inputs)) for wave in waves]
+    groups = [
+        [op for unit in units for op in unit] for units in batches(units_of(operations), source_size, BATCH_BYTES)
+    ]
+    extents = [extents_of(checkpoint, (weight for op in group for weight in op.inputs)) for group in groups]
     found: dict[str, Noise] = {}
     with Pool(device) as pool, closing(checkpoint.origin.stream(extents, None)) as stores:
-        for wave in waves:
-            found |= _survey_wave(pool, next(stores), wave)
+        for group in groups:
+            found |= _survey_batch(pool, next(stores), group)
     return found
 
 
-def _survey_wave(pool: Pool, store: Store, operations: Sequence[Operation]) -> dict[str, Noise]:
+def _survey_batch(pool: Pool, store: Store, operations: Sequence[Operation]) -> dict[str, Noise]:
     prepared, squares = prepare(pool, store, operations), input_squares(pool, store, operations)
 
     # Summed by NumPy over tiles of one size, so that the choice does not depend on the device.

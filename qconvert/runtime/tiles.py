@@ -163,15 +163,11 @@ def is_single(part: Part) -> bool:
 
 def _read(backend: Backend, store: Store, matrix: Matrix, span: Span, slot: str) -> Array:
     buffer = backend.buffer(slot, (span.stop - span.start) * matrix.row_bytes)
-    rows = read_rows(store, matrix, span.matrix % matrix.batch, span.start, span.stop, buffer)
-    return backend.host.flip_signs(rows, rows) if matrix.part.packing.signed and is_direct(matrix) else rows
+    return read_rows(backend.host, store, matrix, span.matrix % matrix.batch, span.start, span.stop, buffer)
 
 
 def _write(backend: Backend, store: Store, matrix: Matrix, index: int, start: int, rows: Array) -> None:
-    rows = rows.view(np.uint8)
-    if matrix.part.packing.signed and is_direct(matrix):
-        rows = backend.host.flip_signs(rows, backend.host.buffer("flipped", rows.size).reshape(rows.shape))
-    write_rows(store, matrix, index % matrix.batch, start, rows)
+    write_rows(backend.host, store, matrix, index % matrix.batch, start, rows.view(np.uint8))
 
 
 def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:

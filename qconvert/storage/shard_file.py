@@ -18,7 +18,7 @@ from qconvert.storage.store import Place, Store
 from qconvert.storage.system import advise, read_at, write_at
 
 SYNC_BYTES = 32 << 20
-LARGE_BYTES, WAVES_IN_WRITE_BACK = 1 << 18, 8
+LARGE_BYTES, BATCHES_IN_WRITE_BACK = 1 << 18, 8
 Step = Callable[[], None]
 
 
@@ -54,11 +54,11 @@ class Syncer(ThreadPoolExecutor):
 
 
 class ShardFile(Store):
-    def __init__(self, path: Path, file: str, head: bytes, size: int, disk: Syncer) -> None:
-        self._path, self._head, self._disk = path, head, disk
+    def __init__(self, path: Path, file: str, head: bytes, size: int, syncer: Syncer) -> None:
+        self._path, self._head, self._syncer = path, head, syncer
         self._unsynced = 0
         self._steps = deque[Step]()
-        self._verified = deque[list[Place]](maxlen=WAVES_IN_WRITE_BACK)
+        self._verified = deque[list[Place]](maxlen=BATCHES_IN_WRITE_BACK)
         # A new inode: a dead run's worker, should it wake, writes to a file that no longer has this name.
         receipt_path(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
@@ -85,10 +85,10 @@ class ShardFile(Store):
         self._unsynced += size  # with no lock, since a miscount only moves a sync
         if self._unsynced >= SYNC_BYTES and not self._steps:
             self._unsynced = 0
-            self._disk.later(self._steps, partial(os.fsync, self._descriptor))
+            self._syncer.later(self._steps, partial(os.fsync, self._descriptor))
 
     def release(self, names: Iterable[str]) -> None:
-        """Letting a wave's verified pages go gives the next one warm memory, and keeps the source cached.
+        """Letting a batch's verified pages go gives the next one warm memory, and keeps the source cached.
 
         Only pages that are on the disk can go, so each is asked for several times. Small tensors stay: they share pages
         with others, which would have to be read back to be written.
@@ -101,7 +101,7 @@ class ShardFile(Store):
         """`then` is called once the whole file is on the disk, and the library has opened it."""
 
         def step() -> None:
-            self._disk.check()  # the kernel reports a lost write once only, so this sync might pass
+            self._syncer.check()  # the kernel reports a lost write once only, so this sync might pass
             os.fsync(self._descriptor)
             advise(self._descriptor, 0, 0, "DONTNEED")
             same = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
@@ -110,7 +110,7 @@ class ShardFile(Store):
             with safe_open(self._path, "numpy"):
                 then()
 
-        self._disk.later(self._steps, step)
+        self._syncer.later(self._steps, step)
 
     def close(self) -> None:
-        self._disk.later(self._steps, partial(os.close, self._descriptor))
+        self._syncer.later(self._steps, partial(os.close, self._descriptor))

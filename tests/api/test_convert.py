@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import qconvert
 from qconvert.backends.base import Backend
 from qconvert.plan import schedule
+from qconvert.runtime import tiles
 from qconvert.schemes.scheme import SCHEMES
 from tests import checkpoints
 from tests.checkpoints import (
@@ -174,12 +175,8 @@ def test_a_nan_in_a_kept_tensor_fails_the_run(tmp_path, model):
 
 
 def test_verification_reads_what_reached_the_file(tmp_path, model, monkeypatch):
-    real = os.pwrite
-
-    def lossy(descriptor, data, position):
-        return len(data) if len(data) == 128 * 256 else real(descriptor, data, position)
-
-    monkeypatch.setattr(os, "pwrite", lossy)
+    real = tiles.write_rows
+    monkeypatch.setattr(tiles, "write_rows", lambda *given: given[-1].size == 128 * 256 or real(*given))
     assert codes_of(qconvert.quantize(model, "fp8-token", output=tmp_path / "q")) == {"max-error", "block-error"}
     assert not (tmp_path / "q").exists()
 

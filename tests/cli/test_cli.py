@@ -64,7 +64,7 @@ def test_exit_status(model, cli, flags, status):
 
 
 def test_a_traceback_needs_debug(model, cli, monkeypatch):
-    monkeypatch.setattr(convert, "plan_quantize", None)
+    monkeypatch.setattr(convert, "quantization", None)
     assert "Traceback" not in cli("quantize", model, "-s", "nvfp4")[2]
     assert "Traceback" in cli("quantize", model, "-s", "nvfp4", "--debug")[2]
 

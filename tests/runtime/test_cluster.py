@@ -16,7 +16,7 @@ import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
-from qconvert.api.options import open_whole
+from qconvert.pipeline import read
 from qconvert.plan.verify import plan_verify
 from qconvert.runtime import node
 from qconvert.runtime.cluster import connect
@@ -175,7 +175,7 @@ class TestTwoNodes:
 
     def test_a_cluster_with_no_node_left_for_a_task_is_given_up_on(self, address, source, monkeypatch):
         monkeypatch.setattr("qconvert.runtime.cluster.VACANT_SECONDS", 0)
-        rounds, _ = plan_verify(open_whole(source, {}), None)
+        rounds, _ = plan_verify(read(source, {})[0], None)
         with connect(address, "cpu", None) as cluster, pytest.raises(ResourceError, match="no node to run tasks on"):
             replace(cluster, cpus=2, nodes=[cluster.nodes[0] | {"Resources": {"CPU": 2}}]).run_rounds(
                 rounds, Folder(source), None, None

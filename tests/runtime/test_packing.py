@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import BrokenCheckpointError
 from qconvert.layouts.packing import AWQ_ORDER, HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, read_rows, write_rows
 from qconvert.storage.header import DTYPE_BITS, Tensor
 
+CPU = CpuBackend()
 TURNED_ACROSS = Packing(transposed=True, across=True)
 CASES = [
     *((PLAIN, bits, "I32") for bits in range(2, 9)),
@@ -104,17 +106,17 @@ def test_any_rows_read_and_all_rows_write_as_the_packing_says(case):
             tile = as_tile(values[index], matrix)
             for start, stop in [(0, rows), *(sorted(random.choice(rows + 1, 2, replace=False)) for _ in range(3))]:
                 out = np.empty((stop - start) * matrix.row_bytes, np.uint8)
-                got = read_rows(source, matrix, index, int(start), int(stop), out)
+                got = read_rows(CPU, source, matrix, index, int(start), int(stop), out)
                 if nibbles and columns % 2:  # the spare half of the last byte means nothing
                     got[:, -1] &= 15
                 np.testing.assert_array_equal(got, tile[start:stop])
             step = ROW_ALIGNMENT if matrix.alignment > 1 else int(random.integers(1, rows + 1))
             for start in reversed(range(0, rows, step)):
-                write_rows(target, matrix, index, start, tile[start : start + step])
+                write_rows(CPU, target, matrix, index, start, tile[start : start + step])
         assert target.content == source.content
 
 
 def test_bytes_too_wide_for_their_declared_bits_are_refused():
     matrix = Matrix(Part(Tensor("w", "I8", (1, 2)), Packing(signed=True, spread=True)), 1, 1, 2, 4)
     with pytest.raises(BrokenCheckpointError, match=r"w: .*4 bits"):
-        read_rows(Memory([7, 8]), matrix, 0, 0, 1, np.empty(2, np.uint8))
+        read_rows(CPU, Memory([7, 8]), matrix, 0, 0, 1, np.empty(2, np.uint8))

@@ -117,7 +117,7 @@ def test_a_fault_at_any_step_loses_nothing(tmp_path, model, monkeypatch, fault, 
 
 
 def stop_at_second_shard(monkeypatch, model, out):
-    calls, real = itertools.count(), run.convert_wave
+    calls, real = itertools.count(), run.convert_batch
 
     def stopping(*arguments):
         if next(calls) == 1:
@@ -125,7 +125,7 @@ def stop_at_second_shard(monkeypatch, model, out):
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "convert_wave", stopping)
+        patch.setattr(run, "convert_batch", stopping)
         with pytest.raises(KeyboardInterrupt):
             quantize(model, out)
 
@@ -165,7 +165,7 @@ def test_a_rerun_reuses_only_what_still_holds(tmp_path, model, monkeypatch, chan
 def test_a_looser_limit_publishes_without_converting_again(tmp_path, model, monkeypatch):
     assert not quantize(model, tmp_path / "out", max_error=0.001)["passed"]
     assert not (tmp_path / "out").exists() and not list(tmp_path.glob(".*/**/*.safetensors"))
-    monkeypatch.setattr(run, "convert_wave", None)
+    monkeypatch.setattr(run, "convert_batch", None)
     record = quantize(model, tmp_path / "out", max_error=0.1)
     assert record["passed"] and record["run"]["resumed_files"] == 2
     assert qconvert.verify(tmp_path / "out", model)["summary"]["relative_error"] == record["summary"]["relative_error"]
@@ -278,7 +278,7 @@ import os, signal, time
 from qconvert.cli import main
 from qconvert.runtime import run
 signal.signal(signal.SIGINT, signal.default_int_handler)
-real, calls = run.convert_wave, []
+real, calls = run.convert_batch, []
 def signalled(*arguments):
     if calls:
         os.kill(os.getpid(), {int(number)})
@@ -286,7 +286,7 @@ def signalled(*arguments):
             arguments[0].map(lambda *_: time.sleep(0.01), [0])
     calls.append(real(*arguments))
     return calls[0]
-run.convert_wave = signalled
+run.convert_batch = signalled
 main()
 """
     done = subprocess.run(

@@ -78,7 +78,7 @@ def _compile(symbol: str, name: str, variant: tuple[object, ...]) -> bytes:
             each.linkage = "internal"
     triple, cpu, features = TARGET
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
-    # Numba's wrapper would report errors through Numba. No kernel has any, which LLVM now sees, and it drops the wrapper.
+    # The wrapper would report errors through Numba. No kernel has any, which LLVM can now see, and so it drops that.
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
     builder.getModulePassManager().run(code, builder)
     assert not any(each.name.startswith("numba_") for each in code.functions), f"{name} can raise an exception"

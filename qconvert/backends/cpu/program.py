@@ -1,7 +1,7 @@
 """Programs: the kernel calls of one tile, recorded, so that one native call can repeat them for many tiles.
 
-Python's lock is then held only between long calls. A program is a list of words: for each call its kernel, the number of
-its arguments, and those. A word is value + tile number × stride + slot, the slots being what differs between weights.
+Python's lock is then held only between long calls. A program is a list of words: for each call its kernel, the number
+of its arguments, and those. A word is value + tile number × stride + slot. Slots hold what differs between weights.
 """
 
 import struct
@@ -37,15 +37,15 @@ class Program:
     def __init__(
         self, first: list[Argument], last: list[Argument], tiles: int, arrays: Sequence[Array], owned: Collection[int]
     ) -> None:
-        """From the words of a run's first and last tiles. `arrays` fill the first slots, and `owned` are buffers' ids."""
+        """From the words of a run's first and last tiles. `arrays` fill the first slots, and `owned` names buffers."""
         rows = []
         for argument, later in zip(first, last, strict=True):
             value, slot = word(argument), argument.number + 1 if isinstance(argument, Slot) else 0
             stride, uneven = divmod(word(later) - value, max(tiles - 1, 1))
             assert not uneven
             if isinstance(argument, np.ndarray) and id(argument.base) not in owned:
-                # Anything else was made by NumPy, in a step that a replay would leave out.
-                slot = 1 + [np.may_share_memory(argument, each) for each in arrays].index(True)
+                slot = next((at for at, each in enumerate(arrays, 1) if np.may_share_memory(argument, each)), 0)
+                assert slot, "a replay would leave out the step that made this array"
                 value -= word(arrays[slot - 1])
             rows.append((value, stride, slot))
         self._words, self._buffers = np.array(rows, np.int64), first

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import qconvert
-from qconvert.api.options import open_whole
 from qconvert.backends.select import choose
 from qconvert.models.model import Model
 from qconvert.models.wiring import wiring
+from qconvert.pipeline import read
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
@@ -31,11 +31,11 @@ from tests.runtime.inference import models
 
 def estimates(folder):
     """For each searched layer, its estimated mean squares or None."""
-    opened = open_whole(folder, {})
+    opened = read(folder, {})[0]
     plan = plan_quantize(opened, Request(make_recipe("fp8-token"), ScaleRule("search")))
     found = {}
     with Pool(choose("cpu", 1, 0)) as pool:
-        for wave in (wave for job in schedule(plan)[0] for wave in job.waves):
+        for wave in (wave for job in schedule(plan)[0] for wave in job.batches):
             with opened.checkpoint.origin.store(wave.extents) as store:
                 pairs = zip(wave.operations, input_squares(pool, store, wave.operations), strict=True)
                 found |= {task.target.module: squares for task, squares in pairs if task.scale_set}

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 import qconvert
 from qconvert import InputError
-from qconvert.api.options import open_whole
 from qconvert.errors import BrokenCheckpointError
+from qconvert.pipeline import read
 from qconvert.runtime.inference import loading
 from qconvert.runtime.inference.logits import compare_logits
 from tests.checkpoints import DOWN, codes_of, editing, editing_json
@@ -36,7 +36,7 @@ def copy(llama, tmp_path):
 
 
 def compare(candidate, reference, text, trust=False):
-    return compare_logits(open_whole(candidate, {}), open_whole(reference, {}), text, "cpu", trust)
+    return compare_logits(read(candidate, {})[0], read(reference, {})[0], text, "cpu", trust)
 
 
 def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, tmp_path, capfd):

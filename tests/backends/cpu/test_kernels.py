@@ -1,13 +1,10 @@
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import qconvert
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
 from qconvert.schemes.scheme import ROW, SCHEMES, Scheme
@@ -51,6 +48,15 @@ def test_every_code_decodes_like_the_reference(element):
     parity.check_every_code(CPU, element)
 
 
+@pytest.mark.parametrize("element", [E4M3, E2M1, INT4], ids=str)
+def test_encoding_takes_any_scales(element):
+    parity.check_given_scales(CPU, element)
+
+
+def test_tallies_add_up():
+    parity.check_tallies_add_up(CPU)
+
+
 @every_scheme
 def test_every_scale_rule_matches_the_reference(scheme):
     tile = parity.weights((131, 200))
@@ -69,7 +75,7 @@ def test_every_scale_rule_matches_the_reference(scheme):
 def test_a_quantized_tile_is_encoded_and_compared_directly(scheme):
     source = parity.random_coded(E4M3, (130, 200), (128, 128), F32)
     parity.check_round_trip(CPU, source, parity.scaling_for(scheme, source))
-    parity.check_compare(CPU, source, parity.REFERENCE.decode(source, BF16))
+    parity.check_compare(CPU, source, parity.decode(parity.REFERENCE, source, BF16)[0])
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -85,42 +91,24 @@ def test_non_finite_values_are_refused(name):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="other processors all convert FP16")
-def test_a_processor_with_no_vector_extensions_gives_the_same_values(tmp_path):
-    """Such as a virtual machine's default one, which cannot convert FP16 either."""
+@pytest.mark.parametrize("features", ["", "+avx2,+f16c,+fma"])
+def test_a_processor_with_fewer_vector_extensions_gives_the_same_values(tmp_path, features):
+    """A virtual machine's default one cannot even convert FP16."""
     script = """
+import os
 from qconvert.backends.cpu import backend, simd
+from qconvert.schemes.scheme import SCHEMES
 from tests.backends.parity import *
-assert not simd.HAS_HALVES
+assert not simd.HAS_AVX512 and simd.HAS_HALVES == bool(os.environ['NUMBA_CPU_FEATURES'])
 cpu = backend.CpuBackend()
 check_decode(cpu, every_finite_pattern(F16), F32)
 for element in (E4M3, formats.E5M2, formats.E2M1):
     check_decode(cpu, random_coded(element, (8, 32), (1, 32), F32), F32)
-assert math.isnan(cpu.amax(FloatTile(np.full((1, 16), 0xFF, np.uint8), E4M3)))
+assert cpu.amax(FloatTile(np.full((1, 16), 0xFF, np.uint8), E4M3)) == math.inf
+for name in ('nvfp4', 'int4-group32-asym'):
+    tile = weights((5, 64))
+    check_round_trip(cpu, tile, scaling_for(SCHEMES[name], tile, rule='search'))
 """
-    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | plain, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-
-
-def test_a_cached_kernel_serves_until_any_source_that_it_inlines_changes(tmp_path):
-    package = shutil.copytree(
-        Path(qconvert.__file__).parent, tmp_path / "qconvert", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    script = """
-import numpy as np
-from qconvert.backends.cpu import kernels, operands
-from qconvert.schemes.formats import F32
-from qconvert.schemes.scaling import ScaleRule, scaling
-from qconvert.schemes.scheme import SCHEMES
-scales = np.full(16, 448, np.float32)
-kernels.choose_scales(scales, 16, operands.rule_of(scaling(SCHEMES["fp8-token"], F32, ScaleRule())))
-print(scales[0], len(kernels.choose_scales.stats.cache_hits))
-"""
-
-    def run():
-        return subprocess.run([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
-
-    assert [run(), run()] == [b"1.0 0\n", b"1.0 1\n"]
-    with (package / "backends" / "cpu" / "elements.py").open("a") as file:
-        file.write("@_helper\ndef nearest_scale(ideal, rule):\n    return ideal * 2.0\n")
-    assert run() == b"2.0 0\n"

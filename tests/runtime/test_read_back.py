@@ -2,18 +2,15 @@
 
 import os
 import random
-from dataclasses import replace
 
 import pytest
-from qconvert.runtime.digests import digest
 
 import qconvert
 from qconvert.backends.base import Backend
 from qconvert.backends.cpu.backend import CpuBackend
-from qconvert.runtime import check, run
-from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, F16, INT4
+from qconvert.layouts.compressed_tensors import CompressedTensorsReader
+from qconvert.runtime import check, run, tiles
 from tests import checkpoints
-from tests.backends import parity
 from tests.checkpoints import CORE, codes_of
 
 LAYOUTS = [
@@ -37,7 +34,7 @@ def tall(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("layout", "scheme"), LAYOUTS)
 def test_a_sound_run_reads_the_source_once_and_reports_what_verify_does(tmp_path, tall, monkeypatch, layout, scheme):
     with monkeypatch.context() as patch:
-        patch.setattr(check, "read_tile", None)
+        patch.setattr(check, "_compare_values", None)
         record = qconvert.quantize(tall, scheme, layout=layout, output=tmp_path / "q")
         assert record["passed"]
         assert layout == "dense" or qconvert.dequantize(tmp_path / "q", output=tmp_path / "back")["passed"]
@@ -50,12 +47,16 @@ def test_a_sound_run_reads_the_source_once_and_reports_what_verify_does(tmp_path
 @pytest.mark.parametrize("scheme", ["fp8-block128", "int4-group32-asym", "nvfp4"])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_path, tall, monkeypatch, scheme, seed):
-    sound, real, rng = qconvert.quantize(tall, scheme, output=tmp_path / "sound"), run.convert_wave, random.Random(seed)
+    sound, real, rng = (
+        qconvert.quantize(tall, scheme, output=tmp_path / "sound"),
+        run.convert_batch,
+        random.Random(seed),
+    )
     struck = set()
 
-    def damaging(pool, source, output, tasks, rule):
-        known = real(pool, source, output, tasks, rule)
-        for weight in (task.target for task in tasks if task.scheme):
+    def damaging(pool, source, output, operations, checks):
+        known = real(pool, source, output, operations, checks)
+        for weight in (op.target for op in operations if op.scheme):
             part = rng.choice([part for part in (weight.data, weight.scale, weight.zero, weight.global_scale) if part])
             place = output.places[part.tensor.name]
             at = place.offset + (rng.randrange(place.size) | 3 if place.size % 4 == 0 else place.size - 1)
@@ -63,7 +64,7 @@ def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_p
             struck.add(weight.name)
         return known
 
-    monkeypatch.setattr(run, "convert_wave", damaging)
+    monkeypatch.setattr(run, "convert_batch", damaging)
     damaged = qconvert.quantize(tall, scheme, output=tmp_path / "q", threads=1)
     pairs = zip(sound["tensors"], damaged["tensors"], strict=True)
     assert {before["name"] for before, after in pairs if before != after} == struck
@@ -71,31 +72,25 @@ def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_p
 
 
 def test_an_encoder_that_goes_wrong_is_caught_although_its_bytes_reach_the_file(tmp_path, tall, monkeypatch):
-    real = CpuBackend.encode
+    real = CpuBackend.call
 
-    def wrong(*arguments):
-        tile = real(*arguments)
-        tile.codes[-1, -1] ^= 0x20
-        return tile
+    def wrong(cpu, name, variant, *arguments):
+        """Its scales are a third of what they should be."""
+        if name == "kernels.choose_scales":
+            arguments = (*arguments[:9], arguments[9] / 3, *arguments[10:])
+        real(cpu, name, variant, *arguments)
 
-    monkeypatch.setattr(CpuBackend, "encode", wrong)
-    assert "block-error" in codes_of(qconvert.quantize(tall, "int8-row", output=tmp_path / "q"))
+    monkeypatch.setattr(CpuBackend, "call", wrong)
+    assert "max-error" in codes_of(qconvert.quantize(tall, "int8-row", output=tmp_path / "q"))
 
 
-def test_the_same_bytes_read_another_way_have_another_digest():
-    byte, nibble = parity.random_coded(E4M3, (4, 64), (2, 32), BF16), parity.random_coded(INT4, (4, 64), (1, 32), E4M3)
-    tiles = [
-        byte,
-        replace(byte, element=E5M2),
-        replace(byte, block=(3, 32)),
-        replace(byte, scales=replace(byte.scales, format=F16)),
-        nibble,
-        replace(nibble, element=E2M1),
-        replace(nibble, columns=63),
-        replace(nibble, global_scale=3.0),
-        replace(nibble, global_divides=True),
-        replace(nibble, zeros=nibble.scales.bits),
-        byte.scales,
-        replace(byte.scales, format=F16),
-    ]
-    assert len(set(map(digest, tiles))) == len(tiles)
+def test_a_weight_that_its_reader_takes_otherwise_is_compared_afresh(tmp_path, tall, monkeypatch):
+    real = CompressedTensorsReader.weight
+    monkeypatch.setattr(CompressedTensorsReader, "weight", lambda *given: real(*given)._replace(global_divides=False))
+    assert "max-error" in codes_of(qconvert.quantize(tall, "nvfp4", output=tmp_path / "q"))
+
+
+def test_a_later_tile_that_overwrites_an_earlier_one_is_caught(tmp_path, tall, monkeypatch):
+    real = tiles.write_rows
+    monkeypatch.setattr(tiles, "write_rows", lambda *given: real(*given[:4], 0, given[5]))
+    assert "max-error" in codes_of(qconvert.quantize(tall, "fp8-token", output=tmp_path / "q"))

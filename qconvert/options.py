@@ -4,15 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, TypedDict, TypeVar
+from typing import TypedDict, TypeVar, get_args
 
 from qconvert.checks.gates import Gates
-from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.layouts.base import Hints
-from qconvert.layouts.reading import read_checkpoint
-from qconvert.plan.source import StoredModel
-from qconvert.report.parts import named_findings, prefixes
-from qconvert.storage.locate import Source, open_checkpoint, path_of
+from qconvert.errors import InputError
+from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
+from qconvert.storage.locate import Source, path_of
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -23,10 +20,10 @@ class ReadOptions(TypedDict, total=False):
 
     revision: str | None
     block_size: int | tuple[int, int] | None
-    scale_axis: Literal["row", "column"] | None
+    scale_axis: ScaleAxis | None
     scale_divides: bool
     unscaled: bool
-    scale_order: Literal["rows", "swizzled"] | None
+    scale_order: ScaleOrder | None
     device: str
     threads: int | None
     progress: Progress | None
@@ -60,30 +57,19 @@ def hints_of(options: ReadOptions) -> Hints:
         raise InputError(f"--block-size is {block}. Give positive numbers, such as 128 or 1x32.")
     axis = options.get("scale_axis")
     if axis is not None:
-        one_of("--scale-axis", axis, ("row", "column"))
+        one_of("--scale-axis", axis, get_args(ScaleAxis))
     order = options.get("scale_order")
     if order is not None:
-        one_of("--scale-order", order, ("rows", "swizzled"))
+        one_of("--scale-order", order, get_args(ScaleOrder))
     divides, unscaled = options.get("scale_divides", False), options.get("unscaled", False)
     return Hints(block and (block[0], block[1]), axis, divides, unscaled, order)
 
 
-def open_parts(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
-    """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
-    return [StoredModel(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]
+def machine_of(options: ReadOptions) -> tuple[str, int | None]:
+    """The device and the threads, once they are known to be well formed."""
+    from qconvert.backends.select import checked_name
 
-
-def open_whole_parts(source: Source, options: ReadOptions) -> list[StoredModel]:
-    parts = open_parts(source, options.get("revision"), hints_of(options))
-    for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
-        for fault in named_findings(prefix, part.reading.faults):
-            raise BrokenCheckpointError(fault)
-    return parts
-
-
-def open_whole(source: Source, options: ReadOptions) -> StoredModel:
-    """For running a model, which a pipeline is not."""
-    return open_whole_parts(source, options)[0]
+    return checked_name(options.get("device", "auto"), options.get("threads")), options.get("threads")
 
 
 def gates_of(options: GateOptions, max_kl: float | None = None) -> Gates:

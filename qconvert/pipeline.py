@@ -1,0 +1,148 @@
+"""The pipeline: read, plan, run, check, publish. Verification is the same, with nothing to run or publish.
+
+NumPy and the kernels are imported only once there is work for them, so that a dry run or a refusal is quick.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qconvert.checks.conversion import check_headers, check_jobs, check_output
+from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.options import (
+    GateOptions,
+    ReadOptions,
+    WriteOptions,
+    advancing,
+    gates_of,
+    hints_of,
+    machine_of,
+    reports_of,
+)
+from qconvert.plan.assemble import documents_of
+from qconvert.plan.conversion import Conversion, with_side_files
+from qconvert.plan.schedule import schedule
+from qconvert.plan.source import StoredModel, open_parts
+from qconvert.report import json_file
+from qconvert.report.files import check_reports, write_reports
+from qconvert.report.parts import named_findings, prefixes
+from qconvert.storage.checkpoint import SUFFIX
+from qconvert.storage.destination import output_for, refuse_occupied, refuse_overlap
+from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source
+from qconvert.storage.sides import REPORT_FILE
+from qconvert.storage.staging import Stage, part_path, receipt_path
+
+if TYPE_CHECKING:
+    from qconvert.checks.checkpoint import Verification
+
+
+def convert(source: Source, plan: Callable[[list[StoredModel]], Conversion], options: WriteOptions) -> Json:
+    """Returns the record. `plan` is all that tells one verb from another."""
+    started, gates, reports = time.monotonic(), gates_of(options), reports_of(options)
+    conversion = plan(read(source, options))
+    conversion, output = _place(conversion, options)
+    run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
+    # What headers can show is shown before any work.
+    if record := check_headers(conversion, gates, run["dry_run"]):
+        try:
+            refuse_occupied(output, conversion.source.is_file, options.get("overwrite", False), conversion.files)
+        except InputError as error:
+            record["notes"].append(f"A real run would stop: {error}")
+    else:
+        record = _run_check_publish(conversion, output, options, run)
+    if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
+        inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]
+        record["notes"] += [f"{path} lies in the unpublished output, so it is not written." for path in inside]
+        reports = [path for path in reports if path not in inside]
+    return finish(record, run, started, reports)
+
+
+def verify(verification: "Verification", options: GateOptions, run: Json) -> Json:
+    """Returns the record of a checkpoint that has been read and paired with its source, and fills in `run`."""
+    from qconvert.checks.checkpoint import check_checkpoint
+    from qconvert.runtime.workers import workers_for
+
+    with workers_for(options.get("ray"), *machine_of(options), verification.batches) as workers:
+        run |= workers.description
+        advance = advancing(options.get("progress"), workers.size)
+        measurements = workers.check(verification.batches, *verification.origins, advance)
+    return check_checkpoint(verification, measurements)
+
+
+def read(source: Source, options: ReadOptions) -> list[StoredModel]:
+    """Headers and configs, as weights: of the model, or of each denoiser of a diffusers pipeline."""
+    parts = open_parts(source, options.get("revision"), hints_of(options))
+    for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
+        for fault in named_findings(prefix, part.reading.faults):
+            raise BrokenCheckpointError(fault)
+    return parts
+
+
+def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, Path]:
+    """The rest of the plan: where the output goes, and what travels with it. Nothing may land on an input."""
+    machine_of(options)
+    output, reports = output_for(conversion.source, options.get("output"), conversion.name), reports_of(options)
+    refuse_overlap(output, conversion.inputs)
+    conversion = with_side_files(conversion, leave_out=reports)
+    check_reports(reports, conversion.inputs, [*conversion.input_files, *(output / file for file in conversion.others)])
+    return conversion, output
+
+
+def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptions, run: Json) -> Json:
+    from qconvert.runtime.workers import workers_for
+
+    source, gates, overwrite = conversion.source, gates_of(options), options.get("overwrite", False)
+    jobs, refusal, findings = check_jobs(conversion, map(schedule, conversion.plans), gates)
+    if refusal:
+        return refusal
+    stage = Stage(output, source.is_file, overwrite, conversion.files)
+    # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
+    if (repository := options.get("push_to_hub")) is not None:
+        from qconvert.storage.upload import check_push
+
+        # With nothing left to convert, the model that is there may be this one. `push` can tell.
+        converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
+        check_push(repository, source.origin, output.name if source.is_file else None, overwrite or converted)
+    batches = [batch for job in jobs for batch in job.batches]
+    with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
+        run |= workers.description
+        start = partial(advancing, options.get("progress"), workers.size)
+        measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)
+        record = check_output(conversion, jobs, measurements, findings, gates)
+        if record["passed"]:
+            _publish(conversion, record, stage, options, run)
+    return record
+
+
+def _publish(conversion: Conversion, record: Json, stage: Stage, options: WriteOptions, run: Json) -> None:
+    """Only now does any file get its name."""
+    source, output = conversion.source, stage.shown
+    # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
+    documents: dict[str, Iterable[bytes]] = {REPORT_FILE: map(str.encode, json_file.lines(record))}
+    documents |= {file: [content] for file, content in conversion.documents.items()}
+    for plan in conversion.plans:
+        documents |= documents_of(plan)
+    shards = {shard.file: part_path(stage.parts, shard.file) for shard in conversion.shards}
+    copies = {file: partial(source.origin.copy, file) for file in conversion.sides.copies if file not in documents}
+    ready = stage.assemble(shards, {} if source.is_file else documents, copies)
+    if (repository := options.get("push_to_hub")) is not None:  # first, so that after a failure the command resumes
+        from qconvert.storage.upload import push
+
+        message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None
+        commit = push(repository, ready, output.name if source.is_file else None, stage.overwrite, message, quiet)
+        run["pushed"] = {"repository": repository, "commit": commit}
+    stage.publish()
+    run["published"] = True
+    for file, content in conversion.documents.items() if source.is_file else ():  # no folder holds them
+        beside = output.with_name(f"{output.name.removesuffix(SUFFIX)}.{file}")
+        beside.write_bytes(content)
+        record["notes"].append(f"{beside} is saved beside the output.")
+
+
+def finish(record: Json, run: Json, started: float, reports: Sequence[Path]) -> Json:
+    record["run"] = run | {"seconds": round(time.monotonic() - started, 3)}
+    write_reports(record, reports)
+    return record
