@@ -57,6 +57,7 @@ class Request:
     storage: bool
     span: tuple | None
     data: bytes
+    accept: str
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Hub:
         self.repos, self.blobs, self.requests, self.served = {}, {}, [], []
         self.fault = self.refuse = lambda *_: None
         self.signature, self.release = 0, threading.Event()
+        self.exact = False  # whether a URL that was asked for with no range refuses ranges too
         self.servers = [self._start(storage) for storage in (False, True)]
         # Storage has another hostname, as the real Hub's has: some releases of the library tell the two apart by it.
         api, storage = (server.server_port for server in self.servers)
@@ -99,6 +101,10 @@ class Hub:
             if name == file:
                 counts[offset : offset + size] = [count + 1 for count in counts[offset : offset + size]]
         return counts
+
+    def resolves(self, file):
+        """The requests for a file that count against the Hub's rate limit."""
+        return sum("/resolve/" in request.path and request.path.endswith(file) for request in self.requests)
 
     def close(self):
         self.release.set()
@@ -125,6 +131,7 @@ class Hub:
                     storage,
                     span and (int(span[1]), int(span[2])),
                     self.rfile.read(int(self.headers.get("Content-Length", 0))),
+                    self.headers.get("Accept", ""),
                 )
                 hub.requests.append(request)
                 reply = hub.refuse(request) or hub._route(request)
@@ -190,10 +197,16 @@ class Hub:
         if file not in files:
             return refusal(404, "EntryNotFound")
         if is_large(file):
-            location = f"{self.storage_url}/{self.signature}/{name}/{commit}/{quote(file)}"
+            location = f"{self.storage_url}/{self._sign(request.span)}/{name}/{commit}/{quote(file)}"
+            if "xet-fileinfo" in request.accept:
+                return as_json({})
             linked = {"X-Linked-Etag": sha256(files[file]), "X-Linked-Size": len(files[file])}
             return Reply(302, headers={"Location": location, "X-Repo-Commit": commit, **linked})
         return self._file(request, file, files[file], {"X-Repo-Commit": commit, "ETag": git_hash(files[file])})
+
+    def _sign(self, span):
+        """As on the real Hub, a URL that was asked for with a range is good for that range alone."""
+        return "_".join(map(str, (self.signature, *(span or ()))))
 
     def _row(self, path, data):
         large = {"lfs": {"oid": sha256(data), "size": len(data), "pointerSize": 130}} if is_large(path) else {}
@@ -211,7 +224,7 @@ class Hub:
             self.blobs[sha256(request.data)] = request.data
             return Reply()
         _, signature, owner, name, commit, file = request.path.split("/", 5)
-        if int(signature) != self.signature:
+        if signature != self._sign(request.span) and (self.exact or signature != self._sign(None)):
             return Reply(403)
         return self._file(request, file, self.repos[f"{owner}/{name}"].commits[commit][file], {})
 

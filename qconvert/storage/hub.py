@@ -9,15 +9,14 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_url
 
 from qconvert.errors import Finding, InputError, ResourceError
 from qconvert.storage.belonging import names_a_part
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
 from qconvert.storage.connections import Connections
-from qconvert.storage.hub_http import Entry, RemoteFile, cause_of, explained, hub_headers, list_files
+from qconvert.storage.hub_http import Entry, RemoteFile, cause_of, explained, hub_api, hub_headers, list_files
 from qconvert.storage.opening import open_folder
 from qconvert.storage.origin import Folder, Origin
 from qconvert.storage.sides import side_files
@@ -130,7 +129,7 @@ class Repository(Origin):
 
     def _fetch(self, wanted: Range, sink: Sink) -> None:
         file = wanted.file
-        url = f"{self.endpoint}/{self.name}/resolve/{self.revision}/{quote(file)}"
+        url = hf_hub_url(self.name, file, revision=self.revision, endpoint=self.endpoint)
         remote = self._remote.setdefault(file, RemoteFile(url, self.files[file], self.label(file)))
         with explained(self.name, remote.label):
             remote.fetch(wanted, sink, self.lent_headers or hub_headers())
@@ -176,10 +175,8 @@ def _cache_folder(name: str) -> Path:
 
 def _open_cached(name: str, revision: str, failure: str | None) -> Checkpoint:
     """The files of a revision that the cache holds, with a warning if the Hub might have given something else."""
-    from huggingface_hub import HfApi, get_cached_repo_tree
-
     try:
-        commit = HfApi().resolve_revision(name, revision=revision, local_files_only=True).resolved
+        commit = hub_api().resolve_revision(name, revision=revision, local_files_only=True).resolved
     except errors.RevisionResolutionError:
         commit = None
     if commit is None or not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():

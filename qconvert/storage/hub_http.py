@@ -1,32 +1,30 @@
-"""Requests to the Hub: retried, checked, and explained when they fail.
+"""Requests to the Hub: retried, checked, and explained when they fail."""
 
-The library's client drops the token when a redirect leaves the host.
-"""
-
+import logging
 import re
+import threading
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import NamedTuple, TypeVar
 
-from huggingface_hub import constants, errors
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
-    http_backoff,
-    http_stream_backoff,
     httpx,
     paginate,
+    parse_ratelimit_headers,
 )
 
 from qconvert.errors import InputError, ResourceError
 from qconvert.storage import limits
 from qconvert.storage.spool import Range, Sink
 
-RETRIES, FIRST_WAIT = 5, 1.0  # the library's own
-CONNECT_SECONDS = 5
-TRANSIENT = (408, 429, *range(500, 600))
+R = TypeVar("R")
+
+RETRIES, FIRST_WAIT = 5, 1.0  # as in the library's own downloads
+TRANSIENT = (408, 412, 429, *range(500, 600))  # 412: the branch moved during a commit
 DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -36,49 +34,54 @@ class Entry(NamedTuple):
     blob: str  # the hash of its content, under which the cache keeps it
 
 
+def hub_api() -> HfApi:
+    return HfApi(library_name="qconvert")
+
+
 def hub_headers() -> dict[str, str]:
     return build_hf_headers(library_name="qconvert")
 
 
-def back_off(failures: int) -> None:
-    """The library's schedule, for the failures that it leaves to its caller."""
-    time.sleep(FIRST_WAIT * min(2 ** (failures - 1), 8))
+def retried(call: Callable[[], R], patient: bool = True) -> R:
+    """`HfApi` tries most requests once. Unless `patient`, a host that does not answer at all is given up on at once."""
+    failures = 0
+    while True:
+        try:
+            return call()
+        except (errors.HfHubHTTPError, httpx.TransportError) as error:
+            passing = status_of(error) in TRANSIENT or isinstance(error, httpx.TransportError if patient else DROPPED)
+            if failures == RETRIES or not passing:
+                raise
+            seconds = _asked_wait(error) or FIRST_WAIT * min(2**failures, 8)
+            logging.getLogger(__name__).warning("The Hub: %s. Trying again in %g s.", cause_of(error), seconds)
+        time.sleep(seconds)
+        failures += 1
 
 
-def ask(path: str, patient: bool = True) -> httpx.Response:
-    """GET from the API. Unless `patient`, a host that does not answer at all is given up on at once."""
-    response: httpx.Response = http_backoff(
-        "GET",
-        f"{constants.ENDPOINT}/api/{path}",
-        headers=hub_headers(),
-        timeout=httpx.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS),
-        retry_on_exceptions=httpx.TransportError if patient else DROPPED,
-        retry_on_status_codes=TRANSIENT,
-        max_retries=RETRIES,
-        base_wait_time=FIRST_WAIT,
-    )
-    hf_raise_for_status(response)
-    return response
+def _asked_wait(error: Exception) -> int | None:
+    headers = error.response.headers if isinstance(error, errors.HfHubHTTPError) else {}
+    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    return int(after) + 1 if (after := headers.get("retry-after", "")).isdecimal() else None
 
 
 def list_files(repository: str, revision: str, patient: bool = True) -> tuple[str, dict[str, Entry]]:
     """The commit that a revision names now, and its files."""
+    timeout, files = constants.HF_HUB_ETAG_TIMEOUT, dict[str, Entry]()
     with understood():
-        commit = ask(f"models/{repository}/revision/{quote(revision, safe='')}", patient).json()["sha"]
-        tree = f"{constants.ENDPOINT}/api/models/{repository}/tree/{_hash(commit)}"
-        return commit, dict(
-            _entries(repository, paginate(tree, {"recursive": True}, hub_headers(), constants.HF_HUB_ETAG_TIMEOUT))
-        )
-
-
-def _entries(repository: str, rows: Any) -> Iterator[tuple[str, Entry]]:
-    for count, row in enumerate(row for row in rows if row["type"] == "file"):
-        file = row["path"]
-        if not file.isprintable() or "\\" in file or {"", ".", ".."} & set(file.split("/")):
-            raise InputError(f"{repository} lists {file!r}, which is not a plain path inside it. Use another copy.")
-        if count == limits.FILES:
-            raise InputError(f"{repository} holds more than the limit of {limits.FILES:,} files.")
-        yield file, Entry(int(row["size"]), _hash((row.get("lfs") or row)["oid"], row["oid"]))
+        model = retried(lambda: hub_api().model_info(repository, revision=revision, timeout=timeout), patient)
+        commit = _hash(model.sha or "")
+        # `HfApi.list_repo_tree` takes no timeout, and waits for ever on a server that stalls.
+        tree = f"{constants.ENDPOINT}/api/models/{repository}/tree/{commit}"
+        rows = paginate(tree, {"recursive": True}, hub_headers(), timeout)
+        for row in (row for row in rows if row["type"] == "file"):
+            file = row["path"]
+            if not file.isprintable() or "\\" in file or {"", ".", ".."} & set(file.split("/")):
+                raise InputError(f"{repository} lists {file!r}, which is not a plain path inside it. Use another copy.")
+            if len(files) == limits.FILES:
+                raise InputError(f"{repository} holds more than the limit of {limits.FILES:,} files.")
+            files[file] = Entry(int(row["size"]), _hash((row.get("lfs") or row)["oid"], row["oid"]))
+    return commit, files
 
 
 def _hash(*texts: str) -> str:
@@ -139,58 +142,67 @@ def explained(repository: str, subject: str) -> Generator[None]:
 
 
 class RemoteFile:
-    """It remembers where the Hub redirected to, since the Hub limits requests and its storage does not."""
+    """A file that is read by ranges, straight from the Hub's storage, since the Hub limits requests and that does not.
+
+    The Hub redirects to a signed URL. Asked for a range, it signs for that range alone, so it is asked for none.
+    """
 
     def __init__(self, url: str, size: int, label: str) -> None:
         self.url, self.size, self.label = url, size, label
-        self._signed: str | None = None
+        self._location, self._worked, self._locating = "", set[str](), threading.Lock()
 
     def fetch(self, wanted: Range, sink: Sink, headers: Mapping[str, str]) -> None:
         """A body that ends early is taken up where it stopped."""
-        done = failures = 0
-        while done < wanted.size:
-            before, cause = done, "the server sent less than it was asked for"
-            with self._open(wanted.offset + done, wanted.offset + wanted.size - 1, headers) as response:
-                try:
+        done = 0
+
+        def advance() -> None:
+            nonlocal done
+            before = done
+            try:
+                with self._open(wanted.offset + done, wanted.offset + wanted.size - 1, headers) as response:
                     for chunk in response.iter_bytes():
                         if done + len(chunk) > wanted.size:
                             raise self._no_ranges("sent more than it was asked for")
                         sink(done, chunk)
                         done += len(chunk)
-                except httpx.TransportError as error:
-                    cause = cause_of(error)
-            if done > before:
-                failures = 0
-            elif (failures := failures + 1) > RETRIES:
-                raise httpx.ReadError(cause)
-            else:
-                back_off(failures)
+            except httpx.TransportError:
+                if done == before:
+                    raise
+            if done == before:
+                raise httpx.ReadError("the server sent less than it was asked for")
+
+        while done < wanted.size:
+            retried(advance)
 
     @contextmanager
     def _open(self, first: int, last: int, headers: Mapping[str, str]) -> Generator[httpx.Response]:
         whole = (first, last) == (0, self.size - 1)
         plain = {"accept-encoding": "identity"} | ({} if whole else {"range": f"bytes={first}-{last}"})
-        signed = [(self._signed, plain)] if self._signed else []
-        for url, sent in (*signed, (self.url, {**headers, **plain})):
-            with http_stream_backoff(
-                "GET",
-                url,
-                headers=sent,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                # RuntimeError: another thread's failure to connect has just closed the shared client.
-                retry_on_exceptions=(httpx.TransportError, RuntimeError),
-                retry_on_status_codes=TRANSIENT,
-                max_retries=RETRIES,
-                base_wait_time=FIRST_WAIT,
-            ) as response:
-                if response.is_error and url != self.url:
-                    continue  # the signature has expired
-                hf_raise_for_status(response)
-                if response.url.netloc != httpx.URL(self.url).netloc:
-                    self._signed = str(response.url)
-                self._check_range(response, first, whole)
-                yield response
-                return
+        url = self.url if whole else self._locate(headers)
+        while True:
+            # The client drops the token when a redirect leaves the host.
+            sent = {**headers, **plain} if url == self.url else plain
+            with get_session().stream("GET", url, headers=sent, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+                if url == self.url or not response.is_error or response.status_code in TRANSIENT:
+                    hf_raise_for_status(response)
+                    self._check_range(response, first, whole)
+                    self._worked.add(url)
+                    yield response
+                    return
+            url = self._locate(headers, refused=url)
+
+    def _locate(self, headers: Mapping[str, str], refused: str = "") -> str:
+        """A signature that has expired is renewed. If one never works, each range goes through the Hub instead."""
+        with self._locating:
+            if refused and refused not in self._worked:
+                self._location = self.url
+            elif self._location == refused:
+                # By default the library asks for a description of a Xet file, in place of the redirect.
+                sent, timeout = {**headers, "Accept": "*/*"}, constants.HF_HUB_ETAG_TIMEOUT
+                found = get_hf_file_metadata(self.url, token=False, timeout=timeout, headers=sent).location
+                elsewhere = httpx.URL(found).netloc not in (b"", httpx.URL(self.url).netloc)
+                self._location = found if elsewhere and found != refused else self.url
+            return self._location
 
     def _check_range(self, response: httpx.Response, first: int, whole: bool) -> None:
         if response.status_code != 206:

@@ -2,16 +2,15 @@
 
 import posixpath
 from collections.abc import Generator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants, errors, get_token
 from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
 
 from qconvert.errors import InputError, QconvertError, ResourceError
-from qconvert.storage import hub_http
 from qconvert.storage.checkpoint import STEMS, SUFFIX, is_weights
-from qconvert.storage.hub_http import LOG_IN, Entry, ask, back_off, cause_of, list_files, status_of, understood
+from qconvert.storage.hub_http import LOG_IN, Entry, cause_of, hub_api, list_files, retried, status_of, understood
 from qconvert.storage.locate import is_hub_id
 from qconvert.storage.origin import Folder, Origin
 from qconvert.storage.sides import QUANTIZATION_FILES
@@ -32,10 +31,10 @@ def check_push(repository: str, source: Origin, single: str | None, overwrite: b
     if get_token() is None:
         raise InputError(f"{flag} needs a token with write access: {LOG_IN}.")
     try:
+        files: Mapping[str, Entry] = {}
+        with suppress(errors.RepositoryNotFoundError):  # first, since only this request has a timeout
+            files = list_files(repository, constants.DEFAULT_REVISION, patient=False)[1]
         _check_access(repository)
-        files = list_files(repository, constants.DEFAULT_REVISION)[1]
-    except errors.RepositoryNotFoundError:
-        return
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
         if status_of(error) in (401, 403):
             raise _no_access(repository, cause_of(error)) from error
@@ -46,14 +45,14 @@ def check_push(repository: str, source: Origin, single: str | None, overwrite: b
 
 def _check_access(repository: str) -> None:
     with understood():
-        user = ask("whoami-v2", patient=False).json()
+        user = retried(hub_api().whoami)
         role = user.get("auth", {}).get("accessToken", {}).get("role")
         writers = [org["name"] for org in user.get("orgs", ()) if org.get("roleInOrg") != "read"]
         owners = {name.lower() for name in (user["name"], *writers)}
     if role == "read":
         raise _no_access(repository, "it is read-only")
     try:
-        ask(f"models/{repository}/auth-check/write")
+        retried(lambda: hub_api().auth_check(repository, write=True))
     except errors.RepositoryNotFoundError:
         if (owner := repository.partition("/")[0]).lower() not in owners:
             raise _no_access(repository, f"{user['name']} cannot create repositories under {owner}") from None
@@ -77,30 +76,16 @@ def _weights(files: Mapping[str, object], single: str | None) -> set[str]:
 def push(repository: str, output: Path, single: str | None, overwrite: bool, message: str, quiet: bool) -> str:
     """Returns the commit. Every failure is a ResourceError, after which the staged shards are kept for another try."""
     paths = {single: output} if single else {file: output / file for file in Folder(output).files}
-    api = HfApi(library_name="qconvert")
     with _resumable(repository), disable_progress_bars() if quiet else nullcontext():
         additions = {file: CommitOperationAdd(file, path) for file, path in paths.items()}
-        failures = 0
-        while True:
-            try:
-                api.create_repo(repository, private=True, exist_ok=True)
-                return _commit(api, repository, additions, single, overwrite, message)
-            except (errors.HfHubHTTPError, httpx.TransportError) as error:
-                # The library retries the files, but not these two requests. 412: the branch has moved.
-                failures += 1
-                if status_of(error) not in (None, 412, *hub_http.TRANSIENT) or failures > hub_http.RETRIES:
-                    raise
-            back_off(failures)
+        return retried(lambda: _commit(repository, additions, single, overwrite, message))
 
 
 def _commit(
-    api: HfApi,
-    repository: str,
-    additions: Mapping[str, CommitOperationAdd],
-    single: str | None,
-    overwrite: bool,
-    message: str,
+    repository: str, additions: Mapping[str, CommitOperationAdd], single: str | None, overwrite: bool, message: str
 ) -> str:
+    api = hub_api()
+    api.create_repo(repository, private=True, exist_ok=True)
     head, present = list_files(repository, constants.DEFAULT_REVISION)
     earlier = _weights(present, single)
     if earlier and not overwrite:

@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import signal
 import socket
@@ -124,9 +125,57 @@ def test_the_token_reaches_the_hub_and_not_the_host_that_it_redirects_to(hub, mo
     assert {(request.storage, request.token) for request in hub.requests} == {(False, TOKEN), (True, None)}
 
 
-def test_an_expired_redirect_is_renewed(hub, model):
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shard_is_resolved_once_however_it_is_cut(hub, model, monkeypatch, seed):
+    chance = random.Random(seed)
+    monkeypatch.setattr("qconvert.plan.schedule.BATCH_BYTES", chance.choice([1, 100_000, 1 << 30]))
+    monkeypatch.setattr(spool, "PIECE_BYTES", chance.randint(5_000, 20_000))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", bool(seed))
+    convert(scheme="nvfp4")
+    assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [1, 1] and len(hub.served) > 20
+    assert_as_local(model, "nvfp4")
+    hub.add(Path("out"), "org/converted")
+    hub.requests.clear()
+    assert qconvert.verify("org/converted", REPO)["passed"]
+    assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [2, 2]
+
+
+def test_an_expired_redirect_is_renewed_once_for_all_connections(hub, model, monkeypatch):
+    monkeypatch.setattr(spool, "PIECE_BYTES", 20_000)
     convert(progress=lambda done, _: setattr(hub, "signature", 1))
+    assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [2, 2]
     assert_as_local(model)
+
+
+def test_storage_that_wants_a_signature_for_every_range_gets_one(hub, model):
+    hub.exact = True
+    convert()
+    assert hub.resolves(FIRST) == 1 + sum(file == FIRST for file, *_ in hub.served)
+    assert_as_local(model)
+
+
+def test_storage_that_refuses_everything_is_given_up_on(hub):
+    hub.refuse = lambda request: Reply(403) if request.storage and request.span[0] > 8 else None
+    with pytest.raises(ResourceError, match="HTTP 403"):
+        convert()
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "40"}, {"RateLimit": '"resolvers";r=0;t=40'}])
+def test_the_wait_that_the_server_asks_for_is_kept_and_shown_without_the_url(hub, monkeypatch, caplog, headers):
+    waits, failures = [], [Reply(429, headers=headers)]
+    monkeypatch.setattr(time, "sleep", waits.append)
+    hub.refuse = lambda request: failures.pop() if failures and request.path.endswith(FIRST) else None
+    qconvert.inspect(REPO)
+    assert waits == [41] and caplog.messages == ["The Hub: HTTP 429 Too Many Requests. Trying again in 41 s."]
+
+
+@pytest.mark.parametrize("step", ["/revision/", "/tree/", FIRST])
+def test_a_server_that_stalls_is_not_waited_for(hub, monkeypatch, step):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.refuse = lambda request: Reply(cut=-1) if step in request.path and hub.release.wait() else None
+    with pytest.raises(ResourceError, match="timed out"):
+        qconvert.inspect(REPO)
 
 
 def test_cached_files_are_not_fetched_even_from_a_later_commit(hub, model):
@@ -304,12 +353,13 @@ def wait_for_receipt():
 
 def test_access_lost_in_mid_run_keeps_the_finished_shards(hub, separate):
     def expire(request):
-        if request.path.endswith(SECOND) and request.span[0] > 8:
+        if request.path.endswith(SECOND) and (expired or (request.span and request.span[0] > 8)):
             wait_for_receipt()
+            expired.append(True)
             return refusal(401, "GatedRepo")
         return None
 
-    hub.refuse = expire
+    hub.refuse, expired = expire, []
     with pytest.raises(ResourceError, match="gated"):
         convert()
     hub.refuse = lambda _: None
