@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import secrets
-import signal
+import select
 import socket
 import subprocess
 import sys
@@ -20,12 +21,13 @@ from qconvert.api.options import open_whole
 from qconvert.plan.verify import plan_verify
 from qconvert.runtime import node
 from qconvert.runtime.cluster import connect
-from qconvert.runtime.ray_session import on_loopback
+from qconvert.runtime.ray_session import LOCAL_SETTINGS, environment, no_dashboard
 from qconvert.storage.origin import Folder
 from tests.checkpoints import DOWN, codes_of, contents, editing, normal, save_folder, shard_bytes
 from tests.hub import REPO, TOKEN, serving
 
-ray = pytest.importorskip("ray")
+with environment(LOCAL_SETTINGS):
+    ray = pytest.importorskip("ray")
 SHARDS = [f"model-0000{number}-of-00004.safetensors" for number in range(1, 5)]
 
 
@@ -37,6 +39,16 @@ def own_token():
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_way_out():
+    """Should a release of Ray send a request after all, it ends at this proxy and fails the tests."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url, direct = f"http://127.0.0.1:{proxy.getsockname()[1]}", "127.0.0.1,localhost"
+        with environment({"http_proxy": url, "https_proxy": url, "no_proxy": direct}):
+            yield
+        assert not select.select([proxy], [], [], 0)[0]
 
 
 @pytest.fixture
@@ -79,16 +91,32 @@ def test_a_node_with_another_copy_of_the_source_or_of_qconvert_is_told_apart(sou
 
 
 def test_a_local_ray_keeps_to_the_loopback_and_leaves_the_process_as_it_was():
-    handler, environment = signal.signal(signal.SIGTERM, signal.default_int_handler), dict(os.environ)
-    try:
-        with connect("local", "auto", None) as cluster:
-            assert [each["NodeManagerAddress"] for each in cluster.nodes] == ["127.0.0.1"]
-            assert "dashboard" not in ray._private.worker._global_node.all_processes
-            assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-    assert not ray.is_initialized()
-    assert os.environ.get("RAY_USAGE_STATS_ENABLED") == environment.get("RAY_USAGE_STATS_ENABLED")
+    program = """
+import os, signal
+from qconvert.runtime.cluster import connect
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+with connect("local", "auto", None) as cluster:
+    import psutil
+    assert [each["NodeManagerAddress"] for each in cluster.nodes] == ["127.0.0.1"]
+    words = [os.path.basename(word) for child in psutil.Process().children(True) for word in child.cmdline()]
+    assert "gcs_server" in words and "dashboard.py" not in words
+    assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
+assert not cluster.ray.is_initialized() and "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0 and "occupied" not in done.stderr, done.stderr
+
+
+def test_a_local_ray_that_would_listen_on_the_network_is_not_started(source, monkeypatch):
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(InputError, match="imported Ray already"):
+        convert(source, ray="local")
+
+
+def test_only_the_public_part_of_ray_is_used():
+    for file in Path(qconvert.__file__).parent.rglob("*.py"):
+        assert not re.search(r"\bray\._|unittest", file.read_text()), file
 
 
 class TestTwoNodes:
@@ -98,10 +126,10 @@ class TestTwoNodes:
         from ray.cluster_utils import Cluster
 
         # Tasks get their endpoint from the driver; the nodes' own settings lead to a hub that holds nothing.
-        with on_loopback(), serving(tmp_path_factory.mktemp("node")):
+        with environment(LOCAL_SETTINGS), no_dashboard() as options, serving(tmp_path_factory.mktemp("node")):
             cluster = Cluster()
             try:
-                cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, no_monitor=True)
+                cluster.add_node(node_ip_address="127.0.0.1", no_monitor=True, **options)
                 cluster.add_node(node_ip_address="127.0.0.1")
                 ray.init(cluster.address, log_to_driver=False)
                 yield cluster.address
