@@ -4,6 +4,7 @@ import platform
 from typing import Any
 
 from qconvert.backends.cuda import driver
+from qconvert.backends.select import visible_gpus
 from qconvert.storage.system import memory_bytes, usable_cores
 
 # The compute capability from which an architecture has matrix units for a format.
@@ -12,10 +13,7 @@ ADVERTISED_FROM = {"bf16": (8, 0), "fp8": (8, 9), "fp4": (10, 0)}
 
 def describe() -> list[dict[str, Any]]:
     """One row a device, the CPU first. A GPU converts to every scheme, whichever formats it can multiply."""
-    try:
-        gpus, absent = driver.gpus(), driver.NONE_FOUND
-    except driver.DriverError as error:
-        gpus, absent = [], str(error)
+    gpus, absent = visible_gpus()
     cores = usable_cores()
     cpu: dict[str, Any] = {
         "device": "cpu",
@@ -27,7 +25,7 @@ def describe() -> list[dict[str, Any]]:
         "usable": True,
         "note": f"{cores} usable core{'s' * (cores != 1)}" + ("" if gpus else f"; {absent}"),
     }
-    return [cpu, *map(_row, gpus)]
+    return [cpu, *map(_row, gpus.values())]
 
 
 def _row(gpu: driver.Gpu) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Choosing where a job runs. Nothing here imports torch until the driver has shown a GPU."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -71,7 +71,7 @@ def choose(device: str, threads: int | None, job_bytes: int) -> Device:
         working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()))
         return _cuda(working, reason, threads) if working else Device("cpu", reason, cpu_threads)
     asked = _indices(name)
-    visible, absent = _visible()
+    visible, absent = visible_gpus()
     if not visible:
         raise ResourceError(f"--device {name}: {absent}. Use --device cpu.")
     if missing := [index for index in asked if index not in visible]:
@@ -79,7 +79,7 @@ def choose(device: str, threads: int | None, job_bytes: int) -> Device:
     for index in asked or visible:
         if failure := _failure(index):
             raise ResourceError(f"--device {name}: {failure}. Use --device cpu, or see `qconvert devices`.")
-    return _cuda(asked or visible, "as asked", threads)
+    return _cuda(asked or list(visible), "as asked", threads)
 
 
 def _worth_using(job_bytes: int, cpu_threads: int) -> tuple[list[int], str]:
@@ -88,19 +88,19 @@ def _worth_using(job_bytes: int, cpu_threads: int) -> tuple[list[int], str]:
         return [], driver.NONE_FOUND
     if job_bytes < AUTO_CUDA_BYTES_PER_THREAD * cpu_threads:
         return [], "the job or its tensors are too small to repay starting CUDA"
-    visible, absent = _visible()
+    visible, absent = visible_gpus()
     failures = {index: _failure(index) for index in visible}
     working = [index for index in visible if failures[index] is None]
     reasons = [f"{_name(working)} passed the parity probe"] if working else []
     return working, "; ".join(dict.fromkeys([*reasons, *filter(None, failures.values())])) or absent
 
 
-def _visible() -> tuple[list[int], str]:
-    """The GPUs, and what to say if there are none."""
+def visible_gpus() -> tuple[dict[int, driver.Gpu], str]:
+    """The GPUs by index, and what to say if there are none."""
     try:
-        return [gpu.index for gpu in driver.gpus()], driver.NONE_FOUND
+        return {gpu.index: gpu for gpu in driver.gpus()}, driver.NONE_FOUND
     except driver.DriverError as error:
-        return [], str(error)
+        return {}, str(error)
 
 
 def _failure(index: int) -> str | None:
@@ -115,7 +115,7 @@ def _cuda(indices: Sequence[int], reason: str, threads: int | None) -> Device:
     return Device(_name(indices[:threads]), reason, threads)
 
 
-def _name(indices: Sequence[int]) -> str:
+def _name(indices: Iterable[int]) -> str:
     return f"cuda:{','.join(map(str, indices))}"
 
 

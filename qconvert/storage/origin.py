@@ -80,9 +80,7 @@ class Folder(Origin):
         for parent, folders, names in os.walk(self.path, followlinks=True):
             seen.add(Path(parent).resolve())
             visible = (name for name in sorted(folders) if not name.startswith(".") and name != "__pycache__")
-            folders[:] = [
-                name for name in visible if Path(parent, name).resolve() not in seen
-            ]  # no link leads in circles
+            folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]  # links may loop
             for name in sorted(names):
                 file = Path(parent, name).relative_to(self.path).as_posix()
                 if (size := self.size(file)) is not None:
