@@ -7,13 +7,14 @@ such as a Docker volume, holds the stage itself, and receives its files one by o
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from qconvert.errors import InputError, ResourceError
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX
 from qconvert.storage.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
-from qconvert.storage.system import exchange, is_mounted, lock, sync
+from qconvert.storage.system import exchange, is_mounted, sync
 
 
 def part_path(folder: Path, file: str) -> Path:
@@ -40,10 +41,17 @@ class Stage:
         self._published = False
 
     def __enter__(self) -> Self:
+        from filelock import FileLock, Timeout  # here, so that a dry run does not wait for the import
+
         if not self.folder.exists():
             refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
-        self._lock = self._take_lock()
+        self._lock = FileLock(self.folder / "lock", fallback_to_soft=False)  # a soft lock would outlive a kill
         try:
+            self._lock.acquire(blocking=False)
+        except (Timeout, FileNotFoundError):  # the second, if its holder is just removing the stage
+            raise InputError(f"Another qconvert is writing {self.shown}. Wait for it, or choose another -o.") from None
+        try:
+            self.parts.mkdir(exist_ok=True)
             self._settle()
             refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
         except BaseException:
@@ -57,26 +65,18 @@ class Stage:
             self._settle()
             sealed = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
             if self._published or isinstance(error, InputError) or not sealed:
-                shutil.rmtree(self.folder)
+                self._discard()
             else:
                 self._clear(keep=sealed)
         finally:
-            os.close(self._lock)
+            self._lock.release()
 
-    def _take_lock(self) -> int:
-        while True:
-            self.parts.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                lock(descriptor)
-            except BlockingIOError:
-                os.close(descriptor)
-                raise InputError(
-                    f"Another qconvert is writing {self.shown}. Wait for it, or choose another -o."
-                ) from None
-            if os.fstat(descriptor).st_nlink:  # or else its holder finished, and removed the stage, in between
-                return descriptor
-            os.close(descriptor)
+    def _discard(self) -> None:
+        """The lock goes last, since from then on another run may take the folder."""
+        for name in sorted(os.listdir(self.folder), key=lambda name: name == "lock"):
+            _remove(self.folder / name)
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def _clear(self, keep: Collection[str]) -> None:
         for path in self.parts.iterdir():

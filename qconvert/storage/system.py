@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import math
 import os
 import re
@@ -64,11 +63,6 @@ def exchange(first: Path, second: Path) -> bool:
     if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV):
         return False
     raise OSError(code, os.strerror(code), str(second))
-
-
-def lock(descriptor: int) -> None:
-    """Until the file is closed or the process dies. Raises BlockingIOError if another holds it."""
-    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def is_mounted(folder: Path) -> bool:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -195,6 +196,31 @@ def test_two_runs_on_one_output_do_not_mix(tmp_path, model):
 
     assert quantize(model, tmp_path / "out", progress=progress)["passed"]
     assert qconvert.verify(tmp_path / "out", model)["summary"]["schemes"] == {"fp8-token": 2}
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_a_run_that_arrives_while_another_clears_up_is_refused_or_left_alone(tmp_path, monkeypatch, step):
+    out, counter, second = tmp_path / "out", itertools.count(), []
+
+    def arriving(real):
+        def call(*arguments, **keywords):
+            real(*arguments, **keywords)
+            if next(counter) == step:
+                with suppress(qconvert.InputError):
+                    second.append(Stage(out, False, False).__enter__())
+
+        return call
+
+    with Stage(out, False, False):
+        for name in ("unlink", "rmdir"):
+            monkeypatch.setattr(os, name, arriving(getattr(os, name)))
+    assert len(second) == (step > 0)  # the lock is the second of three things to go
+    for stage in second:
+        assert stage.parts.is_dir()
+        with pytest.raises(qconvert.InputError, match="Another qconvert is writing"):
+            Stage(out, False, False).__enter__()
+        stage.__exit__(None, None)
+    assert not os.listdir(tmp_path)
 
 
 def test_an_empty_folder_is_filled_not_replaced(tmp_path, model):
