@@ -33,9 +33,7 @@ class Work(NamedTuple, Generic[T]):
 
     subject: T  # for the function
     views: tuple[View, ...]  # all that it reads or writes: one in each store, of one shape
-    variant: (
-        tuple[Hashable, ...] | None
-    ) = ()  # all else that its calls depend on; None if it does more than call kernels
+    variant: tuple[object, ...] | None = ()  # all else that its calls depend on; None if it does more than call kernels
     block_rows: int = 1  # tiles start on multiples of this
     arrays: tuple[Array, ...] = ()  # of its own, which it gives to kernels
     size: int = 0  # what it counts for in progress
