@@ -26,20 +26,24 @@ def checkpoint(folder, shape):
     return folder / "dense.safetensors"
 
 
-def there_and_back(source, scheme, device, label):
+def there_and_back(source, scheme, device, label, **options):
     small, back = (source.with_name(f"{label}-{name}.safetensors") for name in ("small", "back"))
-    qconvert.quantize(source, scheme=scheme, output=small, device=device)
+    qconvert.quantize(source, scheme=scheme, output=small, device=device, **options)
+    assert qconvert.verify(small, against=source, device=device)["passed"]
     qconvert.dequantize(small, output=back, device=device)
     return small.read_bytes(), back.read_bytes()
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block128", "nvfp4"])
+@pytest.mark.parametrize(
+    ("scheme", "rule"), [("fp8-block128", "max"), ("nvfp4", "max"), ("int4-group32-asym", "search")]
+)
 @pytest.mark.parametrize("patch_values", [65536], ids=["large"])
-def test_the_runtime_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monkeypatch, interpreted, scheme):
+def test_the_runtime_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monkeypatch, interpreted, scheme, rule):
     source = checkpoint(tmp_path, (192, 128))
-    expected = there_and_back(source, scheme, "cpu", "cpu")
+    expected = there_and_back(source, scheme, "cpu", "cpu", scale_rule=rule)
+    monkeypatch.setattr(CudaBackend, "tile_values", 128 * 128)  # two tiles a weight
     monkeypatch.setattr(select.Device, "backend", lambda *_: interpreted())
-    assert there_and_back(source, scheme, "cpu", "interpreted") == expected
+    assert there_and_back(source, scheme, "cpu", "interpreted", scale_rule=rule) == expected
 
 
 @pytest.mark.gpu
