@@ -20,11 +20,11 @@ from qconvert.plan.schedule import schedule
 from qconvert.runtime.importance import input_squares
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.values import as_tile, decode
-from qconvert.schemes.formats import BF16
-from qconvert.schemes.scaling import ScaleRule, scaling
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 from qconvert.storage.calibration import SQUARES
 from tests import checkpoints
+from tests.backends import parity
 from tests.checkpoints import DOWN, OUT, Q
 from tests.runtime.inference import models
 
@@ -35,10 +35,10 @@ def estimates(folder):
     plan = plan_quantize(opened, Request(make_recipe("fp8-token"), ScaleRule("search")))
     found = {}
     with Pool(choose("cpu", 1, 0)) as pool:
-        for wave in (wave for job in schedule(plan)[0] for wave in job.batches):
-            with opened.checkpoint.origin.store(wave.extents) as store:
-                pairs = zip(wave.operations, input_squares(pool, store, wave.operations), strict=True)
-                found |= {task.target.module: squares for task, squares in pairs if task.scale_set}
+        for batch in (batch for job in schedule(plan)[0] for batch in job.batches):
+            with opened.checkpoint.origin.store(batch.extents) as store:
+                pairs = zip(batch.operations, input_squares(pool, store, batch.operations), strict=True)
+                found |= {op.target.module: squares for op, squares in pairs if op.scheme}
     return found
 
 
@@ -130,10 +130,8 @@ def test_no_block_is_worse_than_under_max_by_the_weighted_error(scheme):
     height, width = scheme.block_shape(*x.shape)
 
     def errors(rule):
-        constants = scaling(
-            scheme, scheme.scale_format or BF16, ScaleRule(rule), float(abs(x).max()) if scheme.shares_scale else None
-        )
-        error = decode(backend.encode(as_tile(x), constants, weights)).astype(np.float64) - x
+        chosen = parity.scaling_for(scheme, as_tile(x), rule=rule, divides=False)
+        error = decode(parity.encode(backend, as_tile(x), chosen, weights)[0]).astype(np.float64) - x
         return (error**2 * weights).reshape(-1, height, 256 // width, width).sum((1, 3))
 
     plain, searched = errors("max"), errors("search")
