@@ -18,9 +18,8 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 
 import qconvert
-from qconvert.api.budget import FINER
 from qconvert.api.options import open_whole
-from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
+from qconvert.plan.budget import FINER, fill, fused_sets, patterns_for, stored_bits
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
@@ -118,7 +117,7 @@ class Bench:
         """Fused sets in a random order, each lifted if the budget still has room for it."""
         opened = open_whole(self.source, {})
         coarse, fine = (
-            fused_sets(opened, plan_quantize(opened, Request(make_recipe(name), ScaleRule(), self.layout)).tasks)
+            fused_sets(opened, plan_quantize(opened, Request(make_recipe(name), ScaleRule(), self.layout)).operations)
             for name in ("nvfp4", FINER[0].name)
         )
         costs = {key: stored_bits(opened, fine[key]) - stored_bits(opened, coarse[key]) for key in coarse}

@@ -107,7 +107,7 @@ class Run:
         for case in dict.fromkeys(cases_of(subject)) if not control or LOADS in control.outcomes else ():
             options = options_of(case)
             try:
-                draft, deployment = subject.planned(case)
+                plan, deployment = subject.planned(case)
                 if "target" in options and not (verdict := verdicts(deployment)[1]).loads:
                     raise InputError(verdict.reason)
             except InputError as error:
@@ -115,12 +115,12 @@ class Run:
                     marks[case] = None
                     self.rows[name, case] = Row(name, case, use, REFUSED, NOT_TRIED * 5, "", str(error)[:160])
                 continue
-            marks[case] = mark = fingerprint(subject, draft, case)
+            marks[case] = mark = fingerprint(subject, plan, case)
             self.deployments |= {(name, case): deployment} if use == "table" else {}
             fresh = outputs[options.get("tensor_parallel", 1)]
             if is_chosen and mark not in self.known and mark not in fresh:
                 try:
-                    fresh[mark] = subject.convert(case, draft, subject.scratch / mark)
+                    fresh[mark] = subject.convert(case, plan, subject.scratch / mark)
                 except InputError as error:  # nothing is written, so there is nothing to try
                     print(error, flush=True)
         asked = {

@@ -17,8 +17,8 @@ from qconvert.api.options import open_whole_parts
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
-from qconvert.plan.choice import best_drafter
-from qconvert.plan.like import draft_like
+from qconvert.plan.choice import choose_layout
+from qconvert.plan.like import unsharded_like
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
@@ -67,7 +67,7 @@ class Subject:
         return write_hollow(VENDORS[vendor][0](self.outline), self.scratch / f"like-{vendor}")
 
     def planned(self, case):
-        """The draft, and how it reads back. Raises InputError if it is refused whatever the engines say."""
+        """The plan, and how it reads back. Raises InputError if it is refused whatever the engines say."""
         options = options_of(case)
         request = Request(
             make_recipe(options.get("scheme"), options.get("skip", ()), options.get("set")),
@@ -79,14 +79,14 @@ class Subject:
             tensor_parallel=options.get("tensor_parallel", 1),
         )
         if "like" in options:
-            draft = draft_like(self.opened, open_whole_parts(self._template(options["like"]), {})[0], request)
+            plan = unsharded_like(self.opened, open_whole_parts(self._template(options["like"]), {})[0], request)
         else:
-            draft = best_drafter(self.opened, request).draft()
-        return draft, read_back(self.opened, draft, request.tensor_parallel)
+            plan = choose_layout(self.opened, request)
+        return plan, read_back(self.opened, plan, request.tensor_parallel)
 
-    def convert(self, case, draft, output):
+    def convert(self, case, plan, output):
         """Returns what an engine's check needs: the folder, the limit of its error, and whether inputs have scales."""
-        options, targets = options_of(case), [task.target for task in draft.operations if task.target.scheme]
+        options, targets = options_of(case), [op.target for op in plan.operations if op.target.scheme]
         if static := any(target.activations == "static" for target in targets):
             vectors = {target.module: (np.ones(target.geometry[2]), np.full(1, 8.0)) for target in targets}
             write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {})
@@ -111,13 +111,13 @@ def options_of(case):
     return options
 
 
-def fingerprint(subject, draft, case):
+def fingerprint(subject, plan, case):
     """Of all that an engine sees, but for the values."""
-    tensors = sorted(tensor for task in draft.operations for tensor in task.target.tensors)
+    tensors = sorted(tensor for op in plan.operations for tensor in op.target.tensors)
     seen = [
         subject.name,
-        draft.described_config,
-        draft.whole.documents,
+        plan.described_config,
+        plan.whole.documents,
         tensors,
         options_of(case).get("tensor_parallel"),
     ]

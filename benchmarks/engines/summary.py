@@ -46,8 +46,8 @@ def judged(chosen=lambda name: True):
             # Several cases may give one output. It counts once, and as a check only if no table was made from it.
             distinct = {row.fingerprint: row for row in sorted(own, key=lambda row: row.use)}
             for row in (row for row in distinct.values() if row.case != SOURCE and row.fingerprint != REFUSED):
-                draft, deployment = subject.planned(row.case)
-                is_current = fingerprint(subject, draft, row.case) == row.fingerprint
+                plan, deployment = subject.planned(row.case)
+                is_current = fingerprint(subject, plan, row.case) == row.fingerprint
                 for verdict in verdicts(deployment):
                     if verdict.engine in COLUMNS and row.loads(verdict.engine) is not None:
                         yield Judged(row, verdict, is_current)

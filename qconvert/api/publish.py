@@ -40,7 +40,7 @@ def convert_and_publish(conversion: "Conversion", options: WriteOptions, output:
     source, jobs, findings = conversion.source, list[Job](), list[Finding]()
     for prefix, plan in conversion.parts:
         own, written = schedule(plan)
-        model = Model(plan.config, {name: weight.shape for name, weight in written.weights.items()})
+        model = Model(plan.config, written.weights.shapes)
         whole = not plan.source.is_file
         found = [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]
         jobs += own

@@ -27,9 +27,8 @@ from qconvert.engines.rules import NOT_RUN
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL
-from qconvert.plan.history import roundings
 from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
-from qconvert.plan.source import StoredModel
+from qconvert.plan.source import StoredModel, roundings
 from qconvert.plan.verify import CheckBatch, plan_verify
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
+from functools import partial
 
 from qconvert.engines import engines_agree
 from qconvert.engines.case import Deployment
@@ -40,7 +41,7 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
     quantized = [weight for weight in reading.weights.values() if weight.scheme]
     yield from reading.reader.findings(quantized)
     # Loaders match a config against their own names, so a mismatch in the files' names can be harmless.
-    linear, is_excused = [], engines_agree(Deployment(reading, model))
+    linear, is_excused = [], partial(engines_agree, Deployment(reading, model))
     for weight in reading.weights.values():
         role = model.role(weight.name)
         if weight.scheme:

@@ -1,14 +1,11 @@
 """Which engines load which output, and how we know. Each engine is one file."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 from qconvert.engines import transformers, vllm
 from qconvert.engines.case import Deployment
 from qconvert.engines.comfyui import COMFY
 from qconvert.engines.rules import Verdict as Verdict
-from qconvert.engines.vllm_names import lists_of
 from qconvert.layouts.weight import Weight
 
 TABLE = {engine.name: engine for engine in (transformers.TRANSFORMERS, vllm.VLLM, COMFY)}
@@ -20,16 +17,11 @@ def verdicts(deployment: Deployment) -> list[Verdict]:
     return [_worst([*engine.objections(deployment), engine.support(deployment)]) for engine in TABLE.values()]
 
 
-def engines_agree(deployment: Deployment) -> Callable[[Weight], bool]:
-    """Tells whether each engine that has the architecture builds a weight's layer as that weight is stored."""
-    model, lists = deployment.model, cache(lambda: lists_of(deployment.reader, deployment.model.vllm))
-
-    def agree(weight: Weight) -> bool:
-        answers = [vllm.is_described(deployment, found, weight)] if (found := lists()) else []
-        answers += [transformers.is_described(deployment, weight)] if model.architecture else []
-        return bool(answers) and all(answers)
-
-    return agree
+def engines_agree(deployment: Deployment, weight: Weight) -> bool:
+    """Whether each engine that has the architecture builds this weight's layer as the weight is stored."""
+    answers = [vllm.is_described(deployment, lists, weight)] if (lists := deployment.vllm_lists) else []
+    answers += [transformers.is_described(deployment, weight)] if deployment.model.architecture else []
+    return bool(answers) and all(answers)
 
 
 def _worst(found: list[Verdict]) -> Verdict:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from qconvert.engines.vllm_names import Lists, lists_of
 from qconvert.layouts.base import Reader
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.reading import Reading
@@ -103,6 +104,10 @@ class Deployment:
     def decoded(self) -> bool:
         """Whether the config has transformers decode each weight as it reads it."""
         return self.config.get("dequantize") is True
+
+    @cached_property
+    def vllm_lists(self) -> Lists[Any, Any] | None:
+        return lists_of(self.reader, self.model.vllm)
 
     @cached_property
     def weights(self) -> list[tuple[Weight, Role]]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert.engines.case import Deployment
-from qconvert.engines.vllm_names import lists_of
 from qconvert.layouts.base import Description
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.layouts.settings import SKIP_LISTS
@@ -26,7 +25,7 @@ def spelled_for_vllm(description: Description, deployment: Deployment) -> Descri
 
 
 def _missed(deployment: Deployment) -> Iterator[tuple[str, Weight]]:
-    lists = lists_of(deployment.reader, deployment.model.vllm)
+    lists = deployment.vllm_lists
     for weight, role in deployment.weights if lists else ():
         assert lists
         layer = deployment.model.vllm_layer(weight.module, lists.method)

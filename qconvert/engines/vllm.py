@@ -24,7 +24,7 @@ from qconvert.engines.rules import (
     ragged,
     with_role,
 )
-from qconvert.engines.vllm_names import Lists, lists_of
+from qconvert.engines.vllm_names import Lists
 from qconvert.engines.vllm_shapes import ends_inside_block, heads_split, heights, is_cut
 from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
 from qconvert.layouts.registry import DENSE
@@ -106,7 +106,7 @@ def is_described(deployment: Deployment, lists: Lists[Any, Any], weight: Weight)
 
 
 def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
-    lists = lists_of(deployment.reader, deployment.model.vllm)
+    lists = deployment.vllm_lists
     for weight, role in deployment.weights if lists and deployment.cases else ():
         assert lists
         if role is Role.DRAFT or len(weight.shape) < 2 or is_described(deployment, lists, weight):

@@ -196,6 +196,9 @@ class WriterOptions:
     powers_of_two: bool = False  # every scale is one, whatever dtype holds it
 
 
+Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is stored as its own is
+
+
 class Writer(ABC):
     name: ClassVar[str]
 
@@ -226,5 +229,8 @@ class Writer(ABC):
         """The tensors to store. Reading them back must give an equal Weight."""
 
     @abstractmethod
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        """At least one weight is quantized. `kept` names dense modules that a loader might take for linear layers."""
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        """`kinds` has at least one weight of each form among those that are `quantized`, of which there is some.
+
+        `kept` names dense modules that a loader might take for linear layers.
+        """

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from qconvert.errors import Finding
 from qconvert.layouts.bare import COMPANIONS, BareReader
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Writer, fits, misfit
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Writer, fits, misfit
 from qconvert.layouts.modelopt_file import header_config
 from qconvert.layouts.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
 from qconvert.layouts.pairs import byte_codes, global_scale, parts_of, swizzled_scales, swizzled_shape, with_scale
@@ -225,6 +225,6 @@ class ComfyWriter(Writer):
             activations=activations,
         )
 
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        layers = {weight.module: json.loads(weight.extras[-1].content or b"") for weight in quantized}
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        layers = {module: json.loads(weight.extras[-1].content or b"") for module, weight in quantized}
         return Description(metadata={HEADER_KEY: json.dumps({"format_version": "1.0", "layers": layers})})

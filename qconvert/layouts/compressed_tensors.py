@@ -2,12 +2,11 @@
 
 import re
 import struct
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer, misfit, words
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer, misfit, words
 from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.layouts.pairs import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
 from qconvert.layouts.patterns import Targets
@@ -318,16 +317,17 @@ class CompressedTensorsWriter(Writer):
             activations=activations,
         )
 
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
         model = self.options.model
-        by_scheme = defaultdict(list)
-        for weight in quantized:
-            by_scheme[weight.scheme].append(weight)
+        by_scheme = {weight.scheme: weight for weight in reversed(kinds)}
+        modules: dict[Scheme | None, list[str]] = {weight.scheme: [] for weight in kinds}
+        for module, weight in quantized if len(modules) > 1 else ():
+            modules[weight.scheme].append(module)
         groups = {}
         # The commonest scheme takes every linear layer that is neither ignored nor named by another group.
-        for number, weights in enumerate(sorted(by_scheme.values(), key=len, reverse=True)):
-            targets = model.loader_names([weight.module for weight in weights]) if number else ["Linear"]
-            groups[f"group_{number}"] = {"targets": targets, **self._group(weights[0])}
+        for number, scheme in enumerate(sorted(modules, key=lambda scheme: -len(modules[scheme]))):
+            targets = model.loader_names(modules[scheme]) if number else ["Linear"]
+            groups[f"group_{number}"] = {"targets": targets, **self._group(by_scheme[scheme])}
         formats = {group["format"] for group in groups.values()}
         return Description(
             {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, FP8, Catalog, Description, Reader, Writer
+from qconvert.layouts.base import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, parts_of, with_nvfp4_scales, with_scale
 from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
@@ -154,8 +154,8 @@ class Fp8Writer(Writer):
             activations="static" if static else "dynamic",
         )
 
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        weight = quantized[0]
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        weight = kinds[0]
         assert weight.scheme
         config: Json = {
             "quant_method": "mxfp8" if weight.scheme == MXFP8 else NAME,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding, InputError
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Reader, Writer
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.modelopt_file import Rearranged, header_config
 from qconvert.layouts.packing import TRANSPOSED, Part
 from qconvert.layouts.pairs import (
@@ -225,14 +225,15 @@ class ModelOptWriter(Writer):
             activations=activations,
         )
 
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
         entries: dict[tuple[Scheme | None, Activations], Json] = {
             (scheme, kind): {"quant_algo": name, **({"group_size": scheme.block[1]} if scheme.block[1] else {})}
             for name, (scheme, kind) in WRITTEN.items()
         }
-        layers = {weight.module: entries[weight.scheme, weight.activations] for weight in quantized}
-        uniform = len({entry["quant_algo"] for entry in layers.values()}) == 1
-        section = next(iter(layers.values())) if uniform else {"quant_algo": MIXED, "quantized_layers": layers}
+        section, *others = (entries[weight.scheme, weight.activations] for weight in kinds)
+        if any(entry != section for entry in others):
+            layers = {module: entries[weight.scheme, weight.activations] for module, weight in quantized}
+            section = {"quant_algo": MIXED, "quantized_layers": layers}
         producer = {"name": "qconvert"}
         side = {**section, "kv_cache_quant_algo": None, "exclude_modules": list(kept)}
         return Description(

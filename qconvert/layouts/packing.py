@@ -1,6 +1,7 @@
 """How a matrix of codes, scales or zero points lies in a stored tensor. `packing.arrays` does the moving."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qconvert.storage.header import Tensor
 
@@ -32,7 +33,6 @@ TRANSPOSED = Packing(transposed=True)
 SWIZZLED = Packing(swizzled=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(NamedTuple):
     tensor: Tensor
     packing: Packing = PLAIN

@@ -6,14 +6,14 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
-from qconvert.layouts.base import PART_NAME, Catalog, Hints, Reader
+from qconvert.layouts.base import FLOATS, PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.mixed import MixedReader, read_alone
 from qconvert.layouts.modelopt_file import split_layers
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
 from qconvert.layouts.unread import refuse_unread, unread
-from qconvert.layouts.weight import Weight, dense
+from qconvert.layouts.weight import Weight, Weights
 from qconvert.storage import limits
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.header import Tensor
@@ -27,7 +27,7 @@ _RUNTIME_SCALE = re.compile(
 @dataclass(frozen=True)
 class Reading:
     reader: Reader | None  # None for a dense checkpoint
-    weights: Mapping[str, Weight]  # by dense name, in the order of the files
+    weights: Weights  # in the order of the files
     loose: Sequence[Tensor]  # companions that belong to no weight, such as a key-value cache's scales
     faults: Sequence[Finding]  # each keeps a weight from being decoded
     stamp: Stamp
@@ -121,28 +121,31 @@ def read_catalog(catalog: Catalog) -> Reading:
     main = _reader_of(catalog)
     reader, owners, broken = _read_quantized(main) if main else (None, {}, {})
     faults = list(broken.values())
-    weights: dict[str, Weight] = {}
+    weights: dict[str, Weight | Tensor] = {}
     # Some models have parameters with these names. Our own outputs say whether they hold any such scale at all.
     has_loose = reader is not None and (KEY not in catalog.metadata or read_stamp(catalog.metadata, "").cache_scales)
     per_head, loose = bool(catalog.quantization.get("kv_cache_scheme")), []
+    endings = tuple(filter(PART_NAME.fullmatch, catalog.last_names))
     for name, tensor in catalog.tensors.items():
-        owner = owners.get(name)
+        owner: Weight | Tensor | None = owners.get(name)
         if owner is None:
             if broken and _is_part_of(name, broken):
                 continue
             if has_loose and _RUNTIME_SCALE.search(name) and (per_head or math.prod(tensor.shape) <= 1):
                 loose.append(tensor)
                 continue
-            if orphan := _orphan(tensor):
+            if (tensor.dtype not in FLOATS or name.endswith(endings)) and (orphan := _orphan(tensor)):
                 faults.append(orphan)
                 continue
-            owner = dense(tensor)
-        if owner.data.tensor.name == name and weights.setdefault(owner.name, owner) is not owner:
+            owner = tensor
+        elif isinstance(owner, Weight) and owner.data.tensor.name != name:
+            continue
+        if weights.setdefault(owner.name, owner) is not owner:
             problem = "it is stored both dense and quantized"
             faults.append(
                 Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
             )
-    return Reading(reader, weights, loose, faults, Stamp())
+    return Reading(reader, Weights(weights), loose, faults, Stamp())
 
 
 def _is_part_of(name: str, keys: Container[str]) -> bool:

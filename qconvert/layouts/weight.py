@@ -1,8 +1,10 @@
 """A logical weight, and the stored tensors that make it up."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 from qconvert.layouts.packing import PLAIN, TRANSPOSED, Part
 from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
@@ -142,6 +144,51 @@ def input_scale_of(weight: Weight) -> Extra | None:
 
 def dense(tensor: Tensor, transposed: bool = False) -> Weight:
     return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)
+
+
+class Weights(Mapping[str, Weight]):
+    """By dense name. An unquantized one is held as its tensor and made on demand, since there may be 300,000."""
+
+    def __init__(self, stored: Mapping[str, Weight | Tensor]) -> None:
+        self.stored = stored
+
+    def __getitem__(self, name: str) -> Weight:
+        held = self.stored[name]
+        return dense(held) if isinstance(held, Tensor) else held
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @cached_property
+    def quantized(self) -> list[Weight]:
+        return [held for held in self.stored.values() if isinstance(held, Weight)]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: held.shape for name, held in self.stored.items()}
+
+
+def renamed(weight: Weight, name: str) -> Weight:
+    """The same for another module. Each of its tensors' names must start with its module's."""
+    start, module = len(weight.module), name.removesuffix(".weight")
+
+    def tensor(old: Tensor) -> Tensor:
+        return Tensor(name if old.name == weight.name else module + old.name[start:], old.dtype, old.shape)
+
+    def part(old: Part) -> Part:
+        return Part(tensor(old.tensor), old.packing)
+
+    fields: list[Any] = [part(field) if type(field) is Part else field for field in weight[1:]]
+    result = Weight(name, *fields)
+    if not weight.extras:
+        return result
+    return result._replace(extras=tuple(extra._replace(tensor=tensor(extra.tensor)) for extra in weight.extras))
 
 
 def oriented(weight: Weight, transposed: bool) -> Weight:

@@ -1,4 +1,4 @@
-"""What operations learn from outside their own weight: column importance for a search, and static input scales."""
+"""What operations need to know of a layer's inputs: column importance for a search, and static input scales."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from qconvert.layouts.weight import View, geometry_of, input_scale_of, weights_i
 from qconvert.models.model import Model
 from qconvert.models.roles import BY_DEFAULT
 from qconvert.models.wiring import wiring
+from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Importance, InScheme, Operation, Quantize
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE
@@ -18,23 +19,25 @@ from qconvert.storage.calibration import Calibration
 
 
 def with_activations(
-    operations: Sequence[Operation], source: StoredModel, rule: ScaleRule, calibration: Calibration | None
-) -> tuple[list[Operation], list[str]]:
-    """The operations with their guides and input scales, and notes for the user."""
+    operations: Operations, source: StoredModel, rule: ScaleRule, calibration: Calibration | None
+) -> tuple[Operations, list[str]]:
+    """The operations with their input scales and importance, and notes for the user."""
+    if not calibration and rule.name != "search":  # nothing tells one expert from another
+        _with_input_scales(operations.kinds, source.model, rule, None)  # refuses static inputs that have no scale
+        return operations, []
+    result, notes = list(operations), []
     if calibration:
-        _check_fit(operations, calibration)
-    result, notes = _with_input_scales(operations, source.model, rule, calibration), []
+        _check_fit(result, calibration)
+    result = _with_input_scales(result, source.model, rule, calibration)
     if rule.name == "search":
-        guides = importance_of(result, source, calibration)
-        result = [
-            replace(op, importance=guide) if _searches(op) else op for op, guide in zip(result, guides, strict=True)
-        ]
+        pairs = zip(result, importance_of(result, source, calibration), strict=True)
+        result = [replace(op, importance=importance) if _searches(op) else op for op, importance in pairs]
         notes = _search_notes(result)
     if calibration and not any(
         (_searches(op) and op.importance) or (isinstance(op, InScheme) and op.input_scale) for op in result
     ):
         notes.append("--calibration had no effect: it serves --scale-rule search and --activations static.")
-    return result, notes
+    return Operations.of(result), notes
 
 
 def importance_of(
@@ -44,11 +47,11 @@ def importance_of(
     views = {op.target.module: op.source for op in operations}
     squares = calibration.squares if calibration else {}
 
-    def guide(op: Operation) -> Importance | None:
+    def importance(op: Operation) -> Importance | None:
         measured = squares.get(op.target.module)
         return Importance(measured) if measured else _inferred(op, source, views)
 
-    return [guide(op) if isinstance(op, Quantize) else None for op in operations]
+    return [importance(op) if isinstance(op, Quantize) else None for op in operations]
 
 
 def _searches(op: Operation) -> TypeGuard[Quantize]:

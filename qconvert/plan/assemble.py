@@ -4,48 +4,46 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
+from json.encoder import encode_basestring_ascii
+from operator import itemgetter
 
-from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Description
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
-from qconvert.layouts.weight import weights_in
-from qconvert.plan.history import history_after
-from qconvert.plan.operations import Operation
+from qconvert.layouts.weight import View, weights_in
+from qconvert.plan.alike import Operations
+from qconvert.plan.operations import Operation, Repack
 from qconvert.plan.plan import Plan, PlannedShard, UnshardedPlan
-from qconvert.plan.sharding import batches, file_names, keeps_name, stored_size, units_of
-from qconvert.plan.source import StoredModel
-from qconvert.schemes.scaling import ScaleRule
+from qconvert.plan.sharding import batches, file_names, keeps_name, stored_sizes, unit_places
+from qconvert.plan.source import StoredModel, roundings
 from qconvert.storage.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.storage.documents import Json, dump_json
-from qconvert.storage.header import Shard, write_header
+from qconvert.storage.header import Tensor, write_header
 
 HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until it proves too little
 
 
-def assemble(
-    source: StoredModel, draft: UnshardedPlan, rule: ScaleRule, verdicts: Sequence[Verdict], max_shard_size: int | None
-) -> Plan:
+def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | None) -> Plan:
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    _refuse_clashes(draft.operations)
-    shards, index_file = _shards(source, draft, max_shard_size)
+    shards, index_file = _shards(source, plan, max_shard_size)
     return Plan(
         source=checkpoint,
         model=source.model,
-        layout=draft.layout,
-        rule=rule,
+        layout=plan.layout,
+        rule=plan.rule,
         shards=shards,
         index_file=index_file,
-        config=_pointing_at(draft.described_config, checkpoint, shards, index_file),
-        side_configs={} if checkpoint.is_file else draft.whole.documents,
-        hints=draft.hints,
-        verdicts=verdicts,
+        config=_pointing_at(plan.described_config, checkpoint, shards, index_file),
+        side_configs={} if checkpoint.is_file else plan.whole.documents,
+        hints=plan.hints,
+        verdicts=plan.verdicts,
         findings=[*checkpoint.findings, *_departures(source)],
-        notes=draft.notes,
+        notes=plan.notes,
     )
 
 
@@ -71,66 +69,94 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard
     return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
-def _shards(source: StoredModel, draft: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
-    """And the index's name. A shard's metadata depends on what it holds, so a deal may have to be made again."""
-    all_units, allowance = units_of(draft.operations), HEADER_ALLOWANCE
+def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
+    """And the index's name. A shard's metadata depends on what it holds, so units may have to be assigned again."""
+    operations, shard_of = plan.operations, source.checkpoint.shard_of
+    homes = [shard_of[_first_tensor(view).name].file for view in operations.sources]
+    all_units, allowance = unit_places(operations), HEADER_ALLOWANCE
     while True:
-        dealt, index_file = _deal(source, all_units, limit - allowance if limit else None)
-        shards = []
-        for file, units in dealt.items():
-            own = [op for unit in units for op in unit]
-            metadata = _metadata(source, draft.stamp, draft.whole if len(dealt) == 1 else draft.describe(own), own)
-            head, size = write_header(file, (tensor for op in own for tensor in op.target.tensors), metadata)
-            shards.append(PlannedShard(file, head, size, metadata, units))
-        if not limit or all(shard.size <= limit or len(shard.units) == 1 for shard in shards):
+        assigned, index_file = _assign(
+            source.checkpoint, operations, all_units, homes, limit - allowance if limit else None
+        )
+        shards, names = [], set[str]()
+        for file, units in assigned.items():
+            places = list(chain.from_iterable(units))
+            own = operations.at(places)
+            description = plan.whole if len(assigned) == 1 else plan.describe(own)
+            metadata = _metadata(source, plan.stamp, description, own, dict.fromkeys(map(homes.__getitem__, places)))
+            tensors, before = list(own.tensors()), len(names)
+            names.update(map(itemgetter(0), tensors))
+            if len(names) < before + len(tensors):
+                raise _clash(operations)
+            size = write_header(file, tensors, metadata)[1]
+            shards.append(PlannedShard(file, size, metadata, own, list(map(len, units))))
+        if not limit or all(shard.size <= limit or len(shard.unit_lengths) == 1 for shard in shards):
             return shards, index_file
         allowance *= 2
 
 
-def _deal(
-    source: StoredModel, units: list[list[Operation]], room: int | None
-) -> tuple[dict[str, list[list[Operation]]], str | None]:
-    homes = defaultdict(list)
+def _assign(
+    source: Checkpoint, operations: Operations, units: list[list[int]], homes: Sequence[str], room: int | None
+) -> tuple[dict[str, list[list[int]]], str | None]:
+    """Each shard's units, and the index's name. `homes` has the file that each operation reads."""
+    by_home, sizes = defaultdict(list), [] if room is None else stored_sizes(operations)
     for unit in units:
-        homes[_home(source, unit[0]).file].append(unit)
+        by_home[homes[unit[0]]].append(unit)
+
+    def size(unit: list[int]) -> int:
+        return sum(map(sizes.__getitem__, unit))
+
     apart = {
         file: own
-        for file, own in homes.items()
-        if keeps_name(source.checkpoint, file, own) and (room is None or sum(map(stored_size, own)) <= room)
+        for file, own in by_home.items()
+        if keeps_name(source, file, (operations.like[place] for unit in own for place in unit))
+        if room is None or sum(map(size, own)) <= room
     }
-    apart = {} if len(apart) == len(homes) else apart
+    apart = {} if len(apart) == len(by_home) else apart
     if room is None:
-        dealt = [homes[file] for file in sorted(homes) if file not in apart]
+        others = [by_home[file] for file in sorted(by_home) if file not in apart]
     else:
-        dealt = list(batches((unit for unit in units if _home(source, unit[0]).file not in apart), stored_size, room))
-    files, index_file = file_names(source.checkpoint, len(dealt), room is not None, apart)
-    return dict(sorted({**dict(zip(files, dealt, strict=True)), **apart}.items())), index_file
+        others = list(batches((unit for unit in units if homes[unit[0]] not in apart), size, room))
+    files, index_file = file_names(source, len(others), room is not None, apart)
+    return dict(sorted({**dict(zip(files, others, strict=True)), **apart}.items())), index_file
 
 
-def _refuse_clashes(operations: Sequence[Operation]) -> None:
-    for name, count in Counter(tensor.name for op in operations for tensor in op.target.tensors).most_common(1):
-        if count > 1:
-            raise InputError(f"The output needs the name {name}, which the source uses for something else.")
+def _clash(operations: Operations) -> InputError:
+    ((name, _),) = Counter(tensor.name for op in operations for tensor in op.target.tensors).most_common(1)
+    return InputError(f"The output needs the name {name}, which the source uses for something else.")
 
 
-def _home(source: StoredModel, op: Operation) -> Shard:
-    return source.checkpoint.shard_of[weights_in(op.source)[0].data.tensor.name]
+def _first_tensor(source: View | Tensor) -> Tensor:
+    return source if isinstance(source, Tensor) else weights_in(source)[0].data.tensor
 
 
 def _metadata(
-    source: StoredModel, stamp: Stamp, description: Description, operations: Sequence[Operation]
+    source: StoredModel, stamp: Stamp, description: Description, operations: Operations, homes: Iterable[str]
 ) -> dict[str, str]:
-    homes = {(home := _home(source, op)).file: home for op in operations}
-    names = source.model.shapes
-    kept = {
-        key: value
-        for home in homes.values()
-        for key, value in home.metadata.items()
-        if not describes_encoding(key, names)
-    }
-    quantization, history = description.quantization or {}, history_after(source, operations)
-    stamp = replace(stamp, quantization_config=quantization, been_through=history)
+    held, names = {shard.file: shard.metadata for shard in source.checkpoint.shards}, source.model.shapes
+    kept = {key: value for home in homes for key, value in held[home].items() if not describes_encoding(key, names)}
+    stamp = replace(
+        stamp, quantization_config=description.quantization or {}, been_through=_history(source, operations)
+    )
     return {**kept, **description.metadata, "format": "pt", KEY: stamp.text()}
+
+
+def _history(source: StoredModel, operations: Operations) -> dict[str, list[str]]:
+    """The weights whose values have been through each scheme, other than the one that they are stored in.
+
+    By this `verify` holds a weight to an earlier form of the model by the right limit, and can still insist that every
+    other dense tensor is an exact copy.
+    """
+
+    def earlier(op: Operation) -> set[str]:
+        schemes = roundings(source, op.source).union(op.roundings)
+        return schemes - {op.target.scheme_name} if isinstance(op, Repack) else schemes
+
+    names = defaultdict(list)
+    for name, schemes in zip(operations.names, operations.each(earlier), strict=True):
+        for scheme in schemes:
+            names[scheme].append(name)
+    return dict(sorted(names.items()))
 
 
 def documents_of(plan: Plan) -> dict[str, Iterable[bytes]]:
@@ -148,7 +174,7 @@ def _index_lines(plan: Plan) -> Iterator[str]:
     yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
     for shard in plan.shards:
         file = json.dumps(shard.file.removeprefix(plan.source.root))
-        for name in sorted(tensor.name for unit in shard.units for op in unit for tensor in op.target.tensors):
-            yield f"{comma}\n    {json.dumps(name)}: {file}"
-            comma = ","
+        names = sorted(map(itemgetter(0), shard.contents.tensors()))
+        yield comma + ",".join([f"\n    {name}: {file}" for name in map(encode_basestring_ascii, names)])
+        comma = ","
     yield "\n  }\n}\n"

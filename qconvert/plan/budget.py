@@ -4,17 +4,26 @@ import glob
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from qconvert.errors import InputError
 from qconvert.layouts.base import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.weight import geometry_of, weights_in
 from qconvert.models.names import BLOCK, experts_of
-from qconvert.models.roles import Role
-from qconvert.models.stacks import experts_in_stack
+from qconvert.plan.activations import importance_of
+from qconvert.plan.decide import fused_set
 from qconvert.plan.operations import InScheme, Operation, Quantize
+from qconvert.plan.quantize import unsharded_quantize
+from qconvert.plan.recipe import Recipe
+from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
+from qconvert.schemes.scheme import SCHEMES, Scheme
+
+# What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
+FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
 
 
 class Noise(NamedTuple):
@@ -24,14 +33,72 @@ class Noise(NamedTuple):
     error: float
 
 
+Sets = Mapping[str, Sequence[InScheme]]
+Survey = Callable[[Sequence[Quantize]], Mapping[str, Noise]]  # reads the weights; by the name of each target
+
+
+def spend_budget(source: StoredModel, request: Request, bits: float, survey: Survey) -> Recipe:
+    """The request's recipe, with as many fused sets lifted to 8 bits as the budget allows, the most useful first."""
+    if not 0 < bits < math.inf:
+        raise InputError(f"--budget is {bits}. Give an average of bits per weight, such as 5.")
+    if request.recipe.scheme is None or request.recipe.scheme.element.bits >= 8:
+        raise InputError("--budget lifts layers from 4 bits to 8, so it needs a 4-bit --scheme, such as nvfp4.")
+    plan = unsharded_quantize(source, request)
+    sets = fused_sets(source, plan.operations)
+    parameters = sum(op.target.parameters for members in sets.values() for op in members)
+    sizes = {key: stored_bits(source, members) for key, members in sets.items()}
+    if (room := bits * parameters - sum(sizes.values())) < 0:
+        least = math.ceil(1000 * sum(sizes.values()) / max(parameters, 1)) / 1000
+        raise InputError(
+            f"--budget is {bits:g}, but these layers take {least:g} bits per weight, scales included, before any is "
+            "lifted. Give at least that."
+        )
+    # What the user has set stays as it is, and so do codes that are only moved.
+    free = {
+        key: members
+        for key, members in sets.items()
+        if key not in plan.named_sets and all(isinstance(op, Quantize) for op in members)
+    }
+    if not free:
+        return request.recipe
+    finer, lifted = _all_lifted(source, replace(request, layout=plan.layout), free)
+    costs = {key: stored_bits(source, lifted[key]) - sizes[key] for key in free}
+    order = list(free)
+    if sum(costs.values()) > room:
+        operations = [op for members in sets.values() for op in members if isinstance(op, Quantize)]
+        pairs = zip(operations, importance_of(operations, source, request.calibration), strict=True)
+        operations = [replace(op, importance=importance) for op, importance in pairs]
+        found = harms(fused_sets(source, operations), survey(operations))
+        order.sort(key=lambda key: -found[key] / max(costs[key], 1))
+    taken = set(fill(order, costs, room))
+    return _lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
+
+
+def _lifting(recipe: Recipe, sets: Sequence[Sequence[Operation]], scheme: Scheme) -> Recipe:
+    return recipe.then(Recipe(rules=tuple((pattern, scheme) for members in sets for pattern in patterns_for(members))))
+
+
+def _all_lifted(source: StoredModel, request: Request, free: Sets) -> tuple[Scheme, Sets]:
+    """The finer scheme, and the operations of each set under it."""
+    sets, refusal = list(free.values()), None
+    for scheme in FINER:
+        try:
+            # A layout may hold either scheme and not their mixture.
+            unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
+            plan = unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets, scheme)))
+        except InputError as error:
+            refusal = refusal or error
+        else:
+            return scheme, fused_sets(source, plan.operations)
+    raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusal}")
+
+
 def fused_sets(source: StoredModel, operations: Iterable[Operation]) -> dict[str, list[InScheme]]:
     """The rounded operations, by the set that must have one scheme."""
     sets = defaultdict(list)
     for op in operations:
         if isinstance(op, InScheme):
-            weight = weights_in(op.source)[0]
-            stacked = source.model.role(weight.name) is Role.STACKED_EXPERTS
-            sets[experts_in_stack(weight.name) if stacked else source.model.scheme_set(weight.module)].append(op)
+            sets[fused_set(source, weights_in(op.source)[0])].append(op)
     return dict(sets)
 
 

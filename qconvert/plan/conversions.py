@@ -1,6 +1,6 @@
 """The operation that takes a view of the source to a target weight, and what none takes along."""
 
-from collections.abc import Iterable
+from itertools import compress
 
 from qconvert.errors import InputError
 from qconvert.layouts.weight import (
@@ -14,6 +14,7 @@ from qconvert.layouts.weight import (
     input_scale_of,
     weights_in,
 )
+from qconvert.plan.alike import Operations, held_in
 from qconvert.plan.operations import Copy, Dequantize, FakeQuantize, Operation, Quantize, Repack
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import F32, Format
@@ -56,12 +57,12 @@ def convert(
     return kind(view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set)
 
 
-def dropped_note(source: StoredModel, operations: Iterable[Operation]) -> list[str]:
+def dropped_note(source: StoredModel, operations: Operations) -> list[str]:
     """Says which of the source's run-time scales have no place in the output."""
-    carriers = (op for op in operations if op.target.extras and input_scale_of(op.target))
-    kept = {weight.name for op in carriers for weight in weights_in(op.source)}
+    carriers = compress(operations.sources, operations.each(lambda op: input_scale_of(op.target)))
+    kept = {held.name for view in carriers for held in held_in(view)}
     names = [tensor.name for tensor in source.reading.loose]
-    for weight in source.reading.weights.values():
+    for weight in source.reading.weights.quantized:
         carried = ("constant", *INPUT_SCALES) if weight.name in kept else ("constant",)
         names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
     kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))

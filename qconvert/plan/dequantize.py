@@ -1,42 +1,42 @@
 """Planning a dequantization: each weight under its dense name and shape, with experts stacked as they were."""
 
-from qconvert.engines import verdicts
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.settings import levels_of, without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
 from qconvert.models.stacks import stacking_named
 from qconvert.plan import experts
+from qconvert.plan.alike import Operations, first_alike
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import dropped_note, keep
-from qconvert.plan.operations import Dequantize, Operation
+from qconvert.plan.operations import Dequantize
 from qconvert.plan.plan import Plan, UnshardedPlan
-from qconvert.plan.reading_back import read_back
+from qconvert.plan.reading_back import judged
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
-from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.header import Tensor
 
 
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-    restacked: dict[str, Operation | None] = {}
-    for name, stack in (experts.stacks(weights, stacking) if stacking else {}).items():
+    stacks = experts.stacks(weights, stacking) if stacking else {}
+    restacked: dict[str, Operations] = {}
+    for name, stack in stacks.items():
         members, transposed = weights_in(stack), bool(stacking and stacking.is_transposed)
         target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)
-        restacked |= dict.fromkeys(member.name for member in members)
-        restacked[members[0].name] = Dequantize(stack, target, "experts, stacked again", members[0].scheme)
-    operations = []
-    for name, weight in weights.items():
-        if name not in restacked:
-            operations.append(keep(weight, format, "quantized" if weight.scheme else "dense"))
-        elif op := restacked[name]:  # a stack takes the place of its first member
-            operations.append(op)
+        restacked |= dict.fromkeys((member.name for member in members), Operations.of([]))
+        # A stack takes the place of its first member.
+        restacked[members[0].name] = Operations.of(
+            [Dequantize(stack, target, "experts, stacked again", members[0].scheme)]
+        )
+    firsts = first_alike(source, {name: name for name in restacked})
+    kept = (weights[name] for name in dict.fromkeys(firsts) if name not in restacked)
+    planned = {weight.name: keep(weight, format, "quantized" if weight.scheme else "dense") for weight in kept}
+    operations = Operations.for_weights(source, firsts, {**planned, **restacked})
     new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
     config = without_quantization(source.checkpoint.config)
     for level in levels_of(config):
         level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)
-    draft = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
-    found = verdicts(read_back(source, draft, one_file=source.checkpoint.is_file))
-    return assemble(source, draft, ScaleRule(), found, max_shard_size)
+    plan = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
+    return assemble(source, judged(source, plan), max_shard_size)

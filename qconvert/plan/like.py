@@ -15,11 +15,14 @@ from qconvert.layouts.settings import (
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.layouts.weight import INPUT_SCALES, Extra, View, Weight, dense, geometry_of, weights_in
 from qconvert.models.roles import LINEAR_TO_LOADERS
+from qconvert.plan.alike import Operations
+from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import convert, dropped_note, keep
 from qconvert.plan.experts import Matcher
 from qconvert.plan.operations import Dequantize, Operation, Repack
 from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.quantize import finish
+from qconvert.plan.reading_back import judged
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import F32
@@ -29,13 +32,14 @@ from qconvert.storage.sides import QUANTIZATION_FILES, REPORT_FILE
 
 
 def plan_like(source: StoredModel, template: StoredModel, request: Request) -> Plan:
-    return finish(source, request, draft_like(source, template, request))
+    plan = judged(source, unsharded_like(source, template, request), request.tensor_parallel)
+    return assemble(source, finish(source, request, plan), request.max_shard_size)
 
 
-def draft_like(source: StoredModel, template: StoredModel, request: Request) -> UnshardedPlan:
+def unsharded_like(source: StoredModel, template: StoredModel, request: Request) -> UnshardedPlan:
     """A source that is its own template is only resharded."""
     label, reading = template.checkpoint.label, template.reading
-    if reading.reader is None or not any(weight.scheme for weight in reading.weights.values()):
+    if reading.reader is None or not template.is_quantized:
         raise InputError(f"--like {label}: it holds no quantized weight.")
     matcher = Matcher(source.reading.weights, source.model, template.model)
     operations, lacking = [], []
@@ -52,7 +56,7 @@ def draft_like(source: StoredModel, template: StoredModel, request: Request) -> 
     used = {member.name for op in operations for member in weights_in(op.source)}
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
     operations += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
-    notes = [] if template is source else dropped_note(source, operations)
+    notes = [] if template is source else dropped_note(source, Operations.of(operations))
     operations = _storing_once(operations)
     _carry_loose(operations, template)
     borrowed = sum(e.kind != "constant" and e.content is not None for op in operations for e in op.target.extras)
@@ -67,7 +71,14 @@ def draft_like(source: StoredModel, template: StoredModel, request: Request) -> 
     config, description = _described(source, template, catalog, skipped)
     stamp = Stamp(dtype, stacked_experts=reading.stamp.stacked_experts, cache_scales=bool(reading.loose))
     return UnshardedPlan(
-        reading.layout, operations, stamp, notes, config, lambda _: description, catalog.hints, description
+        reading.layout,
+        Operations.of(operations),
+        stamp,
+        notes,
+        config,
+        lambda _: description,
+        catalog.hints,
+        description,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import dense
+from qconvert.layouts.weight import Weights
 from qconvert.plan.source import StoredModel
 from qconvert.storage.checkpoint import Checkpoint, folder_of, is_weights
 from qconvert.storage.components import PIPELINE_FILE, listed_components
@@ -69,9 +69,7 @@ def _submodels(checkpoint: Checkpoint) -> Submodels:
 
 
 def _as_stored(part: Checkpoint) -> StoredModel:
-    return StoredModel(
-        part, Reading(None, {name: dense(tensor) for name, tensor in part.tensors.items()}, [], [], Stamp())
-    )
+    return StoredModel(part, Reading(None, Weights(part.tensors), [], [], Stamp()))
 
 
 def _empty_components(origin: Origin) -> Iterator[Finding]:

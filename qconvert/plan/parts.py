@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE
+from qconvert.plan.alike import Operations
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import keep
-from qconvert.plan.decide import Decision, decide
-from qconvert.plan.drafting import layers_of
+from qconvert.plan.decide import select
 from qconvert.plan.like import plan_like
 from qconvert.plan.operations import InScheme, Quantize
 from qconvert.plan.plan import Plan, UnshardedPlan
@@ -52,7 +52,7 @@ def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[i
     for number, (name, part) in enumerate(zip(names, parts, strict=True)):
         if fnmatchcase(name, scope):
             try:
-                _decisions(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),)), None)
+                select(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),)), None).agreed()
                 found[number] = inner
             except InputError as error:
                 refusals.append(error)
@@ -64,15 +64,11 @@ def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[i
     )
 
 
-def _decisions(part: StoredModel, recipe: Recipe, layout: str | None) -> dict[str, Decision]:
-    return decide(recipe, list(layers_of(part, layout)), part.model.absent_heads, lambda *_: None)
-
-
 def is_affected(part: StoredModel, request: Request) -> bool:
     """Not if it is skipped whole, has no linear layer, or is as the request wants it already."""
-    decisions = _decisions(part, request.recipe, request.layout)
-    wanted = {module: decision.scheme.name for module, decision in decisions.items() if decision.scheme}
-    held = {layer.module: layer.held.name for layer in layers_of(part, request.layout) if layer.held}
+    selection = select(part, request.recipe, request.layout)
+    wanted = {module: decision.scheme.name for module, decision in selection.agreed().items() if decision.scheme}
+    held = {layer.module: layer.held.name for layer in selection.layers if layer.held}
     other_form = request.layout not in (None, part.reading.layout) or request.activations or request.scale_format
     return wanted != held or bool(held and (request.fresh or other_form))
 
@@ -85,8 +81,8 @@ def plan_unchanged(part: StoredModel, request: Request) -> Plan:
         keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()
     ]
     stamp = replace(part.reading.stamp, dtype=part.model_format().name)
-    draft = UnshardedPlan(DENSE, operations, stamp, ["It is left unquantized."], part.checkpoint.config)
-    return assemble(part, draft, ScaleRule(), [], request.max_shard_size)
+    plan = UnshardedPlan(DENSE, Operations.of(operations), stamp, ["It is left unquantized."], part.checkpoint.config)
+    return assemble(part, plan, request.max_shard_size)
 
 
 def template_for(part: StoredModel, templates: Sequence[StoredModel]) -> StoredModel:

@@ -1,8 +1,9 @@
 """The plan's records. They are immutable, and a job can be pickled and run anywhere."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from qconvert.engines import Verdict
@@ -11,10 +12,12 @@ from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight
 from qconvert.models.model import Model
+from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Operation
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
+from qconvert.storage.header import write_header
 from qconvert.storage.store import Extent
 
 # Work goes in waves of about this many source bytes: measured, converted and verified while still in the page cache.
@@ -37,13 +40,16 @@ class UnshardedPlan:
     """Operations for every weight, before shards are assigned."""
 
     layout: str
-    operations: Sequence[Operation]
+    operations: Operations
     stamp: Stamp
     notes: Sequence[str]
     config: Json  # to which the description of all the operations is added
-    describe: Callable[[Sequence[Operation]], Description] = lambda _: Description()  # one shard's operations
+    describe: Callable[[Operations], Description] = lambda _: Description()  # one shard's operations
     hints: Hints = field(default_factory=Hints)  # for reading the output back
     whole: Description = field(default_factory=Description)  # of all the operations
+    verdicts: Sequence[Verdict] = ()
+    rule: ScaleRule = field(default_factory=ScaleRule)
+    named_sets: Collection[str] = ()  # the fused sets that a pattern of the recipe names
 
     @property
     def described_config(self) -> Json:
@@ -52,13 +58,23 @@ class UnshardedPlan:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    """A shard to be written."""
+    """A shard to be written. A dry run needs neither its head nor its units, so these are made on first use."""
 
     file: str
-    head: bytes
     size: int
     metadata: Mapping[str, str]
-    units: Sequence[list[Operation]]  # operations that must run together
+    contents: Operations
+    unit_lengths: Sequence[int]
+
+    @cached_property
+    def head(self) -> bytes:
+        return write_header(self.file, self.contents.tensors(), self.metadata)[0]
+
+    @cached_property
+    def units(self) -> list[list[Operation]]:
+        """Operations that must run together."""
+        operations = iter(self.contents)
+        return [list(islice(operations, length)) for length in self.unit_lengths]
 
 
 @dataclass(frozen=True)
@@ -82,10 +98,10 @@ class Plan:
     def operations(self) -> list[Operation]:
         return [op for shard in self.shards for unit in shard.units for op in unit]
 
-    @property
+    @cached_property
     def kinds(self) -> Sequence[Operation]:
         """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
-        return self.operations
+        return [op for shard in self.shards for op in shard.contents.kinds]
 
     @property
     def size(self) -> int:

@@ -1,7 +1,9 @@
 """A planned output, read as a loader would read it: from its headers and its config, not from what was meant."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from qconvert.engines import verdicts
 from qconvert.engines.case import Deployment
 from qconvert.layouts.base import Catalog, Hints
 from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
@@ -30,12 +32,18 @@ def reading_of(
     )
 
 
-def read_back(source: StoredModel, draft: UnshardedPlan, ranks: int = 1, one_file: bool = False) -> Deployment:
+def read_back(source: StoredModel, plan: UnshardedPlan, ranks: int = 1, one_file: bool = False) -> Deployment:
     """What engines are judged on. A layer's first expert stands for the others, as it does in vLLM."""
-    operations = [op for op in draft.operations if not is_later_expert(op.target.name)]
-    if not any(op.target.scheme for op in operations):  # a shard that holds only later experts
-        operations = list(draft.operations)
-    config, metadata = draft.described_config, {**draft.whole.metadata, KEY: draft.stamp.text()}
-    reading = reading_of(operations, config, draft.whole.documents, [metadata], draft.hints)
-    model = Model(config if source.checkpoint.config else {}, {name: w.shape for name, w in reading.weights.items()})
-    return Deployment(reading, model, ranks, one_file)
+    kinds = plan.operations.kinds
+    operations = [op for op in kinds if not is_later_expert(op.target.name)]
+    if not any(op.target.scheme for op in operations):  # a shard that holds only later experts, or a dense model
+        operations = kinds
+    config, metadata = plan.described_config, {**plan.whole.metadata, KEY: plan.stamp.text()}
+    reading = reading_of(operations, config, plan.whole.documents, [metadata], plan.hints)
+    return Deployment(
+        reading, Model(config if source.checkpoint.config else {}, reading.weights.shapes), ranks, one_file
+    )
+
+
+def judged(source: StoredModel, plan: UnshardedPlan, ranks: int = 1) -> UnshardedPlan:
+    return replace(plan, verdicts=verdicts(read_back(source, plan, ranks, source.checkpoint.is_file)))

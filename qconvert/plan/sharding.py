@@ -1,11 +1,13 @@
-"""Dealing operations into shards and waves."""
+"""Grouping operations into units, and naming the shards that they go to."""
 
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import TypeVar
 
-from qconvert.layouts.weight import Weight, weights_in
+from qconvert.layouts.weight import Stack, Weight, weights_in
+from qconvert.plan.alike import Operations, held_in, scale_set_of
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.storage.belonging import names_a_part
 from qconvert.storage.checkpoint import (
@@ -17,13 +19,14 @@ from qconvert.storage.checkpoint import (
     folder_of,
     has_loader_name,
 )
+from qconvert.storage.header import Tensor
 from qconvert.storage.store import Extent
 
 T = TypeVar("T")
 
 
-def units_of(operations: Sequence[Operation]) -> list[list[Operation]]:
-    """Operations that share a scale or read the same matrix stay together.
+def unit_places(operations: Operations) -> list[list[int]]:
+    """Operations that share a scale or read the same matrix stay together. A unit lists their places.
 
     So no shard waits on another, and each source byte is fetched by one wave.
     """
@@ -34,19 +37,27 @@ def units_of(operations: Sequence[Operation]) -> list[list[Operation]]:
             key = above
         return key
 
-    firsts = []
-    for op in operations:
-        views = (op.source, *(op.importance.feeders if isinstance(op, Quantize) and op.importance else ()))
-        keys = [weight.name for view in views for weight in weights_in(view)]
+    keys = [source.name if isinstance(source, Tensor) else weights_in(source)[0].name for source in operations.sources]
+    for place in compress(range(len(keys)), operations.each(_has_ties)):
+        op, others = operations.like[place], [held.name for held in held_in(operations.sources[place])[1:]]
+        if isinstance(op, Quantize) and op.importance:
+            others += [weight.name for view in op.importance.feeders for weight in weights_in(view)]
         if isinstance(op, Quantize) and op.scheme.shares_scale:
-            keys.append(f"\0{op.scale_set}")
-        firsts.append(keys[0])
-        for key in keys[1:]:
-            leaders[leader(keys[0])] = leader(key)
+            others.append(f"\0{scale_set_of(operations.names[place], op)}")
+        for key in others:
+            leaders[leader(keys[place])] = leader(key)
     units = defaultdict(list)
-    for op, key in zip(operations, firsts, strict=True):
-        units[leader(key)].append(op)
+    for place, key in enumerate(map(leader, keys) if leaders else keys):
+        units[key].append(place)
     return list(units.values())
+
+
+def _has_ties(op: Operation) -> bool:
+    return isinstance(op.source, Stack) or (isinstance(op, Quantize) and bool(op.importance or op.scheme.shares_scale))
+
+
+def units_of(operations: Sequence[Operation]) -> list[list[Operation]]:
+    return [[operations[place] for place in unit] for unit in unit_places(Operations.of(operations))]
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -73,19 +84,25 @@ def source_size(unit: list[Operation]) -> int:
     return sum({weight.name: weight.nbytes for op in unit for weight in weights_in(op.source)}.values())
 
 
-def stored_size(unit: list[Operation]) -> int:
+def stored_sizes(operations: Operations) -> list[int]:
     """With a generous allowance for each tensor's entry in the header."""
-    return sum(tensor.nbytes + len(tensor.name) + 100 for op in unit for tensor in op.target.tensors)
+
+    def parts(op: Operation) -> tuple[int, int]:
+        tensors = op.target.tensors
+        return sum(each.nbytes + len(each.name) - len(op.target.name) + 100 for each in tensors), len(tensors)
+
+    pairs = zip(operations.names, operations.each(parts), strict=True)
+    return [size + tensors * len(name) for name, (size, tensors) in pairs]
 
 
-def keeps_name(source: Checkpoint, file: str, units: Sequence[list[Operation]]) -> bool:
+def keeps_name(source: Checkpoint, file: str, operations: Iterable[Operation]) -> bool:
     """Whether a loader may open this shard by itself: a draft layer's, or a submodel's that is unchanged."""
     if (folder := folder_of(file)) == source.root:
         name = posixpath.basename(file)
         if SHARD_NUMBER.search(name) or has_loader_name(name):  # the other shards may need such a name
             return False
         return file in source.unindexed or (name.endswith(SUFFIX) and names_a_part(name))
-    is_copy = all(isinstance(op, Copy) for unit in units for op in unit)
+    is_copy = all(isinstance(op, Copy) for op in operations)
     return is_copy and source.origin.size(f"{folder}config.json") is not None
 
 

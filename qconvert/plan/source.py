@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
-from qconvert.layouts.weight import Weight
+from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.schemes.formats import BF16, DENSE, Format
 from qconvert.storage.checkpoint import Checkpoint
 
@@ -25,7 +25,7 @@ class StoredModel:
     def model(self) -> "Model":
         from qconvert.models.model import Model
 
-        return Model(self.checkpoint.config, {name: weight.shape for name, weight in self.reading.weights.items()})
+        return Model(self.checkpoint.config, self.reading.weights.shapes)
 
     @cached_property
     def history(self) -> Mapping[str, list[str]]:
@@ -39,9 +39,16 @@ class StoredModel:
 
     @property
     def is_quantized(self) -> bool:
-        return any(weight.scheme for weight in self.reading.weights.values())
+        return bool(self.reading.weights.quantized)
 
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None
         return self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+
+
+def roundings(source: StoredModel, view: View) -> set[str]:
+    """The names of all the schemes that these values have been through, their present one included."""
+    weights = weights_in(view)
+    found = {weight.scheme.name for weight in weights if weight.scheme}
+    return found.union(*(source.history.get(weight.name, ()) for weight in weights)) if source.history else found

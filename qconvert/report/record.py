@@ -4,6 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from qconvert.errors import Finding
@@ -27,6 +29,7 @@ STATISTICS = (
     "clipped_share",
     "flushed_share",
 )
+_AMOUNTS = itemgetter("scheme", "quantized", "parameters", "bytes")
 
 
 def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
@@ -45,20 +48,23 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
 
 def planned_rows(plan: "Plan", prefix: str = "") -> list[Json]:
     """One for each of `plan.operations`, with its statistics blank. `prefix` stands before each name."""
-    blank = dict.fromkeys(STATISTICS)
-    return [
-        {**weight_row(op.target, op.scheme), "name": prefix + op.target.name, "reason": op.reason, **blank}
-        for op in plan.operations
-    ]
+    blank: Json = dict.fromkeys(STATISTICS)
+    rows = []
+    for contents in (shard.contents for shard in plan.shards):
+        patterns = contents.each(lambda op: {**weight_row(op.target, op.scheme), "reason": op.reason, **blank})
+        for name, row in zip(contents.names, map(dict.copy, patterns), strict=True):
+            row["name"], row["shape"] = prefix + name, list(row["shape"])
+            rows.append(row)
+    return rows
 
 
 def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
     schemes, parameters = Counter[str](), Counter[bool]()
     quantized = stored = 0
-    for row in rows:
-        schemes[row["scheme"]] += 1
-        parameters[row["scheme"] != "dense"] += row["parameters"]
-        quantized, stored = quantized + row["quantized"], stored + row["bytes"]
+    for (scheme, is_quantized, each, held), count in Counter(map(_AMOUNTS, rows)).items():
+        schemes[scheme] += count
+        parameters[scheme != "dense"] += count * each
+        quantized, stored = quantized + count * is_quantized, stored + count * held
     return {
         "layout": layout,
         "schemes": {name: count for name, count in schemes.most_common() if name != "dense"},
@@ -75,8 +81,12 @@ def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
 def identity(checkpoint: Checkpoint) -> Json:
     """It names no local folder, since a stored report is published with the model."""
     digest, shards = hashlib.sha256(), [shard for part in checkpoint.parts for shard in part.shards]
+    spelled = cache(repr)
     for shard in shards:
-        digest.update(repr((shard.file, [tuple(tensor) for tensor in shard.tensors.values()])).encode())
+        listed = ", ".join(
+            [f"({name!r}, {dtype!r}, {spelled(shape)})" for name, dtype, shape in shard.tensors.values()]
+        )
+        digest.update(f"({shard.file!r}, [{listed}])".encode())
     return {
         "name": checkpoint.shards[0].file if checkpoint.is_file else checkpoint.origin.name,
         "revision": checkpoint.origin.revision,

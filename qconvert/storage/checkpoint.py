@@ -2,9 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from qconvert.errors import Finding, InputError
 from qconvert.storage import limits
@@ -12,6 +13,8 @@ from qconvert.storage.documents import Json, parse_object
 from qconvert.storage.header import Shard, Tensor
 from qconvert.storage.origin import Origin
 from qconvert.storage.store import Extent
+
+T = TypeVar("T")
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -61,11 +64,11 @@ class Checkpoint:
 
     @cached_property
     def shard_of(self) -> Mapping[str, Shard]:
-        return {name: shard for shard in self.shards for name in shard.tensors}
+        return _joined(dict.fromkeys(shard.tensors, shard) for shard in self.shards)
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
+        return _joined(shard.tensors for shard in self.shards)
 
     @property
     def size(self) -> int:
@@ -85,6 +88,13 @@ class Checkpoint:
     def document(self, file: str) -> Json | None:
         """A JSON file beside the config. A file that stands alone has none."""
         return None if self.is_file and self.config_file is None else read_document(self.origin, self.root + file)
+
+
+def _joined(tables: Iterable[Mapping[str, T]]) -> dict[str, T]:
+    joined: dict[str, T] = {}
+    for table in tables:
+        joined |= table
+    return joined
 
 
 def read_document(origin: Origin, file: str, is_index: bool = False) -> Json | None:

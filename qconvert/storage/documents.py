@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 from typing import Any
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
@@ -38,8 +39,8 @@ def parse_object(text: bytes | str, label: str) -> Json:
         raise broken_file(label, "it must hold a JSON object", "Correct it, or download it again")
     level: list[Any] = [document]
     for _ in range(limits.NESTING):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        children = chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise _too_deep(label)
     return document

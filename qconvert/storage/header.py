@@ -7,9 +7,13 @@ this one guards local and remote input alike. The library checks every file that
 import json
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
+from json.encoder import encode_basestring
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
@@ -24,6 +28,8 @@ DTYPE_BITS = {
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
     "F4": 4,
 }
+_MOST = 1 << 63
+Described = tuple[str, str, tuple[int, ...]]  # a `Tensor`, or its fields
 
 
 class Tensor(NamedTuple):
@@ -65,14 +71,15 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, dict) or not all(_is_text(key) and _is_text(text) for key, text in metadata.items()):
         raise broken_file(label, "its header's metadata holds something other than text")
-    tensors, offsets, position = {}, {}, 0
-    for begin, end, tensor in sorted(_entry(name, entry, label) for name, entry in entries.items()):
+    tensors, offsets, data, position = {}, {}, 8 + length, 0
+    for begin, end, tensor in sorted(map(_entry, entries, entries.values(), repeat(label))):
         if begin != position:
             raise broken_file(
                 label, f"{tensor.name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
             )
-        tensors[tensor.name], offsets[tensor.name], position = tensor, 8 + length + begin, end
-    excess = size - (8 + length + position)
+        name = tensor.name
+        tensors[name], offsets[name], position = tensor, data + begin, end
+    excess = size - (data + position)
     if excess:
         raise broken_file(
             label, f"it is {abs(excess):,} bytes {'longer' if excess > 0 else 'shorter'} than its header says"
@@ -89,42 +96,52 @@ def _entry(name: str, entry: Any, label: str) -> tuple[int, int, Tensor]:
     if len(name) > limits.NAME_LENGTH:
         raise InputError(f"{label}: the name {name[:60]}… is past the limit of {limits.NAME_LENGTH} characters.")
     try:
-        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        sound = isinstance(shape, list) and all(type(n) is int and 0 <= n < 1 << 63 for n in (begin, end, *shape))
+        dtype, listed, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        shape, count = _shape(*listed)
+        sound = type(listed) is list and type(begin) is type(end) is int and 0 <= begin < _MOST and 0 <= end < _MOST
     except (KeyError, TypeError, ValueError):
         sound = False
-    if not sound or not _is_text(name):
+    if not sound or not (name.isascii() or _is_text(name)):
         raise broken_file(label, f"the header's entry for {name} is malformed")
-    if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
+    if type(dtype) is not str or dtype not in DTYPE_BITS:
         raise broken_file(label, f"{name} has the unknown dtype {dtype!r}")
     if len(shape) > limits.RANK:
         raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
-    if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (end - begin):
-        raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
-    return begin, end, Tensor(name, sys.intern(dtype), _shared(*shape))
+    if count * DTYPE_BITS[dtype] != 8 * (end - begin):
+        raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {listed}")
+    return begin, end, Tensor(name, sys.intern(dtype), shape)
 
 
-def write_header(file: str, tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, int]:
+@lru_cache(maxsize=1024, typed=True)
+def _shape(*sizes: int) -> tuple[tuple[int, ...], int]:
+    """One tuple for all the tensors of a shape, which may be hundreds of thousands, and its count of values."""
+    if not all(type(size) is int and 0 <= size < _MOST for size in sizes):
+        raise ValueError
+    return sizes, math.prod(sizes[: limits.RANK])  # more axes are refused, and their product could take minutes
+
+
+def write_header(file: str, tensors: Iterable[Described], metadata: Mapping[str, str]) -> tuple[bytes, int]:
     """A new file's first bytes, and its size. Widest dtype first, after a header padded to 8, aligns every tensor."""
-    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True).encode
-    entries, position = [f'"__metadata__":{encode(metadata)}'], 0
-    for name, dtype, shape in sorted(sorted(tensors), key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
-        form, size = _form(dtype, shape)
-        entries.append(f'{encode(name)}:{{{form},"data_offsets":[{position},{position + size}]}}')
-        position += size
+    by_width = defaultdict(list)
+    for tensor in tensors:
+        by_width[DTYPE_BITS[tensor[1]]].append(tensor)
+    described = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
+    entries, position, end = [f'"__metadata__":{described}'], 0, "0"
+    for width in sorted(by_width, reverse=True):
+        for name, dtype, shape in sorted(by_width[width], key=itemgetter(0)):
+            form, size = _form(dtype, shape)
+            begin, end = end, str(position := position + size)
+            entries.append(f"{encode_basestring(name)}{form}{begin},{end}]}}")
     text = f"{{{','.join(entries)}}}".encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
+    padding = -len(text) % 8
+    if (length := len(text) + padding) > limits.HEADER_BYTES:
         raise InputError(f"{file}: its header would pass safetensors' limit. Use a smaller --max-shard-size.")
-    return len(text).to_bytes(8, "little") + text, 8 + len(text) + position
+    return b"".join((length.to_bytes(8, "little"), text, b" " * padding)), 8 + length + position
 
 
 @lru_cache(maxsize=1024)
 def _form(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
-    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', Tensor("", dtype, shape).nbytes
-
-
-@lru_cache(maxsize=1024)
-def _shared(*sizes: int) -> tuple[int, ...]:
-    """One tuple for all the tensors of a shape, which may be hundreds of thousands."""
-    return sizes
+    """What stands between a tensor's name and its offsets, and its size."""
+    return f':{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":[', Tensor(
+        "", dtype, shape
+    ).nbytes

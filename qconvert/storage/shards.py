@@ -57,21 +57,24 @@ def resolve_entry(origin: Origin, root: str, entry: str, document: str) -> str:
 def read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
     label = origin.label(file)
     listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(isinstance(shard, str) for shard in listed.values()):
+    if not isinstance(listed, dict) or not listed or {*map(type, listed.values())} != {str}:
         problem = "an index needs a weight_map from tensor names to file names"
         raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
     if len(listed) > limits.TENSORS:
         raise InputError(f"{label} lists {len(listed):,} tensors, past the limit of {limits.TENSORS:,}.")
     resolved = {entry: resolve_entry(origin, root, entry, file) for entry in set(listed.values())}
-    return {name: resolved[entry] for name, entry in listed.items()}
+    listed.update(zip(listed, map(resolved.__getitem__, listed.values()), strict=True))
+    return listed
 
 
 def cross_checked(
     origin: Origin, shards: Sequence[Shard], listed: Mapping[str, str] | None, index: str | None
 ) -> tuple[list[Shard], list[Finding]]:
     """The shards, with each tensor in only one, and the warnings."""
-    if sum(len(shard.tensors) for shard in shards) > limits.TENSORS:
+    if (count := sum(len(shard.tensors) for shard in shards)) > limits.TENSORS:
         raise InputError(f"{origin.label('')} holds more than the limit of {limits.TENSORS:,} tensors.")
+    if listed and len(listed) == count and all({*map(listed.get, each.tensors)} <= {each.file} for each in shards):
+        return list(shards), []
     by_file = {shard.file: shard for shard in shards}
     # Only an index that is right about every tensor can settle which of two copies counts.
     trusted = listed if listed and all(name in by_file[file].tensors for name, file in listed.items()) else {}

@@ -16,7 +16,7 @@ SHAPES = [(256, 384), (64, 128), (130, 576), (32, 32), (3, 7)]
 
 
 def read_back(writer, weights):
-    description = writer.describe(weights, ["lm_head"])
+    description = writer.describe(weights, [(weight.module, weight) for weight in weights], ["lm_head"])
     tensors = {tensor.name: tensor for weight in weights for tensor in weight.tensors}
     constants = {extra.tensor.name: extra.content for weight in weights for extra in weight.extras}
     quantization = description.quantization or {}

@@ -1,0 +1,153 @@
+"""A quantization in one given layout: the decisions that it can hold, and the operations that follow from them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from qconvert.engines.spelling import spelled_for_vllm
+from qconvert.errors import InputError
+from qconvert.layouts.base import Description, WriterOptions
+from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
+from qconvert.layouts.registry import WRITERS
+from qconvert.layouts.settings import without_quantization
+from qconvert.layouts.stamp import Stamp
+from qconvert.layouts.weight import View, Weight, dense, geometry_of, input_scale_of, oriented
+from qconvert.models.names import is_routed
+from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
+from qconvert.models.stacks import Stacking, experts_in_stack
+from qconvert.plan import experts
+from qconvert.plan.alike import Operations
+from qconvert.plan.conversions import convert, keep, keeps_codes
+from qconvert.plan.decide import Layer, Selection
+from qconvert.plan.operations import Operation
+from qconvert.plan.plan import UnshardedPlan
+from qconvert.plan.reading_back import read_back
+from qconvert.plan.request import Request
+from qconvert.plan.source import StoredModel
+from qconvert.schemes import formats
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scheme import Scheme
+from qconvert.storage.header import Tensor
+
+
+class InLayout:
+    """Construction raises InputError if the layout cannot do what is asked."""
+
+    def __init__(self, source: StoredModel, request: Request, layout: str, selection: Selection) -> None:
+        self.source, self.request, self.layout, self.selection = source, request, layout, selection
+        self.is_dense, writer = layout not in WRITERS, WRITERS.get(layout, CompressedTensorsWriter)
+        cannot_shape = (lambda *_: None) if self.is_dense else cache(writer.cannot_shape)
+        self.decisions = selection.agreed(lambda layer, scheme: cannot_shape(scheme, *self._facing(layer).geometry[1:]))
+        layers = [(layer, self.decisions[layer.module]) for layer in selection.layers]
+        # A model repeats a few shapes of layer, and one of each tells all that the writer's options depend on.
+        self.sample = list({self._shape(layer): layer for layer in reversed(selection.layers)}.values())[::-1]
+        chosen = [(layer, scheme) for layer in self.sample if (scheme := self.decisions[layer.module].scheme)]
+        if not chosen:
+            raise self._nothing_to_do()
+        if not self.is_dense and (problem := writer.cannot_hold([scheme for _, scheme in chosen])):
+            raise InputError(f"--layout {layout} does not fit: {problem}.")
+        keeps_inputs = all(input_scale_of(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
+        options = WriterOptions(
+            source.model,
+            activations=request.activations or ("static" if keeps_inputs else None),
+            ragged=any(scheme.is_ragged(self._facing(layer).geometry[2]) for layer, scheme in chosen),
+            experts=any(layer.role is Role.STACKED_EXPERTS or layer.fused.endswith("experts") for layer, _ in chosen),
+            powers_of_two=request.rule.name == "pow2",
+        )
+        self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
+        planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
+        operations, asked = Operations.for_weights(source, selection.firsts, planned), request.activations
+        if asked in ("static", "dynamic") and all(op.target.activations != asked for op in operations.kinds):
+            raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
+        forced = [layer for layer, decision in layers if decision.forced]
+        self.forced = sum(layer.copies for layer in forced)  # unquantized only because the format cannot hold them
+        self.parameters = sum(layer.copies * layer.weight.parameters for layer, each in layers if each.scheme)
+        notes = [
+            f"{self.forced} layers stay dense because the format cannot hold them or a fused partner, "
+            f"such as {layer.module}: {self.decisions[layer.module].reason}."
+            for layer in forced[:1]
+        ]
+        config = without_quantization(source.checkpoint.config) | self.writer.settings
+        stamp, named = (
+            self._stamp([layer for layer, _ in chosen]),
+            {layer.fused for layer, each in layers if each.asked},
+        )
+        plan = UnshardedPlan(layout, operations, stamp, notes, config, self._describe, whole=self._describe(operations))
+        self.plan, self.deployment = replace(plan, named_sets=named), read_back(source, plan, request.tensor_parallel)
+        if (spelled := spelled_for_vllm(plan.whole, self.deployment)) is not plan.whole:
+            self.plan = replace(self.plan, whole=spelled)
+            self.deployment = read_back(source, self.plan, request.tensor_parallel)
+
+    def _shape(self, layer: Layer) -> tuple[object, ...]:
+        leaf, is_expert = layer.module.rpartition(".")[2], layer.fused.endswith("experts")
+        decided = self.decisions[layer.module].scheme
+        return leaf, is_expert, layer.role, layer.weight.shape, layer.held, decided, len(layer.weight.extras)
+
+    def _stamp(self, chosen: Sequence[Layer]) -> Stamp:
+        split = [layer for layer in chosen if not self.is_dense and layer.role is Role.STACKED_EXPERTS]
+        return Stamp(
+            self.source.model_format(chosen[0].weight).name,
+            stacked_experts=self._stacking(split[0]).value if split else self.source.reading.stamp.stacked_experts,
+        )
+
+    def _describe(self, operations: Operations) -> Description:
+        model = self.source.model
+        if not (kinds := [op.target for op in operations.kinds if op.target.scheme]):
+            return Description()
+        quantized = operations.where(lambda op: op.target.scheme)
+        kept = operations.where(lambda op: not op.target.scheme and model.role(op.target.name) in LINEAR_TO_LOADERS)
+        return self.writer.describe(
+            kinds,
+            ((name.removesuffix(".weight"), op.target) for name, op in quantized),
+            [name.removesuffix(".weight") for name, _ in kept] + model.absent_heads,
+        )
+
+    def _stacking(self, layer: Layer) -> Stacking:
+        return experts.known_stacking(self.source.model, layer.weight.name)
+
+    def _facing(self, layer: Layer) -> Weight:
+        """The weight with its output channels as rows."""
+        if layer.role is Role.STACKED_EXPERTS:
+            return oriented(layer.weight, self._stacking(layer).is_transposed)
+        return oriented(layer.weight, True) if layer.role is Role.CONV1D else layer.weight
+
+    def _operations(self, layer: Layer, scheme: Scheme | None, reason: str) -> Operation | Operations:
+        if scheme is None:
+            return keep(layer.weight, self.source.model_format(layer.weight), reason)
+        weight = self._facing(layer)
+        if self.is_dense or layer.role is not Role.STACKED_EXPERTS:
+            return self._operation(weight.name, weight, weight, scheme, reason)
+        slices, kinds, like = experts.split(weight, self._stacking(layer)), dict[str, Operation](), []
+        are_alike = is_routed(experts_in_stack(weight.name))  # then the first expert stands for the others
+        for name, view in slices.items():
+            if (key := name.rsplit(".", 2)[1] if are_alike else name) not in kinds:
+                kinds[key] = self._operation(name, weight, view, scheme, reason)
+            like.append(kinds[key])
+        return Operations(list(slices), list(slices.values()), like)
+
+    def _operation(self, name: str, weight: Weight, view: View, scheme: Scheme, reason: str) -> Operation:
+        scale_format = self._scale_format(weight, view, scheme)
+        if self.is_dense:
+            dtype = self.source.model_format(weight).dtype if weight.scheme else weight.data.tensor.dtype
+            target = dense(Tensor(name, str(dtype), weight.shape), weight.transposed)
+        else:
+            target = self.writer.weight(name.removesuffix(".weight"), geometry_of(view)[1:], scheme, scale_format)
+        return convert(self.source, view, target, reason, scheme, scale_format, self.request.rule)
+
+    def _scale_format(self, weight: Weight, view: View, scheme: Scheme) -> Format:
+        if fixed := scheme.scale_format or self.request.scale_format:
+            return fixed
+        if self.request.fresh or not keeps_codes(view, scheme):
+            return self.writer.scale_format(self.source.model_format(weight))
+        # Codes that are kept need their very scales, so these are never narrowed.
+        held = weight.scale_format
+        is_kept = held is not None and held.name in formats.DENSE and self.writer.scale_format(held) == held
+        return held if held and is_kept else formats.F32
+
+    def _nothing_to_do(self) -> InputError:
+        telling = [layer for roles in (BY_DEFAULT, OPTIONAL) for layer in self.sample if layer.role in roles]
+        why = "it has no linear layer's weight, which is a matrix whose name ends in .weight"
+        if telling:
+            module = telling[0].module
+            why = f"every layer would stay dense, as {module} does ({self.decisions[module].reason})"
+        return InputError(f"Nothing in {self.source.checkpoint.label} would be quantized: {why}.")
