@@ -2,49 +2,54 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 
 from qconvert.storage.documents import Json
 
-# A number in a name or a reason, with the dot or space before it. Looking behind for that would take twice as long.
-_INDEX = re.compile(r"[. ]([0-9]{1,9})(?![^.])")
+_INDEX = re.compile(r"(?<![^. ])([0-9]{1,9})(?![^.])")
 
 
 def fold(rows: Sequence[Json]) -> list[tuple[str, Json, list[Json]]]:
     """Each group's name, a row that stands for it, and all its rows."""
-    groups: dict[tuple[object, ...], tuple[list[Json], list[str]]] = defaultdict(lambda: ([], []))
+    groups: dict[tuple[object, ...], tuple[list[Json], set[str], set[str]]] = defaultdict(lambda: ([], set(), set()))
+    words, shown = cache(_words), cache(_shown)
     for row in rows:
-        pieces, reason = _INDEX.split("." + row["name"]), row.get("reason", "")
-        group, numbers = groups[_shown(reason), row["scheme"], row["dtype"], *pieces[::2], *row["shape"]]
+        # Experts have many names and few halves of names, so each half is parsed once.
+        front, middle, back = row["name"].partition(".experts.")
+        group, fronts, backs = groups[
+            shown(row.get("reason", "")), words(front), middle, words(back), row["scheme"], row["dtype"], *row["shape"]
+        ]
         group.append(row)
-        numbers += pieces[1::2]
+        fronts.add(front)
+        backs.add(back)
     folded = [
-        (_name(group[0]["name"], numbers), {**group[0], "reason": key[0]} if len(group) > 1 else group[0], group)
-        for key, (group, numbers) in groups.items()
+        (
+            f"{_name(fronts)}{key[2]}{_name(backs)}",
+            {**group[0], "reason": key[0]} if len(group) > 1 else group[0],
+            group,
+        )
+        for key, (group, fronts, backs) in groups.items()
     ]
-    return sorted(folded, key=lambda entry: _with_numbers(entry[1]["name"], lambda: "\0"))
+    return sorted(folded, key=lambda entry: _words(entry[1]["name"]))
 
 
-@lru_cache(maxsize=64)
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(_INDEX.split(name)[::2])
+
+
 def _shown(reason: str) -> str:
-    return _with_numbers(reason, lambda: "*") if reason.startswith("fused with") else reason
+    return _INDEX.sub("*", reason) if reason.startswith("fused with") else reason
 
 
-def _with_numbers(text: str, spell: Callable[[], str]) -> str:
-    """With what `spell` gives in place of each number."""
-    return _INDEX.sub(lambda found: found[0][0] + spell(), f".{text}")[1:]
-
-
-def _name(first: str, numbers: Sequence[str]) -> str:
-    """`numbers` has those of each row in turn."""
-    count = len(_INDEX.findall(f".{first}"))
-    return _with_numbers(first, (_ranges(numbers[place::count]) for place in range(count)).__next__)
+def _name(names: set[str]) -> str:
+    columns = zip(*map(_INDEX.split, sorted(names)), strict=True)
+    return "".join(_ranges(column) if place % 2 else column[0] for place, column in enumerate(columns))
 
 
 def _ranges(texts: Sequence[str]) -> str:
-    numbers = sorted(set(map(int, set(texts))))
+    numbers = sorted(set(map(int, texts)))
     if len(numbers) == 1:
         return texts[0]
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]

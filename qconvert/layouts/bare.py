@@ -51,7 +51,7 @@ def _inherited(catalog: Catalog, name: str, lasts: Iterable[str]) -> str | None:
 
 
 def _pairs(catalog: Catalog) -> Iterator[tuple[str, str | None]]:
-    for name, tensor in catalog.tensors.items():
+    for name, tensor in () if catalog.dtypes.isdisjoint((*SMALL_FLOATS, *BYTES)) else catalog.tensors.items():
         if tensor.dtype in SMALL_FLOATS or tensor.dtype in BYTES:
             last = name.rpartition(".")[2]
             if last in WEIGHT_NAMES or not (last == "scaled_fp8" or PART_NAME.fullmatch(last)):

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qconvert.errors import BrokenCheckpointError, Finding
@@ -102,7 +103,11 @@ class Catalog:
 
     @cached_property
     def last_names(self) -> frozenset[str]:
-        return frozenset(name.rpartition(".")[2] for name in self.tensors)
+        return frozenset({name.rpartition(".")[2] for name in self.tensors})
+
+    @cached_property
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(map(attrgetter("dtype"), self.tensors.values()))
 
     @property
     def method(self) -> str:

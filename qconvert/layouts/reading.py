@@ -126,6 +126,8 @@ def read_catalog(catalog: Catalog) -> Reading:
     has_loose = reader is not None and (KEY not in catalog.metadata or read_stamp(catalog.metadata, "").cache_scales)
     per_head, loose = bool(catalog.quantization.get("kv_cache_scheme")), []
     endings = tuple(filter(PART_NAME.fullmatch, catalog.last_names))
+    if reader is None and not endings and catalog.dtypes <= {*FLOATS}:  # no tensor needs a second look
+        return Reading(None, Weights(catalog.tensors), [], [], Stamp())
     for name, tensor in catalog.tensors.items():
         owner: Weight | Tensor | None = owners.get(name)
         if owner is None:

@@ -7,7 +7,7 @@ means different things in different kinds of block, each further meaning has the
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +26,7 @@ def wrappers(base_prefix: str) -> re.Pattern[str]:
     return re.compile("(?:(?:{})\\.)*".format("|".join(names)))
 
 
+@lru_cache(maxsize=8192)  # each layout that is tried asks again
 def keys_of(module: str, base_prefix: str) -> tuple[list[str], list[str]]:
     """Its keys, from the most exact, and its numbers. A layer's experts are one entry."""
     parent, _, last = module.rpartition(".")

@@ -36,6 +36,7 @@ class Model:
     shapes: Mapping[str, tuple[int, ...]]  # of every weight, by its dense name
     # By name, and by kind, so that repeated layers and experts are judged once.
     _roles: dict[object, Role] = field(default_factory=dict, compare=False, repr=False)
+    _vllm_layers: dict[tuple[str, str], VllmLayer | None] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def type(self) -> str:
@@ -72,6 +73,11 @@ class Model:
 
     def vllm_layer(self, module: str, method: str = "") -> VllmLayer | None:
         """The layer that vLLM loads this module into, if we know. Of several, the first whose members are all here."""
+        if (module, method) not in self._vllm_layers:
+            self._vllm_layers[module, method] = self._find_vllm_layer(module, method)
+        return self._vllm_layers[module, method]
+
+    def _find_vllm_layer(self, module: str, method: str) -> VllmLayer | None:
         parent, found = module.rpartition(".")[0], None
         for layer, numbers in look_up(self.vllm.under(method), module, self.base_prefix) if self.vllm else ():
             found = layer._replace(prefix=layer.prefix and layer.prefix.format(*with_depth(numbers, self._depth)))

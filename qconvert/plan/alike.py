@@ -5,42 +5,46 @@ expert and are stored in the same way are of one kind, and one operation stands 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, compress, repeat
+from itertools import compress
 from typing import TypeVar
 
 from qconvert.layouts.weight import View, Weight, dense, oriented, renamed, weights_in
 from qconvert.models.names import EXPERT, is_routed
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.plan.source import StoredModel
-from qconvert.storage.header import Described, Tensor
+from qconvert.storage.header import Tensor, Tensors
 
 T = TypeVar("T")
 
 
-def first_alike(source: StoredModel, marks: Mapping[str, object]) -> list[str]:
-    """For each weight, the name of the first of its kind. Weights whose `marks` differ are of different kinds.
+def stand_ins_of(source: StoredModel, marks: Mapping[str, object]) -> list[str]:
+    """For each weight, the name of the one that stands for it. Weights whose `marks` differ are of different kinds.
 
-    Expert 0 always stands for itself, since engines are judged on it.
+    The first of a kind stands only for itself, since it is the one that a reason names, and so does expert 0, on which
+    engines are judged. The next stands for the rest.
     """
     stored, history = source.reading.weights.stored, source.history
+    seen: set[object] = set()
     kinds: dict[object, str] = {}
-    firsts = []
-    for (name, held), expert in zip(stored.items(), map(EXPERT.match, stored), strict=True):
-        first = name
+    names = list(stored)
+    for place, (expert, held) in enumerate(zip(map(EXPERT.match, stored), stored.values(), strict=True)):
         if expert:
-            parent, number, inner = expert.groups()
-            kind: object = parent, inner, held[1:] if isinstance(held, Tensor) else _form(held)
+            name, (parent, number, inner) = expert.string, expert.groups()
+            kind: object = (
+                (parent, inner, held.dtype, held.shape) if isinstance(held, Tensor) else (parent, inner, _form(held))
+            )
             if name in marks or name in history:
                 kind = kind, marks.get(name), *history.get(name, ())
-            if kind in kinds:
-                first = kinds[kind] if number.strip("0") else name
-            elif is_routed(parent) and inner != "weight":
+            if (other := kinds.get(kind)) and number.strip("0"):
+                names[place] = other
+            elif kind in seen and number.strip("0") and is_routed(parent) and inner != "weight":
                 kinds[kind] = name
-        firsts.append(first)
-    return firsts
+            else:
+                seen.add(kind)
+    return names
 
 
 def _form(weight: Weight) -> tuple[object, ...]:
@@ -89,11 +93,11 @@ class Operations:
 
     @staticmethod
     def for_weights(
-        source: StoredModel, firsts: Sequence[str], planned: Mapping[str, "Operation | Operations"]
+        source: StoredModel, stand_ins: Sequence[str], planned: Mapping[str, "Operation | Operations"]
     ) -> "Operations":
-        """`planned` has the operation of each of `firsts`, or all those that take the place of a stack of experts."""
+        """`planned` has the operation of each of `stand_ins`, or all those that take the place of a stack of experts."""
         names, sources, like = list[str](), list[View | Tensor](), list[Operation]()
-        for (name, held), each in zip(source.reading.weights.stored.items(), map(planned.get, firsts), strict=True):
+        for (name, held), each in zip(source.reading.weights.stored.items(), map(planned.get, stand_ins), strict=True):
             if isinstance(each, Operation):
                 names.append(name)
                 sources.append(held)
@@ -129,20 +133,18 @@ class Operations:
         if any(map(test, self.kinds)):
             yield from compress(zip(self.names, self.like, strict=True), self.each(test))
 
-    def tensors(self) -> Iterator[Described]:
-        """The name, dtype and shape of all that they write, in no order."""
-        others = defaultdict(list)
+    def tensors(self) -> Iterator[Tensors]:
+        """All that they write, in no order."""
+        members = defaultdict(list)
         for name, kind in zip(self.names, map(id, self.like), strict=True):
-            others[kind].append(name)
-        return chain.from_iterable(each for kind in self.kinds for each in _tensors(kind.target, others[id(kind)]))
-
-
-def _tensors(target: Weight, names: list[str]) -> Iterator[Iterable[Described]]:
-    if names == [target.name]:
-        yield target.tensors
-        return
-    start = len(target.module)
-    end = start - len(target.name) or None
-    for own, dtype, shape in target.tensors:
-        last = own[start:]
-        yield zip(names if own == target.name else [name[:end] + last for name in names], repeat(dtype), repeat(shape))
+            members[kind].append(name)
+        for op in self.kinds:
+            names, target = members[id(op)], op.target
+            start = len(target.module)
+            end = start - len(target.name) or None
+            for own, dtype, shape in target.tensors:
+                if names == [target.name]:  # it may carry tensors that are not named after it
+                    yield Tensors([own], dtype, shape)
+                else:
+                    last = own[start:]
+                    yield Tensors(names if own == target.name else [name[:end] + last for name in names], dtype, shape)

@@ -1,12 +1,12 @@
 """From operations to a whole plan: shards, headers, config and index."""
 
 import json
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 from json.encoder import encode_basestring_ascii
-from operator import itemgetter
 
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import Description
@@ -17,11 +17,11 @@ from qconvert.layouts.weight import View, weights_in
 from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Operation, Repack
 from qconvert.plan.plan import Plan, PlannedShard, UnshardedPlan
-from qconvert.plan.sharding import batches, file_names, keeps_name, stored_sizes, unit_places
+from qconvert.plan.sharding import batches, file_names, keeps_name, stored_sizes, unit_starts
 from qconvert.plan.source import StoredModel, roundings
 from qconvert.storage.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.storage.documents import Json, dump_json
-from qconvert.storage.header import Tensor, write_header
+from qconvert.storage.header import Tensor, file_size
 
 HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until it proves too little
 
@@ -73,50 +73,50 @@ def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tupl
     """And the index's name. A shard's metadata depends on what it holds, so units may have to be assigned again."""
     operations, shard_of = plan.operations, source.checkpoint.shard_of
     homes = [shard_of[_first_tensor(view).name].file for view in operations.sources]
-    all_units, allowance = unit_places(operations), HEADER_ALLOWANCE
+    starts, allowance = unit_starts(operations), HEADER_ALLOWANCE
     while True:
         assigned, index_file = _assign(
-            source.checkpoint, operations, all_units, homes, limit - allowance if limit else None
+            source.checkpoint, operations, starts, homes, limit - allowance if limit else None
         )
-        shards, names = [], set[str]()
-        for file, units in assigned.items():
-            places = list(chain.from_iterable(units))
+        shards, names, count = [], set[str](), 0
+        for file, places in assigned.items():
             own = operations.at(places)
             description = plan.whole if len(assigned) == 1 else plan.describe(own)
             metadata = _metadata(source, plan.stamp, description, own, dict.fromkeys(map(homes.__getitem__, places)))
-            tensors, before = list(own.tensors()), len(names)
-            names.update(map(itemgetter(0), tensors))
-            if len(names) < before + len(tensors):
+            tensors = list(own.tensors())
+            names.update(*(each.names for each in tensors))
+            if len(names) < (count := count + sum(len(each.names) for each in tensors)):
                 raise _clash(operations)
-            size = write_header(file, tensors, metadata)[1]
-            shards.append(PlannedShard(file, size, metadata, own, list(map(len, units))))
-        if not limit or all(shard.size <= limit or len(shard.unit_lengths) == 1 for shard in shards):
+            size = file_size(file, tensors, metadata)
+            shards.append(PlannedShard(file, size, metadata, own, array("l", map(starts.__getitem__, places))))
+        if not limit or all(shard.size <= limit or len(set(shard.unit_keys)) == 1 for shard in shards):
             return shards, index_file
         allowance *= 2
 
 
 def _assign(
-    source: Checkpoint, operations: Operations, units: list[list[int]], homes: Sequence[str], room: int | None
-) -> tuple[dict[str, list[list[int]]], str | None]:
-    """Each shard's units, and the index's name. `homes` has the file that each operation reads."""
+    source: Checkpoint, operations: Operations, starts: Sequence[int], homes: Sequence[str], room: int | None
+) -> tuple[dict[str, list[int]], str | None]:
+    """The places of each shard's operations, and the index's name. A unit's home is the file that its first reads."""
+    order = sorted(range(len(operations)), key=starts.__getitem__)
     by_home, sizes = defaultdict(list), [] if room is None else stored_sizes(operations)
-    for unit in units:
-        by_home[homes[unit[0]]].append(unit)
+    for place in order:
+        by_home[homes[starts[place]]].append(place)
 
-    def size(unit: list[int]) -> int:
-        return sum(map(sizes.__getitem__, unit))
+    def size(places: list[int]) -> int:
+        return sum(map(sizes.__getitem__, places))
 
     apart = {
         file: own
         for file, own in by_home.items()
-        if keeps_name(source, file, (operations.like[place] for unit in own for place in unit))
-        if room is None or sum(map(size, own)) <= room
+        if keeps_name(source, file, map(operations.like.__getitem__, own)) and (room is None or size(own) <= room)
     }
     apart = {} if len(apart) == len(by_home) else apart
     if room is None:
         others = [by_home[file] for file in sorted(by_home) if file not in apart]
     else:
-        others = list(batches((unit for unit in units if homes[unit[0]] not in apart), size, room))
+        units = (list(unit) for start, unit in groupby(order, starts.__getitem__) if homes[start] not in apart)
+        others = [list(chain.from_iterable(batch)) for batch in batches(units, size, room)]
     files, index_file = file_names(source, len(others), room is not None, apart)
     return dict(sorted({**dict(zip(files, others, strict=True)), **apart}.items())), index_file
 
@@ -153,7 +153,8 @@ def _history(source: StoredModel, operations: Operations) -> dict[str, list[str]
         return schemes - {op.target.scheme_name} if isinstance(op, Repack) else schemes
 
     names = defaultdict(list)
-    for name, schemes in zip(operations.names, operations.each(earlier), strict=True):
+    pairs = zip(operations.names, operations.each(earlier), strict=True)
+    for name, schemes in pairs if any(map(earlier, operations.kinds)) else ():
         for scheme in schemes:
             names[scheme].append(name)
     return dict(sorted(names.items()))
@@ -174,7 +175,7 @@ def _index_lines(plan: Plan) -> Iterator[str]:
     yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
     for shard in plan.shards:
         file = json.dumps(shard.file.removeprefix(plan.source.root))
-        names = sorted(map(itemgetter(0), shard.contents.tensors()))
+        names = sorted(name for each in shard.contents.tensors() for name in each.names)
         yield comma + ",".join([f"\n    {name}: {file}" for name in map(encode_basestring_ascii, names)])
         comma = ","
     yield "\n  }\n}\n"

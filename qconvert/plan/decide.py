@@ -15,7 +15,7 @@ from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Weight
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.models.stacks import experts_in_stack
-from qconvert.plan.alike import first_alike
+from qconvert.plan.alike import stand_ins_of
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES, Scheme
@@ -44,7 +44,7 @@ class Selection:
 
     recipe: Recipe
     layers: Sequence[Layer]
-    firsts: Sequence[str]  # for each weight of the source, the name of the one that stands for it
+    stand_ins: Sequence[str]  # for each weight of the source, the name of the one that stands for it
     matches: Callable[[str, bool], list[str]]  # the modules that a pattern takes, by whether it is a skip
 
     def agreed(self, cannot_shape: Callable[[Layer, Scheme], str | None] = lambda *_: None) -> dict[str, Decision]:
@@ -120,9 +120,11 @@ def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection
         with suppress(InputError):  # it is raised again in its turn
             for name in filter(None, map(names.get, matches(*pattern))):
                 marks[name] = *marks.get(name, ()), number
-    firsts = first_alike(source, marks)
-    layers = [_layer(source, weights[name], module_of(name), layout, count) for name, count in Counter(firsts).items()]
-    return Selection(recipe, layers, firsts, matches)
+    stand_ins = stand_ins_of(source, marks)
+    layers = [
+        _layer(source, weights[name], module_of(name), layout, count) for name, count in Counter(stand_ins).items()
+    ]
+    return Selection(recipe, layers, stand_ins, matches)
 
 
 def fused_set(source: StoredModel, weight: Weight) -> str:

@@ -6,7 +6,7 @@ from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import dense, weights_in
 from qconvert.models.stacks import stacking_named
 from qconvert.plan import experts
-from qconvert.plan.alike import Operations, first_alike
+from qconvert.plan.alike import Operations, stand_ins_of
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import dropped_note, keep
 from qconvert.plan.operations import Dequantize
@@ -30,10 +30,10 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
         restacked[members[0].name] = Operations.of(
             [Dequantize(stack, target, "experts, stacked again", members[0].scheme)]
         )
-    firsts = first_alike(source, {name: name for name in restacked})
-    kept = (weights[name] for name in dict.fromkeys(firsts) if name not in restacked)
+    stand_ins = stand_ins_of(source, {name: name for name in restacked})
+    kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
     planned = {weight.name: keep(weight, format, "quantized" if weight.scheme else "dense") for weight in kept}
-    operations = Operations.for_weights(source, firsts, {**planned, **restacked})
+    operations = Operations.for_weights(source, stand_ins, {**planned, **restacked})
     new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
     config = without_quantization(source.checkpoint.config)
     for level in levels_of(config):

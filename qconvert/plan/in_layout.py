@@ -56,7 +56,7 @@ class InLayout:
         )
         self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
         planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
-        operations, asked = Operations.for_weights(source, selection.firsts, planned), request.activations
+        operations, asked = Operations.for_weights(source, selection.stand_ins, planned), request.activations
         if asked in ("static", "dynamic") and all(op.target.activations != asked for op in operations.kinds):
             raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
         forced = [layer for layer, decision in layers if decision.forced]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import groupby
 from typing import NamedTuple
 
 from qconvert.engines import Verdict
@@ -64,7 +64,7 @@ class PlannedShard:
     size: int
     metadata: Mapping[str, str]
     contents: Operations
-    unit_lengths: Sequence[int]
+    unit_keys: Sequence[int]  # equal for the operations of one unit, which follow each other
 
     @cached_property
     def head(self) -> bytes:
@@ -74,7 +74,7 @@ class PlannedShard:
     def units(self) -> list[list[Operation]]:
         """Operations that must run together."""
         operations = iter(self.contents)
-        return [list(islice(operations, length)) for length in self.unit_lengths]
+        return [[next(operations) for _ in unit] for _, unit in groupby(self.unit_keys)]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import TypeVar
 
 from qconvert.layouts.weight import Stack, Weight, weights_in
@@ -25,10 +25,10 @@ from qconvert.storage.store import Extent
 T = TypeVar("T")
 
 
-def unit_places(operations: Operations) -> list[list[int]]:
-    """Operations that share a scale or read the same matrix stay together. A unit lists their places.
+def unit_starts(operations: Operations) -> list[int]:
+    """For each operation, the place of the first in its unit: those that share a scale or read the same matrix.
 
-    So no shard waits on another, and each source byte is fetched by one wave.
+    A unit stays together, so no shard waits on another, and each source byte is fetched by one batch.
     """
     leaders: dict[str, str] = {}
 
@@ -38,7 +38,7 @@ def unit_places(operations: Operations) -> list[list[int]]:
         return key
 
     keys = [source.name if isinstance(source, Tensor) else weights_in(source)[0].name for source in operations.sources]
-    for place in compress(range(len(keys)), operations.each(_has_ties)):
+    for place in compress(count(), operations.each(_has_ties)) if any(map(_has_ties, operations.kinds)) else ():
         op, others = operations.like[place], [held.name for held in held_in(operations.sources[place])[1:]]
         if isinstance(op, Quantize) and op.importance:
             others += [weight.name for view in op.importance.feeders for weight in weights_in(view)]
@@ -46,10 +46,7 @@ def unit_places(operations: Operations) -> list[list[int]]:
             others.append(f"\0{scale_set_of(operations.names[place], op)}")
         for key in others:
             leaders[leader(keys[place])] = leader(key)
-    units = defaultdict(list)
-    for place, key in enumerate(map(leader, keys) if leaders else keys):
-        units[key].append(place)
-    return list(units.values())
+    return list(map(dict[str, int]().setdefault, map(leader, keys) if leaders else keys, count()))
 
 
 def _has_ties(op: Operation) -> bool:
@@ -57,7 +54,10 @@ def _has_ties(op: Operation) -> bool:
 
 
 def units_of(operations: Sequence[Operation]) -> list[list[Operation]]:
-    return [[operations[place] for place in unit] for unit in unit_places(Operations.of(operations))]
+    units = defaultdict(list)
+    for op, start in zip(operations, unit_starts(Operations.of(operations)), strict=True):
+        units[start].append(op)
+    return list(units.values())
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -106,16 +106,18 @@ def keeps_name(source: Checkpoint, file: str, operations: Iterable[Operation]) -
     return is_copy and source.origin.size(f"{folder}config.json") is not None
 
 
-def file_names(source: Checkpoint, count: int, resharded: bool, apart: Collection[str]) -> tuple[list[str], str | None]:
+def file_names(
+    source: Checkpoint, shards: int, resharded: bool, apart: Collection[str]
+) -> tuple[list[str], str | None]:
     """The output's index, and its shards but for those kept `apart`. The source's names stay where they still fit."""
     own = sorted(shard.file for shard in source.shards if shard.file not in apart)
     flat = all(file.endswith(SUFFIX) and "/" not in file.removeprefix(source.root) for file in own)
     first = next((file for file in own if file not in source.unindexed), own[0])
     stem = SHARD_NUMBER.sub("", posixpath.basename(first)).removesuffix(SUFFIX)
     stem = source.root + (stem if has_loader_name(stem) else STEMS[0])
-    if source.is_file or (flat and count == len(own) and not resharded):
-        return own, source.index_file or (stem + INDEX_SUFFIX if count > 1 or apart else None)
+    if source.is_file or (flat and shards == len(own) and not resharded):
+        return own, source.index_file or (stem + INDEX_SUFFIX if shards > 1 or apart else None)
     # transformers would take this name in place of an index, and with no index vLLM reads attached files too.
-    if count == 1 and not apart and not (source.attached and source.index_file):
+    if shards == 1 and not apart and not (source.attached and source.index_file):
         return [stem + SUFFIX], None
-    return [f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}" for number in range(count)], stem + INDEX_SUFFIX
+    return [f"{stem}-{number + 1:05}-of-{shards:05}{SUFFIX}" for number in range(shards)], stem + INDEX_SUFFIX

@@ -84,7 +84,7 @@ def identity(checkpoint: Checkpoint) -> Json:
     spelled = cache(repr)
     for shard in shards:
         listed = ", ".join(
-            [f"({name!r}, {dtype!r}, {spelled(shape)})" for name, dtype, shape in shard.tensors.values()]
+            [f"({name!r}, '{dtype}', {spelled(shape)})" for name, dtype, shape in shard.tensors.values()]
         )
         digest.update(f"({shard.file!r}, [{listed}])".encode())
     return {

@@ -7,13 +7,13 @@ this one guards local and remote input alike. The library checks every file that
 import json
 import math
 import sys
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import repeat
+from itertools import accumulate, chain, repeat
 from json.encoder import encode_basestring
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
@@ -29,7 +29,6 @@ DTYPE_BITS = {
     "F4": 4,
 }
 _MOST = 1 << 63
-Described = tuple[str, str, tuple[int, ...]]  # a `Tensor`, or its fields
 
 
 class Tensor(NamedTuple):
@@ -40,6 +39,14 @@ class Tensor(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+class Tensors(NamedTuple):
+    """Any number of one dtype and shape."""
+
+    names: Sequence[str]
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -120,23 +127,53 @@ def _shape(*sizes: int) -> tuple[tuple[int, ...], int]:
     return sizes, math.prod(sizes[: limits.RANK])  # more axes are refused, and their product could take minutes
 
 
-def write_header(file: str, tensors: Iterable[Described], metadata: Mapping[str, str]) -> tuple[bytes, int]:
-    """A new file's first bytes, and its size. Widest dtype first, after a header padded to 8, aligns every tensor."""
-    by_width = defaultdict(list)
-    for tensor in tensors:
-        by_width[DTYPE_BITS[tensor[1]]].append(tensor)
-    described = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
-    entries, position, end = [f'"__metadata__":{described}'], 0, "0"
-    for width in sorted(by_width, reverse=True):
-        for name, dtype, shape in sorted(by_width[width], key=itemgetter(0)):
-            form, size = _form(dtype, shape)
-            begin, end = end, str(position := position + size)
-            entries.append(f"{encode_basestring(name)}{form}{begin},{end}]}}")
-    text = f"{{{','.join(entries)}}}".encode()
-    padding = -len(text) % 8
-    if (length := len(text) + padding) > limits.HEADER_BYTES:
+def write_header(file: str, tensors: Iterable[Tensor | Tensors], metadata: Mapping[str, str]) -> tuple[bytes, int]:
+    """A new file's first bytes, and its size."""
+    names, forms, offsets = _arranged(tensors)
+    ends = list(map(str, offsets))
+    entries = zip(repeat(","), map(encode_basestring, names), forms, ends, repeat(","), ends[1:], repeat("]}"))
+    text = f"{_opening(metadata)}{''.join(chain.from_iterable(entries))}}}".encode()
+    length = _padded(file, len(text))
+    return length.to_bytes(8, "little") + text.ljust(length), 8 + length + offsets[-1]
+
+
+def file_size(file: str, tensors: Iterable[Tensor | Tensors], metadata: Mapping[str, str]) -> int:
+    """As `write_header` gives it, without the cost of spelling out each entry."""
+    names, forms, offsets = _arranged(tensors)
+    powers = (10**power for power in range(1, len(str(offsets[-1]))))
+    digits = len(offsets) + sum(len(offsets) - bisect_left(offsets, power) for power in powers)
+    numbers = 2 * digits - len("0") - len(str(offsets[-1]))  # the others end one tensor and begin the next
+    quoted = len(encode_basestring("".join(names)).encode()) - len('""')
+    length = len(_opening(metadata).encode()) + quoted + sum(map(len, forms)) + numbers + len(',"",]}') * len(names)
+    return 8 + _padded(file, length + len("}")) + offsets[-1]
+
+
+def _arranged(tensors: Iterable[Tensor | Tensors]) -> tuple[list[str], list[str], list[int]]:
+    """Names, forms and offsets. Widest dtype first, after a header padded to 8, aligns every tensor."""
+    by_width: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    sizes = {}
+    for named, dtype, shape in tensors:
+        form, sizes[form] = _form(dtype, shape)
+        own = [named] if isinstance(named, str) else named
+        by_width[DTYPE_BITS[dtype]][0].extend(own)
+        by_width[DTYPE_BITS[dtype]][1].extend([form] * len(own))
+    names, forms = list[str](), list[str]()
+    for _, (own_names, own_forms) in sorted(by_width.items(), reverse=True):
+        order = sorted(range(len(own_names)), key=own_names.__getitem__)
+        names += map(own_names.__getitem__, order)
+        forms += map(own_forms.__getitem__, order)
+    return names, forms, list(accumulate(map(sizes.__getitem__, forms), initial=0))
+
+
+def _opening(metadata: Mapping[str, str]) -> str:
+    return '{"__metadata__":' + json.dumps(metadata, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
+
+
+def _padded(file: str, length: int) -> int:
+    length += -length % 8
+    if length > limits.HEADER_BYTES:
         raise InputError(f"{file}: its header would pass safetensors' limit. Use a smaller --max-shard-size.")
-    return b"".join((length.to_bytes(8, "little"), text, b" " * padding)), 8 + length + position
+    return length
 
 
 @lru_cache(maxsize=1024)

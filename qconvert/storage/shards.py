@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -28,8 +27,11 @@ def read_shard(origin: Origin, file: str) -> Shard:
 
 
 def read_shards(origin: Origin, files: Iterable[str]) -> list[Shard]:
-    # Remote headers are worth fetching side by side; parsing local ones in threads would only be slower.
-    with ThreadPoolExecutor(1 if origin.is_local else 8) as pool:
+    if origin.is_local:  # parsing in threads would only be slower
+        return [read_shard(origin, file) for file in files]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as pool:
         return list(pool.map(partial(read_shard, origin), files))
 
 
