@@ -22,7 +22,7 @@ def guarded() -> Generator[None]:
     A plan is millions of small records with no cycles, and collecting as they pile up doubles the time that it takes.
     """
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 1000)
+    gc.set_threshold(2_000_000, 50, 1000)
     try:
         yield
     except OSError as error:

@@ -83,7 +83,7 @@ class Catalog:
         """Those present among a weight's optional companions, given as suffix: kind."""
         found = []
         for suffix, kind in kinds.items():
-            if tensor := self.tensors.get(prefix + suffix):
+            if (suffix in self.last_names or prefix[-1:] != ".") and (tensor := self.tensors.get(prefix + suffix)):
                 is_number = math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS
                 found.append(Extra(tensor, kind if is_number else "other"))
         return tuple(found)

@@ -47,6 +47,7 @@ class SkipList:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self.names = frozenset(entries)
+        self.last_words = frozenset(name.removesuffix(".").rpartition(".")[2] for name in self.names)
         sources = (entry.removeprefix("re:") for entry in self.names if not _is_plain(entry))
         sources = (f".{source}" if source.startswith("*") else source for source in sources)
         self.patterns = [compiled(rf"(?:{source})(?:(?<=\.)|\.|$)") for source in sources]
@@ -54,7 +55,9 @@ class SkipList:
     def __contains__(self, module: str) -> bool:
         if module in self.names or any(pattern.match(module) for pattern in self.patterns):
             return True
-        dots = (index for index, character in enumerate(module) if character == ".") if self.names else ()
+        if self.last_words.isdisjoint(module.split(".")):
+            return False
+        dots = (index for index, character in enumerate(module) if character == ".")
         return any(not self.names.isdisjoint((module[:dot], module[: dot + 1], module[dot + 1 :])) for dot in dots)
 
 

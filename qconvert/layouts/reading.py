@@ -90,7 +90,9 @@ def _claim(owners: dict[str, Weight], weight: Weight) -> None:
             raise InputError(f"{tensor.name} could belong to {owner.name} or to {weight.name}.")
 
 
-def _read_quantized(reader: Reader) -> tuple[Reader, dict[str, Weight], dict[str, Finding]]:
+def _read_quantized(
+    reader: Reader, expected: Mapping[str, Weight]
+) -> tuple[Reader, dict[str, Weight], dict[str, Finding]]:
     """The reader that answers for all of them, each part's weight, and the fault of each that cannot be decoded."""
     owners: dict[str, Weight] = {}
     broken: dict[str, Finding] = {}
@@ -101,6 +103,8 @@ def _read_quantized(reader: Reader) -> tuple[Reader, dict[str, Weight], dict[str
         except BrokenCheckpointError as error:
             broken[module] = error.finding
             continue
+        if (same := expected.get(weight.name)) and same == weight:
+            weight = same
         _claim(owners, weight)
         if objection := reader.contradiction(weight):
             departures[weight.module] = weight, objection
@@ -117,9 +121,10 @@ def _read_quantized(reader: Reader) -> tuple[Reader, dict[str, Weight], dict[str
     return MixedReader(reader, departures) if departures else reader, owners, broken
 
 
-def read_catalog(catalog: Catalog) -> Reading:
+def read_catalog(catalog: Catalog, expected: Mapping[str, Weight] | None = None) -> Reading:
+    """A weight that is read just as it is `expected` is not kept twice. They have no other effect."""
     main = _reader_of(catalog)
-    reader, owners, broken = _read_quantized(main) if main else (None, {}, {})
+    reader, owners, broken = _read_quantized(main, expected or {}) if main else (None, {}, {})
     faults = list(broken.values())
     weights: dict[str, Weight | Tensor] = {}
     # Some models have parameters with these names. Our own outputs say whether they hold any such scale at all.

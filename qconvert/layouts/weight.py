@@ -1,7 +1,7 @@
 """A logical weight, and the stored tensors that make it up."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -174,21 +174,25 @@ class Weights(Mapping[str, Weight]):
         return {name: held.shape for name, held in self.stored.items()}
 
 
-def renamed(weight: Weight, name: str) -> Weight:
-    """The same for another module. Each of its tensors' names must start with its module's."""
-    start, module = len(weight.module), name.removesuffix(".weight")
+def renamer(weight: Weight) -> Callable[[str], Weight]:
+    """Gives the same weight under another name. Each of its tensors' names must start with its module's."""
+    start = len(weight.module)
+    parts = [(place, *part.tensor, part.packing) for place, part in enumerate(weight) if isinstance(part, Part)]
+    extras_place = Weight._fields.index("extras")
 
-    def tensor(old: Tensor) -> Tensor:
-        return Tensor(name if old.name == weight.name else module + old.name[start:], old.dtype, old.shape)
+    def rename(name: str) -> Weight:
+        module = name.removesuffix(".weight")
+        fields: list[Any] = [name, *weight[1:]]
+        for place, old, dtype, shape, packing in parts:
+            fields[place] = Part(Tensor(name if old == weight.name else module + old[start:], dtype, shape), packing)
+        if weight.extras:
+            fields[extras_place] = tuple(
+                Extra(Tensor(module + old[start:], dtype, shape), kind, content)
+                for (old, dtype, shape), kind, content in weight.extras
+            )
+        return Weight._make(fields)
 
-    def part(old: Part) -> Part:
-        return Part(tensor(old.tensor), old.packing)
-
-    fields: list[Any] = [part(field) if type(field) is Part else field for field in weight[1:]]
-    result = Weight(name, *fields)
-    if not weight.extras:
-        return result
-    return result._replace(extras=tuple(extra._replace(tensor=tensor(extra.tensor)) for extra in weight.extras))
+    return rename
 
 
 def oriented(weight: Weight, transposed: bool) -> Weight:

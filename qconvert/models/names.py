@@ -10,7 +10,7 @@ from typing import NamedTuple
 _DIGITS = "[0-9]{1,9}"
 NUMBER = re.compile(rf"(?<![^.]){_DIGITS}(?![^.])")
 BLOCK = re.compile(rf"\.{_DIGITS}\.")  # a member of any list: of layers, of experts, or of a sequence's steps
-EXPERT = re.compile(rf"(.*experts)\.({_DIGITS})\.(.*)", re.DOTALL)  # its groups are a `Member`'s fields
+_EXPERT = re.compile(rf"(.*experts)\.({_DIGITS})\.(.*)", re.DOTALL)
 _LAYER = re.compile(rf"((?:.*?\.)??(?:layers|h))\.({_DIGITS})\.(.*)", re.DOTALL)
 
 
@@ -36,7 +36,7 @@ def layer_in(name: str) -> Member | None:
 
 
 def expert_in(name: str) -> Member | None:
-    return _member(EXPERT.match(name)) if "experts." in name else None
+    return _member(_EXPERT.match(name)) if "experts." in name else None
 
 
 def is_routed(parent: str) -> bool:
@@ -46,7 +46,7 @@ def is_routed(parent: str) -> bool:
 
 def experts_of(name: str) -> str | None:
     """The list of routed experts that it lies in."""
-    found = EXPERT.match(name) if "experts." in name else None
+    found = _EXPERT.match(name) if "experts." in name else None
     return found[1] if found and is_routed(found[1]) else None
 
 

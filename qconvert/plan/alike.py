@@ -6,13 +6,13 @@ expert and are stored in the same way are of one kind, and one operation stands 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
 from itertools import compress
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from qconvert.layouts.weight import View, Weight, dense, oriented, renamed, weights_in
-from qconvert.models.names import EXPERT, is_routed
+from qconvert.layouts.weight import View, Weight, dense, oriented, renamer, weights_in
+from qconvert.models.names import Member, expert_in
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.plan.source import StoredModel
 from qconvert.storage.header import Tensor, Tensors
@@ -29,22 +29,26 @@ def stand_ins_of(source: StoredModel, marks: Mapping[str, object]) -> list[str]:
     stored, history = source.reading.weights.stored, source.history
     seen: set[object] = set()
     kinds: dict[object, str] = {}
-    names = list(stored)
-    for place, (expert, held) in enumerate(zip(map(EXPERT.match, stored), stored.values(), strict=True)):
-        if expert:
-            name, (parent, number, inner) = expert.string, expert.groups()
-            kind: object = (
-                (parent, inner, held.dtype, held.shape) if isinstance(held, Tensor) else (parent, inner, _form(held))
-            )
-            if name in marks or name in history:
+    names, parse = list(stored), cache(_member)
+    for place, (name, held) in enumerate(stored.items()):
+        layer, dot, rest = name.rpartition(".experts.")  # layers repeat the same rests, so each is parsed once
+        if dot and (member := parse(rest)):
+            kind: object = layer, member.inner, held[1:] if isinstance(held, Tensor) else _form(held)
+            if (marks and name in marks) or (history and name in history):
                 kind = kind, marks.get(name), *history.get(name, ())
-            if (other := kinds.get(kind)) and number.strip("0"):
+            if member.number and (other := kinds.get(kind)):
                 names[place] = other
-            elif kind in seen and number.strip("0") and is_routed(parent) and inner != "weight":
+            elif member.number and kind in seen:
                 kinds[kind] = name
             else:
                 seen.add(kind)
     return names
+
+
+def _member(rest: str) -> Member | None:
+    """None unless it lies in a module of one expert, as `3.up_proj.weight` does."""
+    member = expert_in(f"experts.{rest}")
+    return member if member and member.parent == "experts" and member.inner != "weight" else None
 
 
 def _form(weight: Weight) -> tuple[object, ...]:
@@ -64,18 +68,21 @@ def scale_set_of(name: str, kind: Quantize) -> str:
     return f"{name.rsplit('.', 2)[0]}.{kind.scale_set.rpartition('.')[2]}"
 
 
-def _operation(name: str, source: View | Tensor, kind: Operation) -> Operation:
-    if name == kind.target.name:
-        return kind
-    view = dense(source) if isinstance(source, Tensor) else source
-    if isinstance(view, Weight) and isinstance(kind.source, Weight):
-        view = oriented(view, kind.source.transposed)
-        if isinstance(kind, Copy):
-            return replace(kind, source=view, target=view)
-    target = renamed(kind.target, name)
-    if isinstance(kind, Quantize):
-        return replace(kind, source=view, target=target, scale_set=scale_set_of(name, kind))
-    return replace(kind, source=view, target=target)
+def _maker(kind: Operation) -> Callable[[str, View | Tensor], Operation]:
+    """Makes the operation of another weight of this kind, from its target's name and its source."""
+    shared = {field.name: getattr(kind, field.name) for field in fields(kind) if field.name not in ("source", "target")}
+    rename, transposed = renamer(kind.target), isinstance(kind.source, Weight) and kind.source.transposed
+
+    def make(name: str, source: View | Tensor) -> Operation:
+        view = dense(source) if isinstance(source, Tensor) else source
+        view = oriented(view, transposed) if isinstance(view, Weight) else view
+        target = view if isinstance(kind, Copy) and isinstance(view, Weight) else rename(name)
+        op = type(kind)(view, target, **shared)
+        if isinstance(op, Quantize) and isinstance(kind, Quantize):
+            op.scale_set = scale_set_of(name, kind)
+        return op
+
+    return make
 
 
 @dataclass(frozen=True)
@@ -95,24 +102,30 @@ class Operations:
     def for_weights(
         source: StoredModel, stand_ins: Sequence[str], planned: Mapping[str, "Operation | Operations"]
     ) -> "Operations":
-        """`planned` has the operation of each of `stand_ins`, or all those that take the place of a stack of experts."""
+        """`planned` has the operation of each stand-in, or else all those that take its place."""
+        stored, each = source.reading.weights.stored, list(map(planned.__getitem__, stand_ins))
+        if all(isinstance(op, Operation) for op in planned.values()):
+            return Operations(list(stored), list(stored.values()), cast(list[Operation], each))
         names, sources, like = list[str](), list[View | Tensor](), list[Operation]()
-        for (name, held), each in zip(source.reading.weights.stored.items(), map(planned.get, stand_ins), strict=True):
-            if isinstance(each, Operation):
-                names.append(name)
-                sources.append(held)
-                like.append(each)
-            elif each:
-                names += each.names
-                sources += each.sources
-                like += each.like
+        for (name, held), own in zip(stored.items(), each, strict=True):
+            run = own if isinstance(own, Operations) else Operations([name], [held], [own])
+            names += run.names
+            sources += run.sources
+            like += run.like
         return Operations(names, sources, like)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Operation]:
-        return map(_operation, self.names, self.sources, self.like)
+        makers = {}
+        for name, source, kind in zip(self.names, self.sources, self.like, strict=True):
+            if name == kind.target.name:
+                yield kind
+                continue
+            if id(kind) not in makers:
+                makers[id(kind)] = _maker(kind)
+            yield makers[id(kind)](name, source)
 
     @cached_property
     def kinds(self) -> list[Operation]:
@@ -130,8 +143,11 @@ class Operations:
 
     def where(self, test: Callable[[Operation], object]) -> Iterator[tuple[str, Operation]]:
         """The name and the kind of each whose kind passes."""
-        if any(map(test, self.kinds)):
+        passing = [(kind.target.name, kind) for kind in self.kinds if test(kind)]
+        if any(expert_in(name) for name, _ in passing):  # no other stands for more than itself
             yield from compress(zip(self.names, self.like, strict=True), self.each(test))
+        else:
+            yield from passing
 
     def tensors(self) -> Iterator[Tensors]:
         """All that they write, in no order."""

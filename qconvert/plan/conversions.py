@@ -59,6 +59,8 @@ def convert(
 
 def dropped_note(source: StoredModel, operations: Operations) -> list[str]:
     """Says which of the source's run-time scales have no place in the output."""
+    if not source.reading.reader:
+        return []
     carriers = compress(operations.sources, operations.each(lambda op: input_scale_of(op.target)))
     kept = {held.name for view in carriers for held in held_in(view)}
     names = [tensor.name for tensor in source.reading.loose]

@@ -27,9 +27,8 @@ def reading_of(
     tensors = {tensor.name: tensor for op in operations for tensor in op.target.tensors}
     constants = {extra.tensor.name: extra.content or b"" for op in operations for extra in op.target.extras}
     metadata, read = merged_metadata(shard_metadata), constants.__getitem__
-    return read_catalog(
-        Catalog(tensors, quantization_of(config), config, metadata, documents.get, read, hints, shard_metadata)
-    )
+    catalog = Catalog(tensors, quantization_of(config), config, metadata, documents.get, read, hints, shard_metadata)
+    return read_catalog(catalog, {op.target.name: op.target for op in operations})
 
 
 def read_back(source: StoredModel, plan: UnshardedPlan, ranks: int = 1, one_file: bool = False) -> Deployment:

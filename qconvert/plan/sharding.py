@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress, count
 from typing import TypeVar
 
-from qconvert.layouts.weight import Stack, Weight, weights_in
+from qconvert.layouts.weight import Slice, Stack, Weight, weights_in
 from qconvert.plan.alike import Operations, held_in, scale_set_of
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.storage.belonging import names_a_part
@@ -25,11 +25,13 @@ from qconvert.storage.store import Extent
 T = TypeVar("T")
 
 
-def unit_starts(operations: Operations) -> list[int]:
+def unit_starts(operations: Operations) -> Sequence[int]:
     """For each operation, the place of the first in its unit: those that share a scale or read the same matrix.
 
     A unit stays together, so no shard waits on another, and each source byte is fetched by one batch.
     """
+    if not any(_has_ties(op) or isinstance(op.source, Slice) for op in operations.kinds):
+        return range(len(operations))
     leaders: dict[str, str] = {}
 
     def leader(key: str) -> str:
@@ -38,7 +40,7 @@ def unit_starts(operations: Operations) -> list[int]:
         return key
 
     keys = [source.name if isinstance(source, Tensor) else weights_in(source)[0].name for source in operations.sources]
-    for place in compress(count(), operations.each(_has_ties)) if any(map(_has_ties, operations.kinds)) else ():
+    for place in compress(count(), operations.each(_has_ties)):
         op, others = operations.like[place], [held.name for held in held_in(operations.sources[place])[1:]]
         if isinstance(op, Quantize) and op.importance:
             others += [weight.name for view in op.importance.feeders for weight in weights_in(view)]

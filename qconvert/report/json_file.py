@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from qconvert.storage.documents import Json
 
+ROWS_AT_ONCE = 1000
+
 
 def lines(record: Json) -> Iterator[str]:
     """Indented, but with each tensor on one line: a report may have 100,000 of them."""
@@ -12,10 +14,12 @@ def lines(record: Json) -> Iterator[str]:
     if "tensors" not in record:
         yield head + "\n"
         return
-    compact = json.JSONEncoder(allow_nan=False).encode
+    rows = record["tensors"]
     yield f'{head[:-2]},\n  "tensors": ['
-    for number, row in enumerate(record["tensors"]):
-        yield f"{',' * bool(number)}\n    {compact(row)}"
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        # A quote inside a string is escaped, so this text stands only between rows.
+        text = json.dumps(rows[start : start + ROWS_AT_ONCE], allow_nan=False, check_circular=False)[1:-1]
+        yield "," * bool(start) + "\n    " + text.replace('}, {"name": ', '},\n    {"name": ')
     yield "\n  ]\n}\n"
 
 

@@ -17,6 +17,7 @@ from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.engines import Verdict
+    from qconvert.plan.operations import Operation
     from qconvert.plan.plan import Plan
 
 STATISTICS = (
@@ -48,14 +49,23 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
 
 def planned_rows(plan: "Plan", prefix: str = "") -> list[Json]:
     """One for each of `plan.operations`, with its statistics blank. `prefix` stands before each name."""
-    blank: Json = dict.fromkeys(STATISTICS)
     rows = []
     for contents in (shard.contents for shard in plan.shards):
-        patterns = contents.each(lambda op: {**weight_row(op.target, op.scheme), "reason": op.reason, **blank})
-        for name, row in zip(contents.names, map(dict.copy, patterns), strict=True):
+        for name, row in zip(contents.names, map(dict.copy, contents.each(_planned_row)), strict=True):
             row["name"], row["shape"] = prefix + name, list(row["shape"])
             rows.append(row)
     return rows
+
+
+class _Row:
+    """The dicts of one class's instances share their keys (PEP 412), and so do their copies. That halves a row."""
+
+
+def _planned_row(op: "Operation") -> Json:
+    row = _Row()
+    for key, value in {**weight_row(op.target, op.scheme), "reason": op.reason, **dict.fromkeys(STATISTICS)}.items():
+        setattr(row, key, value)
+    return vars(row)
 
 
 def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:

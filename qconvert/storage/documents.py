@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -9,13 +10,14 @@ from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.storage import limits
 
 Json = dict[str, Any]
+Pairs = list[tuple[str, Any]]  # an object's members, as they were written
 
 
 def broken_file(label: str, problem: str, mend: str = "Download or export it again") -> BrokenCheckpointError:
     return BrokenCheckpointError(Finding("broken-file", label, problem, "Loading fails", mend))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> Json:
+def unique_keys(pairs: Pairs) -> Json:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:
@@ -24,9 +26,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> Json:
     return result
 
 
-def parse_json(text: bytes | str, label: str) -> Any:
+def parse_json(text: bytes | str, label: str, build: Callable[[Pairs], object] = unique_keys) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=build)
     except RecursionError:
         raise _too_deep(label) from None
     except ValueError as error:

@@ -6,19 +6,19 @@ this one guards local and remote input alike. The library checks every file that
 
 import json
 import math
-import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, filterfalse, repeat
 from json.encoder import encode_basestring
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
 from qconvert.storage import limits
-from qconvert.storage.documents import broken_file, parse_json
+from qconvert.storage.documents import Json, Pairs, broken_file, parse_json, unique_keys
 
 DTYPE_BITS = {
     **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
@@ -29,6 +29,7 @@ DTYPE_BITS = {
     "F4": 4,
 }
 _MOST = 1 << 63
+Entry = tuple[int, int, str, tuple[int, ...]]  # where a tensor's data begins and ends, its dtype and its shape
 
 
 class Tensor(NamedTuple):
@@ -69,7 +70,7 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     if length > limits.HEADER_BYTES:
         raise InputError(f"{label}: its header has {length:,} bytes, past the limit of {limits.HEADER_BYTES:,}.")
     try:
-        entries = parse_json(read(8, length).decode(), label)
+        entries = parse_json(read(8, length).decode(), label, _object)
     except UnicodeDecodeError:
         raise broken_file(label, "its header is not UTF-8 text") from None
     if not isinstance(entries, dict):
@@ -78,14 +79,18 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, dict) or not all(_is_text(key) and _is_text(text) for key, text in metadata.items()):
         raise broken_file(label, "its header's metadata holds something other than text")
+    if {*map(type, entries.values())} - {tuple} or not _are_names(entries):
+        for name, entry in entries.items():
+            _refuse(name, entry, label)
     tensors, offsets, data, position = {}, {}, 8 + length, 0
-    for begin, end, tensor in sorted(map(_entry, entries, entries.values(), repeat(label))):
+    spans = entries.values()
+    for begin, end, name, entry in sorted(
+        zip(map(itemgetter(0), spans), map(itemgetter(1), spans), entries, spans, strict=True)
+    ):
         if begin != position:
-            raise broken_file(
-                label, f"{tensor.name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
-            )
-        name = tensor.name
-        tensors[name], offsets[name], position = tensor, data + begin, end
+            problem = f"{name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
+            raise broken_file(label, problem)
+        tensors[name], offsets[name], position = Tensor(name, entry[2], entry[3]), data + begin, end
     excess = size - (data + position)
     if excess:
         raise broken_file(
@@ -99,32 +104,54 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value))
 
 
-def _entry(name: str, entry: Any, label: str) -> tuple[int, int, Tensor]:
-    if len(name) > limits.NAME_LENGTH:
-        raise InputError(f"{label}: the name {name[:60]}… is past the limit of {limits.NAME_LENGTH} characters.")
+def _are_names(names: Collection[str]) -> bool:
+    return max(map(len, names), default=0) <= limits.NAME_LENGTH and all(map(_is_text, filterfalse(str.isascii, names)))
+
+
+def _object(pairs: Pairs) -> Entry | Json:
+    """A sound entry becomes a tuple as soon as it is parsed, since 100,000 dicts and their lists take 50 MB."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        unique_keys(pairs)
     try:
-        dtype, listed, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        shape, count = _shape(*listed)
-        sound = type(listed) is list and type(begin) is type(end) is int and 0 <= begin < _MOST and 0 <= end < _MOST
+        listed, (begin, end) = fields["shape"], fields["data_offsets"]
+        dtype, shape, bits = _described(fields["dtype"], *listed)
     except (KeyError, TypeError, ValueError):
-        sound = False
-    if not sound or not (name.isascii() or _is_text(name)):
-        raise broken_file(label, f"the header's entry for {name} is malformed")
-    if type(dtype) is not str or dtype not in DTYPE_BITS:
-        raise broken_file(label, f"{name} has the unknown dtype {dtype!r}")
-    if len(shape) > limits.RANK:
-        raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
-    if count * DTYPE_BITS[dtype] != 8 * (end - begin):
-        raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {listed}")
-    return begin, end, Tensor(name, sys.intern(dtype), shape)
+        return fields
+    sound = type(listed) is list and type(begin) is type(end) is int and begin >= 0 and end < _MOST
+    return (begin, end, dtype, shape) if sound and bits == 8 * (end - begin) else fields
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _shape(*sizes: int) -> tuple[tuple[int, ...], int]:
-    """One tuple for all the tensors of a shape, which may be hundreds of thousands, and its count of values."""
-    if not all(type(size) is int and 0 <= size < _MOST for size in sizes):
+def _described(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
+    """One dtype and one shape for all the tensors that have them, and the bits of each."""
+    if len(shape) > limits.RANK or not all(map(_is_size, shape)):
         raise ValueError
-    return sizes, math.prod(sizes[: limits.RANK])  # more axes are refused, and their product could take minutes
+    return dtype, shape, math.prod(shape) * DTYPE_BITS[dtype]
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _MOST
+
+
+def _refuse(name: str, entry: Any, label: str) -> None:
+    """Says what is wrong with a name, or with an entry that `_object` did not take."""
+    if len(name) > limits.NAME_LENGTH:
+        raise InputError(f"{label}: the name {name[:60]}… is past the limit of {limits.NAME_LENGTH} characters.")
+    if type(entry) is tuple and _is_text(name):
+        return
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        sound = isinstance(shape, list) and all(map(_is_size, (begin, end, *shape)))
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound or not _is_text(name):
+        raise broken_file(label, f"the header's entry for {name} is malformed")
+    if not isinstance(dtype, str) or dtype not in DTYPE_BITS:
+        raise broken_file(label, f"{name} has the unknown dtype {dtype!r}")
+    if len(shape) > limits.RANK:
+        raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
+    raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
 
 
 def write_header(file: str, tensors: Iterable[Tensor | Tensors], metadata: Mapping[str, str]) -> tuple[bytes, int]:
