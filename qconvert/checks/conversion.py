@@ -37,7 +37,7 @@ def check_jobs(
     jobs, findings = list[Job](), list[Finding]()
     for prefix, plan, (own, written) in zip(prefixes(conversion.source), conversion.plans, scheduled, strict=True):
         model, whole = (
-            Model(plan.config, {name: w.shape for name, w in written.weights.items()}),
+            Model(plan.config, written.weights.shapes),
             not plan.source.is_file,
         )
         found = [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]

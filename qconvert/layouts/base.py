@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qconvert.errors import BrokenCheckpointError, Finding
@@ -84,7 +85,7 @@ class Catalog:
         """Those present among a weight's optional companions, given as suffix: kind."""
         found = []
         for suffix, kind in kinds.items():
-            if tensor := self.tensors.get(prefix + suffix):
+            if (suffix in self.last_names or prefix[-1:] != ".") and (tensor := self.tensors.get(prefix + suffix)):
                 is_number = math.prod(tensor.shape) == 1 and tensor.dtype in FLOATS
                 found.append(Extra(tensor, kind if is_number else "other"))
         return tuple(found)
@@ -104,7 +105,11 @@ class Catalog:
 
     @cached_property
     def last_names(self) -> frozenset[str]:
-        return frozenset(name.rpartition(".")[2] for name in self.tensors)
+        return frozenset({name.rpartition(".")[2] for name in self.tensors})
+
+    @cached_property
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(map(attrgetter("dtype"), self.tensors.values()))
 
     @property
     def method(self) -> str:
@@ -198,6 +203,9 @@ class WriterOptions:
     powers_of_two: bool = False  # every scale is one, whatever dtype holds it
 
 
+Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is stored as its own is
+
+
 class Writer(ABC):
     name: ClassVar[str]
 
@@ -228,5 +236,8 @@ class Writer(ABC):
         """The tensors to store. Reading them back must give an equal Weight."""
 
     @abstractmethod
-    def describe(self, quantized: Sequence[Weight], kept: Sequence[str]) -> Description:
-        """At least one weight is quantized. `kept` names dense modules that a loader might take for linear layers."""
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        """`kinds` has at least one weight of each form among those that are `quantized`, of which there is some.
+
+        `kept` names dense modules that a loader might take for linear layers.
+        """

@@ -1,8 +1,10 @@
 """A logical weight, and the stored tensors that make it up."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 from qconvert.layouts.packing import PLAIN, TRANSPOSED, Part
 from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
@@ -150,6 +152,55 @@ def input_scale_of(weight: Weight) -> Extra | None:
 
 def dense(tensor: Tensor, transposed: bool = False) -> Weight:
     return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)
+
+
+class Weights(Mapping[str, Weight]):
+    """By dense name. An unquantized one is held as its tensor and made on demand, since there may be 300,000."""
+
+    def __init__(self, stored: Mapping[str, Weight | Tensor]) -> None:
+        self.stored = stored
+
+    def __getitem__(self, name: str) -> Weight:
+        held = self.stored[name]
+        return dense(held) if isinstance(held, Tensor) else held
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @cached_property
+    def quantized(self) -> list[Weight]:
+        return [held for held in self.stored.values() if isinstance(held, Weight)]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: held.shape for name, held in self.stored.items()}
+
+
+def renamer(weight: Weight) -> Callable[[str], Weight]:
+    """Gives the same weight under another name. Each of its tensors' names must start with its module's."""
+    start = len(weight.module)
+    parts = [(place, *part.tensor, part.packing) for place, part in enumerate(weight) if isinstance(part, Part)]
+    extras_place = Weight._fields.index("extras")
+
+    def rename(name: str) -> Weight:
+        module = name.removesuffix(".weight")
+        fields: list[Any] = [name, *weight[1:]]
+        for place, old, dtype, shape, packing in parts:
+            fields[place] = Part(Tensor(name if old == weight.name else module + old[start:], dtype, shape), packing)
+        if weight.extras:
+            fields[extras_place] = tuple(
+                Extra(Tensor(module + old[start:], dtype, shape), kind, content)
+                for (old, dtype, shape), kind, content in weight.extras
+            )
+        return Weight._make(fields)
+
+    return rename
 
 
 def oriented(weight: Weight, transposed: bool) -> Weight:

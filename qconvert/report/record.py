@@ -4,6 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from qconvert.errors import Finding
@@ -15,6 +17,7 @@ from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.engines import Verdict
+    from qconvert.plan.operations import Operation
     from qconvert.plan.plan import Plan
 
 STATISTICS = (
@@ -27,6 +30,7 @@ STATISTICS = (
     "clipped_share",
     "flushed_share",
 )
+_AMOUNTS = itemgetter("scheme", "quantized", "parameters", "bytes")
 
 
 def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
@@ -45,20 +49,32 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
 
 def planned_rows(plan: "Plan", prefix: str = "") -> list[Json]:
     """One for each of `plan.operations`, with its statistics blank. `prefix` stands before each name."""
-    blank = dict.fromkeys(STATISTICS)
-    return [
-        {**weight_row(op.target, op.scheme), "name": prefix + op.target.name, "reason": op.reason, **blank}
-        for op in plan.operations
-    ]
+    rows = []
+    for contents in (shard.contents for shard in plan.shards):
+        for name, row in zip(contents.names, map(dict.copy, contents.each(_planned_row)), strict=True):
+            row["name"], row["shape"] = prefix + name, list(row["shape"])
+            rows.append(row)
+    return rows
+
+
+class _Row:
+    """The dicts of one class's instances share their keys (PEP 412), and so do their copies. That halves a row."""
+
+
+def _planned_row(op: "Operation") -> Json:
+    row = _Row()
+    for key, value in {**weight_row(op.target, op.scheme), "reason": op.reason, **dict.fromkeys(STATISTICS)}.items():
+        setattr(row, key, value)
+    return vars(row)
 
 
 def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
     schemes, parameters = Counter[str](), Counter[bool]()
     quantized = stored = 0
-    for row in rows:
-        schemes[row["scheme"]] += 1
-        parameters[row["scheme"] != "dense"] += row["parameters"]
-        quantized, stored = quantized + row["quantized"], stored + row["bytes"]
+    for (scheme, is_quantized, each, held), count in Counter(map(_AMOUNTS, rows)).items():
+        schemes[scheme] += count
+        parameters[scheme != "dense"] += count * each
+        quantized, stored = quantized + count * is_quantized, stored + count * held
     return {
         "layout": layout,
         "schemes": {name: count for name, count in schemes.most_common() if name != "dense"},
@@ -75,8 +91,12 @@ def totals(rows: Iterable[Json], layout: str, size: int, files: int) -> Json:
 def identity(checkpoint: Checkpoint) -> Json:
     """It names no local folder, since a stored report is published with the model."""
     digest, shards = hashlib.sha256(), [shard for part in checkpoint.parts for shard in part.shards]
+    spelled = cache(repr)
     for shard in shards:
-        digest.update(repr((shard.file, [tuple(tensor) for tensor in shard.tensors.values()])).encode())
+        listed = ", ".join(
+            [f"({name!r}, '{dtype}', {spelled(shape)})" for name, dtype, shape in shard.tensors.values()]
+        )
+        digest.update(f"({shard.file!r}, [{listed}])".encode())
     return {
         "name": checkpoint.shards[0].file if checkpoint.is_file else checkpoint.origin.name,
         "revision": checkpoint.origin.revision,

@@ -2,19 +2,22 @@
 
 import json
 import math
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.storage import limits
 
 Json = dict[str, Any]
+Pairs = list[tuple[str, Any]]  # an object's members, as they were written
 
 
 def broken_file(label: str, problem: str, mend: str = "Download or export it again") -> BrokenCheckpointError:
     return BrokenCheckpointError(Finding("broken-file", label, problem, "Loading fails", mend))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> Json:
+def unique_keys(pairs: Pairs) -> Json:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:
@@ -23,9 +26,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> Json:
     return result
 
 
-def parse_json(text: bytes | str, label: str) -> Any:
+def parse_json(text: bytes | str, label: str, build: Callable[[Pairs], object] = unique_keys) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=build)
     except RecursionError:
         raise _too_deep(label) from None
     except ValueError as error:
@@ -38,8 +41,8 @@ def parse_object(text: bytes | str, label: str) -> Json:
         raise broken_file(label, "it must hold a JSON object", "Correct it, or download it again")
     level: list[Any] = [document]
     for _ in range(limits.NESTING):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        children = chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise _too_deep(label)
     return document

@@ -6,15 +6,19 @@ this one guards local and remote input alike. The library checks every file that
 
 import json
 import math
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, chain, filterfalse, repeat
+from json.encoder import encode_basestring
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
 from qconvert.storage import limits
-from qconvert.storage.documents import broken_file, parse_json
+from qconvert.storage.documents import Json, Pairs, broken_file, parse_json, unique_keys
 
 DTYPE_BITS = {
     **dict.fromkeys(("F64", "I64", "U64", "C64"), 64),
@@ -24,6 +28,8 @@ DTYPE_BITS = {
     **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
     "F4": 4,
 }
+_MOST = 1 << 63
+Entry = tuple[int, int, str, tuple[int, ...]]  # where a tensor's data begins and ends, its dtype and its shape
 
 
 class Tensor(NamedTuple):
@@ -34,6 +40,14 @@ class Tensor(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+class Tensors(NamedTuple):
+    """Any number of one dtype and shape."""
+
+    names: Sequence[str]
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     if length > limits.HEADER_BYTES:
         raise InputError(f"{label}: its header has {length:,} bytes, past the limit of {limits.HEADER_BYTES:,}.")
     try:
-        entries = parse_json(read(8, length).decode(), label)
+        entries = parse_json(read(8, length).decode(), label, _object)
     except UnicodeDecodeError:
         raise broken_file(label, "its header is not UTF-8 text") from None
     if not isinstance(entries, dict):
@@ -65,14 +79,19 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, dict) or not all(_is_text(key) and _is_text(text) for key, text in metadata.items()):
         raise broken_file(label, "its header's metadata holds something other than text")
-    tensors, offsets, position = {}, {}, 0
-    for begin, end, tensor in sorted(_entry(name, entry, label) for name, entry in entries.items()):
+    if {*map(type, entries.values())} - {tuple} or not _are_names(entries):
+        for name, entry in entries.items():
+            _refuse(name, entry, label)
+    tensors, offsets, data, position = {}, {}, 8 + length, 0
+    spans = entries.values()
+    for begin, end, name, entry in sorted(
+        zip(map(itemgetter(0), spans), map(itemgetter(1), spans), entries, spans, strict=True)
+    ):
         if begin != position:
-            raise broken_file(
-                label, f"{tensor.name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
-            )
-        tensors[tensor.name], offsets[tensor.name], position = tensor, 8 + length + begin, end
-    excess = size - (8 + length + position)
+            problem = f"{name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
+            raise broken_file(label, problem)
+        tensors[name], offsets[name], position = Tensor(name, entry[2], entry[3]), data + begin, end
+    excess = size - (data + position)
     if excess:
         raise broken_file(
             label, f"it is {abs(excess):,} bytes {'longer' if excess > 0 else 'shorter'} than its header says"
@@ -85,12 +104,45 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value))
 
 
-def _entry(name: str, entry: Any, label: str) -> tuple[int, int, Tensor]:
+def _are_names(names: Collection[str]) -> bool:
+    return max(map(len, names), default=0) <= limits.NAME_LENGTH and all(map(_is_text, filterfalse(str.isascii, names)))
+
+
+def _object(pairs: Pairs) -> Entry | Json:
+    """A sound entry becomes a tuple as soon as it is parsed, since 100,000 dicts and their lists take 50 MB."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        unique_keys(pairs)
+    try:
+        listed, (begin, end) = fields["shape"], fields["data_offsets"]
+        dtype, shape, bits = _described(fields["dtype"], *listed)
+    except (KeyError, TypeError, ValueError):
+        return fields
+    sound = type(listed) is list and type(begin) is type(end) is int and begin >= 0 and end < _MOST
+    return (begin, end, dtype, shape) if sound and bits == 8 * (end - begin) else fields
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _described(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
+    """One dtype and one shape for all the tensors that have them, and the bits of each."""
+    if len(shape) > limits.RANK or not all(map(_is_size, shape)):
+        raise ValueError
+    return dtype, shape, math.prod(shape) * DTYPE_BITS[dtype]
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _MOST
+
+
+def _refuse(name: str, entry: Any, label: str) -> None:
+    """Says what is wrong with a name, or with an entry that `_object` did not take."""
     if len(name) > limits.NAME_LENGTH:
         raise InputError(f"{label}: the name {name[:60]}… is past the limit of {limits.NAME_LENGTH} characters.")
+    if type(entry) is tuple and _is_text(name):
+        return
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        sound = isinstance(shape, list) and all(type(n) is int and 0 <= n < 1 << 63 for n in (begin, end, *shape))
+        sound = isinstance(shape, list) and all(map(_is_size, (begin, end, *shape)))
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound or not _is_text(name):
@@ -99,32 +151,61 @@ def _entry(name: str, entry: Any, label: str) -> tuple[int, int, Tensor]:
         raise broken_file(label, f"{name} has the unknown dtype {dtype!r}")
     if len(shape) > limits.RANK:
         raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
-    if math.prod(shape) * DTYPE_BITS[dtype] != 8 * (end - begin):
-        raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
-    return begin, end, Tensor(name, sys.intern(dtype), _shared(*shape))
+    raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
 
 
-def write_header(file: str, tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> tuple[bytes, int]:
-    """A new file's first bytes, and its size. Widest dtype first, after a header padded to 8, aligns every tensor."""
-    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True).encode
-    entries, position = [f'"__metadata__":{encode(metadata)}'], 0
-    for name, dtype, shape in sorted(sorted(tensors), key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
-        form, size = _form(dtype, shape)
-        entries.append(f'{encode(name)}:{{{form},"data_offsets":[{position},{position + size}]}}')
-        position += size
-    text = f"{{{','.join(entries)}}}".encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
+def write_header(file: str, tensors: Iterable[Tensor | Tensors], metadata: Mapping[str, str]) -> tuple[bytes, int]:
+    """A new file's first bytes, and its size."""
+    names, forms, offsets = _arranged(tensors)
+    ends = list(map(str, offsets))
+    entries = zip(repeat(","), map(encode_basestring, names), forms, ends, repeat(","), ends[1:], repeat("]}"))
+    text = f"{_opening(metadata)}{''.join(chain.from_iterable(entries))}}}".encode()
+    length = _padded(file, len(text))
+    return length.to_bytes(8, "little") + text.ljust(length), 8 + length + offsets[-1]
+
+
+def file_size(file: str, tensors: Iterable[Tensor | Tensors], metadata: Mapping[str, str]) -> int:
+    """As `write_header` gives it, without the cost of spelling out each entry."""
+    names, forms, offsets = _arranged(tensors)
+    powers = (10**power for power in range(1, len(str(offsets[-1]))))
+    digits = len(offsets) + sum(len(offsets) - bisect_left(offsets, power) for power in powers)
+    numbers = 2 * digits - len("0") - len(str(offsets[-1]))  # the others end one tensor and begin the next
+    quoted = len(encode_basestring("".join(names)).encode()) - len('""')
+    length = len(_opening(metadata).encode()) + quoted + sum(map(len, forms)) + numbers + len(',"",]}') * len(names)
+    return 8 + _padded(file, length + len("}")) + offsets[-1]
+
+
+def _arranged(tensors: Iterable[Tensor | Tensors]) -> tuple[list[str], list[str], list[int]]:
+    """Names, forms and offsets. Widest dtype first, after a header padded to 8, aligns every tensor."""
+    by_width: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    sizes = {}
+    for named, dtype, shape in tensors:
+        form, sizes[form] = _form(dtype, shape)
+        own = [named] if isinstance(named, str) else named
+        by_width[DTYPE_BITS[dtype]][0].extend(own)
+        by_width[DTYPE_BITS[dtype]][1].extend([form] * len(own))
+    names, forms = list[str](), list[str]()
+    for _, (own_names, own_forms) in sorted(by_width.items(), reverse=True):
+        order = sorted(range(len(own_names)), key=own_names.__getitem__)
+        names += map(own_names.__getitem__, order)
+        forms += map(own_forms.__getitem__, order)
+    return names, forms, list(accumulate(map(sizes.__getitem__, forms), initial=0))
+
+
+def _opening(metadata: Mapping[str, str]) -> str:
+    return '{"__metadata__":' + json.dumps(metadata, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
+
+
+def _padded(file: str, length: int) -> int:
+    length += -length % 8
+    if length > limits.HEADER_BYTES:
         raise InputError(f"{file}: its header would pass safetensors' limit. Use a smaller --max-shard-size.")
-    return len(text).to_bytes(8, "little") + text, 8 + len(text) + position
+    return length
 
 
 @lru_cache(maxsize=1024)
 def _form(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
-    return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', Tensor("", dtype, shape).nbytes
-
-
-@lru_cache(maxsize=1024)
-def _shared(*sizes: int) -> tuple[int, ...]:
-    """One tuple for all the tensors of a shape, which may be hundreds of thousands."""
-    return sizes
+    """What stands between a tensor's name and its offsets, and its size."""
+    return f':{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":[', Tensor(
+        "", dtype, shape
+    ).nbytes

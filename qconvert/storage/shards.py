@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -28,8 +27,11 @@ def read_shard(origin: Origin, file: str) -> Shard:
 
 
 def read_shards(origin: Origin, files: Iterable[str]) -> list[Shard]:
-    # Remote headers are worth fetching side by side; parsing local ones in threads would only be slower.
-    with ThreadPoolExecutor(1 if origin.is_local else 8) as pool:
+    if origin.is_local:  # parsing in threads would only be slower
+        return [read_shard(origin, file) for file in files]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as pool:
         return list(pool.map(partial(read_shard, origin), files))
 
 
@@ -57,21 +59,24 @@ def resolve_entry(origin: Origin, root: str, entry: str, document: str) -> str:
 def read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
     label = origin.label(file)
     listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(isinstance(shard, str) for shard in listed.values()):
+    if not isinstance(listed, dict) or not listed or {*map(type, listed.values())} != {str}:
         problem = "an index needs a weight_map from tensor names to file names"
         raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
     if len(listed) > limits.TENSORS:
         raise InputError(f"{label} lists {len(listed):,} tensors, past the limit of {limits.TENSORS:,}.")
     resolved = {entry: resolve_entry(origin, root, entry, file) for entry in set(listed.values())}
-    return {name: resolved[entry] for name, entry in listed.items()}
+    listed.update(zip(listed, map(resolved.__getitem__, listed.values()), strict=True))
+    return listed
 
 
 def cross_checked(
     origin: Origin, shards: Sequence[Shard], listed: Mapping[str, str] | None, index: str | None
 ) -> tuple[list[Shard], list[Finding]]:
     """The shards, with each tensor in only one, and the warnings."""
-    if sum(len(shard.tensors) for shard in shards) > limits.TENSORS:
+    if (count := sum(len(shard.tensors) for shard in shards)) > limits.TENSORS:
         raise InputError(f"{origin.label('')} holds more than the limit of {limits.TENSORS:,} tensors.")
+    if listed and len(listed) == count and all({*map(listed.get, each.tensors)} <= {each.file} for each in shards):
+        return list(shards), []
     by_file = {shard.file: shard for shard in shards}
     # Only an index that is right about every tensor can settle which of two copies counts.
     trusted = listed if listed and all(name in by_file[file].tensors for name, file in listed.items()) else {}
