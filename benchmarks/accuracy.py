@@ -18,14 +18,8 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 
 import qconvert
-<<<<<<< HEAD
-from qconvert.api.budget import FINER
 from qconvert.pipeline import read
-from qconvert.plan.budget import fill, fused_sets, patterns_for, stored_bits
-=======
-from qconvert.api.options import open_whole
 from qconvert.plan.budget import FINER, fill, fused_sets, patterns_for, stored_bits
->>>>>>> main
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request

@@ -16,14 +16,9 @@ from benchmarks.engines.vendors import VENDORS
 from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
-<<<<<<< HEAD
 from qconvert.pipeline import read
-from qconvert.plan.choice import best_drafter
-from qconvert.plan.like import draft_like
-=======
 from qconvert.plan.choice import choose_layout
 from qconvert.plan.like import unsharded_like
->>>>>>> main
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
@@ -84,11 +79,7 @@ class Subject:
             tensor_parallel=options.get("tensor_parallel", 1),
         )
         if "like" in options:
-<<<<<<< HEAD
-            draft = draft_like(self.opened, read(self._template(options["like"]), {})[0], request)
-=======
-            plan = unsharded_like(self.opened, open_whole_parts(self._template(options["like"]), {})[0], request)
->>>>>>> main
+            plan = unsharded_like(self.opened, read(self._template(options["like"]), {})[0], request)
         else:
             plan = choose_layout(self.opened, request)
         return plan, read_back(self.opened, plan, request.tensor_parallel)
