@@ -19,7 +19,7 @@ BAD_INPUT, FAILURE, INTERRUPTED = 2, 3, 130
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: tidily, and able to resume
-    gc.set_threshold(50_000)  # imports make many objects, and no garbage
+    gc.set_threshold(2_000_000)  # imports and records make many objects, and no garbage
     status = run(sys.argv[1:])
     if "triton" not in sys.modules:  # which reports whatever is left uncollected as a leak, at length
         gc.freeze()  # or the interpreter spends a fifth of a second collecting Numba's objects on its way out

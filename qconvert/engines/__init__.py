@@ -19,7 +19,7 @@ def verdicts(deployment: Deployment) -> list[Verdict]:
 
 def engines_agree(deployment: Deployment, weight: Weight) -> bool:
     """Whether each engine that has the architecture builds this weight's layer as the weight is stored."""
-    answers = [vllm.is_described(deployment, lists, weight)] if (lists := deployment.vllm_lists) else []
+    answers = [deployment.vllm_agrees(weight)] if deployment.vllm_lists else []
     answers += [transformers.is_described(deployment, weight)] if deployment.model.architecture else []
     return bool(answers) and all(answers)
 

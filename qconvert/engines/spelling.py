@@ -9,7 +9,6 @@ from qconvert.layouts.base import Description
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.layouts.settings import SKIP_LISTS
 from qconvert.layouts.weight import Weight
-from qconvert.models.roles import Role
 from qconvert.storage.documents import Json
 
 
@@ -26,10 +25,8 @@ def spelled_for_vllm(description: Description, deployment: Deployment) -> Descri
 
 def _missed(deployment: Deployment) -> Iterator[tuple[str, Weight]]:
     lists = deployment.vllm_lists
-    for weight, role in deployment.weights if lists else ():
-        assert lists
-        layer = deployment.model.vllm_layer(weight.module, lists.method)
-        if layer and layer.prefix is not None and role is not Role.DRAFT and not lists.fits(layer, weight.scheme):
+    for weight, _, layer in deployment.vllm_doubts:
+        if lists and layer and layer.prefix is not None:
             yield from ((lists.spelling(layer, name, weight.module), weight) for name in lists.names_of(layer))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
@@ -24,11 +23,9 @@ from qconvert.engines.rules import (
     ragged,
     with_role,
 )
-from qconvert.engines.vllm_names import Lists
 from qconvert.engines.vllm_shapes import ends_inside_block, heads_split, heights, is_cut
 from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
 from qconvert.layouts.registry import DENSE
-from qconvert.layouts.weight import Weight
 from qconvert.models.roles import Role
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, REMOVED, status_of
 from qconvert.schemes.scheme import MXFP4, ROW, TENSOR
@@ -97,21 +94,10 @@ def _unaligned_experts(deployment: Deployment) -> Iterator[Verdict]:
             yield _failure(reason, ["SM100"], GPUS)
 
 
-def is_described(deployment: Deployment, lists: Lists[Any, Any], weight: Weight) -> bool | None:
-    """Whether vLLM builds this weight's layer in the weight's scheme. None if the layer is unknown."""
-    layer = deployment.model.vllm_layer(weight.module, lists.method)
-    if layer is None or not layer.kind:
-        return layer and True
-    return weight.scheme is None if layer.prefix is None else lists.fits(layer, weight.scheme)
-
-
 def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
-    lists = deployment.vllm_lists
-    for weight, role in deployment.weights if lists and deployment.cases else ():
-        assert lists
-        if role is Role.DRAFT or len(weight.shape) < 2 or is_described(deployment, lists, weight):
+    for weight, role, layer in deployment.vllm_doubts if deployment.cases else ():
+        if len(weight.shape) < 2:
             continue
-        layer = deployment.model.vllm_layer(weight.module, lists.method)
         if layer is None:
             # In the other layouts, one entry of ours covers a whole tower, whatever its layers are called.
             if weight.scheme or role is Role.LINEAR or (role is Role.VISION and deployment.layout == FP8):

@@ -51,10 +51,7 @@ class Group:
 
     def describes(self, scheme: Scheme | None) -> bool:
         """As far as a config can: it does not say which FP8 it means."""
-        return (
-            scheme is not None
-            and replace(scheme, element=E4M3 if scheme.element == E5M2 else scheme.element) == self.scheme
-        )
+        return (replace(scheme, element=E4M3) if scheme and scheme.element == E5M2 else scheme) == self.scheme
 
     @property
     def has_unusual_inputs(self) -> bool:

@@ -6,14 +6,15 @@ this one guards local and remote input alike. The library checks every file that
 
 import json
 import math
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, repeat
 from json.encoder import encode_basestring
-from operator import itemgetter
+from operator import itemgetter, lt
 from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
@@ -55,8 +56,13 @@ class Shard:
     file: str  # relative to the checkpoint's folder
     metadata: Mapping[str, str]
     tensors: Mapping[str, Tensor]  # in the order of their data
-    offsets: Mapping[str, int]  # from the start of the file
     size: int
+    listed: Sequence[str]  # every tensor in the file, even one that another shard replaces
+    starts: Sequence[int]  # of each one's data, from the start of the file
+
+    @cached_property
+    def offsets(self) -> Mapping[str, int]:
+        return dict(zip(self.listed, self.starts, strict=True))
 
 
 def read_header(file: str, label: str, size: int, read: Callable[[int, int], bytes]) -> Shard:
@@ -82,21 +88,30 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
     if {*map(type, entries.values())} - {tuple} or not _are_names(entries):
         for name, entry in entries.items():
             _refuse(name, entry, label)
-    tensors, offsets, data, position = {}, {}, 8 + length, 0
-    spans = entries.values()
-    for begin, end, name, entry in sorted(
-        zip(map(itemgetter(0), spans), map(itemgetter(1), spans), entries, spans, strict=True)
-    ):
+    begins, ends, names, dtypes, shapes = _in_order(entries)
+    positions = [0, *ends]
+    for begin, position, name in zip(begins, positions, names, strict=False) if begins != positions[:-1] else ():
         if begin != position:
             problem = f"{name} {'leaves a gap after' if begin > position else 'overlaps'} the tensor before it"
             raise broken_file(label, problem)
-        tensors[name], offsets[name], position = Tensor(name, entry[2], entry[3]), data + begin, end
-    excess = size - (data + position)
+    excess = size - (8 + length + positions[-1])
     if excess:
         raise broken_file(
             label, f"it is {abs(excess):,} bytes {'longer' if excess > 0 else 'shorter'} than its header says"
         )
-    return Shard(file, metadata, tensors, offsets, size)
+    tensors = dict(
+        zip(names, map(partial(tuple.__new__, Tensor), zip(names, dtypes, shapes, strict=True)), strict=True)
+    )
+    return Shard(file, metadata, tensors, size, names, array("q", map((8 + length).__add__, begins)))
+
+
+def _in_order(entries: Mapping[str, Entry]) -> list[list[Any]]:
+    """Begins, ends, names, dtypes and shapes, in the order of the data."""
+    begins, ends, dtypes, shapes = (list(map(itemgetter(field), entries.values())) for field in range(4))
+    columns = [begins, ends, list(entries), dtypes, shapes]
+    if all(map(lt, begins, begins[1:])):  # as nearly every writer lists them
+        return columns
+    return list(map(list, zip(*sorted(zip(*columns, strict=True)), strict=True)))
 
 
 def _is_text(value: Any) -> bool:
