@@ -38,7 +38,7 @@ def stand_ins_of(source: StoredModel, marks: Mapping[str, object]) -> list[str]:
                 kind = kind, marks.get(name), *history.get(name, ())
             if member.number and (other := kinds.get(kind)):
                 names[place] = other
-            elif member.number and kind in seen:
+            elif member.number and kind in seen and len(held.shape) < 3:  # or it may be a stack of its own
                 kinds[kind] = name
             else:
                 seen.add(kind)

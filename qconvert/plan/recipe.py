@@ -1,7 +1,6 @@
 """A recipe, from flags or from a TOML file."""
 
 import json
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -75,6 +74,8 @@ def make_recipe(
 
 
 def read_recipe(path: Path) -> Recipe:
+    import tomllib  # most runs have no recipe file, and it takes as long to import as they do to plan
+
     try:
         if path.stat().st_size > limits.CONFIG_BYTES:
             raise InputError(f"it is past the limit of {limits.CONFIG_BYTES:,} bytes.")
