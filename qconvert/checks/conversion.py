@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from qconvert.checks.completeness import audit_experts
@@ -13,7 +14,7 @@ from qconvert.layouts.stamp import read_stamp
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.parts import advice
-from qconvert.plan.plan import Job
+from qconvert.plan.schedule import Job
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, prefixes
 from qconvert.report.record import identity, make_record, planned_rows, totals, versions
 from qconvert.storage.documents import Json
@@ -57,11 +58,11 @@ def check_output(
     from qconvert.checks.values import Results, joined_results
 
     rows, each = _rows(conversion), []
-    steps = (pair for job in jobs for batch in job.batches for pair in zip(batch.operations, batch.checks, strict=True))
+    steps = ((op, batch.check_of(op)) for job in jobs for batch in job.batches for op in batch.operations)
     measured = zip(rows, steps, measurements, strict=True)
     for plan in conversion.plans:
         each.append(Results(gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
-        for _, (row, (operation, check), measurement) in zip(plan.operations, measured, strict=False):
+        for row, (operation, check), measurement in islice(measured, sum(len(s.contents) for s in plan.shards)):
             each[-1].add(row, check, measurement, operation.roundings)
     results = joined_results(prefixes(conversion.source), each)
     return _record(conversion, gates, rows, findings + results.findings, results.summary(rows))

@@ -10,7 +10,7 @@ from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.model import Model
-from qconvert.plan.plan import Check
+from qconvert.plan.verify import Check
 from qconvert.report.parts import named_findings
 from qconvert.report.record import STATISTICS
 from qconvert.runtime.check import Measurement

@@ -1,16 +1,13 @@
-"""The plan's records. They are immutable, and a job can be pickled and run anywhere."""
+"""The plan's records. They are immutable."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
-from typing import NamedTuple
 
 from qconvert.engines import Verdict
 from qconvert.errors import Finding
 from qconvert.layouts.base import Description, Hints
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight
 from qconvert.models.model import Model
 from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Operation
@@ -18,20 +15,6 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
 from qconvert.storage.header import write_header
-from qconvert.storage.store import Extent
-
-# Work goes in waves of about this many source bytes: measured, converted and verified while still in the page cache.
-BATCH_BYTES = 128 << 20
-BATCH_WEIGHTS = 2048
-
-
-class Check(NamedTuple):
-    """A stored weight to scan and, if there is a reference, to compare with it."""
-
-    candidate: Weight
-    reference: View | None
-    # The candidate is dense, and may be what the quantized reference was made from. So it is held to that grid.
-    reversed: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,23 +40,17 @@ class UnshardedPlan:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    """A shard to be written. A dry run needs neither its head nor its units, so these are made on first use."""
+    """A shard to be written. A dry run does not need its head, which is made on first use."""
 
     file: str
     size: int
     metadata: Mapping[str, str]
     contents: Operations
-    unit_keys: Sequence[int]  # equal for the operations of one unit, which follow each other
+    unit_keys: Sequence[int]  # equal for operations that must run together, which follow each other
 
     @cached_property
     def head(self) -> bytes:
         return write_header(self.file, self.contents.tensors(), self.metadata)[0]
-
-    @cached_property
-    def units(self) -> list[list[Operation]]:
-        """Operations that must run together."""
-        operations = iter(self.contents)
-        return [[next(operations) for _ in unit] for _, unit in groupby(self.unit_keys)]
 
 
 @dataclass(frozen=True)
@@ -94,10 +71,6 @@ class Plan:
     notes: Sequence[str]
 
     @cached_property
-    def operations(self) -> list[Operation]:
-        return [op for shard in self.shards for unit in shard.units for op in unit]
-
-    @cached_property
     def kinds(self) -> Sequence[Operation]:
         """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
         return [op for shard in self.shards for op in shard.contents.kinds]
@@ -105,18 +78,3 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
-
-
-@dataclass(frozen=True)
-class Batch:
-    operations: Sequence[Operation]
-    checks: Sequence[Check]  # one a task, as the layout's reader finds it in the output
-    extents: Sequence[Extent]  # all that it reads of the source
-
-
-@dataclass(frozen=True)
-class Job:
-    """The making of one shard. It depends on no other."""
-
-    shard: PlannedShard
-    batches: Sequence[Batch]

@@ -2,14 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qconvert.errors import Finding
-from qconvert.layouts.weight import Weight, dense, geometry_of, weights_in
+from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
 from qconvert.plan.experts import Matcher
-from qconvert.plan.plan import BATCH_BYTES, Check
 from qconvert.plan.sharding import batches, extents_of
 from qconvert.plan.source import StoredModel
 from qconvert.storage.store import Extent
+
+# Work goes in batches of about this many source bytes, which are still in the page cache when they are read again.
+BATCH_BYTES = 128 << 20
+BATCH_WEIGHTS = 2048
+
+
+class Check(NamedTuple):
+    """A stored weight to scan and, if there is a reference, to compare with it."""
+
+    candidate: Weight
+    reference: View | None
+    # The candidate is unquantized, and may be what the quantized reference was made from. So it is held to that grid.
+    reversed: bool = False
+
+    @property
+    def size(self) -> int:
+        """What it counts for in progress: the bytes of the reference, or else its own."""
+        if self.reference is None or isinstance(self.reference, Weight):
+            return (self.reference or self.candidate).nbytes
+        first = weights_in(self.reference)[0]
+        return first.nbytes * self.candidate.parameters // max(first.parameters, 1)
 
 
 @dataclass(frozen=True)
@@ -19,6 +40,14 @@ class CheckBatch:
     checks: Sequence[Check]
     candidate_extents: Sequence[Extent]
     reference_extents: Sequence[Extent]
+
+    @property
+    def count(self) -> int:
+        return len(self.checks)
+
+    @property
+    def size(self) -> int:
+        return sum(check.size for check in self.checks)
 
 
 def plan_verify(candidate: StoredModel, reference: StoredModel | None) -> tuple[list[CheckBatch], list[Finding]]:

@@ -48,7 +48,7 @@ def weight_row(weight: Weight, scheme: Scheme | None = None) -> Json:
 
 
 def planned_rows(plan: "Plan", prefix: str = "") -> list[Json]:
-    """One for each of `plan.operations`, with its statistics blank. `prefix` stands before each name."""
+    """One for each of the plan's operations, with its statistics blank. `prefix` stands before each name."""
     rows = []
     for contents in (shard.contents for shard in plan.shards):
         for name, row in zip(contents.names, map(dict.copy, contents.each(_planned_row)), strict=True):

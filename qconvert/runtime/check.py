@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from qconvert.backends.base import Backend, ErrorSums, FloatTile, carrier
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.weight import Weight, weights_in
-from qconvert.plan.plan import Check
+from qconvert.plan.verify import Check
 from qconvert.runtime import scan, tiles
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
@@ -30,15 +30,6 @@ class Measurement:
                 self.findings = (*self.findings, new)
 
 
-def work_size(check: Check) -> int:
-    """What a check counts for in progress: the bytes of the source, or else its own."""
-    weight = check.candidate
-    if check.reference is None or isinstance(check.reference, Weight):
-        return (check.reference or weight).nbytes
-    first = weights_in(check.reference)[0]
-    return first.nbytes * weight.parameters // max(first.parameters, 1)
-
-
 def check_batch(
     pool: Pool, stores: Sequence[Store], checks: Sequence[Check], known: Mapping[str, ErrorSums] | None = None
 ) -> list[Measurement]:
@@ -54,7 +45,7 @@ def check_batch(
         if weight.scheme and (weight.extras or weight.global_scale or weight.scheme.shares_scale):
             result.findings, result.shared_scale, result.input_scale = scan.scan_companions(stores[0], weight)
         if result.errors is None:
-            size = work_size(check) if known is None else 0
+            size = check.size if known is None else 0
             if _is_copy(check):
                 views = (tiles.as_bytes(weight.data.tensor),) * (1 + bool(check.reference))
                 as_bytes.append((Work(check, views, (weight.format,), 8, size=size), result))

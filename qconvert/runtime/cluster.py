@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from qconvert.backends.select import Device, checked_name
 from qconvert.errors import InputError, QconvertError, ResourceError
-from qconvert.plan.plan import Job
+from qconvert.plan.schedule import Job
 from qconvert.plan.verify import CheckBatch
 from qconvert.runtime import node
-from qconvert.runtime.check import Measurement, work_size
+from qconvert.runtime.check import Measurement
 from qconvert.runtime.node import Expected, Order
 from qconvert.runtime.receipts import save_receipt
 from qconvert.runtime.run import Advance
@@ -89,7 +89,7 @@ class Cluster:
         marker.touch()
         files = {extent.file for job, _ in jobs for wave in job.batches for extent in wave.extents}
         expected = Expected(version("qconvert"), node.local_files(origin, files), marker)
-        sizes = [sum(work_size(check) for wave in job.batches for check in wave.checks) for job, _ in jobs]
+        sizes = [sum(batch.size for batch in job.batches) for job, _ in jobs]
 
         def arrived(number: int, outcomes: list[Measurement]) -> None:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.
@@ -109,7 +109,7 @@ class Cluster:
         runs = [rounds[first : first + length] for first in range(0, len(rounds), length)]
         files = node.local_files(candidate, {extent.file for each in rounds for extent in each.candidate_extents})
         files |= node.local_files(reference, {extent.file for each in rounds for extent in each.reference_extents})
-        sizes = [sum(work_size(check) for each in run for check in each.checks) for run in runs]
+        sizes = [sum(batch.size for batch in run) for run in runs]
         expected = Expected(version("qconvert"), files, None)
         results = self._map(node.check, (candidate, reference), runs, sizes, expected, advance, lambda *_: None)
         return [outcome for outcomes in results for outcome in outcomes]

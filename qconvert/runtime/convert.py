@@ -11,9 +11,8 @@ from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, input_scale_of, weights_in
 from qconvert.methods.search import Search
 from qconvert.plan.operations import InScheme, Operation, Quantize
-from qconvert.plan.plan import Check
+from qconvert.plan.verify import Check
 from qconvert.runtime import tiles, values
-from qconvert.runtime.check import work_size
 from qconvert.runtime.importance import importances
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
@@ -90,7 +89,7 @@ def convert_batch(
             raise BrokenCheckpointError(finding)
     copies, works = list[Work[str]](), list[Work[Prepared]]()
     for prepared, check in zip(prepare(pool, source, operations), checks, strict=True):
-        op, size = prepared.operation, work_size(check)
+        op, size = prepared.operation, check.size
         for tensor in (moved := op.moved):
             copies.append(Work(tensor.name, (tiles.as_bytes(tensor),) * 2, size=size * (tensor is moved[0])))
         if not moved:

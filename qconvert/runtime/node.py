@@ -12,7 +12,7 @@ from typing import Any
 
 from qconvert.backends.select import Device, choose
 from qconvert.errors import ResourceError
-from qconvert.plan.plan import Job
+from qconvert.plan.schedule import Job
 from qconvert.plan.verify import CheckBatch
 from qconvert.runtime.check import Measurement
 from qconvert.runtime.receipts import load_receipt

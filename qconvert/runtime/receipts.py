@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qconvert.backends.base import ErrorSums
 from qconvert.errors import Finding
-from qconvert.plan.plan import Job
+from qconvert.plan.schedule import Job
 from qconvert.runtime.check import Measurement
 from qconvert.storage.origin import Origin
 from qconvert.storage.staging import part_path, receipt_path
@@ -24,7 +24,9 @@ def fingerprint(job: Job, origin: Origin) -> str:
     digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name)).encode())
     for batch in job.batches:
         stamps = [origin.stamp(file) for file in sorted({extent.file for extent in batch.extents})]
-        digest.update(repr((stamps, [replace(op, reason="") for op in batch.operations], batch.extents)).encode())
+        kinds = [replace(op, reason="") for op in batch.operations.kinds]
+        like = [op.target.name for op in batch.operations.like]
+        digest.update(repr((stamps, kinds, batch.operations.names, like, [*map(tuple, batch.extents)])).encode())
     return digest.hexdigest()
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from qconvert.backends.select import Device
-from qconvert.plan.plan import Job
+from qconvert.plan.schedule import Job
 from qconvert.plan.verify import CheckBatch
 from qconvert.runtime.check import Measurement, check_batch
 from qconvert.runtime.convert import convert_batch, read_back
@@ -52,10 +52,11 @@ def _run_job(
         for batch in job.batches:
             syncer.check()
             source = next(sources)
-            made = convert_batch(pool, source, output, batch.operations, batch.checks)
-            known = read_back(pool, output, batch.operations, batch.checks, made)
-            measurements += check_batch(pool, (output, source), batch.checks, known)
-            output.release(op.target.data.tensor.name for op in batch.operations)
+            checks = list(map(batch.check_of, operations := list(batch.operations)))
+            made = convert_batch(pool, source, output, operations, checks)
+            known = read_back(pool, output, operations, checks, made)
+            measurements += check_batch(pool, (output, source), checks, known)
+            output.release(op.target.data.tensor.name for op in operations)
         output.seal(partial(save_receipt, folder, job, fingerprint, measurements))
     return measurements
 

@@ -9,8 +9,8 @@ from qconvert.backends.base import Backend
 from qconvert.backends.select import Device
 from qconvert.plan.budget import Noise
 from qconvert.plan.operations import Operation, Quantize
-from qconvert.plan.plan import BATCH_BYTES
 from qconvert.plan.sharding import batches, extents_of, source_size, units_of
+from qconvert.plan.verify import BATCH_BYTES
 from qconvert.runtime import values
 from qconvert.runtime.convert import prepare, refuse_bad_values
 from qconvert.runtime.importance import input_squares

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from qconvert.backends.select import Device, choose, workload
 from qconvert.errors import ResourceError
 from qconvert.plan.operations import Quantize
-from qconvert.plan.plan import Batch, Job
+from qconvert.plan.schedule import Batch, Job
 from qconvert.plan.verify import CheckBatch
-from qconvert.runtime.check import Measurement, work_size
+from qconvert.runtime.check import Measurement
 from qconvert.runtime.receipts import fingerprint, load_receipt
 from qconvert.runtime.run import Advance, run_checks, run_jobs
 from qconvert.storage.checkpoint import Checkpoint
@@ -32,9 +32,9 @@ def workers_for(
 ) -> Generator["Workers"]:
     size = _size(batches)
     if ray is None:
-        operations = (op for batch in batches if isinstance(batch, Batch) for op in batch.operations)
+        operations = (op for batch in batches if isinstance(batch, Batch) for op in batch.operations.kinds)
         search = any(isinstance(op, Quantize) and op.rule.name == "search" for op in operations)
-        yield Workers(choose(device, threads, workload(size, sum(len(b.checks) for b in batches), search)), size)
+        yield Workers(choose(device, threads, workload(size, sum(b.count for b in batches), search)), size)
     else:
         from qconvert.runtime.cluster import connect
 
@@ -78,7 +78,7 @@ class Workers:
         batches = [batch for job in pending for batch in job.batches]
         room = sum(job.shard.size for job in pending) + sum(origin.files[file] for file in copies)
         room += 0 if self.cluster else origin.scratch_size([batch.extents for batch in batches])
-        room += BOOKKEEPING_BYTES * sum(len(batch.checks) for job in jobs for batch in job.batches)
+        room += BOOKKEEPING_BYTES * sum(batch.count for job in jobs for batch in job.batches)
         stage.reserve({part_path(stage.parts, file).stem for file in done}, room)
         advance = start(self.size - _size(batches) if done else 0)
         if pending:
@@ -92,7 +92,7 @@ class Workers:
 
 
 def _size(batches: Sequence[Batch | CheckBatch]) -> int:
-    return sum(work_size(check) for batch in batches for check in batch.checks)
+    return sum(batch.size for batch in batches)
 
 
 @contextmanager

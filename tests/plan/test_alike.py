@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import groupby
 
 import pytest
 
@@ -70,9 +71,12 @@ def outcome(planner):
     except InputError as error:
         return None, str(error)
     assert [shard.size for shard in plan.shards] == [
-        len(shard.head) + sum(op.target.nbytes for unit in shard.units for op in unit) for shard in plan.shards
+        len(shard.head) + sum(op.target.nbytes for op in shard.contents) for shard in plan.shards
     ]
-    shards = [(shard.file, shard.head, shard.units) for shard in plan.shards]
+    shards = [
+        (shard.file, shard.head, list(shard.contents), [len([*unit]) for _, unit in groupby(shard.unit_keys)])
+        for shard in plan.shards
+    ]
     return plan, (shards, planned_rows(plan), plan.config, plan.side_configs, plan.verdicts, plan.notes)
 
 

@@ -37,7 +37,7 @@ def estimates(folder):
     with Pool(choose("cpu", 1, 0)) as pool:
         for batch in (batch for job in schedule(plan)[0] for batch in job.batches):
             with opened.checkpoint.origin.store(batch.extents) as store:
-                pairs = zip(batch.operations, input_squares(pool, store, batch.operations), strict=True)
+                pairs = zip(batch.operations, input_squares(pool, store, list(batch.operations)), strict=True)
                 found |= {op.target.module: squares for op, squares in pairs if op.scheme}
     return found
 
