@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
@@ -10,11 +11,15 @@ from typing import Any
 import qconvert
 from qconvert.report import json_file
 from qconvert.storage.documents import Json
+from qconvert.storage.system import share_one_heap
 
 GATE_FAILED = 1
 
 
 def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
+    if command in ("quantize", "dequantize"):
+        share_one_heap()
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin for 50 ms as it starts
     aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result
     with _progress_bar(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
         if command != "devices" and not quiet:
@@ -49,6 +54,7 @@ def _progress_bar(command: str) -> Generator[Callable[[int, int], None]]:
         if bar is None:
             from tqdm import tqdm
 
+            tqdm.set_lock(threading.RLock())  # its own would import multiprocessing
             unit = "tok" if command == "calibrate" else "B"
             interval = 0.1 if sys.stderr.isatty() else 10  # a CI log keeps every update
             bar = stack.enter_context(

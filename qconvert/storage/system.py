@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_M_ARENA_MAX = -8
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MOUNTS = Path("/proc/self/mountinfo")
 
@@ -42,6 +43,12 @@ def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", 
     """A hint to the page cache, where the system takes one."""
     with suppress(AttributeError, OSError):
         os.posix_fadvise(descriptor, offset, size, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, where it cannot reuse what planning has freed in another."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def sync(path: Path) -> None:
