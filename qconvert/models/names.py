@@ -56,9 +56,10 @@ def is_later_expert(name: str) -> bool:
     return expert is not None and expert.number > 0 and is_routed(expert.parent)
 
 
-def without_expert_number(name: str) -> str:
+def in_any_expert(name: str) -> str:
+    """With a star for its expert's number."""
     expert = expert_in(name)
-    return f"{expert.parent}.{expert.inner}" if expert else name
+    return f"{expert.parent}.*.{expert.inner}" if expert else name
 
 
 def glob_of(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qconvert.models.model import Model
-from qconvert.models.names import layer_in, without_expert_number
+from qconvert.models.names import in_any_expert, layer_in
 
 
 class Inlet(NamedTuple):
@@ -22,7 +22,7 @@ class Wiring(NamedTuple):
     feeders: tuple[str, ...]  # modules
 
 
-Block = Mapping[str, Inlet]  # by a layer's name within its block, less any expert's number
+Block = Mapping[str, Inlet]  # by a layer's name within its block, with a star for an expert's number
 
 
 def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
@@ -39,7 +39,8 @@ def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
 def _gated(norm: str) -> Block:
     block: dict[str, Inlet] = {}
     for name in ("mlp", "feed_forward", "block_sparse_moe"):
-        for holder in (name, f"{name}.experts", f"{name}.shared_expert", f"{name}.shared_experts"):
+        inside = ("experts", "experts.*", "shared_expert", "shared_experts", "shared_experts.*")
+        for holder in (name, *(f"{name}.{each}" for each in inside)):
             for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
                 block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
                 block[f"{holder}.{down}"] = Inlet(norm, (gate, up))
@@ -85,7 +86,7 @@ def wiring(model: Model, module: str) -> Wiring | None:
     inner = model.config.get("text_config")
     known = ARCHITECTURES.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
     layer = layer_in(module)
-    if not (known and layer and (inlet := known[0].get(without_expert_number(layer.inner)))):
+    if not (known and layer and (inlet := known[0].get(in_any_expert(layer.inner)))):
         return None
     parent = module.rpartition(".")[0]
     return Wiring(f"{layer.prefix}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))

@@ -4,6 +4,7 @@ A model may have 300,000 weights, nearly all of them experts. Those of one layer
 expert and are stored in the same way are of one kind, and one operation stands for them all until a run needs theirs.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -79,7 +80,7 @@ def _maker(kind: Operation) -> Callable[[str, View | Tensor], Operation]:
         target = view if isinstance(kind, Copy) and isinstance(view, Weight) else rename(name)
         op = type(kind)(view, target, **shared)
         if isinstance(op, Quantize) and isinstance(kind, Quantize):
-            op.scale_set = scale_set_of(name, kind)
+            op.scale_set = sys.intern(scale_set_of(name, kind))
         return op
 
     return make

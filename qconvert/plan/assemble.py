@@ -88,7 +88,16 @@ def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tupl
             if len(names) < (count := count + sum(len(each.names) for each in tensors)):
                 raise _clash(operations)
             size = file_size(file, tensors, metadata)
-            shards.append(PlannedShard(file, size, metadata, own, array("l", map(starts.__getitem__, places))))
+            shards.append(
+                PlannedShard(
+                    file,
+                    size,
+                    sum(each.nbytes for each in tensors),
+                    metadata,
+                    own,
+                    array("l", map(starts.__getitem__, places)),
+                )
+            )
         if not limit or all(shard.size <= limit or len(set(shard.unit_keys)) == 1 for shard in shards):
             return shards, index_file
         allowance *= 2
@@ -171,7 +180,7 @@ def documents_of(plan: Plan) -> dict[str, Iterable[bytes]]:
 
 
 def _index_lines(plan: Plan) -> Iterator[str]:
-    size, comma = plan.size - sum(len(shard.head) for shard in plan.shards), ""
+    size, comma = sum(shard.data_size for shard in plan.shards), ""
     yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
     for shard in plan.shards:
         file = json.dumps(shard.file.removeprefix(plan.source.root))

@@ -57,16 +57,18 @@ class UnshardedPlan:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    """A shard to be written. A dry run needs neither its head nor its units, so these are made on first use."""
+    """A shard to be written. A dry run needs neither its head nor its units, so neither is made beforehand."""
 
     file: str
     size: int
+    data_size: int  # without its head
     metadata: Mapping[str, str]
     contents: Operations
     unit_keys: Sequence[int]  # equal for the operations of one unit, which follow each other
 
-    @cached_property
+    @property
     def head(self) -> bytes:
+        """Made anew each time, since all the shards' heads may take 80 MB."""
         return write_header(self.file, self.contents.tensors(), self.metadata)[0]
 
     @cached_property

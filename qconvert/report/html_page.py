@@ -4,12 +4,12 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
+from qconvert.models.names import in_any_expert
 from qconvert.report import text
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS, MOST_LAYERS, MOST_MODULES = 500, 300, 40
 _LAYER = re.compile(r"((?:.*?\.)??)([0-9]{1,9})\.(.*)", re.DOTALL)
-_EXPERT = re.compile(r"(?<=experts\.)[0-9]+(?=\.)")
 STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: #777; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
@@ -50,7 +50,7 @@ def _heat_maps(record: Json) -> list[str]:
     for row in sorted(rows, key=lambda row: row["relative_error"]):
         name = row["name"].removesuffix(".weight")
         found = _LAYER.fullmatch(name)
-        stack, layer, module = (found[1], int(found[2]), _EXPERT.sub("*", found[3])) if found else ("", -1, name)
+        stack, layer, module = (found[1], int(found[2]), in_any_expert(found[3])) if found else ("", -1, name)
         stacks.setdefault(stack, {})[layer, module] = row
     low, high = (pick(row["relative_error"] for row in rows) for pick in (min, max))
     failed = {finding["subject"] for finding in record["findings"] if finding["severity"] == "error"}

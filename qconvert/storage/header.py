@@ -50,6 +50,10 @@ class Tensors(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.names) * Tensor("", self.dtype, self.shape).nbytes
+
 
 @dataclass(frozen=True)
 class Shard:

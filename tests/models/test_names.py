@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from qconvert.models.names import expert_in, experts_of, glob_of, is_later_expert, layer_in, without_expert_number
+from qconvert.models.names import expert_in, experts_of, glob_of, in_any_expert, is_later_expert, layer_in
 
 WORDS = ["model", "mlp", "w1", "gate_proj", "weight", "7"]
 
@@ -17,7 +17,7 @@ def test_a_name_gives_back_the_parts_that_it_was_made_from(seed):
     assert layer_in(name) == (f"{front}.layers", layer, f"{middle}.experts.{expert}.{inner}")
     assert expert_in(name) == (experts, expert, inner)
     assert (experts_of(name), is_later_expert(name)) == (experts, expert > 0)
-    assert without_expert_number(name) == f"{experts}.{inner}"
+    assert in_any_expert(name) == f"{experts}.*.{inner}"
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,8 @@ def outcome(planner):
         plan = planner()
     except InputError as error:
         return None, str(error)
-    assert [shard.size for shard in plan.shards] == [
-        len(shard.head) + sum(op.target.nbytes for unit in shard.units for op in unit) for shard in plan.shards
-    ]
+    assert [shard.size for shard in plan.shards] == [len(shard.head) + shard.data_size for shard in plan.shards]
+    assert sum(shard.data_size for shard in plan.shards) == sum(op.target.nbytes for op in plan.operations)
     shards = [(shard.file, shard.head, shard.units) for shard in plan.shards]
     return plan, (shards, planned_rows(plan), plan.config, plan.side_configs, plan.verdicts, plan.notes)
 

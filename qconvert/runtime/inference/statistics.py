@@ -1,6 +1,5 @@
 """From what a running model's parameters saw to statistics under the names that `quantize` writes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import InputError
+from qconvert.models.names import expert_in, in_any_expert
 from qconvert.models.roles import OPTIONAL, Role
 from qconvert.models.stacks import STACKS
 from qconvert.plan import experts
@@ -19,7 +19,6 @@ from qconvert.runtime.inference.recording import Inputs, Key
 PRIOR_TOKENS = 8
 # An expert's last projection takes that expert's own hidden units, about which the others say nothing.
 _LAST_PROJECTIONS = ("down_proj", "w2", "wo", "fc2", "output_linear")
-_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class Statistic(NamedTuple):
@@ -36,7 +35,7 @@ class Gathered(NamedTuple):
 def statistics(source: StoredModel, model: Any, seen: Mapping[Key, Inputs]) -> Gathered:
     result, peers = Gathered({}, [], []), defaultdict[str, dict[str, Inputs]](dict)
     for module, key in _keys(source, _renamer(model), seen):
-        peers[_EXPERT.sub("*", module)][module] = seen.get(key, Inputs())
+        peers[in_any_expert(module)][module] = seen.get(key, Inputs())
     for name, members in peers.items():
         if not any(inputs.tokens for inputs in members.values()):
             weights = (f"{module}.weight" for module in members)
@@ -77,8 +76,8 @@ def _keys(source: StoredModel, rename: Callable[[str], str], seen: Mapping[Key, 
             for member, view in experts.split(weight, how).items():
                 yield member.removesuffix(".weight"), (held, view.index)
         elif role in (Role.LINEAR, Role.CONV1D) or role in OPTIONAL:
-            held, number = rename(name), _EXPERT.search(name)
-            yield weight.module, (held, int(number[0]) if number and held in stacked else None)
+            held, expert = rename(name), expert_in(name)
+            yield weight.module, (held, expert.number if expert and held in stacked else None)
 
 
 def _renamer(model: Any) -> Callable[[str], str]:
