@@ -1,6 +1,7 @@
 """One model's architecture, as far as its config and its tensors' names and shapes tell it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from qconvert.models.census import BASE_MODEL, Architecture, Trait, architecture
 from qconvert.models.fusion import SOMETIMES_FUSED, usual_leader
 from qconvert.models.layer_table import look_up, with_depth
 from qconvert.models.names import BLOCK, experts_of, layer_in
-from qconvert.models.renaming import loader_patterns
+from qconvert.models.renaming import loader_patterns, part_of
 from qconvert.models.roles import Role
 from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
@@ -193,15 +194,15 @@ class Model:
         if not self.type:
             return list(modules)
         listed = set(modules)
-        others = (
-            module
-            for name in self.shapes
-            if (module := name.removesuffix(".weight")) not in listed and self.role(name) in roles.LINEAR_TO_LOADERS
-        )
+
+        def is_whole(part: str) -> bool:
+            others = (name for name in self._names_by_part[part] if name.removesuffix(".weight") not in listed)
+            return not any(self.role(name) in roles.LINEAR_TO_LOADERS for name in others)
+
         loaded = {
             module: name for module in modules if not experts_of(module) and (name := self.transformers_name(module))
         }
-        patterns = loader_patterns(modules, others, loaded, self.base_prefix, not self.is_plain_decoder)
+        patterns = loader_patterns(modules, is_whole, loaded, self.base_prefix, not self.is_plain_decoder)
         return list(dict.fromkeys((*modules, *patterns)))
 
     @property
@@ -294,6 +295,13 @@ class Model:
         """Modules that have a matrix, less the experts, which are many and tell nothing more."""
         named = (name for name, shape in self.shapes.items() if len(shape) == 2 and ".experts." not in name)
         return [name.removesuffix(".weight") for name in named if name.endswith(".weight")]
+
+    @cached_property
+    def _names_by_part(self) -> Mapping[str | None, list[str]]:
+        found = defaultdict(list)
+        for name in self.shapes:
+            found[part_of(name.removesuffix(".weight"), self.base_prefix)].append(name)
+        return found
 
     @cached_property
     def _blocks(self) -> list[str]:
