@@ -15,11 +15,11 @@ COPY pyproject.toml README.md /src/
 COPY qconvert /src/qconvert
 RUN pip install --no-cache-dir /src
 
-# Numba's cache is keyed by processor, so the kernels are built for a baseline (AVX2), not for the build machine.
+# The cache is keyed by processor, so the kernels are built for a baseline (AVX2), not for the build machine.
 # On Arm, pass --build-arg CPU=generic.
 ARG CPU=x86-64-v3
 ENV NUMBA_CPU_NAME=$CPU NUMBA_CPU_FEATURES="" NUMBA_CACHE_DIR=/opt/qconvert/kernels
-# One search uses every kernel. Numba reads only a cache that it could write, whichever user runs the image.
+# Other schemes compile at first use, into the same cache, whichever user runs the image.
 COPY fixtures/tiny-llama /src/tiny-llama
 RUN qconvert quantize /src/tiny-llama --scheme nvfp4 --scale-rule search --device cpu --quiet \
     && rm -r /src && chmod -R a+rwX "$NUMBA_CACHE_DIR"

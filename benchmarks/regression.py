@@ -4,7 +4,7 @@
     python benchmarks/regression.py check earlier.json [MODEL]... [--only TEXT]
 
 The fixtures are always converted, and each MODEL is one more unquantized checkpoint. Only public functions are used.
-Files must be identical. A record's statistics are sums in FP32, whose order may change, so they get a tolerance.
+Files must be identical. A record may gain fields. Its statistics are sums in FP32, so they get a tolerance.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def run(source, chain, work):
 
 
 def differences(old, new, path=""):
-    if isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new):
+    if isinstance(old, dict) and isinstance(new, dict) and list(old) == [key for key in new if key in old]:
         for key in old:
             yield from differences(old[key], new[key], f"{path}.{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):

@@ -1,24 +1,23 @@
 """The record of a stored checkpoint: its audit, its values against a source's, and where it loads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from qconvert.checks.completeness import audit_decoder, audit_experts
 from qconvert.checks.config import audit_files, audit_weights
 from qconvert.checks.gates import Gates, judge_totals
-from qconvert.checks.values import Results, joined_results
+from qconvert.checks.values import Results, joined_results, judge_pair
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.case import Deployment
 from qconvert.engines.rules import NOT_RUN
 from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
-from qconvert.models.roles import BY_DEFAULT, OPTIONAL
 from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
-from qconvert.plan.source import StoredModel, roundings
+from qconvert.plan.source import StoredModel
 from qconvert.plan.verify import CheckBatch, plan_verify
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
-from qconvert.report.record import identity, make_record, totals, versions, weight_row
+from qconvert.report.record import identity, make_record, totals, versions
 from qconvert.runtime.check import Measurement
 from qconvert.runtime.inference.trial import Tried
 from qconvert.storage.checkpoint import Checkpoint, folder_of
@@ -26,7 +25,6 @@ from qconvert.storage.documents import Json
 from qconvert.storage.origin import Origin
 
 OF_VALUES = ("max-error", "block-error", "scale-bias", "copy-differs")  # findings that do not keep a model from loading
-ROUNDABLE = OPTIONAL | BY_DEFAULT
 
 
 @dataclass(frozen=True)
@@ -85,14 +83,14 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     (pairs, findings), (submodels, lost), plans = verification.parts, verification.submodels, verification.plans
     names, rows, each, measurements = prefixes(checkpoint), list[Json](), list[Results](), iter(measured)
     for prefix, pair, (batches, unmatched) in zip(names, pairs, plans, strict=False):
-        own, results, loose = _judge(pair, batches, measurements, gates)
+        own, results, loose = judge_pair(pair, batches, measurements, gates)
         rows += [named_row(prefix, row) for row in own]
         findings += named_findings(prefix, (*_audit(pair), *unmatched, *loose))
         each.append(results)
     joined = joined_results(names, each)
     findings += [*joined.findings, *lost]
     for (file, pair), (batches, unmatched) in zip(submodels.items(), plans[len(pairs) :], strict=True):
-        copied = _judge(pair, batches, measurements, gates)[1]
+        copied = judge_pair(pair, batches, measurements, gates)[1]
         findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.findings))
     sections = _sections(checkpoint, verification.source, verification.settings, gates)
     layout = joined_layout(part.reading.layout for part in verification.candidates)
@@ -118,31 +116,6 @@ def _audit(pair: Pair) -> list[Finding]:
     if whole and not reading.faults and pair.reference is None:  # a source says better what should be there
         findings += [*audit_experts(model, True), *audit_decoder(model)]
     return findings
-
-
-def _judge(
-    pair: Pair, batches: Sequence[CheckBatch], measurements: Iterator[Measurement], gates: Gates
-) -> tuple[list[Json], Results, list[Finding]]:
-    """Takes a measurement for each of the pair's checks. The findings are of scales that belong to no weight."""
-    (candidate, reference), reading = pair, pair.candidate.reading
-    results, rows, findings = Results(gates, reading.stamp, candidate.model), [], list[Finding]()
-    for check, measurement in zip((check for each in batches for check in each.checks), measurements, strict=False):
-        weight, view = check.candidate, check.reference
-        if weight.name not in reading.weights:  # a cache's scale
-            findings += measurement.findings
-            continue
-        earlier = set(candidate.history.get(weight.name, ()))
-        rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))
-        theirs = roundings(reference, view) if reference and view else set()
-        # Our own output knows its past. A scheme that only the reference has been through makes the two siblings.
-        is_ours = weight.scheme is not None and reading.stamp != Stamp()
-        earlier = (earlier ^ theirs) - ({weight.scheme_name} & theirs) if is_ours else earlier - theirs
-        # With a limit from the user, a dense linear layer may have been rounded by some other tool.
-        may_differ = (
-            gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
-        )
-        results.add(rows[-1], check, measurement, earlier, may_differ and not reading.reader)
-    return rows, results, findings
 
 
 def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:

@@ -10,12 +10,17 @@ from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.model import Model
-from qconvert.plan.verify import Check
+from qconvert.models.roles import BY_DEFAULT, OPTIONAL
+from qconvert.plan.pairing import Pair
+from qconvert.plan.source import roundings
+from qconvert.plan.verify import Check, CheckBatch
 from qconvert.report.parts import named_findings
-from qconvert.report.record import STATISTICS
+from qconvert.report.record import STATISTICS, weight_row
 from qconvert.runtime.check import Measurement
 from qconvert.schemes.scheme import SCHEMES
 from qconvert.storage.documents import Json, finite
+
+ROUNDABLE = OPTIONAL | BY_DEFAULT
 
 
 def _statistics(errors: ErrorSums | None) -> Json:
@@ -127,3 +132,28 @@ def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
         total=sum(totals[1:], totals[0]) if totals else None,
         worst=max(worst, key=lambda pair: pair[0], default=None),
     )
+
+
+def judge_pair(
+    pair: Pair, batches: Sequence[CheckBatch], measurements: Iterator[Measurement], gates: Gates
+) -> tuple[list[Json], Results, list[Finding]]:
+    """Takes a measurement for each of the pair's checks. The findings are of scales that belong to no weight."""
+    (candidate, reference), reading = pair, pair.candidate.reading
+    results, rows, findings = Results(gates, reading.stamp, candidate.model), [], list[Finding]()
+    for check, measurement in zip((check for each in batches for check in each.checks), measurements, strict=False):
+        weight, view = check.candidate, check.reference
+        if weight.name not in reading.weights:  # a cache's scale
+            findings += measurement.findings
+            continue
+        earlier = set(candidate.history.get(weight.name, ()))
+        rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))
+        theirs = roundings(reference, view) if reference and view else set()
+        # Our own output knows its past. A scheme that only the reference has been through makes the two siblings.
+        is_ours = weight.scheme is not None and reading.stamp != Stamp()
+        earlier = (earlier ^ theirs) - ({weight.scheme_name} & theirs) if is_ours else earlier - theirs
+        # With a limit from the user, a dense linear layer may have been rounded by some other tool.
+        may_differ = (
+            gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
+        )
+        results.add(rows[-1], check, measurement, earlier, may_differ and not reading.reader)
+    return rows, results, findings

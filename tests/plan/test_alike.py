@@ -5,6 +5,7 @@ import random
 from itertools import groupby
 
 import pytest
+from qconvert.report.record import planned_rows
 
 from qconvert.errors import InputError
 from qconvert.layouts.reading import read_checkpoint
@@ -70,6 +71,7 @@ def outcome(planner):
         plan = planner()
     except InputError as error:
         return None, str(error)
+<<<<<<< HEAD
     assert [shard.size for shard in plan.shards] == [
         len(shard.head) + sum(op.target.nbytes for op in shard.contents) for shard in plan.shards
     ]
@@ -77,6 +79,11 @@ def outcome(planner):
         (shard.file, shard.head, list(shard.contents), [len([*unit]) for _, unit in groupby(shard.unit_keys)])
         for shard in plan.shards
     ]
+=======
+    assert [shard.size for shard in plan.shards] == [len(shard.head) + shard.data_size for shard in plan.shards]
+    assert sum(shard.data_size for shard in plan.shards) == sum(op.target.nbytes for op in plan.operations)
+    shards = [(shard.file, shard.head, shard.units) for shard in plan.shards]
+>>>>>>> main
     return plan, (shards, planned_rows(plan), plan.config, plan.side_configs, plan.verdicts, plan.notes)
 
 
@@ -105,7 +112,7 @@ def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monk
 def test_more_experts_make_no_more_kinds(skip, tmp_path):
     request = Request(make_recipe("nvfp4", skip), ScaleRule())
     few, many = (plan_quantize(mixture(tmp_path / str(n), random.Random(0), n, flaws=0), request) for n in (12, 200))
-    assert len(many.operations) == len(few.operations) + 2 * 3 * 188
+    assert len(planned_rows(many)) == len(planned_rows(few)) + 2 * 3 * 188
     assert len({id(op) for op in many.kinds}) == len({id(op) for op in few.kinds})
 
 

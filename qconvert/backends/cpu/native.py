@@ -58,8 +58,9 @@ def _identity() -> tuple[object, ...]:
     """All that the code depends on: the sources that are compiled in, LLVM and the processor."""
     files = sorted([*_HERE.glob("*.py"), _HERE.parent / "base.py", *(_HERE.parents[1] / "schemes").glob("*.py")])
     sources = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
-    asked = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX")]
-    return sources, llvm.llvm_version_info, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), asked
+    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    return sources, llvm.llvm_version_info, llvm.get_process_triple(), cpu, features, os.environ.get("NUMBA_ENABLE_AVX")
 
 
 def _compile(symbol: str, name: str, variant: tuple[object, ...]) -> bytes:
