@@ -40,11 +40,7 @@ class UnshardedPlan:
 
 @dataclass(frozen=True)
 class PlannedShard:
-<<<<<<< HEAD
-    """A shard to be written. A dry run does not need its head, which is made on first use."""
-=======
-    """A shard to be written. A dry run needs neither its head nor its units, so neither is made beforehand."""
->>>>>>> main
+    """A shard to be written."""
 
     file: str
     size: int

@@ -5,7 +5,6 @@ import random
 from itertools import groupby
 
 import pytest
-from qconvert.report.record import planned_rows
 
 from qconvert.errors import InputError
 from qconvert.layouts.reading import read_checkpoint
@@ -71,19 +70,12 @@ def outcome(planner):
         plan = planner()
     except InputError as error:
         return None, str(error)
-<<<<<<< HEAD
-    assert [shard.size for shard in plan.shards] == [
-        len(shard.head) + sum(op.target.nbytes for op in shard.contents) for shard in plan.shards
-    ]
+    assert [shard.size for shard in plan.shards] == [len(shard.head) + shard.data_size for shard in plan.shards]
+    assert all(shard.data_size == sum(op.target.nbytes for op in shard.contents) for shard in plan.shards)
     shards = [
         (shard.file, shard.head, list(shard.contents), [len([*unit]) for _, unit in groupby(shard.unit_keys)])
         for shard in plan.shards
     ]
-=======
-    assert [shard.size for shard in plan.shards] == [len(shard.head) + shard.data_size for shard in plan.shards]
-    assert sum(shard.data_size for shard in plan.shards) == sum(op.target.nbytes for op in plan.operations)
-    shards = [(shard.file, shard.head, shard.units) for shard in plan.shards]
->>>>>>> main
     return plan, (shards, planned_rows(plan), plan.config, plan.side_configs, plan.verdicts, plan.notes)
 
 
