@@ -4,9 +4,11 @@ import logging
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,14 +22,16 @@ SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # With clusters off, Ray keeps to the loopback interface. Otherwise it swaps that address for the machine's own.
 LOCAL_SETTINGS = {**SETTINGS, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = "127.0.0.1"
+LOOPBACK_IN_IPV6 = (
+    f"[::ffff:{LOOPBACK}]"  # the same address, in a spelling that a driver with clusters on does not swap
+)
 
 
 @contextmanager
 def ray_session(address: str) -> Generator[Any]:
     """Gives the `ray` module, connected. A connection that the calling program made is used, and left open."""
-    settings = LOCAL_SETTINGS if address == "local" else SETTINGS
     try:
-        with environment(settings):
+        with environment({} if address == "local" else SETTINGS):
             import ray
     except ImportError as error:
         raise InputError("--ray needs the extra qconvert[ray]: pip install '.[ray]' in the checkout.") from error
@@ -36,19 +40,15 @@ def ray_session(address: str) -> Generator[Any]:
             raise InputError(f"This program has joined a Ray cluster already. Pass ray='auto', not {address!r}.")
         yield ray
         return
-    if address == "local" and ray.util.get_node_ip_address() not in (LOOPBACK, "::1"):
-        raise InputError(
-            "This program has imported Ray already, so ray='local' would listen on the network. Set"
-            " RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before the import, or start Ray yourself and pass ray='auto'."
-        )
-    if address not in ("local", "auto"):
-        _knock(address)
-    try:
-        with environment(settings):
-            _init(ray, address)
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"address": address}
+        if address == "local":
+            options = {"address": f"{LOOPBACK_IN_IPV6}:{stack.enter_context(_local_head())}", **_no_runtime_env(ray)}
+        elif address != "auto":
+            _knock(address)
+        stack.callback(ray.shutdown)
+        _join(ray, address, options)
         yield ray
-    finally:
-        ray.shutdown()
 
 
 @contextmanager
@@ -89,17 +89,68 @@ def _knock(address: str) -> None:
         raise ResourceError(f"--ray {address}: no cluster answers ({error.strerror or error}).") from error
 
 
-def _init(ray: Any, address: str) -> None:
-    # Or else Ray prints its workers' output. It still prints a worker's death, which the command line sends to stderr.
-    options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+def _join(ray: Any, address: str, options: Mapping[str, Any]) -> None:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGTERM)):
             stack.callback(signal.signal, signal.SIGTERM, handler)
-        if address == "local":
-            options |= stack.enter_context(no_dashboard())
-            options |= {"num_cpus": usable_cores(), "object_store_memory": OBJECT_STORE_BYTES}
-            options["logging_level"] = logging.CRITICAL  # Ray logs the taken port as an error
         try:
-            ray.init(address, **options)
+            # Or else Ray prints its workers' output. It still prints a worker's death, which the CLI sends to stderr.
+            ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception as error:  # a wrong version, token or address: each has a type of its own
-            raise ResourceError(f"--ray {address}: {' '.join(str(error).split()).rstrip('.')}.") from error
+            raise ResourceError(f"--ray {address}: {_one_line(error)}.") from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")
+
+
+def _no_runtime_env(ray: Any) -> dict[str, Any]:
+    """Options for a job that uploads nothing under `uv run`, whatever settings Ray was imported with."""
+
+    class PlainJob(ray.job_config.JobConfig):  # type: ignore[misc]
+        def set_runtime_env(self, *_: Any, **__: Any) -> None:
+            super().set_runtime_env(None)
+
+    # Given a URI, Ray does not look at the current folder, which it refuses if the uv project lies above it.
+    return {"job_config": PlainJob(), "runtime_env": {"working_dir": "file:///unused.zip"}}
+
+
+@contextmanager
+def _local_head() -> Generator[int]:
+    """Gives its port. It has a process of its own, since this one may have imported Ray with other settings."""
+    settings = {**os.environ, **LOCAL_SETTINGS, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # In a session of its own Ctrl-C does not reach it, so that tasks can still be cancelled.
+        command = [sys.executable, "-P", "-m", __name__]
+        head = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=settings, start_new_session=True)
+    with head, ours, ours.makefile() as answers:
+        try:
+            if not (answer := answers.readline().strip()).isdecimal():
+                raise ResourceError(f"--ray local: {answer or 'Ray ended as it started'}.")
+            yield int(answer)
+        finally:
+            ours.shutdown(socket.SHUT_RDWR)
+
+
+def _serve_head() -> None:
+    """Answers with a port or an error, and lasts until the other end is closed, as the system does even on a kill."""
+    import ray
+
+    with socket.socket(fileno=os.dup(0)) as parent, suppress(ConnectionError):
+        try:
+            with no_dashboard() as options:
+                options |= {"num_cpus": usable_cores(), "object_store_memory": OBJECT_STORE_BYTES}
+                ray.init(
+                    "local", log_to_driver=False, logging_level=logging.CRITICAL, **options
+                )  # the port is an error
+            answer = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+        except Exception as error:
+            answer = _one_line(error)
+        parent.sendall(f"{answer}\n".encode())
+        parent.recv(1)
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    _serve_head()

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -90,27 +91,55 @@ def test_a_node_with_another_copy_of_the_source_or_of_qconvert_is_told_apart(sou
     assert f"has another file at {source / SHARDS[2]}" in node.look(expected)
 
 
-def test_a_local_ray_keeps_to_the_loopback_and_leaves_the_process_as_it_was():
-    program = """
-import os, signal
-from qconvert.runtime.cluster import connect
+LOCAL_PROGRAM = """
+import os, signal, ray, psutil, qconvert
 signal.signal(signal.SIGTERM, signal.default_int_handler)
-with connect("local", "auto", None) as cluster:
-    import psutil
-    assert [each["NodeManagerAddress"] for each in cluster.nodes] == ["127.0.0.1"]
-    words = [os.path.basename(word) for child in psutil.Process().children(True) for word in child.cmdline()]
+def look(*_):
+    assert [each["NodeManagerAddress"] for each in ray.nodes()] == ["127.0.0.1"]
+    assert not ray.get_runtime_context().runtime_env
+    family = [psutil.Process(), *psutil.Process().children(True)]
+    words = [os.path.basename(word) for each in family for word in each.cmdline()]
     assert "gcs_server" in words and "dashboard.py" not in words
+    ends = [end for each in family for link in each.net_connections() for end in (link.laddr, link.raddr) if end]
+    assert {end.ip.removeprefix("::ffff:") for end in ends} == {"127.0.0.1"}
     assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
-assert not cluster.ray.is_initialized() and "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+    print("looked")
+assert qconvert.quantize(".", "fp8-block128", output="../out", ray="local", progress=look)["passed"]
+assert not ray.is_initialized() and not psutil.Process().children()
+assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0 and "occupied" not in done.stderr, done.stderr
 
 
-def test_a_local_ray_that_would_listen_on_the_network_is_not_started(source, monkeypatch):
-    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1")
-    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
-    with pytest.raises(InputError, match="imported Ray already"):
+def test_a_program_under_uv_run_that_has_imported_ray_gets_a_local_one_on_the_loopback(source):
+    # Ray knows uv by the command line of an ancestor, so Python plays it, with a script named `run`.
+    Path("pyproject.toml").touch()
+    (source / "run").write_text(f"import subprocess; subprocess.check_call({[sys.executable, '-c', LOCAL_PROGRAM]})")
+    (uv := Path("uv").absolute()).symlink_to(sys.executable)
+    done = subprocess.run([uv, "run"], cwd=source, capture_output=True, text=True)
+    assert done.returncode == 0 and "looked" in done.stdout and "occupied" not in done.stderr, done.stderr
+
+
+def test_a_local_ray_ends_with_a_program_that_is_killed():
+    import psutil
+
+    program = "from qconvert.runtime.cluster import connect\nwith connect('local', 'auto', None): input('joined\\n')"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"joined\n"
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert "raylet" in [each.name() for each in family]
+        process.send_signal(signal.SIGKILL)
+
+    def ended(each):
+        with suppress(psutil.NoSuchProcess):
+            return each.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    eventually(lambda: all(map(ended, family)))
+
+
+def test_a_local_ray_that_cannot_start_says_why(source, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(source / SHARDS[0]))
+    with pytest.raises(ResourceError, match=r"--ray local: .*Not a directory"):
         convert(source, ray="local")
 
 
