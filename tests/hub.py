@@ -18,6 +18,8 @@ from tests.checkpoints import contents
 
 USER, TOKEN, READ_TOKEN = "org", "loopback-write", "loopback-read"
 REPO = "org/model"
+# A large file is served by storage, at a URL that is signed for any range or for one, or else by the hub itself.
+WAYS = ("any range", "one range", "mirror")
 
 
 def is_large(file):
@@ -84,7 +86,7 @@ class Hub:
         self.repos, self.blobs, self.requests, self.served = {}, {}, [], []
         self.fault = self.refuse = lambda *_: None
         self.signature, self.release = 0, threading.Event()
-        self.exact = False  # whether a URL that was asked for with no range refuses ranges too
+        self.serves = WAYS[0]
         self.servers = [self._start(storage) for storage in (False, True)]
         # Storage has another hostname, as the real Hub's has: some releases of the library tell the two apart by it.
         api, storage = (server.server_port for server in self.servers)
@@ -196,7 +198,7 @@ class Hub:
             return refusal(401, "GatedRepo")
         if file not in files:
             return refusal(404, "EntryNotFound")
-        if is_large(file):
+        if is_large(file) and self.serves != "mirror":
             location = f"{self.storage_url}/{self._sign(request.span)}/{name}/{commit}/{quote(file)}"
             if "xet-fileinfo" in request.accept:
                 return as_json({})
@@ -224,7 +226,7 @@ class Hub:
             self.blobs[sha256(request.data)] = request.data
             return Reply()
         _, signature, owner, name, commit, file = request.path.split("/", 5)
-        if signature != self._sign(request.span) and (self.exact or signature != self._sign(None)):
+        if signature != self._sign(request.span) and (self.serves == "one range" or signature != self._sign(None)):
             return Reply(403)
         return self._file(request, file, self.repos[f"{owner}/{name}"].commits[commit][file], {})
 

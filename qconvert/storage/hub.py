@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,13 +14,13 @@ from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_url
 from qconvert.errors import Finding, InputError, ResourceError
 from qconvert.storage.belonging import names_a_part
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
-from qconvert.storage.connections import Connections
 from qconvert.storage.hub_http import Entry, RemoteFile, cause_of, explained, hub_api, hub_headers, list_files
 from qconvert.storage.opening import open_folder
 from qconvert.storage.origin import Folder, Origin
 from qconvert.storage.sides import side_files
-from qconvert.storage.spool import Range, Sink, download, gather, range_of, scratch_size, spool
+from qconvert.storage.spool import download, gather, range_of, scratch_size, spool
 from qconvert.storage.store import Extent, Store
+from qconvert.storage.streams import Range, Server
 
 DESCRIPTOR_BYTES = 256  # a tensor that describes another, such as its shape
 KEPT_BYTES = 1 << 20  # a document up to this size is kept, in case it is read or copied again
@@ -40,14 +39,14 @@ class Repository(Origin):
             if not any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
         }
         self.lent_headers: Mapping[str, str] | None = None
-        self.abandoned = Future[None]()
+        self.signed: dict[str, bool] = {}  # for each file that was read in part: whether one URL serves any range
         self._remote: dict[str, RemoteFile] = {}
         self._known: dict[Range, bytes] = {}
         self._alike: dict[Range, list[Range]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another machine uses its own cache, with this one's endpoint and token."""
-        lent = {"endpoint": self.endpoint, "lent_headers": self.lent_headers or hub_headers()}
+        lent = {"endpoint": self.endpoint, "lent_headers": self.lent_headers or hub_headers(), "signed": self.signed}
         return Repository, (self.name, self.revision, self.entries), lent
 
     def label(self, file: str) -> str:
@@ -66,10 +65,10 @@ class Repository(Origin):
             return self._cache.read(cached, offset, count)
         wanted = Range(file, offset, count)
         if wanted in self._alike and wanted not in self._known:
-            self._known |= gather(self._alike[wanted], self._fetch, self.abandoned)
+            self._known |= gather(self._alike[wanted], Server(self._fetch, self._unlimited))
         if wanted in self._known:
             return self._known[wanted]
-        data = gather([wanted], self._fetch, self.abandoned)[wanted]
+        data = gather([wanted], Server(self._fetch, self._unlimited))[wanted]
         if count == self.files[file] <= KEPT_BYTES:
             self._known[wanted] = data
         return data
@@ -81,14 +80,15 @@ class Repository(Origin):
         elif whole in self._known:
             destination.write_bytes(self._known[whole])
         else:
-            download(whole, self._fetch_in_run, destination)
+            download(whole, Server(self._fetch_in_run, self._unlimited), destination)
 
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
         return scratch_size(self._divide(batches)[1])
 
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         local, remote = self._divide(batches)
-        with closing(spool(remote, self._fetch_in_run, self._known, self.label, scratch)) as downloads:
+        server = Server(self._fetch_in_run, self._unlimited)
+        with closing(spool(remote, server, self._known, self.label, scratch)) as downloads:
             for extents, downloaded in zip(local, downloads, strict=True):
                 with self._cache.store(extents) as cached:
                     yield Store({**cached.places, **downloaded.places})
@@ -120,19 +120,25 @@ class Repository(Origin):
             [[extent for extent in batch if not paths[extent.file]] for batch in batches],
         )
 
-    def _fetch_in_run(self, wanted: Range, sink: Sink) -> None:
+    def _unlimited(self, file: str) -> bool:
+        """A shard's header has shown how it is served. Any other file is taken to be served as the shards are."""
+        return self.signed[file] if file in self.signed else True in list(self.signed.values())
+
+    def _fetch_in_run(self, wanted: Range) -> Generator[bytes]:
         """Access that is lost in mid-run, as when a token expires, is not bad input: finished shards must be kept."""
         try:
-            self._fetch(wanted, sink)
+            yield from self._fetch(wanted)
         except InputError as error:
             raise ResourceError(str(error)) from error
 
-    def _fetch(self, wanted: Range, sink: Sink) -> None:
+    def _fetch(self, wanted: Range) -> Generator[bytes]:
         file = wanted.file
         url = hf_hub_url(self.name, file, revision=self.revision, endpoint=self.endpoint)
         remote = self._remote.setdefault(file, RemoteFile(url, self.files[file], self.label(file)))
         with explained(self.name, remote.label):
-            remote.fetch(wanted, sink, self.lent_headers or hub_headers())
+            yield from remote.fetch(wanted, lambda: self.lent_headers or hub_headers())
+        if remote.location:
+            self.signed[file] = remote.location != url
 
 
 def open_repository(name: str, revision: str | None) -> Checkpoint:
@@ -157,13 +163,7 @@ def open_repository(name: str, revision: str | None) -> Checkpoint:
         raise ResourceError(
             f"{name} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
         ) from error
-    # Headers are read by a pool that waits for its threads. Only from outside it can Ctrl-C release them.
-    try:
-        with Connections(1) as opener:
-            checkpoint = opener.submit(open_folder, repository).result()
-    except KeyboardInterrupt:
-        repository.abandoned.set_result(None)
-        raise
+    checkpoint = open_folder(repository)
     for part in checkpoint.parts:
         repository.note_descriptors(part)
     return checkpoint

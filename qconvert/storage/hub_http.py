@@ -5,7 +5,8 @@ import re
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session
@@ -19,7 +20,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from qconvert.errors import InputError, ResourceError
 from qconvert.storage import limits
-from qconvert.storage.spool import Range, Sink
+from qconvert.storage.streams import Range
 
 R = TypeVar("R")
 
@@ -149,33 +150,27 @@ class RemoteFile:
 
     def __init__(self, url: str, size: int, label: str) -> None:
         self.url, self.size, self.label = url, size, label
-        self._location, self._worked, self._locating = "", set[str](), threading.Lock()
+        self.location, self._worked, self._locating = "", set[str](), threading.Lock()
 
-    def fetch(self, wanted: Range, sink: Sink, headers: Mapping[str, str]) -> None:
-        """A body that ends early is taken up where it stopped."""
-        done = 0
+    def fetch(self, wanted: Range, headers: Callable[[], Mapping[str, str]]) -> Generator[bytes]:
+        """A body that ends early, as when the server closes a connection left idle, is taken up where it stopped."""
+        offset, end = wanted.offset, wanted.offset + wanted.size
 
-        def advance() -> None:
-            nonlocal done
-            before = done
-            try:
-                with self._open(wanted.offset + done, wanted.offset + wanted.size - 1, headers) as response:
-                    for chunk in response.iter_bytes():
-                        if done + len(chunk) > wanted.size:
-                            raise self._no_ranges("sent more than it was asked for")
-                        sink(done, chunk)
-                        done += len(chunk)
-            except httpx.TransportError:
-                if done == before:
-                    raise
-            if done == before:
+        def begin() -> tuple[bytes, Generator[bytes]]:
+            body = self._body(offset, end - 1, headers())
+            if not (first := next(body, b"")):
                 raise httpx.ReadError("the server sent less than it was asked for")
+            return first, body
 
-        while done < wanted.size:
-            retried(advance)
+        while offset < end:
+            first, body = retried(begin)
+            with closing(body), suppress(httpx.TransportError):
+                for chunk in chain([first], body):
+                    if (offset := offset + len(chunk)) > end:
+                        raise self._no_ranges("sent more than it was asked for")
+                    yield chunk
 
-    @contextmanager
-    def _open(self, first: int, last: int, headers: Mapping[str, str]) -> Generator[httpx.Response]:
+    def _body(self, first: int, last: int, headers: Mapping[str, str]) -> Generator[bytes]:
         whole = (first, last) == (0, self.size - 1)
         plain = {"accept-encoding": "identity"} | ({} if whole else {"range": f"bytes={first}-{last}"})
         url = self.url if whole else self._locate(headers)
@@ -187,7 +182,7 @@ class RemoteFile:
                     hf_raise_for_status(response)
                     self._check_range(response, first, whole)
                     self._worked.add(url)
-                    yield response
+                    yield from response.iter_bytes()
                     return
             url = self._locate(headers, refused=url)
 
@@ -195,14 +190,14 @@ class RemoteFile:
         """A signature that has expired is renewed. If one never works, each range goes through the Hub instead."""
         with self._locating:
             if refused and refused not in self._worked:
-                self._location = self.url
-            elif self._location == refused:
+                self.location = self.url
+            elif self.location == refused:
                 # By default the library asks for a description of a Xet file, in place of the redirect.
                 sent, timeout = {**headers, "Accept": "*/*"}, constants.HF_HUB_ETAG_TIMEOUT
                 found = get_hf_file_metadata(self.url, token=False, timeout=timeout, headers=sent).location
                 elsewhere = httpx.URL(found).netloc not in (b"", httpx.URL(self.url).netloc)
-                self._location = found if elsewhere and found != refused else self.url
-            return self._location
+                self.location = found if elsewhere and found != refused else self.url
+            return self.location
 
     def _check_range(self, response: httpx.Response, first: int, whole: bool) -> None:
         if response.status_code != 206:

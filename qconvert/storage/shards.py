@@ -29,10 +29,10 @@ def read_shard(origin: Origin, file: str) -> Shard:
 def read_shards(origin: Origin, files: Iterable[str]) -> list[Shard]:
     if origin.is_local:  # parsing in threads would only be slower
         return [read_shard(origin, file) for file in files]
-    from concurrent.futures import ThreadPoolExecutor
+    from qconvert.storage.connections import Connections
 
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(partial(read_shard, origin), files))
+    with Connections(8) as pool:
+        return [shard.result() for shard in [pool.submit(read_shard, origin, file) for file in files]]
 
 
 def whole_series(origin: Origin, file: str, present: Collection[str]) -> list[str]:

@@ -1,4 +1,5 @@
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -17,9 +18,10 @@ from huggingface_hub import HfApi, constants
 
 import qconvert
 from qconvert import InputError, ResourceError
-from qconvert.storage import hub_http, spool
+from qconvert.storage import hub_http, streams
+from qconvert.storage.hub import open_repository
 from tests.checkpoints import INDEX, contents, editing, normal, save_folder, shard_bytes
-from tests.hub import REPO, TOKEN, Reply, refusal, serving
+from tests.hub import REPO, TOKEN, WAYS, Reply, is_large, refusal, serving
 
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 
@@ -47,7 +49,7 @@ def header_size(data):
 
 def is_weights(request, reply):
     """An answer with tensor data in it, not a header."""
-    return request.storage and reply.served and reply.served[1] > 8
+    return reply.served and is_large(reply.served[0]) and reply.served[1] > 8
 
 
 def cache(**options):
@@ -56,7 +58,7 @@ def cache(**options):
 
 def test_a_conversion_fetches_each_byte_once_and_equals_a_local_one(hub, monkeypatch):
     monkeypatch.setattr("qconvert.plan.schedule.BATCH_BYTES", 1)
-    monkeypatch.setattr(spool, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(streams, "PIECE_BYTES", 20_000)
     record = qconvert.quantize(REPO, "nvfp4")
     assert record["source"]["revision"] == hub.repos[REPO].refs["main"]
     assert all(set(hub.fetched(file)) == {1} for file in hub.repos[REPO].files)
@@ -129,7 +131,7 @@ def test_the_token_reaches_the_hub_and_not_the_host_that_it_redirects_to(hub, mo
 def test_a_shard_is_resolved_once_however_it_is_cut(hub, model, monkeypatch, seed):
     chance = random.Random(seed)
     monkeypatch.setattr("qconvert.plan.schedule.BATCH_BYTES", chance.choice([1, 100_000, 1 << 30]))
-    monkeypatch.setattr(spool, "PIECE_BYTES", chance.randint(5_000, 20_000))
+    monkeypatch.setattr(streams, "PIECE_BYTES", chance.randint(5_000, 20_000))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", bool(seed))
     convert(scheme="nvfp4")
     assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [1, 1] and len(hub.served) > 20
@@ -141,17 +143,67 @@ def test_a_shard_is_resolved_once_however_it_is_cut(hub, model, monkeypatch, see
 
 
 def test_an_expired_redirect_is_renewed_once_for_all_connections(hub, model, monkeypatch):
-    monkeypatch.setattr(spool, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(streams, "PIECE_BYTES", 20_000)
     convert(progress=lambda done, _: setattr(hub, "signature", 1))
     assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [2, 2]
     assert_as_local(model)
 
 
-def test_storage_that_wants_a_signature_for_every_range_gets_one(hub, model):
-    hub.exact = True
+@pytest.fixture
+def deep(hub, tmp_path, monkeypatch):
+    """Two shards of six layers each. A layer takes several batches, and only a gap of a norm or two is read past."""
+    parts = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
+    shapes = dict.fromkeys(parts, (128, 128)) | dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (128,))
+    shards = [
+        {f"model.layers.{n}.{part}.weight": normal(*shape, seed=n) for n in layers for part, shape in shapes.items()}
+        for layers in (range(6), range(6, 12))
+    ]
+    hub.add(save_folder(tmp_path / "deep", shards))
+    for module in ("schedule", "verify"):
+        monkeypatch.setattr(f"qconvert.plan.{module}.BATCH_BYTES", 70_000)
+    monkeypatch.setattr(streams, "PIECE_BYTES", 8_000)
+    monkeypatch.setattr(streams, "GAP_BYTES", 600)
+    return tmp_path / "deep"
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("scheme", ["fp8-block128", "nvfp4"])
+def test_every_verb_resolves_a_shard_a_few_times_however_it_is_served(hub, deep, way, scheme):
+    def resolves(verb, *arguments, **options):
+        hub.requests.clear()
+        assert verb(*arguments, **options)["passed"]
+        return max(hub.resolves(FIRST), hub.resolves(SECOND))
+
+    hub.serves = way
+    counts = [resolves(convert, scheme=scheme)]
+    assert set(hub.fetched(FIRST) + hub.fetched(SECOND)) == {1}
+    assert_as_local(deep, scheme)
+    hub.add(Path("out"), "org/converted")
+    counts.append(resolves(qconvert.dequantize, "org/converted", output="back"))
+    qconvert.dequantize("out", output="local-back")
+    assert shard_bytes(Path("back")) == shard_bytes(Path("local-back"))
+    counts += [resolves(qconvert.verify, "org/converted"), resolves(qconvert.verify, "org/converted", deep)]
+    # One to locate the shard, two for its header, and one for each part that is read in order: weights, and scales.
+    assert counts == ([1, 1, 1, 1] if way == "any range" else [4, 5, 5, 5])
+    # Checks follow the checkpoint, which holds its norms together. The source has them apart, two in each layer.
+    assert resolves(qconvert.verify, "out", REPO) <= (1 if way == "any range" else 4 + 2 * 6)
+
+
+@pytest.mark.parametrize("way", WAYS[1:])
+def test_a_long_response_that_is_dropped_costs_one_more_resolve_and_no_wait(hub, deep, way, caplog):
+    def drop(request, reply):
+        return replace(reply, cut=500_000) if reply.served and len(reply.body) > 500_000 else None
+
+    hub.serves, hub.fault = way, drop
     convert()
-    assert hub.resolves(FIRST) == 1 + sum(file == FIRST for file, *_ in hub.served)
-    assert_as_local(model)
+    assert [hub.resolves(FIRST), hub.resolves(SECOND)] == [6, 6] and not caplog.messages
+    assert set(hub.fetched(FIRST) + hub.fetched(SECOND)) == {1}
+    assert_as_local(deep)
+
+
+def test_another_machine_is_told_how_shards_are_served(hub):
+    origin = pickle.loads(pickle.dumps(open_repository(REPO, None).origin))
+    assert origin.signed == {FIRST: True, SECOND: True}
 
 
 def test_storage_that_refuses_everything_is_given_up_on(hub):
@@ -377,13 +429,14 @@ def start(*arguments):
     )
 
 
+@pytest.mark.parametrize("way", ["any range", "mirror"])
 @pytest.mark.parametrize(("sign", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_a_run_stopped_in_a_stalled_download_leaves_no_scratch_and_resumes(hub, separate, sign, status):
+def test_a_run_stopped_in_a_stalled_download_leaves_no_scratch_and_resumes(hub, separate, sign, status, way):
     def stall(request, reply):
         if is_weights(request, reply) and reply.served[0] == SECOND:
             hub.release.wait()
 
-    hub.fault = stall
+    hub.serves, hub.fault = way, stall
     with start("quantize", REPO, "--scheme", "fp8-block128", "-o", "out") as process:
         try:
             wait_for_receipt()
