@@ -123,7 +123,9 @@ def _local_head() -> Generator[int]:
     with theirs:
         # In a session of its own Ctrl-C does not reach it, so that tasks can still be cancelled.
         command = [sys.executable, "-P", "-m", __name__]
-        head = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=settings, start_new_session=True)
+        head = subprocess.Popen(
+            command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=settings, start_new_session=True
+        )
     with head, ours, ours.makefile() as answers:
         try:
             if not (answer := answers.readline().strip()).isdecimal():
