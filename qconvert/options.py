@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypedDict, TypeVar, get_args
 
 from qconvert.checks.gates import Gates
+from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
 from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
 from qconvert.storage.locate import Source, path_of
@@ -36,6 +37,7 @@ class GateOptions(ReadOptions, total=False):
     max_block_error: float | None
     min_quantized: float | None
     max_size: int | str | None
+    waive: str | Sequence[str]
     report: Source | Sequence[Source]
     ray: str | None
 
@@ -74,7 +76,8 @@ def machine_of(options: ReadOptions) -> tuple[str, int | None]:
 
 def gates_of(options: GateOptions, max_kl: float | None = None) -> Gates:
     size = size_of("--max-size", options.get("max_size"))
-    return Gates(options.get("max_error"), options.get("max_block_error"), options.get("min_quantized"), size, max_kl)
+    limits = options.get("max_error"), options.get("max_block_error"), options.get("min_quantized"), size, max_kl
+    return Gates(*limits, checked_waivers(options.get("waive") or ()))
 
 
 def size_of(flag: str, size: int | str | None) -> int | None:

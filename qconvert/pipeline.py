@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qconvert.checks.conversion import check_headers, check_jobs, check_output
+from qconvert.checks.conversion import check_dry_run, check_jobs, check_output
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.options import (
     GateOptions,
@@ -45,8 +45,8 @@ def convert(source: Source, plan: Callable[[list[StoredModel]], Conversion], opt
     conversion = plan(read(source, options))
     conversion, output = _place(conversion, options)
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
-    # What headers can show is shown before any work.
-    if record := check_headers(conversion, gates, run["dry_run"]):
+    if run["dry_run"]:
+        record = check_dry_run(conversion, gates)
         try:
             refuse_occupied(output, conversion.source.is_file, options.get("overwrite", False), conversion.files)
         except InputError as error:
@@ -95,7 +95,8 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
     from qconvert.runtime.workers import workers_for
 
     source, gates, overwrite = conversion.source, gates_of(options), options.get("overwrite", False)
-    jobs, refusal, findings = check_jobs(conversion, map(schedule, conversion.plans), gates)
+    # What headers, configs and side files can show is shown before any work.
+    jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), gates)
     if refusal:
         return refusal
     stage = Stage(output, source.is_file, overwrite, conversion.files)
@@ -111,7 +112,7 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
         run |= workers.description
         start = partial(advancing, options.get("progress"), workers.size)
         measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)
-        record = check_output(conversion, jobs, measurements, findings, gates)
+        record = check_output(conversion, jobs, measurements, checks, gates)
         if record["passed"]:
             _publish(conversion, record, stage, options, run)
     return record

@@ -10,7 +10,7 @@ from qconvert.cli.commands import cli as group
 
 MACHINE = "revision device threads"
 READING = f"{MACHINE} block_size scale_axis scale_divides unscaled scale_order"
-GATING = f"{READING} max_error max_block_error min_quantized max_size report ray"
+GATING = f"{READING} max_error max_block_error min_quantized max_size waive report ray"
 WRITING = f"{GATING} output overwrite dry_run max_shard_size push_to_hub"
 CHOOSING = "skip set recipe like budget layout scale_rule margin scale_dtype activations calibration"
 TARGET, MODEL = "target tensor_parallel", "text trust_remote_code"

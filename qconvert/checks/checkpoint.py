@@ -1,30 +1,29 @@
 """The record of a stored checkpoint: its audit, its values against a source's, and where it loads."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checks.completeness import audit_decoder, audit_experts
-from qconvert.checks.config import audit_files, audit_weights
-from qconvert.checks.gates import Gates, judge_totals
+from qconvert.checks import Checked
+from qconvert.checks.config import audit_files
+from qconvert.checks.digests import check_coverage
+from qconvert.checks.gate import NO_SOURCE, Checks, check_folder, check_model, conclude, doubted, joined
+from qconvert.checks.gates import Gates
 from qconvert.checks.values import Results, joined_results, judge_pair
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.case import Deployment
-from qconvert.engines.rules import NOT_RUN
 from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
 from qconvert.plan.source import StoredModel
 from qconvert.plan.verify import CheckBatch, plan_verify
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
-from qconvert.report.record import identity, make_record, totals, versions
+from qconvert.report.record import identity, totals
 from qconvert.runtime.check import Measurement
 from qconvert.runtime.inference.trial import Tried
 from qconvert.storage.checkpoint import Checkpoint, folder_of
 from qconvert.storage.documents import Json
 from qconvert.storage.origin import Origin
-
-OF_VALUES = ("max-error", "block-error", "scale-bias", "copy-differs")  # findings that do not keep a model from loading
 
 
 @dataclass(frozen=True)
@@ -63,71 +62,73 @@ class Verification:
 
 
 def unreadable(finding: Finding, reference: StoredModel | None, settings: Json, gates: Gates) -> Json:
+    """No waiver applies, since nothing else has been checked."""
     summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
-    sections = _sections(None, reference.checkpoint if reference else None, settings, gates)
-    return make_record("verify", summary, [], [finding], **sections)
-
-
-def _sections(checkpoint: Checkpoint | None, source: Checkpoint | None, settings: Json, gates: Gates) -> Json:
-    return {
-        "checkpoint": checkpoint and identity(checkpoint),
-        "options": settings | asdict(gates),
-        "versions": versions(),
-        "source": source and identity(source),
-    }
+    checks, source = {"files": Checked([finding])}, identity(reference.checkpoint) if reference else None
+    record = conclude(
+        "verify", checks, Gates(), summary, [], [], settings, unreached="unreadable", checkpoint=None, source=source
+    )
+    return record | {"options": settings | gates.settings}
 
 
 def check_checkpoint(verification: Verification, measured: Sequence[Measurement]) -> Json:
     """Rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings."""
-    checkpoint, gates, tried = verification.candidates[0].checkpoint, verification.gates, verification.tried
-    (pairs, findings), (submodels, lost), plans = verification.parts, verification.submodels, verification.plans
-    names, rows, each, measurements = prefixes(checkpoint), list[Json](), list[Results](), iter(measured)
+    checkpoint, source = verification.candidates[0].checkpoint, verification.source
+    (pairs, unpaired), (submodels, lost), plans = verification.parts, verification.submodels, verification.plans
+    gates, tried, names, measurements = verification.gates, verification.tried, prefixes(checkpoint), iter(measured)
+    rows, each, parts = list[Json](), list[Results](), list[tuple[str, Checks]]()
     for prefix, pair, (batches, unmatched) in zip(names, pairs, plans, strict=False):
         own, results, loose = judge_pair(pair, batches, measurements, gates)
         rows += [named_row(prefix, row) for row in own]
-        findings += named_findings(prefix, (*_audit(pair), *unmatched, *loose))
+        parts.append((prefix, _check_part(pair, unmatched) | {"values": Checked(loose)}))
         each.append(results)
-    joined = joined_results(names, each)
-    findings += [*joined.findings, *lost]
+    results = joined_results(names, each)
+    findings = [*results.findings, *unpaired, *lost]
     for (file, pair), (batches, unmatched) in zip(submodels.items(), plans[len(pairs) :], strict=True):
         copied = judge_pair(pair, batches, measurements, gates)[1]
         findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.findings))
-    sections = _sections(checkpoint, verification.source, verification.settings, gates)
-    layout = joined_layout(part.reading.layout for part in verification.candidates)
-    summary = totals(rows, layout, sections["checkpoint"]["bytes"], sections["checkpoint"]["files"]) | joined.summary(
-        rows
-    )
-    if verification.references:
+    checks = joined([*parts, ("", check_folder(checkpoint, source) | {"values": Checked(findings)})])
+    checks |= {
+        "logits": Checked() if "logits" in tried.summary else Checked(note="needs --logits", ran=False),
+        "engine": Checked() if "engine" in tried.summary else Checked(note="needs --run", ran=False),
+    }
+    described, layout = identity(checkpoint), joined_layout(part.reading.layout for part in verification.candidates)
+    summary = totals(rows, layout, described["bytes"], described["files"]) | results.summary(rows) | tried.summary
+    if source:
         summary["source_bytes"] = sum(pair.reference.checkpoint.size for pair in pairs if pair.reference)
-    summary |= tried.summary
     ranks, targets = verification.settings["tensor_parallel"], verification.settings["target"]
     predicted = joined_verdicts(_verdicts(part, ranks) for part in verification.candidates)
-    found = tried.settle([_doubted(verdict, findings) for verdict in predicted])
-    findings += [_unmet(each) for each in tried.settle(predicted) if each.engine in targets and not each.loads]
-    return make_record(
-        "verify", summary, rows, [*findings, *tried.findings, *judge_totals(summary, gates)], found, **sections
+    unmet = [_unmet(each) for each in tried.settle(predicted) if each.engine in targets and not each.loads]
+    return conclude(
+        "verify",
+        checks,
+        gates,
+        summary,
+        rows,
+        tried.settle(doubted(predicted, checks)),
+        verification.settings,
+        more=[*unmet, *tried.findings],
+        checkpoint=described,
+        source=identity(source) if source else None,
     )
 
 
-def _audit(pair: Pair) -> list[Finding]:
-    checkpoint, reading, model = pair.candidate.checkpoint, pair.candidate.reading, pair.candidate.model
-    whole = not checkpoint.is_file
-    findings = [*audit_files(checkpoint, reading), *audit_weights(reading, model, whole)]
-    if whole and not reading.faults and pair.reference is None:  # a source says better what should be there
-        findings += [*audit_experts(model, True), *audit_decoder(model)]
-    return findings
+def _check_part(pair: Pair, unmatched: Sequence[Finding]) -> Checks:
+    (candidate, reference), checkpoint = pair, pair.candidate.checkpoint
+    source = reference.checkpoint if reference else None
+    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file)
+    if reference:  # it names what is missing tensor by tensor, which need not be said twice
+        subjects = (finding.subject.split(".") for finding in unmatched if finding.severity == "error")
+        named = {".".join(words[: end + 1]) for words in subjects for end in range(len(words))}
+        others = [each for each in checks["completeness"].findings if each.subject not in named]
+        checks["completeness"] = checks["completeness"]._replace(findings=others)
+    files = Checked([*audit_files(checkpoint, candidate.reading)])
+    error = Checked(unmatched) if reference else NO_SOURCE
+    return checks | {"files": files, "digests": check_coverage(checkpoint), "error": error}
 
 
 def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
     return verdicts(Deployment(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
-
-
-def _doubted(verdict: Verdict, findings: Sequence[Finding]) -> Verdict:
-    """Engines were only ever tried on sound checkpoints."""
-    faults = (each.code for each in findings if each.severity == "error" and each.code not in OF_VALUES)
-    if verdict.loads and (fault := next(faults, None)):
-        return Verdict(verdict.engine, None, f"Its form suits the engine, but it has the fault {fault}.", NOT_RUN)
-    return verdict
 
 
 def _unmet(verdict: Verdict) -> Finding:

@@ -1,59 +1,68 @@
 """The record of a conversion, at each point where it can end: after headers, the planned output, or values."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from qconvert.checks.completeness import audit_experts
-from qconvert.checks.config import audit_weights
-from qconvert.checks.gates import Gates, judge_totals
-from qconvert.errors import Finding
+from qconvert.checks import Checked
+from qconvert.checks.gate import Checks, check_folder, check_model, conclude, doubted, findings_of, joined
+from qconvert.checks.gates import Gates
+from qconvert.checks.waivers import fails
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.parts import advice
+from qconvert.plan.plan import Plan
 from qconvert.plan.schedule import Job
-from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, prefixes
-from qconvert.report.record import identity, make_record, planned_rows, totals, versions
+from qconvert.report.parts import joined_layout, joined_verdicts, prefixes
+from qconvert.report.record import identity, planned_rows, totals
 from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.runtime.check import Measurement
 
+STOPPED = "stopped before any work"
 
-def check_headers(conversion: Conversion, gates: Gates, dry_run: bool) -> Json | None:
-    """The record of a dry run, or of a conversion that misses a limit on its totals. None if it is to go on."""
-    if not dry_run and gates.min_quantized is None and gates.max_size is None:
-        return None
-    record = _record(conversion, gates, _rows(conversion))
-    return record if dry_run or any(judge_totals(record["summary"], gates)) else None
+
+def check_dry_run(conversion: Conversion, gates: Gates) -> Json:
+    """It reads nothing of a Hub repository but headers and configs."""
+    checks = _check_plans(conversion, [None] * len(conversion.plans), conversion.source.origin.is_local)
+    return _record(conversion, gates, _rows(conversion), checks, unreached="dry run")
 
 
 def check_jobs(
     conversion: Conversion, scheduled: Iterable[tuple[list[Job], Reading]], gates: Gates
-) -> tuple[list[Job], Json | None, list[Finding]]:
-    """Audits each planned output as it reads back. Returns all the jobs, a record if that fails, and the findings."""
-    jobs, findings = list[Job](), list[Finding]()
-    for prefix, plan, (own, written) in zip(prefixes(conversion.source), conversion.plans, scheduled, strict=True):
-        model, whole = (
-            Model(plan.config, written.weights.shapes),
-            not plan.source.is_file,
-        )
-        found = [*audit_weights(written, model, whole), *(audit_experts(model, False) if whole else ())]
-        jobs += own
-        findings += named_findings(prefix, found)
-    fails = any(finding.severity == "error" for finding in findings)
-    return jobs, _record(conversion, gates, _rows(conversion), findings) if fails else None, findings
+) -> tuple[list[Job], Checks, Json | None]:
+    """Checks each planned output as it reads back. Returns all the jobs, the checks, and a record if they fail."""
+    jobs = list[Job]()
+
+    def readings() -> Iterator[Reading]:  # one at a time, since they are large
+        for own, written in scheduled:
+            jobs.extend(own)
+            yield written
+
+    checks = _check_plans(conversion, readings(), True)
+    if fails(findings_of(checks), gates.waive) or gates.min_quantized is not None or gates.max_size is not None:
+        record = _record(conversion, gates, _rows(conversion), checks, unreached=STOPPED)
+        return jobs, checks, None if record["passed"] else record
+    return jobs, checks, None
+
+
+def _check_plans(conversion: Conversion, readings: Iterable[Reading | None], with_folder: bool) -> Checks:
+    parts = zip(prefixes(conversion.source), map(_check_plan, conversion.plans, readings), strict=True)
+    folder = check_folder(conversion.source, None) if with_folder else {}
+    return joined([*parts, ("", folder | {"files": Checked(conversion.sides.findings)})])
+
+
+def _check_plan(plan: Plan, written: Reading | None) -> Checks:
+    """With no reading of the output, the source's tensors stand for it."""
+    model = Model(plan.config, written.weights.shapes) if written else plan.model
+    return check_model(written, model, plan.source, not plan.source.is_file) | {"files": Checked(plan.findings)}
 
 
 def check_output(
-    conversion: Conversion,
-    jobs: Sequence[Job],
-    measurements: Iterator["Measurement"],
-    findings: list[Finding],
-    gates: Gates,
+    conversion: Conversion, jobs: Sequence[Job], measurements: Iterator["Measurement"], checks: Checks, gates: Gates
 ) -> Json:
     from qconvert.checks.values import Results, joined_results
 
@@ -65,7 +74,14 @@ def check_output(
         for row, (operation, check), measurement in islice(measured, sum(len(s.contents) for s in plan.shards)):
             each[-1].add(row, check, measurement, operation.roundings)
     results = joined_results(prefixes(conversion.source), each)
-    return _record(conversion, gates, rows, findings + results.findings, results.summary(rows))
+    checks = checks | {
+        "digests": Checked(note="stored"),
+        "values": Checked(results.findings),
+        "error": Checked(),
+        "logits": Checked(note="needs verify --logits", ran=False),
+        "engine": Checked(note="needs verify --run", ran=False),
+    }
+    return _record(conversion, gates, rows, checks, results.summary(rows))
 
 
 def _rows(conversion: Conversion) -> list[Json]:
@@ -77,22 +93,23 @@ def _record(
     conversion: Conversion,
     gates: Gates,
     rows: list[Json],
-    findings: Iterable[Finding] = (),
+    checks: Checks,
     measured: Json | None = None,
+    unreached: str = "",
 ) -> Json:
     plans, parts = conversion.plans, list(zip(prefixes(conversion.source), conversion.plans, strict=True))
     summary = totals(rows, joined_layout(p.layout for p in plans), sum(p.size for p in plans), len(conversion.shards))
     summary |= {"source_bytes": sum(plan.source.size for plan in plans), **(measured or {})}
     notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in parts for note in plan.notes]
-    planned = [finding for prefix, plan in parts for finding in named_findings(prefix, plan.findings)]
-    return make_record(
+    return conclude(
         conversion.command,
+        checks,
+        gates,
         summary,
         rows,
-        [*planned, *conversion.sides.findings, *judge_totals(summary, gates), *findings],
-        joined_verdicts(plan.verdicts for plan in plans),
+        doubted(joined_verdicts(plan.verdicts for plan in plans), checks),
+        conversion.settings,
         [*notes, *conversion.sides.notes, *advice(plans)],
-        options=conversion.settings | asdict(gates),
-        versions=versions(),
+        unreached=unreached,
         source=identity(conversion.source),
     )

@@ -24,10 +24,16 @@ class Gates:
     min_quantized: float | None = None
     max_size: int | None = None
     max_kl: float | None = None
+    waive: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> Json:
+        """For the record."""
+        return vars(self) | {"waive": list(self.waive)}
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 0 <= value < math.inf:
+            if name != "waive" and value is not None and not 0 <= value < math.inf:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give a finite number that is not negative.")
         if (self.min_quantized or 0) > 1:
             raise InputError(

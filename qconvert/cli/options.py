@@ -104,6 +104,12 @@ gate_flags = together(
     ),
     click.option("--max-size", metavar="SIZE", help="Fail if the shards take more: 40GB or 38GiB."),
     click.option(
+        "--waive",
+        multiple=True,
+        metavar="CODE[:PATTERN]",
+        help="Accept the findings with this code, or those whose subject matches a glob. Repeatable.",
+    ),
+    click.option(
         "--report",
         multiple=True,
         type=PATH,

@@ -61,7 +61,7 @@ def show_findings(record: Json, errors_only: bool) -> None:
     for (severity, code), findings in kinds.items():
         label = (f"{severity}: ", "bold red" if severity == "error" else "yellow")
         for finding in findings[:MOST_FINDINGS]:
-            console.print(Text.assemble(label, printable(text.finding(finding))), soft_wrap=True)
+            console.print(Text.assemble(label, printable(f"{text.finding(finding)} [{code}]")), soft_wrap=True)
         if (more := len(findings) - MOST_FINDINGS) > 0:
             console.print(Text.assemble(label, f"{more:,} more of the kind {code}; --report lists them all."))
 
@@ -91,7 +91,7 @@ def _result(console: Console, record: Json) -> None:
     verdict, detail = text.headline(record)
     style = "bold green" if record["passed"] else "bold red"
     console.print(Text.assemble((verdict, style), "  ", printable(detail)), soft_wrap=True)
-    _facts(console, text.facts(record))
+    _facts(console, [*text.facts(record), *text.checks(record)])
     if worst := text.worst(record, WORST_SHOWN):
         _table(console, ("worst tensors", *text.STATISTIC_HEADINGS[1:]), map(text.statistics_row, worst), 2)
     console.print()

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 
 from qconvert.errors import InputError
 from qconvert.schemes.scaling import MAX_MARGIN, RULES
+from qconvert.storage import digests
 from qconvert.storage.documents import Json, broken_file, parse_object
 
-KEY = "qconvert"
+KEY = digests.STAMP_KEY
 VERSION = 1
 
 
@@ -22,8 +23,9 @@ class Stamp:
     scale_rule: str = "max"
     margin: int = 0
 
-    def text(self) -> str:
-        fields = {key: value for key, value in vars(self).items() if value}
+    def text(self, tensors: int = 0) -> str:
+        """With room for the digests of so many tensors."""
+        fields = {key: value for key, value in {digests.FIELD: digests.blank(tensors), **vars(self)}.items() if value}
         return json.dumps({"version": VERSION, **fields}, separators=(",", ":"))
 
 

@@ -147,7 +147,8 @@ def _metadata(
     stamp = replace(
         stamp, quantization_config=description.quantization or {}, been_through=_history(source, operations)
     )
-    return {**kept, **description.metadata, "format": "pt", KEY: stamp.text()}
+    tensors = sum(operations.each(lambda op: len(op.target.tensors)))
+    return {**kept, **description.metadata, "format": "pt", KEY: stamp.text(tensors)}
 
 
 def _history(source: StoredModel, operations: Operations) -> dict[str, list[str]]:

@@ -87,11 +87,11 @@ def source_size(unit: list[Operation]) -> int:
 
 
 def stored_sizes(operations: Operations) -> list[int]:
-    """With a generous allowance for each tensor's entry in the header."""
+    """With a generous allowance for each tensor's entry and digest in the header."""
 
     def parts(op: Operation) -> tuple[int, int]:
         tensors = op.target.tensors
-        return sum(each.nbytes + len(each.name) - len(op.target.name) + 100 for each in tensors), len(tensors)
+        return sum(each.nbytes + len(each.name) - len(op.target.name) + 120 for each in tensors), len(tensors)
 
     pairs = zip(operations.names, operations.each(parts), strict=True)
     return [size + tensors * len(name) for name, (size, tensors) in pairs]

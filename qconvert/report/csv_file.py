@@ -24,7 +24,8 @@ def render(record: Json) -> str:
         rows.setdefault(engine["name"], {"name": engine["name"]})["findings"] = f"{text.engine_result(engine)}."
     for finding in record["findings"]:
         row = rows.setdefault(finding["subject"], {"name": finding["subject"]})
-        row["findings"] = f"{row.get('findings', '')} {finding['severity']}: {finding['problem']}.".lstrip()
+        said = f"{finding['severity']}: {finding['problem']}. {finding['mend']} [{finding['code']}]."
+        row["findings"] = f"{row.get('findings', '')} {said}".lstrip()
         row["passed"] = row.get("passed", True) and finding["severity"] != "error"
     out = io.StringIO()
     writer = csv.writer(out)

@@ -94,7 +94,7 @@ def render(record: Json) -> str:
         "<h2>Findings</h2>",
     ]
     rows = map(text.finding_row, findings[:MOST_FINDINGS])
-    parts.append(_table(text.FINDING_HEADINGS, rows, 5) if findings else "<p>None.</p>")
+    parts.append(_table(text.FINDING_HEADINGS, rows, 6) if findings else "<p>None.</p>")
     if len(findings) > MOST_FINDINGS:
         parts.append(f"<p>{len(findings) - MOST_FINDINGS:,} more are in the JSON report.</p>")
     if worst := text.worst(record, 10):

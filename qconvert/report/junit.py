@@ -25,6 +25,7 @@ def render(record: Json) -> str:
                 case, "failure", type=errors[0]["code"], message=printable(errors[0]["problem"])
             ).text = lines
         said = [printable(text.engine_result(engine))] if engine and subject == engine["name"] else []
+        said += [printable(": ".join(line)) for line in text.checks(record)] if subject == "checkpoint" else []
         if said := said + ([lines] if findings and not errors else []):
             ElementTree.SubElement(case, "system-out").text = "\n".join(said)
     counts = {"tests": str(len(cases)), "failures": str(failures), "errors": "0", "time": str(record["run"]["seconds"])}

@@ -28,7 +28,7 @@ def render(record: Json) -> str:
     lines += [f"- **{label}**: {_plain(fact)}" for label, fact in text.overview(record)]
     if findings := record["findings"]:
         rows = map(text.finding_row, findings[:MOST_FINDINGS])
-        lines += ["", "### Findings", *_table(text.FINDING_HEADINGS, rows, 5)]
+        lines += ["", "### Findings", *_table(text.FINDING_HEADINGS, rows, 6)]
         if len(findings) > MOST_FINDINGS:
             lines += ["", f"{len(findings) - MOST_FINDINGS:,} more are in the JSON report."]
     if worst := text.worst(record, 10):

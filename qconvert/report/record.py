@@ -119,7 +119,7 @@ def make_record(
     findings: Iterable[Finding] = (),
     verdicts: Iterable["Verdict"] = (),
     notes: Iterable[str] = (),
-    **sections: Json | None,
+    **sections: object,
 ) -> Json:
     ordered = sorted(findings, key=lambda finding: finding.severity)
     return {

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from qconvert.storage.documents import Json
 
-FINDING_HEADINGS = ("severity", "subject", "problem", "effect", "mend")
+FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "mend")
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
 
 
@@ -42,6 +42,20 @@ def counted(count: int, noun: str) -> str:
 
 def finding(entry: Json) -> str:
     return f"{entry['subject']}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
+
+
+def checks(record: Json) -> Iterator[tuple[str, str]]:
+    """What was checked, what was not, and what the user has accepted."""
+    entries, reasons = record.get("checks", ()), dict[str, list[str]]()
+    if ran := [each["name"] + f" ({each['note']})" * bool(each["note"]) for each in entries if each["ran"]]:
+        yield "checked", ", ".join(ran)
+    for each in entries:
+        if not each["ran"]:
+            reasons.setdefault(each["note"], []).append(each["name"])
+    if reasons:
+        yield "not checked", "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
+    if waivers := record.get("waivers"):
+        yield "waived", ", ".join(f"{each['waiver']} ({counted(each['findings'], 'finding')})" for each in waivers)
 
 
 def loads(record: Json) -> Iterator[tuple[str, str]]:
@@ -118,7 +132,7 @@ def engine_result(engine: Json) -> str:
 
 def overview(record: Json) -> list[tuple[str, str]]:
     """What a report opens with."""
-    return [*facts(record), *loads(record), *(("note", note) for note in record["notes"])]
+    return [*facts(record), *checks(record), *loads(record), *(("note", note) for note in record["notes"])]
 
 
 def worst(record: Json, count: int) -> list[Json]:

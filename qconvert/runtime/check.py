@@ -31,7 +31,7 @@ class Measurement:
 
 
 def check_batch(
-    pool: Pool, stores: Sequence[Store], checks: Sequence[Check], known: Mapping[str, ErrorSums] | None = None
+    pool: Pool, stores: Sequence[Store], checks: Sequence[Check], known: Mapping[str, Measurement] | None = None
 ) -> list[Measurement]:
     """`stores` hold the candidates, and any references. A conversion, which counts progress, gives what it knows."""
     # A new shard may hold pieces of a table whose one scale goes into another, where its own check reads it back.
@@ -40,11 +40,11 @@ def check_batch(
         stores = Store({**stores[0].places, **{name: stores[1].places[name] for name in elsewhere}}), stores[1]
     results, as_bytes, as_values = [], list[tuple[Work[Check], Measurement]](), list[tuple[Work[Check], Measurement]]()
     for check in checks:
-        weight, result = check.candidate, Measurement(known.get(check.candidate.name) if known else None)
+        weight, result = check.candidate, (known and known.get(check.candidate.name)) or Measurement()
         results.append(result)
         if weight.scheme and (weight.extras or weight.global_scale or weight.scheme.shares_scale):
             result.findings, result.shared_scale, result.input_scale = scan.scan_companions(stores[0], weight)
-        if result.errors is None:
+        if result.errors is None and not result.identical:
             size = check.size if known is None else 0
             if _is_copy(check):
                 views = (tiles.as_bytes(weight.data.tensor),) * (1 + bool(check.reference))

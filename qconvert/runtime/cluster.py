@@ -19,6 +19,7 @@ from qconvert.runtime.check import Measurement
 from qconvert.runtime.node import Expected, Order
 from qconvert.runtime.receipts import save_receipt
 from qconvert.runtime.run import Advance
+from qconvert.storage.digests import same_but_for_digests
 from qconvert.storage.origin import Origin
 from qconvert.storage.staging import part_path
 
@@ -95,7 +96,8 @@ class Cluster:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.
             job, fingerprint = jobs[number]
             with part_path(folder, job.shard.file).open("rb") as part:
-                if part.read(len(job.shard.head)) != job.shard.head or part.seek(0, 2) != job.shard.size:
+                head = job.shard.head
+                if not same_but_for_digests(part.read(len(head)), head) or part.seek(0, 2) != job.shard.size:
                     raise ResourceError(f"{part.name} is not here as its node wrote it. Check the shared storage.")
             save_receipt(folder, job, fingerprint, outcomes)
 

@@ -6,22 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qconvert.backends.base import Array, Backend, ErrorSums, FloatTile, Tile
+from qconvert.backends.base import Array, Backend, FloatTile, carrier
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.weight import Extra, Slice, Stack, View, Weight, geometry_of, input_scale_of, weights_in
 from qconvert.methods.search import Search
-from qconvert.plan.operations import InScheme, Operation, Quantize
+from qconvert.plan.operations import Copy, InScheme, Operation, Quantize
 from qconvert.plan.verify import Check
 from qconvert.runtime import tiles, values
+from qconvert.runtime.check import Measurement
+from qconvert.runtime.digests import digest_of_tiles, digest_tensors, digest_tile
 from qconvert.runtime.importance import importances
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.tiles import Span
 from qconvert.schemes.formats import BY_DTYPE
+from qconvert.storage.header import Tensor
 from qconvert.storage.shard_file import ShardFile
 from qconvert.storage.store import Store
 
 SEARCH_ROWS = 16  # the CPU searches so many blocks at once
+Made = dict[str, tuple[Measurement, int]]  # for each weight that was measured as it was made: that, and its digest
 
 
 class Prepared(NamedTuple):
@@ -42,64 +46,54 @@ def convert_tile(backend: Backend, stores: Sequence[Store], prepared: Prepared, 
     tile = read(backend, source, operation.source, span)
     if not operation.keeps_codes:
         tile = backend.download(operation.apply(backend, backend.upload(tile), *prepared.arguments(span)))
-        _digest(backend, operation.target, span, tile)
+        digest_tile(backend, operation.target, span, tile)
+        if not isinstance(tile, FloatTile):
+            backend.host.scan_scales(tile.scales.values)
     tiles.write_tile(backend, output, operation.target, span, tile)
 
 
-def _copy_tile(backend: Backend, stores: Sequence[Store], name: str, span: Span) -> None:
+def _copy_tile(backend: Backend, stores: Sequence[Store], tensor: Tensor, span: Span) -> None:
     buffer = backend.buffer("tile", span.stop - span.start)
-    stores[0].read(name, span.start, buffer)
-    stores[1].write(name, span.start, buffer)
+    stores[0].read(tensor.name, span.start, buffer)
+    backend.host.digest(buffer, span.start)
+    if format := BY_DTYPE.get(tensor.dtype):
+        backend.measure(FloatTile(buffer.view(carrier(format))[None], format))
+    stores[1].write(tensor.name, span.start, buffer)
 
 
 def _read_back_tile(backend: Backend, stores: Sequence[Store], weight: Weight, span: Span) -> None:
-    tile = tiles.read_stored(backend, stores[0], weight, span, "tile")
-    _digest(backend, weight, span, tile)
-    if not isinstance(tile, FloatTile):
-        backend.host.scan_scales(tile.scales.values)
+    digest_tile(backend, weight, span, tiles.read_stored(backend, stores[0], weight, span, "tile"))
 
 
 def _measure_tile(backend: Backend, stores: Sequence[Store], view: View, span: Span) -> None:
     backend.measure(backend.upload(tiles.read_tile(backend, stores[0], view, span)))
 
 
-def _digest(backend: Backend, weight: Weight, span: Span, tile: Tile) -> None:
-    """The sum over a weight is the same however it is cut: a number that serves every row counts once for each."""
-    row, rows = span.matrix * weight.geometry[1] + span.start, span.stop - span.start
-    data = tile.bits if isinstance(tile, FloatTile) else tile.codes
-    backend.host.digest(data, row * data[0].nbytes)
-    if weight.scheme and not isinstance(tile, FloatTile):
-        height, scales = weight.scheme.block[0], tile.scales
-        for part, grid in enumerate((scales.values.bits, scales.zeros), 1):
-            if grid is not None and height:
-                band = span.matrix * weight.geometry[1] + span.start // height
-                backend.host.digest(grid, (part << 56) + band * grid[0].nbytes)
-            elif grid is not None:
-                backend.host.digest(grid, (part << 56) + 8 * span.matrix, rows)
-        if scales.global_scale is not None:
-            backend.host.digest(scales.global_scale, (3 << 56) + 8 * span.matrix, rows)
-
-
 def convert_batch(
     pool: Pool, source: Store, output: ShardFile, operations: Sequence[Operation], checks: Sequence[Check]
-) -> dict[str, tuple[ErrorSums, int]]:
-    """For each weight whose errors were measured as it was made: those, and its digest."""
+) -> Made:
     for weight in {weight.name: weight for op in operations for weight in weights_in(op.source)}.values():
         for finding in tiles.wrong_constants(source, weight):
             raise BrokenCheckpointError(finding)
-    copies, works = list[Work[str]](), list[Work[Prepared]]()
+    copies, works = list[Work[Tensor]](), list[Work[Prepared]]()
     for prepared, check in zip(prepare(pool, source, operations), checks, strict=True):
         op, size = prepared.operation, check.size
         for tensor in (moved := op.moved):
-            copies.append(Work(tensor.name, (tiles.as_bytes(tensor),) * 2, size=size * (tensor is moved[0])))
+            views = (tiles.as_bytes(tensor),) * 2
+            copies.append(Work(tensor, views, (tensor.dtype,), 8, size=size * (tensor is moved[0])))
         if not moved:
             method = op.method if isinstance(op, Quantize) else None
             arrays = tuple(array for array in prepared[1:] if array is not None)
             variant = None if op.keeps_codes else (type(op), method, len(arrays))
             block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
             works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size))
-    run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)
-    made = {}
+    tallies = run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)
+    kept = {op.target.name for op in operations if isinstance(op, Copy)}
+    made = {
+        work.subject.name: (Measurement(identical=True), tally.digest)
+        for work, tally in zip(copies, tallies, strict=True)
+        if work.subject.name in kept and tally.peak < math.inf
+    }
     for work, tally in zip(works, run_pass(pool, convert_tile, (source, output), works, did=output.grew), strict=True):
         op = work.subject.operation
         limit = op.target.format.overflow if op.target.format else math.inf
@@ -107,8 +101,8 @@ def convert_batch(
             refuse_bad_values(pool.backend, source, work.subject)
         if not op.target.parameters and op.target.scale:
             _write_empty(pool.backend.host, output, op)
-        elif tally.errors.count and tally.errors.is_reliable:
-            made[op.target.name] = tally.errors, tally.digest
+        elif tally.errors.count and tally.errors.is_reliable and not tally.flagged:
+            made[op.target.name] = Measurement(tally.errors), tally.digest
     for op in operations:
         for extra in op.target.extras:
             output.write(extra.tensor.name, 0, _content(pool.backend.host, source, op, extra))
@@ -116,25 +110,22 @@ def convert_batch(
 
 
 def read_back(
-    pool: Pool,
-    output: Store,
-    operations: Sequence[Operation],
-    checks: Sequence[Check],
-    made: dict[str, tuple[ErrorSums, int]],
-) -> dict[str, ErrorSums]:
-    """The errors of each weight that the layout's reader finds in the file just as it was made.
-
-    So a sound run reads its source once. Any other weight is compared with the source afresh.
-    """
-    works = [
-        Work(check.candidate, (check.candidate,), block_rows=op.block_rows)
-        for op, check in zip(operations, checks, strict=True)
-        if op.target.name in made and check.candidate.decodes_like(op.target)
-    ]
-    found = zip(
-        (work.subject.name for work in works), run_pass(pool, _read_back_tile, (output,), works, True), strict=True
-    )
-    return {name: made[name][0] for name, tally in found if tally.digest == made[name][1] and not tally.flagged}
+    pool: Pool, output: Store, operations: Sequence[Operation], checks: Sequence[Check], made: Made
+) -> tuple[dict[str, Measurement], dict[str, int]]:
+    """The measurement of each weight that the layout's reader finds in the file just as it was made, and the digest of
+    every tensor. So a sound run reads its source once. Any other weight is compared with the source afresh."""
+    stored = digest_tensors(pool, output, (tensor.name for op in operations for tensor in op.target.tensors))
+    known, works = {}, []
+    for op, (weight, *_) in zip(operations, checks, strict=True):
+        if weight.name in made and weight.decodes_like(op.target):
+            if digest_of_tiles(weight, stored) == made[weight.name][1]:
+                known[weight.name] = made[weight.name][0]
+            elif not isinstance(op, Copy):  # its rows may be packed or rearranged
+                works.append(Work(weight, (weight,), block_rows=op.block_rows))
+    for work, tally in zip(works, run_pass(pool, _read_back_tile, (output,), works, True), strict=True):
+        if tally.digest == made[name := work.subject.name][1]:
+            known[name] = made[name][0]
+    return known, stored
 
 
 def prepare(pool: Pool, source: Store, operations: Sequence[Operation]) -> list[Prepared]:

@@ -10,6 +10,7 @@ from qconvert.plan.schedule import Job
 from qconvert.plan.verify import CheckBatch
 from qconvert.runtime.check import Measurement, check_batch
 from qconvert.runtime.convert import convert_batch, read_back
+from qconvert.runtime.digests import check_digests
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import save_receipt
 from qconvert.storage.origin import Origin
@@ -45,7 +46,7 @@ def run_jobs(
 def _run_job(
     pool: Pool, syncer: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Measurement]:
-    measurements = []
+    measurements, digests = list[Measurement](), dict[str, int]()
     with closing(
         ShardFile(part_path(folder, job.shard.file), job.shard.file, job.shard.head, job.shard.size, syncer)
     ) as output:
@@ -54,10 +55,13 @@ def _run_job(
             source = next(sources)
             checks = list(map(batch.check_of, operations := list(batch.operations)))
             made = convert_batch(pool, source, output, operations, checks)
-            known = read_back(pool, output, operations, checks, made)
-            measurements += check_batch(pool, (output, source), checks, known)
+            known, stored = read_back(pool, output, operations, checks, made)
+            results = check_batch(pool, (output, source), checks, known)
+            check_digests(pool, source, batch.extents, (op.source for op in operations), results, is_source=True)
+            measurements += results
+            digests |= stored
             output.release(op.target.data.tensor.name for op in operations)
-        output.seal(partial(save_receipt, folder, job, fingerprint, measurements))
+        output.seal(digests, partial(save_receipt, folder, job, fingerprint, measurements))
     return measurements
 
 
@@ -76,5 +80,11 @@ def run_checks(
         if reference:
             other = stack.enter_context(closing(reference.stream([each.reference_extents for each in batches], None)))
         for each in batches:
-            measurements += check_batch(pool, (next(own), next(other)) if other else (next(own),), each.checks)
+            stores = (next(own), next(other)) if other else (next(own),)
+            results = check_batch(pool, stores, each.checks)
+            for side, store in enumerate(stores):
+                extents = each.reference_extents if side else each.candidate_extents
+                views = (check.reference if side else check.candidate for check in each.checks)
+                check_digests(pool, store, extents, views, results, is_source=bool(side))
+            measurements += results
     return measurements

@@ -9,11 +9,13 @@ from typing import TypeVar
 
 from qconvert.errors import Finding, InputError
 from qconvert.storage import limits
+from qconvert.storage.digests import key_of, read_digests, salt_of
 from qconvert.storage.documents import Json, parse_object
 from qconvert.storage.header import Shard, Tensor
 from qconvert.storage.origin import Origin
 from qconvert.storage.store import Extent
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 SUFFIX = ".safetensors"
@@ -74,13 +76,20 @@ class Checkpoint:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    @cached_property
+    def digests(self) -> Mapping[bytes, int]:
+        """Of all the shards together, since a tensor may have been moved to another."""
+        return _joined(read_digests(shard.metadata, self.origin.label(shard.file)) for shard in self.shards)
+
     def extent(self, name: str) -> Extent:
         shard = self.shard_of[name]
-        return Extent(name, shard.file, shard.offsets[name], shard.tensors[name].nbytes)
+        tensor, stored = shard.tensors[name], self.digests.get(key_of(name)) if self.digests else None
+        digest = None if stored is None else stored ^ salt_of(tensor.dtype, tensor.shape)
+        return Extent(name, shard.file, shard.offsets[name], tensor.nbytes, digest)
 
     def read(self, name: str) -> bytes:
         """A whole tensor of the small kind that describes others."""
-        _, file, offset, size = self.extent(name)
+        _, file, offset, size, _ = self.extent(name)
         if size > limits.CONFIG_BYTES:
             raise InputError(f"{name} has {size:,} bytes, past the limit of {limits.CONFIG_BYTES:,} for a descriptor.")
         return self.origin.read(file, offset, size)
@@ -90,8 +99,8 @@ class Checkpoint:
         return None if self.is_file and self.config_file is None else read_document(self.origin, self.root + file)
 
 
-def _joined(tables: Iterable[Mapping[str, T]]) -> dict[str, T]:
-    joined: dict[str, T] = {}
+def _joined(tables: Iterable[Mapping[K, T]]) -> dict[K, T]:
+    joined: dict[K, T] = {}
     for table in tables:
         joined |= table
     return joined

@@ -134,7 +134,7 @@ class Folder(Origin):
     def store(self, extents: Iterable[Extent]) -> Generator[Store]:
         with ExitStack() as stack:
             opened, places = {}, {}
-            for name, file, offset, size in extents:
+            for name, file, offset, size, _ in extents:
                 if file not in opened:
                     opened[file] = self._open(file), self.label(file)
                     stack.callback(os.close, opened[file][0])

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -12,6 +12,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from qconvert.errors import ResourceError
+from qconvert.storage.digests import filled
 from qconvert.storage.header import read_header
 from qconvert.storage.staging import receipt_path
 from qconvert.storage.store import Place, Store
@@ -75,6 +76,7 @@ class ShardFile(Store):
         advise(self._descriptor, 0, 0, "RANDOM")  # reading ahead would fetch what has been verified and let go
         write_at(self._descriptor, self._head, 0)
         shard = read_header(file, file, size, lambda offset, count: read_at(self._descriptor, count, offset))
+        self._tensors = shard.tensors
         return {
             name: Place(self._descriptor, shard.offsets[name], tensor.nbytes, file)
             for name, tensor in shard.tensors.items()
@@ -97,8 +99,10 @@ class ShardFile(Store):
         for place in chain(*self._verified):
             advise(self._descriptor, place.offset, place.size, "DONTNEED")
 
-    def seal(self, then: Step) -> None:
+    def seal(self, digests: Mapping[str, int], then: Step) -> None:
         """`then` is called once the whole file is on the disk, and the library has opened it."""
+        self._head = filled(self._head, ((tensor, digests[name]) for name, tensor in self._tensors.items()))
+        write_at(self._descriptor, self._head, 0)
 
         def step() -> None:
             self._syncer.check()  # the kernel reports a lost write once only, so this sync might pass

@@ -14,6 +14,7 @@ class Extent(NamedTuple):
     file: str
     offset: int
     size: int
+    digest: int | None = None  # what the bytes must give, if the checkpoint says
 
 
 class Place(NamedTuple):

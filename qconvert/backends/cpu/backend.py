@@ -26,6 +26,7 @@ from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import Candidates, Scaling
 
 SLACK = 4 * LANES  # what a kernel may touch past a buffer's end
+READ_BYTES = 1 << 18  # it stays in a core's own cache
 DIGEST_KEYS = np.frombuffer(hashlib.shake_128(b"qconvert").digest(4096), "<u4") | np.uint32(1)
 
 
@@ -141,9 +142,16 @@ class CpuBackend(Backend):
         """Flags a difference."""
         self.call("byte_kernels.compare_bytes", (), first, second, first.nbytes)
 
-    def digest(self, data: Array, position: int, times: int = 1) -> None:
-        """Adds to the tally's digest. `position` is where the bytes lie in whatever it is the digest of."""
-        self.call("byte_kernels.digest", (), data, data.nbytes, position, self._keys, times)
+    def digest(self, data: Array, position: int, times: int = 1, signed: bool = False) -> None:
+        """Adds to the tally's digest. `position` is the bytes' place in their tensor; `signed` flips their top bits."""
+        self.call("byte_kernels.digest", (), data, data.nbytes, position, self._keys, times, signed)
+
+    def digest_files(self, pieces: Sequence[tuple[int, int, int, int]]) -> list[int] | None:
+        """For each descriptor, tensor's offset, and start and stop within the tensor. None if a read failed."""
+        rows, buffer = np.array(pieces, np.uint64), self.buffer("tile", READ_BYTES)
+        self.collect()
+        self.call("byte_kernels.digest_files", (), rows, len(rows), self._keys, buffer, READ_BYTES)
+        return None if self.collect().flagged else rows[:, 3].tolist()
 
     def flip_signs(self, codes: Bytes, out: Bytes) -> Bytes:
         """Between offset binary and two's complement."""
