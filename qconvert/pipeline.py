@@ -31,6 +31,7 @@ from qconvert.report.parts import named_findings, prefixes
 from qconvert.storage.checkpoint import SUFFIX
 from qconvert.storage.destination import output_for, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
+from qconvert.storage.earlier import FILES_KEY
 from qconvert.storage.locate import Source
 from qconvert.storage.sides import REPORT_FILE
 from qconvert.storage.staging import Stage, part_path, receipt_path
@@ -102,11 +103,14 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
     stage = Stage(output, source.is_file, overwrite, conversion.files)
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if (repository := options.get("push_to_hub")) is not None:
-        from qconvert.storage.upload import check_push
+        from qconvert.storage.upload import CARD, check_push
 
-        # With nothing left to convert, the model that is there may be this one. `push` can tell.
+        card = conversion.documents.get(CARD)
+        if card is None and CARD in conversion.sides.copies:
+            card = source.origin.read(CARD, 0, source.origin.files[CARD])
         converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
-        check_push(repository, source.origin, output.name if source.is_file else None, overwrite or converted)
+        names, single = [*conversion.files, *conversion.others], output.name if source.is_file else None
+        check_push(repository, source.origin, names, card, single, overwrite, converted)
     batches = [batch for job in jobs for batch in job.batches]
     with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
         run |= workers.description
@@ -128,6 +132,8 @@ def _publish(conversion: Conversion, record: Json, stage: Stage, options: WriteO
         documents |= documents_of(plan)
     shards = {shard.file: part_path(stage.parts, shard.file) for shard in conversion.shards}
     copies = {file: partial(source.origin.copy, file) for file in conversion.sides.copies if file not in documents}
+    if not source.is_file:
+        record[FILES_KEY] = sorted({*shards, *documents, *copies})  # so that --overwrite can spare all others
     ready = stage.assemble(shards, {} if source.is_file else documents, copies)
     if (repository := options.get("push_to_hub")) is not None:  # first, so that after a failure the command resumes
         from qconvert.storage.upload import push

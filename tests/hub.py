@@ -170,7 +170,8 @@ class Hub:
             role = {TOKEN: "write", READ_TOKEN: "read"}.get(request.token)
             return as_json({"name": USER, "orgs": [], "auth": {"accessToken": {"role": role}}}) if role else Reply(401)
         if request.path == "/api/validate-yaml":
-            return as_json({})
+            invalid = "license: none of them" in json.loads(request.data)["content"]
+            return as_json({"errors": [{"message": '"license" is not known'}]}, 400) if invalid else as_json({})
         if request.path == "/api/repos/create":
             asked = json.loads(request.data)
             if (name := f"{asked['organization']}/{asked['name']}") in self.repos:

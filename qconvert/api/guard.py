@@ -1,12 +1,12 @@
 """What surrounds the work of every verb."""
 
 import errno
-import gc
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from typing import Any
 
 from qconvert.errors import InputError, ResourceError
+from qconvert.storage.system import hold_standard_descriptors
 
 
 def refuse_unknown(name: str, options: Iterable[str], allowed: Any) -> None:
@@ -17,13 +17,9 @@ def refuse_unknown(name: str, options: Iterable[str], allowed: Any) -> None:
 
 @contextmanager
 def guarded() -> Generator[None]:
-    """Keeps the set of errors closed, and pauses the cycle collector.
-
-    A plan is millions of small records with no cycles, and collecting as they pile up doubles the time that it takes.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(2_000_000, 50, 1000)
+    """Keeps the set of errors closed."""
     try:
+        hold_standard_descriptors()
         yield
     except OSError as error:
         message = f"{error.filename}: " * bool(error.filename) + f"{error.strerror or error}."
@@ -32,5 +28,3 @@ def guarded() -> Generator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += " Make room and run the same command again: it resumes."
         raise ResourceError(message) from error
-    finally:
-        gc.set_threshold(*thresholds)

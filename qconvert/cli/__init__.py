@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from qconvert.cli.commands import cli
+from qconvert.cli.streams import forgiving_streams, unsigned
 from qconvert.errors import InputError, QconvertError
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.text import printable
@@ -19,28 +20,36 @@ BAD_INPUT, FAILURE, INTERRUPTED = 2, 3, 130
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C: tidily, and able to resume
-    gc.set_threshold(2_000_000)  # imports and records make many objects, and no garbage
+    gc.set_threshold(2_000_000, 50, 1000)  # imports, plans and records make many objects, and no garbage
     status = run(sys.argv[1:])
     if "triton" not in sys.modules:  # which reports whatever is left uncollected as a leak, at length
         gc.freeze()  # or the interpreter spends a fifth of a second collecting Numba's objects on its way out
     sys.exit(status)
 
 
+@forgiving_streams()
 def run(arguments: list[str]) -> int:
     try:
         return cli.main(arguments, "qconvert", standalone_mode=False) or 0
     except click.ClickException as error:
-        error.show()
+        error.show(sys.stderr)
         status, message = BAD_INPUT, error.format_message()
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments:
-            traceback.print_exc()
+            sys.stderr.writelines(map(_printable_entry, traceback.format_exception(error)))
         status, message = _explain(error)
-        click.echo(f"qconvert: {printable(message)}", err=True)
+        message = unsigned(message)
+        print(f"qconvert: {printable(message)}", file=sys.stderr)
     if "--json" in arguments:
         failure = {"error": {"status": status, "message": message}, "summary": {}, "tensors": []}
-        click.echo(json.dumps({"schema_version": SCHEMA_VERSION, "passed": False, **failure}, indent=2))
+        print(json.dumps({"schema_version": SCHEMA_VERSION, "passed": False, **failure}, indent=2))
     return status
+
+
+def _printable_entry(entry: str) -> str:
+    """Frames are our own text, and indented. A message may quote a checkpoint, and so stays on one line."""
+    lines = entry.splitlines() if entry.startswith((" ", "\n")) else [entry.removesuffix("\n")]
+    return "".join(f"{printable(line)}\n" for line in lines)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any
 
 import qconvert
+from qconvert.errors import ResourceError
 from qconvert.report import json_file
 from qconvert.storage.documents import Json
 from qconvert.storage.system import share_one_heap
@@ -25,12 +26,16 @@ def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> in
         if command != "devices" and not quiet:
             arguments["progress"] = progress
         record = getattr(qconvert, command)(**arguments)
-    try:
-        _show(record, as_json, quiet)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`; the exit status must still be the gate's
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0 if record.get("passed", True) else GATE_FAILED
+    _show(record, as_json, quiet)
+    sys.stdout.flush()
+    if not record.get("passed", True):
+        return GATE_FAILED
+    # A lost summary is no loss, nor is what `| head` leaves unread. A listing cut short must not pass for whole.
+    failure = getattr(sys.stdout, "failure", None)
+    is_listing = as_json or command in ("inspect", "devices")
+    if failure and is_listing and not isinstance(failure, BrokenPipeError):
+        raise ResourceError(f"The command finished, but its result could not be written to stdout: {failure.strerror}.")
+    return 0
 
 
 def _show(record: Json, as_json: bool, quiet: bool) -> None:

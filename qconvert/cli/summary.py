@@ -1,6 +1,5 @@
 """A record, shown in the terminal. All of it goes out as plain text, never as rich's markup."""
 
-import io
 import sys
 from collections.abc import Iterable, Sequence
 from typing import IO
@@ -20,16 +19,11 @@ MOST_FINDINGS = 3  # of each kind
 WORST_SHOWN = 5
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit with 1, which here means a failed gate
-
-
 def _console(stream: IO[str]) -> Console:
-    if isinstance(stream, io.TextIOWrapper):
+    if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     # In a log, a line is better long than folded.
-    return _Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 400)
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 400)
 
 
 def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import FP8, Catalog, misfit
+from qconvert.layouts.expressions import Pattern
 from qconvert.layouts.gptq import WordReader, integer_scheme
-from qconvert.layouts.patterns import compiled
 from qconvert.layouts.settings import block_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
@@ -59,7 +59,7 @@ class AutoRoundReader(WordReader):
         self.blocks = tuple(str(name).strip() for name in (blocks.split(",") if isinstance(blocks, str) else blocks))
         extra = setting(config, "extra_config", dict, {})
         self.named = {key: self._spec(config | self._stated(setting(extra, key, dict, {}))) for key in extra}
-        self.patterns = [(compiled(key), spec) for key, spec in self.named.items() if _PATTERN_SIGNS & set(key)]
+        self.patterns = [(Pattern(key), spec) for key, spec in self.named.items() if _PATTERN_SIGNS & set(key)]
 
     @classmethod
     def recognises(cls, catalog: Catalog) -> bool:

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit, words
+from qconvert.layouts.expressions import Pattern
 from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import scheme_of
-from qconvert.layouts.patterns import compiled
 from qconvert.layouts.settings import bad_config, config_fault, names_setting, setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Weight
@@ -48,7 +48,7 @@ class Overrides(Generic[T]):
         self.default, entries = parse(config), setting(config, "dynamic", dict, {})
         self.patterns = [
             (
-                compiled(key.removeprefix("-:").removeprefix("+:")),
+                Pattern(key.removeprefix("-:").removeprefix("+:")),
                 None if key.startswith("-:") else parse(config | setting(entries, key, dict, {})),
             )
             for key in entries

@@ -2,20 +2,11 @@
 
 import fnmatch
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 
-from qconvert.layouts.settings import bad_config
+from qconvert.layouts.expressions import Pattern
 
 _PLAIN_NAME = re.compile(r"[\w.]+")
-
-
-def compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise bad_config(f"the pattern {pattern!r:.60} is not valid ({error})") from None
 
 
 def _runs(module: str) -> Iterator[str]:
@@ -30,7 +21,7 @@ class Targets:
     def __init__(self, entries: list[str]) -> None:
         self.names = frozenset(entries)
         self.classes = [entry for entry in entries if "." not in entry and not entry.startswith("re:")]
-        self.patterns = [compiled(entry[3:]) for entry in entries if entry.startswith("re:")]
+        self.patterns = [Pattern(entry[3:]) for entry in entries if entry.startswith("re:")]
 
     def rank(self, module: str) -> int:
         """0 for no match. A name outranks a pattern, and a pattern a class."""
@@ -50,7 +41,7 @@ class SkipList:
         self.last_words = frozenset(name.removesuffix(".").rpartition(".")[2] for name in self.names)
         sources = (entry.removeprefix("re:") for entry in self.names if not _is_plain(entry))
         sources = (f".{source}" if source.startswith("*") else source for source in sources)
-        self.patterns = [compiled(rf"(?:{source})(?:(?<=\.)|\.|$)") for source in sources]
+        self.patterns = [Pattern(rf"(?:{source})(?:(?<=\.)|\.|$)") for source in sources]
 
     def __contains__(self, module: str) -> bool:
         if module in self.names or any(pattern.match(module) for pattern in self.patterns):
@@ -69,7 +60,7 @@ class Globs:
         self.last_words = frozenset(name.rpartition(".")[2] for name in self.names)
         globs = (entry for entry in self.names if not _is_plain(entry))
         sources = (entry[3:] if entry.startswith("re:") else fnmatch.translate(entry) for entry in globs)
-        self.patterns = [compiled(source) for source in sources]
+        self.patterns = [Pattern(source) for source in sources]
 
     def __contains__(self, module: str) -> bool:
         if module in self.names or any(pattern.match(module) for pattern in self.patterns):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader, misfit
+from qconvert.layouts.expressions import Pattern
 from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import (
     byte_codes,
@@ -16,7 +17,7 @@ from qconvert.layouts.pairs import (
     with_zero_point,
     zeros,
 )
-from qconvert.layouts.patterns import Globs, compiled
+from qconvert.layouts.patterns import Globs
 from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
@@ -98,7 +99,7 @@ class QuarkReader(Reader):
         self.default = _spec(linear or setting(config, "global_quant_config", dict, {}))
         layers = setting(config, "layer_quant_config", dict, {})
         self.named = {key: _spec(setting(layers, key, dict, {})) for key in layers}
-        self.globs = [(compiled(fnmatch.translate(key)), spec) for key, spec in self.named.items() if "*" in key]
+        self.globs = [(Pattern(fnmatch.translate(key)), spec) for key, spec in self.named.items() if "*" in key]
         self.excluded = Globs(names_setting(config, "exclude"))
 
     @staticmethod

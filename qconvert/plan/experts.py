@@ -10,6 +10,7 @@ from qconvert.models.model import Model
 from qconvert.models.names import expert_in, glob_of
 from qconvert.models.roles import Role
 from qconvert.models.stacks import SEPARATE_STACK, STACKS, Stacking
+from qconvert.storage import limits
 
 
 def known_stacking(model: Model, name: str) -> Stacking:
@@ -26,6 +27,8 @@ def split(weight: Weight, stacking: Stacking) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be."""
     weight = oriented(weight, stacking.is_transposed)
     experts, rows, _ = weight.geometry
+    if experts > (most := limits.EXPERTS if weight.parameters else 0):
+        raise InputError(f"{weight.name} {list(weight.shape)} stacks {experts:,} experts, past the limit of {most:,}.")
     if separate := SEPARATE_STACK.fullmatch(weight.name):
         parent, projection = separate.groups()
         return {f"{parent}.experts.{n}.{projection}.weight": Slice(weight, n, 0, 1, rows) for n in range(experts)}

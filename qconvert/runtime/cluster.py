@@ -24,11 +24,13 @@ from qconvert.storage.origin import Origin
 from qconvert.storage.staging import part_path
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 RETRIES = 3
 THREADS_PER_GPU = 8
 CPU_THREADS = 4  # of a task: a process for every core would multiply memory, scratch and connections
 ROUNDS = 16  # of a task, at the most: about a shard's worth
+GPU_TASK_FACTOR = 8  # a GPU's task starts a process and CUDA, so it takes up to this many times the work
 POLL_SECONDS, CANCEL_SECONDS, SURVEY_SECONDS = 0.2, 10, 120
 VACANT_SECONDS = 600  # time for an autoscaler to replace the last node; Ray itself would wait for ever
 
@@ -90,31 +92,37 @@ class Cluster:
         marker.touch()
         files = {extent.file for job, _ in jobs for wave in job.batches for extent in wave.extents}
         expected = Expected(version("qconvert"), node.local_files(origin, files), marker)
-        sizes = [sum(batch.size for batch in job.batches) for job, _ in jobs]
+        runs = self._runs(jobs, 1)
+        sizes = [sum(batch.size for job, _ in run for batch in job.batches) for run in runs]
 
-        def arrived(number: int, outcomes: list[Measurement]) -> None:
+        def arrived(number: int, results: list[list[Measurement]]) -> None:
             # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.
-            job, fingerprint = jobs[number]
-            with part_path(folder, job.shard.file).open("rb") as part:
-                head = job.shard.head
-                if not same_but_for_digests(part.read(len(head)), head) or part.seek(0, 2) != job.shard.size:
-                    raise ResourceError(f"{part.name} is not here as its node wrote it. Check the shared storage.")
-            save_receipt(folder, job, fingerprint, outcomes)
+            for (job, fingerprint), outcomes in zip(runs[number], results, strict=True):
+                with part_path(folder, job.shard.file).open("rb") as part:
+                    head = job.shard.head
+                    if not same_but_for_digests(part.read(len(head)), head) or part.seek(0, 2) != job.shard.size:
+                        raise ResourceError(f"{part.name} is not here as its node wrote it. Check the shared storage.")
+                save_receipt(folder, job, fingerprint, outcomes)
 
-        return self._map(node.convert, (origin, folder), jobs, sizes, expected, advance, arrived)
+        return self._map(node.convert, (origin, folder), runs, sizes, expected, advance, arrived)
 
     def run_rounds(
         self, rounds: Sequence[CheckBatch], candidate: Origin, reference: Origin | None, advance: Advance | None
     ) -> list[Measurement]:
-        slots = sum(int(each["Resources"]["CPU"]) // self.cpus for each in self.nodes)
-        length = max(1, min(ROUNDS, math.ceil(len(rounds) / slots)))
-        runs = [rounds[first : first + length] for first in range(0, len(rounds), length)]
+        runs = self._runs(rounds, ROUNDS)
         files = node.local_files(candidate, {extent.file for each in rounds for extent in each.candidate_extents})
         files |= node.local_files(reference, {extent.file for each in rounds for extent in each.reference_extents})
         sizes = [sum(batch.size for batch in run) for run in runs]
         expected = Expected(version("qconvert"), files, None)
-        results = self._map(node.check, (candidate, reference), runs, sizes, expected, advance, lambda *_: None)
-        return [outcome for outcomes in results for outcome in outcomes]
+        return self._map(node.check, (candidate, reference), runs, sizes, expected, advance, lambda *_: None)
+
+    def _runs(self, items: Sequence[T], most: int) -> list[Sequence[T]]:
+        """One for each task: of `most` items, or fewer if that would leave part of the cluster idle."""
+        slots = sum(int(each["Resources"]["CPU"]) // self.cpus for each in self.nodes)
+        if self.device.name == "cuda":
+            slots, most = sum(int(each["Resources"]["GPU"]) for each in self.nodes), most * GPU_TASK_FACTOR
+        length = max(1, min(most, math.ceil(len(items) / slots)))
+        return [items[first : first + length] for first in range(0, len(items), length)]
 
     def _survey(self, expected: Expected) -> None:
         """Have every node look for the files, and report all that cannot see them."""
@@ -143,26 +151,26 @@ class Cluster:
 
     def _map(
         self,
-        function: Callable[..., list[Measurement]],
+        function: Callable[..., list[R]],
         shared: tuple[Any, ...],
         items: Sequence[T],
         sizes: Sequence[int],
         expected: Expected,
         advance: Advance | None,
-        arrived: Callable[[int, list[Measurement]], None],
-    ) -> list[list[Measurement]]:
-        ray = self.ray
+        arrived: Callable[[int, list[R]], None],
+    ) -> list[R]:
+        ray, gpus = self.ray, int(self.device.name == "cuda")
         task = ray.remote(
             num_cpus=self.cpus,
-            num_gpus=int(self.device.name == "cuda"),
-            max_calls=0,  # by default a GPU task gets a new process, which would start CUDA for every shard
+            num_gpus=gpus,
+            max_calls=gpus,  # Ray assigns a card by CUDA_VISIBLE_DEVICES, which CUDA reads once in a process
             max_retries=RETRIES,
             retry_exceptions=[ResourceError, OSError],
             scheduling_strategy="SPREAD",
         )(function)
         tally = ray.remote(num_cpus=0)(Tally).remote() if advance else None
         running: dict[Any, int] = {}
-        results: dict[int, list[Measurement]] = {}
+        results: dict[int, list[R]] = {}
         counts, shown, reading = [0] * len(items), 0, None
         try:
             self._survey(expected)
@@ -185,7 +193,7 @@ class Cluster:
             self._cancel(list(running))
             if tally:
                 ray.kill(tally)
-        return [results[number] for number in range(len(items))]
+        return [result for number in range(len(items)) for result in results[number]]
 
     def _check_nodes(self, seen: float) -> float:
         """When a node that can run a task was last seen. Ray is asked only once that is some time ago."""
@@ -210,9 +218,9 @@ class Cluster:
                     counts[number] = max(counts[number], count)
         return tally.read.remote()
 
-    def _result(self, finished: Any) -> list[Measurement]:
+    def _result(self, finished: Any) -> list[Any]:
         try:
-            outcomes: list[Measurement] = self.ray.get(finished)
+            outcomes: list[Any] = self.ray.get(finished)
         except self.ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, QconvertError | OSError):
                 raise error.cause from None

@@ -67,12 +67,15 @@ def look(expected: Expected) -> str | None:
     return None
 
 
-def convert(number: int, item: tuple[Job, str], order: Order, origin: Origin, folder: Path) -> list[Measurement]:
+def convert(
+    number: int, jobs: Sequence[tuple[Job, str]], order: Order, origin: Origin, folder: Path
+) -> list[list[Measurement]]:
     device, advance = _begin(number, order)
-    # An earlier attempt may have died between sealing its shard and answering.
-    if (measurements := load_receipt(folder, *item)) is not None:
-        return measurements
-    return run_jobs([item], origin, folder, device, advance, scratch=Path(tempfile.gettempdir()))[0]
+    # An earlier attempt may have sealed shards before it died.
+    done = [load_receipt(folder, *each) for each in jobs]
+    pending = [each for each, receipt in zip(jobs, done, strict=True) if receipt is None]
+    fresh = iter(run_jobs(pending, origin, folder, device, advance, scratch=Path(tempfile.gettempdir())))
+    return [next(fresh) if receipt is None else receipt for receipt in done]
 
 
 def check(

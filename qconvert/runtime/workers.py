@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from qconvert.backends.select import Device, choose, workload
-from qconvert.errors import ResourceError
 from qconvert.plan.operations import Quantize
 from qconvert.plan.schedule import Batch, Job
 from qconvert.plan.verify import CheckBatch
@@ -17,7 +16,7 @@ from qconvert.runtime.receipts import fingerprint, load_receipt
 from qconvert.runtime.run import Advance, run_checks, run_jobs
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
-from qconvert.storage.origin import Origin
+from qconvert.storage.origin import Origin, unchanging
 from qconvert.storage.staging import Stage, part_path
 
 if TYPE_CHECKING:
@@ -57,7 +56,8 @@ class Workers:
         self, batches: Sequence[CheckBatch], candidate: Origin, reference: Origin | None, advance: Advance | None
     ) -> list[Measurement]:
         runner = self.cluster.run_rounds if self.cluster else partial(run_checks, device=self.device)
-        return runner(batches, candidate, reference, advance=advance)
+        with unchanging(candidate, reference):
+            return runner(batches, candidate, reference, advance=advance)
 
     def convert(
         self,
@@ -83,7 +83,7 @@ class Workers:
         advance = start(self.size - _size(batches) if done else 0)
         if pending:
             runner = self.cluster.run_jobs if self.cluster else partial(run_jobs, device=self.device)
-            with _unchanging(source):
+            with unchanging(origin):
                 fresh = runner([(job, marks[job.shard.file]) for job in pending], origin, stage.parts, advance=advance)
             done |= zip((job.shard.file for job in pending), map(deque, fresh), strict=True)
         # Each is let go as it is taken, so that they and the report's rows are never in memory in full together.
@@ -93,12 +93,3 @@ class Workers:
 
 def _size(batches: Sequence[Batch | CheckBatch]) -> int:
     return sum(batch.size for batch in batches)
-
-
-@contextmanager
-def _unchanging(source: Checkpoint) -> Generator[None]:
-    stamps = {shard.file: source.origin.stamp(shard.file) for part in source.parts for shard in part.shards}
-    yield
-    for file, stamp in stamps.items():
-        if source.origin.stamp(file) != stamp:
-            raise ResourceError(f"{source.origin.label(file)} changed during the run. Run the command again.")

@@ -112,7 +112,14 @@ def read_document(origin: Origin, file: str, is_index: bool = False) -> Json | N
         return None
     if size > limit:
         raise InputError(f"{origin.label(file)} has {size:,} bytes, past the limit of {limit:,}.")
-    return parse_object(origin.read(file, 0, size), origin.label(file))
+    text = origin.read(file, 0, size)
+    if is_index and text.count(f'{SUFFIX}"'.encode()) > limits.TENSORS:  # parsing so many would take seconds
+        raise too_many_tensors(origin.label(file))
+    return parse_object(text, origin.label(file))
+
+
+def too_many_tensors(label: str) -> InputError:
+    return InputError(f"{label} holds more than the limit of {limits.TENSORS:,} tensors.")
 
 
 def has_loader_name(file: str) -> bool:

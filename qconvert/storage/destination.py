@@ -7,12 +7,12 @@ from pathlib import Path
 
 from qconvert.errors import InputError
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint, has_loader_name
+from qconvert.storage.earlier import CONFIGS, added_files
 from qconvert.storage.locate import Source, path_of
 from qconvert.storage.origin import Folder
 from qconvert.storage.sides import REPORT_FILE
 
 STAGE_SUFFIX = ".qconvert-partial"
-CONFIGS = ("config.json", "params.json", "model_index.json")  # what a loader opens first
 
 
 def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
@@ -26,14 +26,25 @@ def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
 
 
 def _default_output(source: Checkpoint, suffix: str) -> Path:
-    """A sibling named after the result; for a Hub id, a folder in the current one."""
+    """A sibling named after the result. For a Hub id, or in the Hub's cache, which prunes it, in the current folder."""
     origin = source.origin
-    if not isinstance(origin, Folder):
-        return Path(f"{origin.name.rpartition('/')[2]}-{suffix}")
     if source.is_file:
-        return origin.shown / f"{source.shards[0].file.removesuffix(SUFFIX)}-{suffix}{SUFFIX}"
-    folder = origin.path if origin.shown.name in ("", "..") else origin.shown
-    return folder.parent / f"{folder.name}-{suffix}"
+        name = f"{posixpath.basename(source.shards[0].file).removesuffix(SUFFIX)}-{suffix}{SUFFIX}"
+    else:
+        name = f"{origin.name.rpartition('/')[2]}-{suffix}"
+    if isinstance(origin, Folder):
+        folder = origin.path if origin.shown.name in ("", "..") else origin.shown
+        sibling = origin.shown / name if source.is_file else folder.parent / f"{folder.name}-{suffix}"
+        if not _is_in_cache(sibling.parent):
+            return sibling
+    if _is_in_cache(Path.cwd()):
+        raise InputError("The current folder is in the Hub's cache, which prunes what it does not know. Give -o.")
+    return Path(name)
+
+
+def _is_in_cache(folder: Path) -> bool:
+    real = folder.resolve()
+    return any("--" in each.name and (each / "snapshots").is_dir() for each in (real, *real.parents))
 
 
 def inputs_of(checkpoint: Checkpoint) -> set[Path]:
@@ -81,9 +92,13 @@ def refuse_occupied(output: Path, is_file: bool, overwrite: bool, files: Collect
     names = [output.name] if is_file else contents(output)
     if names and not (_is_shard(output) if is_file else _is_checkpoint(output, names, files)):
         why = "holds a Git repository" if ".git" in names else "is not a checkpoint"
-        raise InputError(f"{output} exists and {why}, so even --overwrite will not delete it. Choose another -o.")
+        raise InputError(
+            f"{output} exists and {why}, so even --overwrite will not delete it. Move that away, or choose another -o."
+        )
     if names and not overwrite:
         raise InputError(f"{output} exists already. Pass --overwrite to replace it, or choose another -o.")
+    if names and not is_file:
+        added_files(output, files, STAGE_SUFFIX)
 
 
 def _is_shard(path: Path) -> bool:

@@ -71,6 +71,10 @@ class Shard:
 
 def read_header(file: str, label: str, size: int, read: Callable[[int, int], bytes]) -> Shard:
     """`read(offset, count)` gives bytes of the file, which has `size` in all."""
+    return parse_header(file, label, size, header_text(label, size, read))
+
+
+def header_text(label: str, size: int, read: Callable[[int, int], bytes]) -> bytes:
     start = read(0, min(size, 8))
     if start == b"version ":
         raise broken_file(label, "it is a Git LFS pointer, not the file itself", "Run `git lfs pull`")
@@ -79,15 +83,20 @@ def read_header(file: str, label: str, size: int, read: Callable[[int, int], byt
         raise broken_file(label, f"it is cut short or is not a safetensors file ({size:,} bytes, and no whole header)")
     if length > limits.HEADER_BYTES:
         raise InputError(f"{label}: its header has {length:,} bytes, past the limit of {limits.HEADER_BYTES:,}.")
+    return read(8, length)
+
+
+def parse_header(file: str, label: str, size: int, text: bytes) -> Shard:
+    length = len(text)
     try:
-        entries = parse_json(read(8, length).decode(), label, _object)
+        entries = parse_json(text.decode(), label, _object)
     except UnicodeDecodeError:
         raise broken_file(label, "its header is not UTF-8 text") from None
     if not isinstance(entries, dict):
         raise broken_file(label, "its header is not a JSON object")
     metadata = entries.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata
-    if not isinstance(metadata, dict) or not all(_is_text(key) and _is_text(text) for key, text in metadata.items()):
+    if not isinstance(metadata, dict) or not all(_is_text(key) and _is_text(said) for key, said in metadata.items()):
         raise broken_file(label, "its header's metadata holds something other than text")
     if {*map(type, entries.values())} - {tuple} or not _are_names(entries):
         for name, entry in entries.items():
@@ -144,13 +153,17 @@ def _object(pairs: Pairs) -> Entry | Json:
 @lru_cache(maxsize=1024, typed=True)
 def _described(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int]:
     """One dtype and one shape for all the tensors that have them, and the bits of each."""
-    if len(shape) > limits.RANK or not all(map(_is_size, shape)):
+    if len(shape) > limits.RANK or not all(map(_is_size, shape)) or _is_hollow(shape):
         raise ValueError
     return dtype, shape, math.prod(shape) * DTYPE_BITS[dtype]
 
 
 def _is_size(value: Any) -> bool:
     return type(value) is int and 0 <= value < _MOST
+
+
+def _is_hollow(shape: Sequence[int]) -> bool:
+    return 0 in shape and math.prod(filter(None, shape)) > limits.EMPTY_SIZE
 
 
 def _refuse(name: str, entry: Any, label: str) -> None:
@@ -170,6 +183,8 @@ def _refuse(name: str, entry: Any, label: str) -> None:
         raise broken_file(label, f"{name} has the unknown dtype {dtype!r}")
     if len(shape) > limits.RANK:
         raise InputError(f"{label}: {name} has {len(shape)} axes, past the limit of {limits.RANK}.")
+    if _is_hollow(shape):
+        raise InputError(f"{label}: {name} {shape} holds no values, and is past the limit of {limits.EMPTY_SIZE:,}.")
     raise broken_file(label, f"{name} takes {end - begin:,} bytes, which does not fit {dtype} {shape}")
 
 

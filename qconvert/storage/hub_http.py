@@ -118,28 +118,28 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def explained(repository: str, subject: str) -> Generator[None]:
-    """Turns the library's errors into ours."""
+    """Turns the library's errors into ours. They are not chained, since they quote URLs, which may be signed."""
     try:
         yield
-    except errors.GatedRepoError as error:
+    except errors.GatedRepoError:
         raise InputError(
             f"{repository} is gated. Ask for access at {constants.ENDPOINT}/{repository}, then {LOG_IN}."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"{subject}: there is no such revision. Give a branch, a tag or a commit.") from error
-    except errors.RepositoryNotFoundError as error:
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{subject}: there is no such revision. Give a branch, a tag or a commit.") from None
+    except errors.RepositoryNotFoundError:
         raise InputError(
             f"{repository} is neither a local path nor a model on the Hub. Check the name; if it is private, {LOG_IN}."
-        ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise InputError(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it.") from error
+        ) from None
+    except errors.OfflineModeIsEnabled:
+        raise InputError(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it.") from None
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
         if status_of(error) in (401, 403, 404):
             refusal = f"{subject} is not a local path, and the Hub refuses it ({cause_of(error)})"
-            raise InputError(f"{refusal}. Check the name, or {LOG_IN}.") from error
+            raise InputError(f"{refusal}. Check the name, or {LOG_IN}.") from None
         raise ResourceError(
             f"{subject}: the download failed ({cause_of(error)}). Run the same command again: it resumes."
-        ) from error
+        ) from None
 
 
 class RemoteFile:

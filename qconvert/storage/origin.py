@@ -2,20 +2,26 @@
 
 import os
 import shutil
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from operator import attrgetter
 from pathlib import Path
+from typing import IO, Any
 
-from qconvert.errors import InputError
+from qconvert.errors import InputError, ResourceError
 from qconvert.storage import limits
 from qconvert.storage.store import Extent, Place, Store
-from qconvert.storage.system import advise
+from qconvert.storage.system import advise, descriptor_limit, read_at
 
 READ_AHEAD_BYTES, READ_AHEAD_STEP = 256 << 20, 1 << 20
+COPY_STEP = 1 << 20
+STORES_AT_ONCE = 128  # each may hold this share of the process's descriptors
 
 
 class Origin(ABC):
@@ -43,7 +49,10 @@ class Origin(ABC):
 
     @abstractmethod
     def stamp(self, file: str) -> str:
-        """Text that changes whenever the file does."""
+        """Text that changes whenever the file does. It is of the file as it was first read."""
+
+    def refuse_changed(self) -> None:  # noqa: B027 (a repository is read at one commit)
+        """Fail if any file is no longer what was read from it."""
 
     @abstractmethod
     def read(self, file: str, offset: int, count: int) -> bytes: ...
@@ -60,16 +69,34 @@ class Origin(ABC):
         """A store for each batch in turn, good until the next is asked for. `scratch` is a folder for spooling."""
 
 
+@contextmanager
+def unchanging(*origins: Origin | None) -> Generator[None]:
+    """Around work that reads them. A file that changed is also the true cause of any error that the work meets."""
+    try:
+        yield
+    except Exception:
+        for origin in filter(None, origins):
+            origin.refuse_changed()
+        raise
+    for origin in filter(None, origins):
+        origin.refuse_changed()
+
+
 class Folder(Origin):
     is_local = True
 
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, path.resolve()
         self.name = self.path.name
+        self._stamps: dict[str, str] = {}
         # A snapshot in the Hub cache is named by its commit.
         repository = self.path.parent.parent.name.split("--")
         if self.path.parent.name == "snapshots" and repository[0] == "models":
             self.name, self.revision = "/".join(repository[1:]), self.path.name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stamps stay on this machine, since mounts of one filesystem differ in how much of a time they keep."""
+        return vars(self) | {"_stamps": {}}
 
     def label(self, file: str) -> str:
         return str(self.shown / file)
@@ -102,9 +129,15 @@ class Folder(Origin):
         return not target.is_relative_to(self.path) and "blobs" not in target.parts[-3:-1]
 
     def stamp(self, file: str) -> str:
-        # The change time catches an edit that restores the modification time.
-        status = (self.path / file).stat()
-        return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return self._stamps.get(file) or self._stamps.setdefault(file, _stamp((self.path / file).stat()))
+
+    def refuse_changed(self) -> None:
+        for file in list(self._stamps):
+            self._refuse_other(file, (self.path / file).stat())
+
+    def _refuse_other(self, file: str, status: os.stat_result) -> None:
+        if self._stamps.setdefault(file, _stamp(status)) != _stamp(status):
+            raise ResourceError(f"{self.label(file)} changed during the run. Run the command again.")
 
     def read(self, file: str, offset: int, count: int) -> bytes:
         with open(self._open(file), "rb") as handle:
@@ -112,37 +145,67 @@ class Folder(Origin):
             return handle.read(count)
 
     def copy(self, file: str, destination: Path) -> None:
+        self.stamp(file)
         shutil.copyfile(self.path / file, destination)
+        self._refuse_other(file, (self.path / file).stat())
 
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         with ThreadPoolExecutor(1) as ahead:
             for batch, following in zip_longest(batches, batches[1:], fillvalue=()):
                 ahead.submit(self._read_ahead, following)
-                with self.store(batch) as store:
+                with self.store(batch, scratch) as store:
                     yield store
 
     def _read_ahead(self, extents: Sequence[Extent]) -> None:
         """Ask for the start of the next batch while this one is worked on. Linux reads only so much for one call."""
         left = READ_AHEAD_BYTES
-        with self.store(extents) as store:
-            for descriptor, offset, size, _ in store.places.values():
-                for start in range(0, min(size, left), READ_AHEAD_STEP):
-                    advise(descriptor, offset + start, min(size - start, READ_AHEAD_STEP), "WILLNEED")
-                left -= size
+        for file, some in groupby(extents, attrgetter("file")):
+            with open(self._open(file), "rb", 0) as handle:
+                for _, _, offset, size, _ in some:
+                    for start in range(0, min(size, left), READ_AHEAD_STEP):
+                        advise(handle.fileno(), offset + start, min(size - start, READ_AHEAD_STEP), "WILLNEED")
+                    left -= size
 
     @contextmanager
-    def store(self, extents: Iterable[Extent]) -> Generator[Store]:
+    def store(self, extents: Sequence[Extent], scratch: Path | None = None) -> Generator[Store]:
+        """Where they lie in more files than may be open, those of the files that hold least are copied into one."""
+        sizes = Counter[str]()
+        for extent in extents:
+            sizes[extent.file] += extent.size
         with ExitStack() as stack:
-            opened, places = {}, {}
+            opened, places, spool = {}, {}, None
+            for file, _ in sizes.most_common(max(descriptor_limit() // STORES_AT_ONCE, 2)):
+                opened[file] = stack.enter_context(open(self._open(file), "rb", 0)).fileno(), self.label(file)
             for name, file, offset, size, _ in extents:
-                if file not in opened:
-                    opened[file] = self._open(file), self.label(file)
-                    stack.callback(os.close, opened[file][0])
-                places[name] = Place(opened[file][0], offset, size, opened[file][1])
+                if file in opened:
+                    places[name] = Place(opened[file][0], offset, size, opened[file][1])
+                else:
+                    spool = spool or stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+                    places[name] = self._append(spool, file, offset, size)
             yield Store(places)
 
+    def _append(self, spool: IO[bytes], file: str, offset: int, size: int) -> Place:
+        place = Place(spool.fileno(), spool.tell(), size, self.label(file))
+        with open(self._open(file), "rb", 0) as handle:
+            for start in range(0, size, COPY_STEP):
+                spool.write(read_at(handle.fileno(), min(size - start, COPY_STEP), offset + start))
+        spool.flush()
+        return place
+
     def _open(self, file: str) -> int:
+        """Every read starts here, so none is of another file than the one whose header was read."""
         try:
-            return os.open(self.path / file, os.O_RDONLY)
+            descriptor = os.open(self.path / file, os.O_RDONLY)
         except PermissionError as error:
             raise InputError(f"{self.label(file)} cannot be read: {error.strerror}.") from None
+        try:
+            self._refuse_other(file, os.fstat(descriptor))
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+
+def _stamp(status: os.stat_result) -> str:
+    """The change time catches a rename, and an edit that restores the modification time."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -28,6 +28,7 @@ class Syncer(ThreadPoolExecutor):
 
     def __init__(self, workers: int) -> None:
         super().__init__(2 * workers)  # for each worker's shard, and the one that it has just left
+        self.open_files = threading.Semaphore(4 * workers)  # or small shards would pile up behind a slow disk
         self._failure: Exception | None = None
         self._queueing = threading.Lock()
 
@@ -64,6 +65,7 @@ class ShardFile(Store):
         receipt_path(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        syncer.open_files.acquire()
         try:
             super().__init__(self._begin(file, size))
         except BaseException:
@@ -118,3 +120,4 @@ class ShardFile(Store):
 
     def close(self) -> None:
         self._syncer.later(self._steps, partial(os.close, self._descriptor))
+        self._syncer.later(self._steps, self._syncer.open_files.release)

@@ -1,15 +1,17 @@
 """Reading shards and their index, and checking them against each other."""
 
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.storage import limits
-from qconvert.storage.checkpoint import SHARD_NUMBER, read_document
+from qconvert.storage.checkpoint import SHARD_NUMBER, read_document, too_many_tensors
 from qconvert.storage.documents import broken_file
-from qconvert.storage.header import Shard, read_header
+from qconvert.storage.header import Shard, header_text, parse_header
 from qconvert.storage.origin import Origin
 
 
@@ -20,19 +22,38 @@ def missing(origin: Origin, file: str, problem: str = "this shard is missing") -
 
 
 def read_shard(origin: Origin, file: str) -> Shard:
+    return parse_header(file, origin.label(file), *_header_of(origin, file))
+
+
+def read_shards(origin: Origin, files: Sequence[str]) -> list[Shard]:
+    """Their tensors are counted before any is parsed, so that too many are refused quickly."""
+    headers, count = deque[tuple[int, bytes]](), 0
+    with closing(_headers_of(origin, files)) as fetched:
+        for size, text in fetched:
+            headers.append((size, text))
+            if (count := count + text.count(b'"data_offsets"')) > limits.TENSORS:
+                raise too_many_tensors(origin.label(""))
+    return [parse_header(file, origin.label(file), *headers.popleft()) for file in files]
+
+
+def _header_of(origin: Origin, file: str) -> tuple[int, bytes]:
+    """The file's size, and its header's text."""
     size = origin.size(file)
     if size is None:
         raise missing(origin, file)
-    return read_header(file, origin.label(file), size, partial(origin.read, file))
+    return size, header_text(origin.label(file), size, partial(origin.read, file))
 
 
-def read_shards(origin: Origin, files: Iterable[str]) -> list[Shard]:
-    if origin.is_local:  # parsing in threads would only be slower
-        return [read_shard(origin, file) for file in files]
+def _headers_of(origin: Origin, files: Sequence[str]) -> Generator[tuple[int, bytes]]:
+    if origin.is_local:
+        yield from (_header_of(origin, file) for file in files)
+        return
     from qconvert.storage.connections import Connections
 
     with Connections(8) as pool:
-        return [shard.result() for shard in [pool.submit(read_shard, origin, file) for file in files]]
+        asked = deque(pool.submit(_header_of, origin, file) for file in files)
+        while asked:
+            yield asked.popleft().result()
 
 
 def whole_series(origin: Origin, file: str, present: Collection[str]) -> list[str]:
@@ -63,7 +84,7 @@ def read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
         problem = "an index needs a weight_map from tensor names to file names"
         raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
     if len(listed) > limits.TENSORS:
-        raise InputError(f"{label} lists {len(listed):,} tensors, past the limit of {limits.TENSORS:,}.")
+        raise too_many_tensors(label)
     resolved = {entry: resolve_entry(origin, root, entry, file) for entry in set(listed.values())}
     listed.update(zip(listed, map(resolved.__getitem__, listed.values()), strict=True))
     return listed
@@ -74,7 +95,7 @@ def cross_checked(
 ) -> tuple[list[Shard], list[Finding]]:
     """The shards, with each tensor in only one, and the warnings."""
     if (count := sum(len(shard.tensors) for shard in shards)) > limits.TENSORS:
-        raise InputError(f"{origin.label('')} holds more than the limit of {limits.TENSORS:,} tensors.")
+        raise too_many_tensors(origin.label(""))
     if listed and len(listed) == count and all({*map(listed.get, each.tensors)} <= {each.file} for each in shards):
         return list(shards), []
     by_file = {shard.file: shard for shard in shards}

@@ -4,6 +4,7 @@ It lies beside the output, which then appears by one rename. An output folder th
 such as a Docker volume, holds the stage itself, and receives its files one by one with the config last.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,7 +14,8 @@ from typing import Self
 
 from qconvert.errors import InputError, ResourceError
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX
-from qconvert.storage.destination import CONFIGS, STAGE_SUFFIX, contents, refuse_occupied
+from qconvert.storage.destination import STAGE_SUFFIX, contents, refuse_occupied
+from qconvert.storage.earlier import CONFIGS, added_files, carry_over
 from qconvert.storage.system import exchange, is_mounted, sync
 
 
@@ -32,13 +34,15 @@ class Stage:
     def __init__(self, output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
         self.shown, self.output = output, Path(os.path.realpath(output))
         self.is_file, self.overwrite, self.files = is_file, overwrite, files
-        inner = self.output / STAGE_SUFFIX
-        self.inside = not is_file and self.output.is_dir() and (inner.exists() or _is_fixed(self.output))
-        self.folder = inner if self.inside else self.output.with_name(f".{self.output.name}{STAGE_SUFFIX}")
+        inner, outer = self.output / STAGE_SUFFIX, self.output.parent / f".{self.output.name}{STAGE_SUFFIX}"
+        self.inside = not is_file and self.output.is_dir()
+        if self.inside and not inner.exists() and not _is_fixed(self.output):
+            self.inside = not contents(self.output) and not outer.exists()  # a run resumes where it began
+        self.folder = inner if self.inside else outer
         self.parts, self.new, self.old = (self.folder / name for name in ("parts", "new", "old"))
-        self._moving = self.folder / "moving"  # the earlier output is wholly in old/, and the new one is moving in
+        self._moving = self.folder / "moving"  # names what is moving in, once the earlier output is wholly in old/
         self._ready, self._spent = self.folder / "ready", self.folder / "spent"  # never read again after a fault
-        self._published = False
+        self._published = self._passed = False
 
     def __enter__(self) -> Self:
         from filelock import FileLock, Timeout  # here, so that a dry run does not wait for the import
@@ -64,7 +68,7 @@ class Stage:
         try:
             self._settle()
             sealed = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
-            if self._published or isinstance(error, InputError) or not sealed:
+            if self._published or (isinstance(error, InputError) and not self._passed) or not sealed:
                 self._discard()
             else:
                 self._clear(keep=sealed)
@@ -115,13 +119,21 @@ class Stage:
         return self.new / next(iter(shards)) if self.is_file else self.new
 
     def publish(self) -> None:
-        refuse_occupied(self.shown, self.is_file, self.overwrite, self.files)
+        self._passed = True
+        files = [path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file()]
+        refuse_occupied(self.shown, self.is_file, self.overwrite, files)
+        if self.output.is_dir():
+            moved = contents(self.output) if self.inside else os.listdir(self.output)
+            added = added_files(self.output, files, STAGE_SUFFIX)
+            carry_over(self.output, [file for file in added if file.partition("/")[0] in moved], self.new)
+        elif self.output.exists():
+            shutil.copymode(self.output, self.new / files[0])
         if self.is_file:
             next(self.new.iterdir()).replace(self.output)
         elif self.inside:
             self.old.mkdir()
             _move(self.output, contents(self.output), self.old, leaving=True)
-            self._moving.touch()
+            self._moving.write_text(json.dumps(os.listdir(self.new)))
             _move(self.new, os.listdir(self.new), self.output, leaving=False)
         elif not self.output.exists():
             self.new.rename(self.output)
@@ -141,9 +153,10 @@ class Stage:
                 self.old.rename(self._spent)
             self._moving.unlink()
         elif self._moving.exists():
-            _move(self.output, contents(self.output), self.new, leaving=True)
+            ours = json.loads(self._moving.read_text() or "[]")
+            _move(self.output, [name for name in contents(self.output) if name in ours], self.new, leaving=True)
             self._moving.unlink()
-        if self.old.exists() and self.inside:
+        if self.old.exists() and (self.inside or (self._ready.exists() and self.output.exists())):
             _move(self.old, os.listdir(self.old), self.output, leaving=False)
         elif self.old.exists():
             self.old.rename(self._spent if self.output.exists() else self.output)
@@ -156,8 +169,8 @@ class Stage:
 
 
 def _is_fixed(folder: Path) -> bool:
-    """Whether the folder itself should stay: it is empty, mounted, in use, or in a parent that we cannot write."""
-    return not contents(folder) or is_mounted(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
+    """Whether the folder itself should stay: it is mounted, in use, or in a parent that we cannot write."""
+    return is_mounted(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
 
 
 def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
@@ -172,6 +185,9 @@ def _move(source: Path, names: list[str], target: Path, leaving: bool) -> None:
 
 def _remove(path: Path) -> None:
     if path.is_dir():
+        for folder, _, _ in os.walk(path):  # an earlier output's folders may be read-only
+            if not os.access(folder, os.W_OK):
+                os.chmod(folder, 0o700)
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import re
+import resource
 import signal
 import subprocess
 import time
@@ -49,6 +50,17 @@ def share_one_heap() -> None:
     """glibc gives each thread a heap of its own, where it cannot reuse what planning has freed in another."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def hold_standard_descriptors() -> None:
+    """Were 0, 1 or 2 closed, the next file to be opened would take its number, and whatever a library prints."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def sync(path: Path) -> None:

@@ -1,31 +1,66 @@
-"""Putting a verified output on the Hub, in one commit."""
+"""Putting a verified output on the Hub: in one commit, or in several if it is past what one can hold."""
 
 import posixpath
-from collections.abc import Generator, Mapping
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants, errors, get_token
-from huggingface_hub.utils import disable_progress_bars, httpx  # type: ignore[attr-defined]
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, constants, errors, get_session, get_token
+from huggingface_hub.utils import disable_progress_bars, hf_raise_for_status, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils.sha import git_hash
 
 from qconvert.errors import InputError, QconvertError, ResourceError
-from qconvert.storage.checkpoint import STEMS, SUFFIX, is_weights
-from qconvert.storage.hub_http import LOG_IN, Entry, cause_of, hub_api, list_files, retried, status_of, understood
+from qconvert.storage.checkpoint import INDEX_SUFFIX, STEMS, SUFFIX, is_weights
+from qconvert.storage.earlier import CONFIGS
+from qconvert.storage.hub_http import (
+    LOG_IN,
+    Entry,
+    cause_of,
+    hub_api,
+    hub_headers,
+    list_files,
+    retried,
+    status_of,
+    understood,
+)
 from qconvert.storage.locate import is_hub_id
 from qconvert.storage.origin import Folder, Origin
 from qconvert.storage.sides import QUANTIZATION_FILES
 
 CARD = "README.md"
 LOADED_SUFFIXES = (".json", ".jinja", ".model")  # configs and tokenizers, which would pair with the new weights
+# The Hub takes 25,000 files and 1 GB outside LFS in a commit, but times out sooner. These are the library's choices.
+COMMIT_FILES, COMMIT_BYTES = 250, 100 << 20
+INLINE_BYTES = 10 << 20  # a larger file goes to LFS
+FOLDER_ENTRIES = 10_000
 
 
-def check_push(repository: str, source: Origin, single: str | None, overwrite: bool) -> None:
-    """Refuse, before any work, an upload that cannot succeed. `single` is the output's name if it is one file."""
+def check_push(
+    repository: str,
+    source: Origin,
+    names: Collection[str],
+    card: bytes | None,
+    single: str | None,
+    overwrite: bool,
+    converted: bool,
+) -> None:
+    """Refuse, before any work, an upload that cannot succeed. `single` is the output's name if it is one file.
+
+    Once all is `converted`, the model that is there may be this one, which `push` can tell.
+    """
     flag = f"--push-to-hub {repository}"
     if not is_hub_id(repository):
         raise InputError(f"{flag}: name the repository as org/name.")
     if repository.lower() == source.name.lower():
         raise InputError(f"{flag} is the source, which is never written to. Choose another repository.")
+    for folder, count in Counter(map(posixpath.dirname, set(names))).most_common(1):
+        if count > FOLDER_ENTRIES:
+            raise InputError(
+                f"{flag}: {folder or 'the output'} would hold {count:,} files, and the Hub takes {FOLDER_ENTRIES:,} in "
+                "a folder. Use a larger --max-shard-size, or fewer side files."
+            )
     if constants.is_offline_mode():
         raise InputError(f"{flag} needs the network, and HF_HUB_OFFLINE is set. Unset it.")
     if get_token() is None:
@@ -35,12 +70,33 @@ def check_push(repository: str, source: Origin, single: str | None, overwrite: b
         with suppress(errors.RepositoryNotFoundError):  # first, since only this request has a timeout
             files = list_files(repository, constants.DEFAULT_REVISION, patient=False)[1]
         _check_access(repository)
+        if card is not None and (overwrite or CARD not in files):
+            _check_card(flag, card)
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
         if status_of(error) in (401, 403):
             raise _no_access(repository, cause_of(error)) from error
         raise ResourceError(f"{flag}: {constants.ENDPOINT} cannot be reached ({cause_of(error)}).") from error
-    if _weights(files, single) and not overwrite:
+    if _weights(files, single) and not (overwrite or converted):
         raise _occupied(repository)
+
+
+def _check_card(flag: str, card: bytes) -> None:
+    """As the commit would. `RepoCard.validate` sends a rewritten card, and has no timeout."""
+    try:
+        asked = {"content": card.decode(), "repoType": "model"}
+    except UnicodeDecodeError:
+        raise InputError(f"{flag}: the model card, {CARD}, is not UTF-8 text. Correct it.") from None
+
+    def ask() -> None:
+        url, timeout = f"{constants.ENDPOINT}/api/validate-yaml", constants.HF_HUB_ETAG_TIMEOUT
+        hf_raise_for_status(get_session().post(url, json=asked, headers=hub_headers(), timeout=timeout))
+
+    try:
+        retried(ask)
+    except errors.BadRequestError as error:
+        with understood():
+            faults = "; ".join(each["message"] for each in error.response.json().get("errors", ())) or cause_of(error)
+        raise InputError(f"{flag}: the Hub refuses the metadata in {CARD} ({faults}). Correct it.") from error
 
 
 def _check_access(repository: str) -> None:
@@ -88,26 +144,71 @@ def _commit(
     api.create_repo(repository, private=True, exist_ok=True)
     head, present = list_files(repository, constants.DEFAULT_REVISION)
     earlier = _weights(present, single)
+    there = {file for file in additions.keys() & present.keys() if _is_same(additions[file], present[file])}
     if earlier and not overwrite:
-        if _has_arrived(additions, present, earlier):
+        # These weights may be ours: the answer to the last commit was lost, or only the first of several were made.
+        are_ours = earlier <= there
+        if are_ours and additions.keys() <= present.keys():
             return head
-        raise _occupied(repository)
+        if not are_ours or any(map(_opens_a_model, present.keys() - there)):
+            raise _occupied(repository)
     stale = set(earlier)
-    if earlier and not single:
+    if earlier and not single and overwrite:
         stale |= {file for file in present if posixpath.basename(file) in QUANTIZATION_FILES}
         stale |= {file for file in present if "/" not in file and file.endswith(LOADED_SUFFIXES)}
-    new = [addition for file, addition in additions.items() if overwrite or file != CARD or file not in present]
+    stale -= additions.keys()
+    new = {file for file in additions.keys() - there if overwrite or file != CARD or file not in present}
+    commits = list(_commits(stale, new, additions))
+    if len(commits) > 1:  # so that no loader finds a model there until it is whole
+        keys = set(filter(_opens_a_model, additions))
+        commits = list(_commits(stale | (keys & present.keys()), new | keys, additions))
+    uploads = [each for commit in commits for each in commit if isinstance(each, CommitOperationAdd)]
     # Or else the repository's .gitignore would silently drop files from the commit.
-    api.preupload_lfs_files(repository, new, free_memory=False, gitignore_content="")
-    deletions = [CommitOperationDelete(file, is_folder=False) for file in sorted(stale - additions.keys())]
-    return api.create_commit(repository, [*deletions, *new], commit_message=message, parent_commit=head).oid
+    api.preupload_lfs_files(repository, uploads, free_memory=False, gitignore_content="")
+    for number, operations in enumerate(commits, 1):
+        title = message + f" (part {number} of {len(commits)})" * (len(commits) > 1)
+        fresh = list(map(copy, operations))  # the library commits an operation only once
+        head = api.create_commit(repository, fresh, commit_message=title, parent_commit=head).oid
+    return head
 
 
-def _has_arrived(additions: Mapping[str, CommitOperationAdd], present: Mapping[str, Entry], weights: set[str]) -> bool:
-    """Whether the model there is this one: its commit was made, and the answer to it was lost."""
-    return weights <= additions.keys() <= present.keys() and all(
-        additions[file].upload_info.sha256.hex() == present[file].blob for file in weights if file.endswith(SUFFIX)
-    )
+def _commits(
+    stale: Collection[str], new: Collection[str], additions: Mapping[str, CommitOperationAdd]
+) -> Iterator[list[CommitOperationAdd | CommitOperationDelete]]:
+    """What loaders open first leaves first and arrives last, and is never deleted and added in one commit."""
+    leaving = [CommitOperationDelete(file, is_folder=False) for file in sorted(stale, key=_arrival, reverse=True)]
+    commit: list[CommitOperationAdd | CommitOperationDelete] = []
+    files, total = set[str](), 0
+    for operation in (*leaving, *(additions[file] for file in sorted(new, key=_arrival))):
+        file, size = operation.path_in_repo, 0
+        if isinstance(operation, CommitOperationAdd) and not file.endswith(SUFFIX):
+            size = min(operation.upload_info.size, INLINE_BYTES)
+        if commit and (len(commit) == COMMIT_FILES or total + size > COMMIT_BYTES or file in files):
+            yield commit
+            commit, files, total = [], set(), 0
+        commit.append(operation)
+        files.add(file)
+        total += size
+    if commit:
+        yield commit
+
+
+def _opens_a_model(file: str) -> bool:
+    return file in CONFIGS or file.endswith(INDEX_SUFFIX)
+
+
+def _arrival(file: str) -> tuple[bool, bool, str]:
+    return file in CONFIGS, _opens_a_model(file), file
+
+
+def _is_same(addition: CommitOperationAdd, entry: Entry) -> bool:
+    """The Hub names a file in LFS by its SHA-256, and any other as Git does."""
+    if addition.upload_info.size != entry.size:
+        return False
+    if len(entry.blob) == 64 or entry.size > INLINE_BYTES:
+        return addition.upload_info.sha256.hex() == entry.blob
+    with addition.as_file() as file:
+        return git_hash(file.read()) == entry.blob
 
 
 @contextmanager
@@ -118,4 +219,4 @@ def _resumable(repository: str) -> Generator[None]:
         cause = cause_of(error.__cause__ or error if isinstance(error, RuntimeError) else error)
         raise ResourceError(
             f"The upload to {repository} failed: {cause}. The shards are kept, so running again does not convert again."
-        ) from error
+        ) from None  # the library's error quotes a signed URL

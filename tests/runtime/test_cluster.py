@@ -159,7 +159,7 @@ class TestTwoNodes:
             cluster = Cluster()
             try:
                 cluster.add_node(node_ip_address="127.0.0.1", no_monitor=True, **options)
-                cluster.add_node(node_ip_address="127.0.0.1")
+                cluster.add_node(node_ip_address="127.0.0.1", num_gpus=2)  # Ray takes our word for them
                 ray.init(cluster.address, log_to_driver=False)
                 yield cluster.address
             finally:
@@ -238,11 +238,39 @@ class TestTwoNodes:
                 rounds, Folder(source), None, None
             )
 
-    def test_gpus_and_the_cluster_must_be_the_ones_asked_for(self, address, source):
+    def test_gpus_and_the_cluster_must_be_the_ones_asked_for(self, address, source, monkeypatch):
+        plain = [each for each in ray.nodes() if "GPU" not in each["Resources"]]
+        monkeypatch.setattr(ray, "nodes", lambda: plain)
         with pytest.raises(ResourceError, match="no node has a CPU and a GPU"):
             convert(source, ray=address, device="cuda")
         with pytest.raises(InputError, match="joined a Ray cluster already"):
             convert(source, ray="local")
+
+    def test_a_task_uses_the_card_that_ray_assigned(self, address):
+        def cards(*_):
+            """Like CUDA, a process keeps the cards that it saw first."""
+            used = vars(sys).setdefault("first_cards", os.environ["CUDA_VISIBLE_DEVICES"])
+            return [(used, *map(str, ray.get_gpu_ids()))]
+
+        def task():
+            expected = node.Expected(node.version("qconvert"), {}, None)
+            return cluster._map(cards, (), [None], [1], expected, None, lambda *_: None)[0]
+
+        with connect(address, "cuda", None) as cluster:
+            taken = ray.util.placement_group([{"GPU": 1}])
+            assert taken.wait(60)
+            first = task()
+            ray.util.remove_placement_group(taken)
+            eventually(lambda: ray.available_resources().get("GPU") == 2)
+            assert {first, task()} == {("0", "0"), ("1", "1")}
+
+    def test_a_gpu_task_takes_several_shards(self, address, source, monkeypatch):
+        with connect(address, "cuda", None) as cluster:
+            assert [len(run) for run in cluster._runs(range(20), 1)] == [8, 8, 4]
+        monkeypatch.setattr(type(cluster), "_runs", lambda _, jobs, __: [jobs[:3], jobs[3:]])
+        convert(source, ray=address)
+        convert(source, "local")
+        assert contents(Path("out")) == contents(Path("local"))
 
     def test_bad_input_comes_back_as_itself_and_is_not_retried(self, address, source, hub):
         with editing(source) as tensors:

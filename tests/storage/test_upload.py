@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
+from qconvert.storage import upload
 from tests.checkpoints import INDEX, contents, llama, normal, one_weight
 from tests.hub import READ_TOKEN, REPO, TOKEN, Reply, Repo, serving
 
@@ -140,3 +142,44 @@ def test_a_model_that_someone_commits_meanwhile_is_not_replaced(hub, model, tmp_
     with pytest.raises(ResourceError, match="holds a model already"):
         push(model)
     assert hub.repos[TARGET].files == theirs
+
+
+@pytest.mark.parametrize(
+    ("card", "message"), [(b"---\nlicense: none of them\n---\n", '"license" is not known'), (b"caf\xe9", "not UTF-8")]
+)
+def test_the_card_is_checked_before_any_work_if_it_will_be_uploaded(hub, model, card, message):
+    (model / "README.md").write_bytes(card)
+    with pytest.raises(InputError, match=message):
+        push(model, progress=lambda *_: pytest.fail("it converted"))
+    assert not hub.repos
+    holding(hub, {"README.md": b"Written for the release"})
+    assert push(model)["run"]["pushed"]
+
+
+def test_a_folder_that_the_hub_would_refuse_is_refused_before_any_work(hub, model, monkeypatch):
+    monkeypatch.setattr(upload, "FOLDER_ENTRIES", 4)
+    with pytest.raises(InputError, match="takes 4 in a folder"):
+        push(model, progress=lambda *_: pytest.fail("it converted"))
+
+
+@pytest.mark.parametrize(("limit", "most"), [("COMMIT_FILES", 3), ("COMMIT_BYTES", 1000)])
+def test_several_commits_never_show_a_loader_part_of_a_model(hub, model, tmp_path, monkeypatch, limit, most):
+    monkeypatch.setattr(upload, limit, most)
+    old = contents(llama(tmp_path / "old", seed=50))
+    repo = holding(hub, old)
+    push(model, overwrite=True)
+    first, *between, last = repo.commits.values()
+    assert (first, last) == (old, contents(Path("out")))
+    assert between and all("config.json" not in files for files in between)
+
+
+@pytest.mark.parametrize("failure", [Reply(503), Reply(403)])
+def test_an_upload_of_several_commits_goes_on_where_it_stopped(hub, model, monkeypatch, failure):
+    monkeypatch.setattr(upload, "COMMIT_FILES", 2)
+    answers = [failure, None]
+    hub.refuse = lambda request: answers.pop() if answers and "/commit/" in request.path else None
+    with pytest.raises(ResourceError) if failure.status == 403 else nullcontext():
+        push(model)
+    assert Path("out").exists() or push(model)["run"]["resumed_files"] == 2
+    assert [len(files) for files in hub.repos[TARGET].commits.values()] == [1, 3, 5, 7]
+    assert hub.repos[TARGET].files == {".gitattributes": b"", **contents(Path("out"))}

@@ -98,17 +98,25 @@ def _cached(symbol: str) -> Iterator[bytes]:
     for folder in _folders():
         with suppress(OSError):
             content = (folder / f"{symbol}.kernel").read_bytes()
-            if content[:32] == hashlib.sha256(content[32:]).digest():
+            if content[:32] == _checksum(symbol, content[32:]):
                 yield content[32:]
+
+
+def _checksum(symbol: str, code: bytes) -> bytes:
+    """With the symbol, so that one kernel's file cannot pass for another's."""
+    return hashlib.sha256(symbol.encode() + code).digest()
 
 
 def _save(symbol: str, code: bytes) -> bytes:
     """If no folder is writable, every run compiles."""
     for folder in _folders():
+        draft = folder / f"{uuid.uuid4().hex}.draft"
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            draft = folder / f"{uuid.uuid4().hex}.draft"
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(folder / f"{symbol}.kernel")
-            break
+            try:
+                draft.write_bytes(_checksum(symbol, code) + code)
+                draft.replace(folder / f"{symbol}.kernel")
+                break
+            finally:
+                draft.unlink(missing_ok=True)
     return code

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import qconvert
+from qconvert.backends.cpu import native
 
 SCRIPT = """
 import sys, numpy as np
@@ -38,6 +39,26 @@ def test_a_cached_kernel_serves_until_its_file_or_its_source_changes(package):
     source = package / "backends" / "cpu" / "byte_kernels.py"
     source.write_text(source.read_text().replace("^ 0x80", "^ 0x40"))
     assert run(package) == "65 True"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content, _: b"",
+        lambda content, _: content[:32],
+        lambda content, _: bytes(len(content)),
+        lambda content, _: content[:-1] + b"!",
+        lambda _, other: other,
+    ],
+)
+def test_a_damaged_file_is_not_run(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    for symbol in "ab":
+        native._save(symbol, f"the code of {symbol}".encode())
+    assert list(native._cached("a")) == [b"the code of a"]
+    own, other = sorted(tmp_path.rglob("*.kernel"))
+    own.write_bytes(damage(own.read_bytes(), other.read_bytes()))
+    assert not list(native._cached("a"))
 
 
 def test_a_package_that_cannot_be_written_caches_in_the_users_folder(package, tmp_path):
