@@ -84,8 +84,11 @@ def shard_bytes(path):
 
 
 @contextmanager
-def editing(folder):
-    """Change a folder's tensors in a dict; each goes back to its shard, and the index follows."""
+def editing(folder, keep_digests=False):
+    """Change a folder's tensors in a dict; each goes back to its shard, and the index follows.
+
+    Digests are dropped, since they would catch every change before any other check had to.
+    """
     files = sorted(folder.glob("*.safetensors"))
     homes = {name: file for file in files for name in load_file(file)}
     tensors = load(folder)
@@ -93,6 +96,9 @@ def editing(folder):
     for file in files:
         with safe_open(file, "pt") as held:
             metadata = held.metadata()
+        if metadata and "qconvert" in metadata and not keep_digests:
+            stamp = {key: value for key, value in json.loads(metadata["qconvert"]).items() if key != "digests"}
+            metadata["qconvert"] = json.dumps(stamp)
         save_file(
             {name: t.contiguous() for name, t in tensors.items() if homes.setdefault(name, files[0]) == file},
             file,

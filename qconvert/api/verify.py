@@ -64,6 +64,8 @@ def verify(
         settings = {"target": targets, "tensor_parallel": tensor_parallel, "run": run}
         try:
             candidates = open_parts(checkpoint, options.get("revision"), hints)
+            for part in candidates:
+                part.checkpoint.digests  # noqa: B018 (malformed ones are a finding too)
         except BrokenCheckpointError as error:
             return pipeline.finish(unreadable(error.finding, reference, settings, gates), ran, started, reports)
         # First, so that a missing extra or text is refused before the weights are read.

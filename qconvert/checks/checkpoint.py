@@ -86,7 +86,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     findings = [*results.findings, *unpaired, *lost]
     for (file, pair), (batches, unmatched) in zip(submodels.items(), plans[len(pairs) :], strict=True):
         copied = judge_pair(pair, batches, measurements, gates)[1]
-        findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.findings))
+        findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.unexplained))
     checks = joined([*parts, ("", check_folder(checkpoint, source) | {"values": Checked(findings)})])
     checks |= {
         "logits": Checked() if "logits" in tried.summary else Checked(note="needs --logits", ran=False),

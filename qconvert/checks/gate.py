@@ -6,9 +6,11 @@ A conversion puts its output through them as it is planned, before any work. `ve
 from collections.abc import Iterable, Mapping
 
 from qconvert.checks import Checked
-from qconvert.checks.completeness import audit_decoder, audit_experts
+from qconvert.checks.completeness import check_completeness
 from qconvert.checks.config import audit_weights
+from qconvert.checks.config_changes import check_config
 from qconvert.checks.gates import Gates, judge_totals
+from qconvert.checks.side_files import check_side_files
 from qconvert.checks.waivers import waive
 from qconvert.engines import Verdict
 from qconvert.engines.rules import NOT_RUN
@@ -25,7 +27,16 @@ Checks = dict[str, Checked]
 NAMES = ("files", "layout", "completeness", "config", "side files", "digests", "values", "error", "logits", "engine")
 NO_SOURCE = Checked(note="needs --against", ran=False)
 # Findings that do not keep a model from loading.
-OF_VALUES = ("max-error", "block-error", "scale-bias", "copy-differs", "digest")
+OF_VALUES = (
+    "max-error",
+    "block-error",
+    "scale-bias",
+    "copy-differs",
+    "digest",
+    "channel-error",
+    "rescaling",
+    "dead-layer",
+)
 
 
 def check_model(reading: Reading | None, model: Model, source: Checkpoint | None, whole: bool) -> Checks:
@@ -34,14 +45,13 @@ def check_model(reading: Reading | None, model: Model, source: Checkpoint | None
     if reading and reading.faults:
         checks["completeness"] = Checked(note="some weights cannot be read", ran=False)
     else:
-        checks["completeness"] = Checked([*audit_experts(model, True), *audit_decoder(model)] if whole else [])
-    checks["config"] = NO_SOURCE
+        checks["completeness"] = check_completeness(model, whole)
+    checks["config"] = check_config(model.config, source.config, source.config_file or "") if source else NO_SOURCE
     return checks
 
 
 def check_folder(checkpoint: Checkpoint, source: Checkpoint | None) -> Checks:
-    """The files beside the weights. A conversion copies them, so it checks its source's."""
-    return {}
+    return {"side files": check_side_files(checkpoint, source)}
 
 
 def joined(parts: Iterable[tuple[str, Mapping[str, Checked]]]) -> Checks:
@@ -93,7 +103,7 @@ def conclude(
 
 def doubted(verdicts: Iterable[Verdict], checks: Mapping[str, Checked]) -> list[Verdict]:
     """Engines were only ever tried on sound checkpoints."""
-    found = findings_of({name: each for name, each in checks.items() if name != "config"})
+    found = findings_of({name: each for name, each in checks.items() if name not in ("config", "side files")})
     fault = next((each.code for each in found if each.severity == "error" and each.code not in OF_VALUES), None)
     reason = f"Its form suits the engine, but it has the fault {fault}."
     return [Verdict(each.engine, None, reason, NOT_RUN) if each.loads and fault else each for each in verdicts]

@@ -1,16 +1,20 @@
 """Gates: the limits that a checkpoint must meet. NaN meets none."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.stamp import Stamp
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.formats import E2M1, E4M3, E8M0, Format, integer
+from qconvert.schemes.scheme import NVFP4, ROW, Scheme
 from qconvert.storage.documents import Json
 
-# In steps of a block's own grid. Rounding to nearest gives 0.5, and tools that compute in BF16 reach 1.
-BLOCK_ERROR = 1.5
+if TYPE_CHECKING:
+    from qconvert.backends.base import ErrorSums
+
 # Rounding to a dense dtype; BF16's bound is 0.0039.
 DENSE_ERROR = 0.008
 # Below this, the floor under FP8 scales flushes a whole tensor, and no model can tell.
@@ -41,21 +45,68 @@ class Gates:
             )
 
 
-def default_max_error(scheme: Scheme, stamp: Stamp) -> float:
+@dataclass(frozen=True)
+class Tolerance:
+    """How far one way of choosing codes may leave a weight from its source."""
+
+    steps: float  # the worst value's error, in steps of its block's grid
+    growth: float = 1.0  # of the relative error, over the limit for rounding to nearest
+    ruin: float = 0.35  # neither that nor an option widens a limit past this, where a model stops working
+    gain: float = 0.0  # how far the gain may lie from 1; if zero, that goes by the weight's error
+
+
+# Rounding to nearest gives half a step, and tools that compute in BF16 reach 1.
+NEAREST = Tolerance(steps=1.5)
+# The source is known only as well as the factors are, and those come from a norm in BF16.
+RESCALED = Tolerance(steps=3)
+RECOGNISED = {
+    "compensation": Tolerance(steps=math.inf, growth=2, ruin=0.45, gain=0.06),
+    "tuning": Tolerance(steps=2, growth=1.25, gain=0.07),  # it clips on purpose
+}
+# By the method in our stamp. Our GPTQ also makes up for the errors of earlier layers.
+STAMPED = {"rtn": Tolerance(steps=0.51), "gptq": Tolerance(steps=math.inf, growth=3, ruin=0.5, gain=0.06)}
+FEW_VALUES = 16
+
+_NAME = re.compile(r"(mx)?(int|fp)([1-8])(?:-e(\d)m([1-3]))?[a-z]*(?:-(\w+))?(?:-asym)?")
+
+
+def scheme_like(name: str) -> Scheme | None:
+    """From a name in a weight's history, as much of its scheme as a limit depends on."""
+    if not (found := _NAME.fullmatch(name)):
+        return NVFP4 if name == NVFP4.name else None
+    mx, family, bits, exponent, _, block = found.groups()
+    usual = integer(int(bits)) if family == "int" else E2M1 if bits == "4" else E4M3
+    element = Format(name, int(bits), int(exponent)) if exponent else usual
+    is_wide = block in ("row", "token", "tensor")
+    return Scheme(element, ROW if is_wide else (1, 32), E8M0 if mx else None)
+
+
+def _format_limit(scheme: Scheme) -> float:
     """Well above the worst that real models give; docs/verify.md has the measurements."""
     element = scheme.element
     if element.is_integer:
-        limit = {8: 0.12, 7: 0.15, 6: 0.2, 5: 0.25, 4: 0.3}.get(element.bits, 0.7)
-        limit *= 1 if scheme.block[1] or element.bits == 8 else 2
-    else:
-        limit = {3: 0.065, 2: 0.13, 1: 0.2}[element.mantissa_bits]
-        limit *= 1.25 if scheme.scale_format and not scheme.global_scale else 1  # MX scales are powers of two
-    if element.bits <= 6 or element.is_integer:  # these have no range to spare for headroom
-        limit *= 2.0 ** (stamp.margin + (stamp.scale_rule == "pow2"))
-    return min(limit * (1.5 if stamp.scale_rule == "search" else 1), 0.95)
+        # The step halves with each bit. But wider integers are used on whole rows, whose outliers set the step.
+        limit = max(4.5 / element.top_code, 0.3 * 0.4 ** (element.bits / 4 - 1))
+        return min(limit * (1 if scheme.block[1] or element.bits == 8 else 2), 0.7)
+    limit = min(0.52 / 2**element.mantissa_bits, 0.2)
+    return limit * (1.25 if scheme.scale_format and not scheme.global_scale else 1)  # MX scales are powers of two
 
 
-def judge_row(row: Json, gates: Gates, limit: float, on_grid: bool) -> Iterator[Finding]:
+def default_max_error(schemes: Collection[Scheme], stamp: Stamp, tolerance: Tolerance) -> float:
+    """For values that were rounded to each of these schemes in turn."""
+    if not schemes:
+        return DENSE_ERROR
+    headroom, limits = 2.0 ** (stamp.margin + (stamp.scale_rule == "pow2")), [*map(_format_limit, schemes)]
+    # Integers and narrow floats have no range to spare for headroom. A search clips on purpose.
+    each = (headroom if scheme.element.is_integer or scheme.element.bits <= 6 else 1 for scheme in schemes)
+    widened = math.hypot(*(limit * factor for limit, factor in zip(limits, each, strict=True)))
+    widened *= tolerance.growth * (1.5 if stamp.scale_rule == "search" else 1)
+    return max(min(widened, tolerance.ruin), *limits)
+
+
+def judge_row(
+    row: Json, errors: "ErrorSums", gates: Gates, limit: float, tolerance: Tolerance, on_grid: bool
+) -> Iterator[Finding]:
     """`limit` is the row's default; `on_grid` says that it was rounded from the very values that it is held against."""
     name, error, steps, gain = row["name"], row["relative_error"], row["block_error"], row["gain"]
     effect = "The model loads, and computes with wrong weights"
@@ -69,17 +120,22 @@ def judge_row(row: Json, gates: Gates, limit: float, on_grid: bool) -> Iterator[
         yield Finding("max-error", name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend)
     if error is None:
         return
-    most = BLOCK_ERROR if gates.max_block_error is None else gates.max_block_error
+    most = tolerance.steps if gates.max_block_error is None else gates.max_block_error
     if on_grid and (steps is None or not steps <= most):
         problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
-        mend = "Convert the model again; if its method moves values on purpose, as GPTQ does, raise --max-block-error"
-        yield Finding("block-error", name, problem, effect, mend)
+        yield Finding("block-error", name, problem, effect, "Check that this is its source, and convert it again")
         return
     # Sound rounding shrinks a large tensor by about its squared error. It can shift a constant one further, but then
     # leaves no value more than half a step off.
     noise = 1 - row["cosine"] ** 2
-    suspect = steps > 0.51 if on_grid else noise > 1e-6 and gates.max_error is None
-    if suspect and row["parameters"] >= 1024 and gates.max_block_error is None and abs(gain - 1) > 0.01 + 2 * noise:
+    suspect = steps > 0.6 if on_grid else noise > 1e-6 and gates.max_error is None
+    # A few outliers can hold most of a tensor's energy, and then the gain is only that of their own rounding.
+    suspect = suspect and (gain - 1) ** 2 * errors.xx > FEW_VALUES * errors.largest**2
+    if (
+        suspect
+        and row["parameters"] >= 1024
+        and abs(gain - 1) > (max(tolerance.gain, noise / 2) if tolerance.gain else 0.01 + 2 * noise)
+    ):
         problem, mend = f"its values are {gain:.4g} times the source's", "Correct its scales, or convert it again"
         yield Finding("scale-bias", name, problem, effect, mend)
 

@@ -1,23 +1,34 @@
 """From what the checks measured to rows of statistics and to findings."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from qconvert.backends.base import ErrorSums
-from qconvert.checks.gates import DENSE_ERROR, Gates, default_max_error, judge_flushed, judge_row
+from qconvert.checks.gates import (
+    NEAREST,
+    RECOGNISED,
+    RESCALED,
+    STAMPED,
+    Gates,
+    Tolerance,
+    default_max_error,
+    judge_flushed,
+    judge_row,
+    scheme_like,
+)
 from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.model import Model
-from qconvert.models.roles import BY_DEFAULT, OPTIONAL
+from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.plan.pairing import Pair
 from qconvert.plan.source import roundings
 from qconvert.plan.verify import Check, CheckBatch
 from qconvert.report.parts import named_findings
 from qconvert.report.record import STATISTICS, weight_row
 from qconvert.runtime.check import Measurement
-from qconvert.schemes.scheme import SCHEMES
 from qconvert.storage.documents import Json, finite
 
 ROUNDABLE = OPTIONAL | BY_DEFAULT
@@ -48,31 +59,43 @@ class Results:
     gates: Gates
     stamp: Stamp
     model: Model = field(default_factory=lambda: Model({}, {}))
+    has_digests: bool = True
     findings: list[Finding] = field(default_factory=list)
+    recognised: Counter[str] = field(default_factory=Counter)  # weights, by what another tool did beyond rounding
+    explained: set[str] = field(default_factory=set)
     total: ErrorSums | None = None
     worst: tuple[float, str] | None = None
+    _rounded: int = 0
+    _doubts: list[Finding] = field(default_factory=list)  # they stand unless other weights were compensated too
     _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
     def add(
-        self, row: Json, check: Check, measurement: Measurement, between: Collection[str], may_differ: bool = False
+        self,
+        row: Json,
+        check: Check,
+        measurement: Measurement,
+        between: Collection[str],
+        may_differ: bool = False,
+        is_direct: bool = True,
     ) -> None:
         """Fill in a row. `between` names the schemes that the values went through on their way from the reference;
-        `may_differ` leaves a dense weight to --max-error."""
+        `may_differ` leaves a dense weight to --max-error; `is_direct` says that the reference was never rounded."""
         weight, reference = check.candidate, check.reference
-        self.findings += measurement.findings
+        self.findings += filter(None, (self._weighed(finding, check) for finding in measurement.findings))
         self.findings += self._fused(check, measurement)
+        self.explained.update(measurement.explains)
         row |= _statistics(ErrorSums() if measurement.identical else measurement.errors)
         if reference is None or measurement.identical:
             return
         source = weights_in(reference)[0]
         own = source.scheme if check.reversed else weight.scheme
         lossy = [own] if own else []
-        lossy += [SCHEMES.get(name, SCHEMES["int4-group128"]) for name in between]
-        is_copy = not (lossy or source.scheme or may_differ)
+        lossy += filter(None, map(scheme_like, between))
+        is_copy = not (lossy or source.scheme or may_differ or measurement.is_rescaled)
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
         altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
         if measurement.errors is None or (is_copy and altered):
-            if not measurement.findings:
+            if all(finding.code in ("dead-layer", "digest") for finding in measurement.findings):
                 problem, effect = "it is stored dense, yet differs from the source", "The model runs with it, altered"
                 self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
             return
@@ -81,16 +104,60 @@ class Results:
         on_grid = regular and not between and not (may_differ and not source.scheme)
         if not on_grid:
             row["block_error"] = None
-        limit = math.hypot(*(default_max_error(scheme, self.stamp) for scheme in lossy)) or DENSE_ERROR
+        tolerance = self._tolerance(weight, measurement, is_direct and weight.scheme is not None and not source.scheme)
+        limit = default_max_error(lossy, self.stamp, tolerance)
         if not any(finding.code == "non-finite" for finding in measurement.findings):
-            self.findings += judge_row(row, self.gates, limit, on_grid)
+            self.findings += judge_row(row, measurement.errors, self.gates, limit, tolerance, on_grid)
+        if measurement.is_doubtful and not self.stamp.method:
+            self._doubts += judge_row(row, measurement.errors, self.gates, limit, NEAREST, on_grid)
+        self._rounded += weight.scheme is not None
         if weight.scheme and not source.scheme:
             self.findings += judge_flushed(row, weight.scheme)
+        if weight.scheme and weight.parameters and not (measurement.errors.xx or measurement.errors.largest):
+            problem, effect = "all its values are zero, as the source's are", "The model computes without it"
+            self.findings.append(
+                Finding("dead-layer", weight.name, problem, effect, "Check that it is meant", "warning")
+            )
         if lossy or source.scheme or may_differ:
             errors = measurement.errors if on_grid else replace(measurement.errors, steps=0.0)
             self.total = self.total + errors if self.total else errors
             if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):
                 self.worst = row["relative_error"], weight.name
+
+    def _tolerance(self, weight: Weight, measurement: Measurement, is_direct: bool) -> Tolerance:
+        """Our stamp says how codes were chosen. Of another tool's, the values themselves tell."""
+        if stamped := STAMPED.get(self.stamp.method):
+            return stamped if is_direct or stamped.steps > NEAREST.steps else NEAREST
+        # Only GPTQ stores each column's group, and such a weight has no grid by which to tell.
+        rounding = "compensation" if weight.groups else measurement.rounding
+        self.recognised.update(filter(None, ("rescaling" * measurement.is_rescaled, rounding)))
+        return RECOGNISED.get(rounding, RESCALED if measurement.is_rescaled else NEAREST)
+
+    def _weighed(self, finding: Finding, check: Check) -> Finding | None:
+        """Biases and norms may be zero, and so may a layer, if a source or a digest shows that it always was."""
+        name, model = check.candidate.name, self.model
+        if (
+            finding.code == "bad-scale"
+            and finding.subject == name
+            and not check.candidate.scheme
+            and name in model.shapes
+        ):
+            return None  # a model's own parameter, with the name of a cache's scale
+        if finding.code != "dead-layer":
+            return finding
+        if check.reference or not (check.candidate.scheme or (model.architecture and name in model.shapes)):
+            return None
+        if not check.candidate.scheme and model.role(name) not in (Role.LINEAR, Role.HEAD, Role.STACKED_EXPERTS):
+            return None
+        return replace(finding, mend="Check that it is meant", severity="warning") if self.has_digests else finding
+
+    @property
+    def unexplained(self) -> list[Finding]:
+        """The findings, less those of norms and biases that a rescaling accounts for."""
+        explained = self.explained | {each.subject for each in self.findings if each.code == "rescaling"}
+        is_common = self.recognised["compensation"] >= max(self._rounded / 10, 2)
+        findings = self.findings if is_common else [*self.findings, *self._doubts]
+        return [each for each in findings if not (each.code == "copy-differs" and each.subject in explained)]
 
     def summary(self, rows: Sequence[Json]) -> Json:
         """Over the converted weights: copies would only dilute it."""
@@ -100,6 +167,7 @@ class Results:
             **_statistics(self.total or (ErrorSums() if compared else None)),
             "max_relative_error": worst[0],
             "worst_tensor": worst[1],
+            **({"recognised": dict(self.recognised)} if self.recognised else {}),
         }
 
     def _fused(self, check: Check, measurement: Measurement) -> Iterator[Finding]:
@@ -128,7 +196,8 @@ def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
     worst = ((part.worst[0], prefix + part.worst[1]) for prefix, part in pairs if part.worst)
     return replace(
         each[0],
-        findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.findings)],
+        findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.unexplained)],
+        recognised=sum((part.recognised for part in each), Counter()),
         total=sum(totals[1:], totals[0]) if totals else None,
         worst=max(worst, key=lambda pair: pair[0], default=None),
     )
@@ -139,11 +208,15 @@ def judge_pair(
 ) -> tuple[list[Json], Results, list[Finding]]:
     """Takes a measurement for each of the pair's checks. The findings are of scales that belong to no weight."""
     (candidate, reference), reading = pair, pair.candidate.reading
-    results, rows, findings = Results(gates, reading.stamp, candidate.model), [], list[Finding]()
+    results, rows, findings = (
+        Results(gates, reading.stamp, candidate.model, bool(candidate.checkpoint.digests)),
+        [],
+        list[Finding](),
+    )
     for check, measurement in zip((check for each in batches for check in each.checks), measurements, strict=False):
         weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale
-            findings += measurement.findings
+            findings += (finding for finding in measurement.findings if finding.code != "dead-layer")
             continue
         earlier = set(candidate.history.get(weight.name, ()))
         rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))
@@ -155,5 +228,5 @@ def judge_pair(
         may_differ = (
             gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
         )
-        results.add(rows[-1], check, measurement, earlier, may_differ and not reading.reader)
+        results.add(rows[-1], check, measurement, earlier, may_differ and not reading.reader, not theirs)
     return rows, results, findings

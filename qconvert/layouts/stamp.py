@@ -22,6 +22,7 @@ class Stamp:
     cache_scales: bool = False  # it may hold scales that belong to no weight; if not, such names are parameters
     scale_rule: str = "max"
     margin: int = 0
+    method: str = ""  # that chose all its codes; blank if some came from another tool, and in the first release
 
     def text(self, tensors: int = 0) -> str:
         """With room for the digests of so many tensors."""

@@ -81,12 +81,38 @@ _FAMILIES: tuple[tuple[Block, float, str], ...] = (
 ARCHITECTURES = {name: (block, offset) for block, offset, names in _FAMILIES for name in names.split()}
 
 
-def wiring(model: Model, module: str) -> Wiring | None:
+# Rescaling is checked for these too. The scale search has not been measured on them, and does not use them.
+_OPT = {**_attention("self_attn", "self_attn_layer_norm", "out_proj"), "fc1": Inlet("final_layer_norm")}
+_BLOOM = {**_attention("self_attention", _FIRST), "mlp.dense_h_to_4h": Inlet(_SECOND)}
+RESCALED = ARCHITECTURES | {"opt": (_OPT, 0.0), "whisper": (_OPT, 0.0), "bloom": (_BLOOM, 0.0)}
+# Layers that stay dense as a rule, and take the same input as their holder's first projections.
+_GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
+
+
+def wiring(model: Model, module: str, table: Mapping[str, tuple[Block, float]] = ARCHITECTURES) -> Wiring | None:
     """By names alone: the caller checks that the tensors exist, and that their shapes fit."""
     inner = model.config.get("text_config")
-    known = ARCHITECTURES.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
+    known = table.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
     layer = layer_in(module)
     if not (known and layer and (inlet := known[0].get(in_any_expert(layer.inner)))):
         return None
     parent = module.rpartition(".")[0]
     return Wiring(f"{layer.prefix}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))
+
+
+def rescalable(model: Model, module: str) -> Wiring | None:
+    """What can make up for a rescaling of this layer's columns: its norm if it has no feeders, or else one of those."""
+    if model.config.get("do_layer_norm_before") is False or model.config.get(
+        "apply_residual_connection_post_layernorm"
+    ):
+        return None  # the norm's output is the residual stream too
+    parent, _, leaf = module.rpartition(".")
+    names = (f"{parent}.gate_proj", f"{parent}.in_proj_z") if leaf in _GATES else (module,)
+    found = next(filter(None, (wiring(model, name, RESCALED) for name in names)), None)
+    if found is None or not found.feeders:
+        return found
+    # A factor passes through attention and through a gate's product, but not through an activation function.
+    last = found.feeders[-1].rpartition(".")[2]
+    fused = "qkv_proj" if last == "v_proj" else "gate_up_proj"
+    is_linear = last == "v_proj" or len(found.feeders) == 2
+    return found._replace(feeders=(found.feeders[-1], f"{parent}.{fused}")) if is_linear else None

@@ -34,7 +34,7 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
     kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
     planned = {weight.name: keep(weight, format, "quantized" if weight.scheme else "dense") for weight in kept}
     operations = Operations.for_weights(source, stand_ins, {**planned, **restacked})
-    new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin)
+    new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin, method=stamp.method)
     config = without_quantization(source.checkpoint.config)
     for level in levels_of(config):
         level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)

@@ -51,7 +51,7 @@ def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> Unshar
     # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
     moved, earlier = any(isinstance(op, Repack) for op in kinds), source.reading.stamp
     name, margin = (earlier.scale_rule, earlier.margin) if moved else (request.rule.name, request.rule.margin)
-    stamp = replace(plan.stamp, scale_rule=name, margin=margin)
+    stamp = replace(plan.stamp, scale_rule=name, margin=margin, method=earlier.method if moved else "rtn")
     notes = [*plan.notes, *notes, *source.model.notes]
     lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
     if lone_shard and any(isinstance(op, Quantize) and op.scheme.shares_scale for op in kinds):

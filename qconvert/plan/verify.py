@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from qconvert.errors import Finding
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
+from qconvert.models.wiring import rescalable
 from qconvert.plan.experts import Matcher
 from qconvert.plan.sharding import batches, extents_of
 from qconvert.plan.source import StoredModel
@@ -16,6 +17,16 @@ BATCH_BYTES = 128 << 20
 BATCH_WEIGHTS = 2048
 
 
+class Rescaling(NamedTuple):
+    """What a method such as SmoothQuant or AWQ may have changed, to make up for rescaling a weight's columns."""
+
+    norm: "Check | None" = None
+    gain_offset: float = 0.0
+    feeder: str = ""  # or else the weight, in the same batch, whose last rows give this one's inputs
+    head_size: int = 0  # if the feeder has fewer heads than this weight takes in
+    bias: "Check | None" = None  # of the norm or the feeder
+
+
 class Check(NamedTuple):
     """A stored weight to scan and, if there is a reference, to compare with it."""
 
@@ -23,6 +34,14 @@ class Check(NamedTuple):
     reference: View | None
     # The candidate is unquantized, and may be what the quantized reference was made from. So it is held to that grid.
     reversed: bool = False
+    rescaling: Rescaling | None = None
+    # Where rounding to nearest does not account for its error, it is compared row by row and column by column.
+    by_channel: bool = False
+
+    @property
+    def with_vectors(self) -> list["Check"]:
+        """It, and the small tensors that are read with it."""
+        return [self, *filter(None, (self.rescaling.norm, self.rescaling.bias) if self.rescaling else ())]
 
     @property
     def size(self) -> int:
@@ -55,20 +74,62 @@ def plan_verify(candidate: StoredModel, reference: StoredModel | None) -> tuple[
     findings: list[Finding] = []
     if reference:
         checks, findings = _paired(candidate, reference)
+        checks = _for_any_method(checks, candidate)
     checks += [Check(dense(tensor), None) for tensor in candidate.reading.loose]
-    # Slices of one stack are checked together, so that it is fetched once.
+    # Slices of one stack are checked together, so that it is fetched once. So are a weight and its feeder.
+    keys = {check.candidate.name: weights_in(check.reference or check.candidate)[0].name for check in checks}
+    leaders = {keys[c.candidate.name]: keys[c.rescaling.feeder] for c in checks if c.rescaling and c.rescaling.feeder}
     together: dict[str, list[Check]] = {}
-    for check in checks:
-        together.setdefault(weights_in(check.reference or check.candidate)[0].name, []).append(check)
+    for check, key in zip(checks, keys.values(), strict=True):
+        together.setdefault(leaders.get(key, key), []).append(check)
     planned = []
     for batch in batches(
         together.values(), lambda group: sum(2 * check.candidate.parameters for check in group), BATCH_BYTES
     ):
         own_checks = [check for group in batch for check in group]
-        references = [weight for check in own_checks if check.reference for weight in weights_in(check.reference)]
-        own = extents_of(candidate.checkpoint, (check.candidate for check in own_checks))
+        read = [each for check in own_checks for each in check.with_vectors]
+        references = [weight for check in read if check.reference for weight in weights_in(check.reference)]
+        own = extents_of(candidate.checkpoint, (check.candidate for check in read))
         planned.append(CheckBatch(own_checks, own, extents_of(reference.checkpoint, references) if reference else []))
     return planned, findings
+
+
+def _for_any_method(checks: list[Check], candidate: StoredModel) -> list[Check]:
+    """Our own codes need none of this: the stamp says how they were chosen, and the digests that they are intact."""
+    method, model = candidate.reading.stamp.method, candidate.model
+    if method and candidate.checkpoint.digests:
+        return checks
+    paired = {check.candidate.name: check for check in checks if check.reference and not check.reversed}
+
+    def vector(name: str, size: int) -> Check | None:
+        check = paired.get(name)
+        sides = (check.candidate, check.reference) if check else (None,)
+        is_plain = all(isinstance(w, Weight) and w.format and not w.scheme and w.shape == (size,) for w in sides)
+        return check if is_plain else None
+
+    def rescaling(weight: Weight) -> Rescaling | None:
+        found, (batch, _, columns) = rescalable(model, weight.module), weight.geometry
+        if found is None or not weight.parameters or (model.is_conv1d(weight.module) and not weight.transposed):
+            return None
+        if not found.feeders:
+            norm, bias = (vector(name, columns) for name in (found.norm, found.norm.removesuffix("weight") + "bias"))
+            return norm and Rescaling(norm, found.gain_offset, bias=bias)
+        feeder = next((paired[name].candidate for m in found.feeders if (name := f"{m}.weight") in paired), None)
+        if feeder is None or batch > 1 or feeder.geometry[0] > 1 or not feeder.parameters:
+            return None
+        rows, heads = feeder.geometry[1], model.count("num_attention_heads") or columns + 1
+        size = 0 if rows >= columns or columns % heads else columns // heads
+        fits = rows >= columns or (size and not rows % size and not columns % rows)
+        return Rescaling(None, 0, feeder.name, size, vector(f"{feeder.module}.bias", rows)) if fits else None
+
+    def widened(check: Check) -> Check:
+        weight = check.candidate
+        if weight.name not in paired or len(weight.shape) < 2 or not weight.format:
+            return check
+        is_rounded = weight.scheme is not None or weight.name in candidate.history
+        return check._replace(rescaling=None if method else rescaling(weight), by_channel=is_rounded)
+
+    return list(map(widened, checks))
 
 
 def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:

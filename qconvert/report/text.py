@@ -7,6 +7,11 @@ from operator import itemgetter
 from qconvert.storage.documents import Json
 
 FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "mend")
+RECOGNISED = {
+    "rescaling": "rescaled channels, as from SmoothQuant or AWQ",
+    "compensation": "error compensation, as from GPTQ",
+    "tuning": "tuned rounding, as from auto-round",
+}
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
 
 
@@ -92,6 +97,8 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
     yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
     if summary.get("relative_error") is not None:
         yield "error", _error(summary)
+    if found := summary.get("recognised"):
+        yield "recognised", "; ".join(f"{RECOGNISED[kind]}, in {counted(n, 'weight')}" for kind, n in found.items())
     if logits := summary.get("logits"):
         yield "logits", _logits(logits)
     if engine := summary.get("engine"):

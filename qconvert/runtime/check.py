@@ -22,6 +22,10 @@ class Measurement:
     findings: Sequence[Finding] = ()
     shared_scale: float | None = None  # its global or per-tensor scale
     input_scale: float | None = None
+    rounding: str = ""  # `compensation` or `tuning`, if its values were moved on purpose
+    is_doubtful: bool = False  # so little that damage to one weight could look the same
+    is_rescaled: bool = False  # `errors` are what remains once that is allowed for
+    explains: Sequence[str] = ()  # the norms and biases that were changed to make up for it
 
     def add(self, *findings: Finding | None) -> None:
         """One finding of a kind is enough for a weight."""
@@ -56,6 +60,8 @@ def check_batch(
         result.identical = not tally.flagged if check.reference else None
         if tally.peak == math.inf:
             result.add(*scan.scan_floats(pool.backend.host, stores[0], check.candidate))
+        elif not tally.peak and check.candidate.format and check.candidate.parameters:
+            result.add(scan.all_zero(check.candidate))
         if tally.flagged and _holds_numbers(check):  # to say how far off it is
             as_values.append((_values_work(check, 0), result))
     tallies = run_pass(pool, _compare_values, stores, [work for work, _ in as_values])
@@ -65,6 +71,9 @@ def check_batch(
             _examine(pool, stores, check, result)
         if result.errors and check.reversed:
             result.errors = _turned_round(result.errors)
+    for check, result in zip(checks, results, strict=True):
+        if check.reference is None and check.candidate.scheme:
+            result.add(scan.scan_codes(pool.backend.host, stores[0], check.candidate))
     return results
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from qconvert.backends.select import Device
 from qconvert.plan.schedule import Job
 from qconvert.plan.verify import CheckBatch
+from qconvert.runtime.channels import check_channels
 from qconvert.runtime.check import Measurement, check_batch
 from qconvert.runtime.convert import convert_batch, read_back
 from qconvert.runtime.digests import check_digests
@@ -82,6 +83,7 @@ def run_checks(
         for each in batches:
             stores = (next(own), next(other)) if other else (next(own),)
             results = check_batch(pool, stores, each.checks)
+            check_channels(pool, stores, each.checks, results)
             for side, store in enumerate(stores):
                 extents = each.reference_extents if side else each.candidate_extents
                 views = (check.reference if side else check.candidate for check in each.checks)

@@ -11,12 +11,14 @@ from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS
 from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.runtime import values
+from qconvert.runtime.packing import ROW_ALIGNMENT
 from qconvert.runtime.tiles import (
     Span,
     as_bytes,
     is_single,
     position,
     read_numbers,
+    read_tile,
     spans,
     wrong_constants,
 )
@@ -25,6 +27,8 @@ from qconvert.schemes.scheme import TENSOR
 from qconvert.storage.store import Store
 
 AGAIN = "Convert the model again from a sound source"
+CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
+FEW_CODES = 64  # bytes, which may well be all alike by chance
 
 
 def non_finite(view: View, span: Span, tile: Tile, whose: str) -> Finding | None:
@@ -82,6 +86,45 @@ def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
     return None
 
 
+def all_zero(weight: Weight) -> Finding:
+    """For an unquantized tensor. Whether that is a fault depends on its role, which the gate knows."""
+    if weight.name.endswith(CACHE_SCALES):
+        return _bad_cache_scale(weight.name, 0.0)
+    return _dead(weight.name, "all its values are zero")
+
+
+def _bad_cache_scale(name: str, value: float) -> Finding:
+    effect = "An engine with a quantized KV cache divides by it"
+    return Finding("bad-scale", name, f"it is {value:g}", effect, "Calibrate the model again")
+
+
+def _dead(name: str, problem: str) -> Finding:
+    return Finding("dead-layer", name, problem, "The model loads, and computes without it", AGAIN)
+
+
+def scan_codes(backend: Backend, store: Store, weight: Weight) -> Finding | None:
+    """A matrix whose bytes are zero, or whose codes all stand for zero. A sound one is told by its first few."""
+    tensor, (batch, rows, _) = weight.data.tensor, weight.geometry
+    size = tensor.nbytes // max(batch, 1)
+    for matrix in range(batch if size >= FEW_CODES else 0):
+        store.read(tensor.name, matrix * size, first := bytearray(FEW_CODES))
+        if first.count(first[0]) < FEW_CODES:
+            continue
+        for start in range(0, size, backend.tile_values):
+            data = backend.buffer("tile", min(size - start, backend.tile_values))
+            store.read(tensor.name, matrix * size + start, data)
+            if (data != first[0]).any():
+                break
+        else:
+            row = read_tile(backend, store, weight, Span(matrix, 0, min(rows, ROW_ALIGNMENT)))
+            if not (first[0] and values.decode(row).any()):
+                return _dead(
+                    weight.name,
+                    f"all the codes of its matrix {matrix} are zero" if batch > 1 else "all its codes are zero",
+                )
+    return None
+
+
 def scan_companions(store: Store, weight: Weight) -> tuple[list[Finding], float | None, float | None]:
     """Findings in a quantized weight's small parts; its global or per-tensor scale; and its input scale."""
     assert weight.scheme
@@ -97,7 +140,9 @@ def scan_companions(store: Store, weight: Weight) -> tuple[list[Finding], float 
     for tensor, kind, content in weight.extras:
         if content is None and tensor.dtype in FLOATS and tensor.nbytes:
             numbers = read_numbers(store, tensor)
-            if not np.isfinite(numbers).all() or (kind != "other" and numbers[0] <= 0):
+            if tensor.name.endswith(CACHE_SCALES) and numbers.min() <= 0:
+                findings.append(_bad_cache_scale(tensor.name, numbers.min()))
+            elif not np.isfinite(numbers).all() or (kind != "other" and numbers[0] <= 0):
                 effect, mend = "The layer's inputs become NaN or zero", "Calibrate the model again"
                 findings.append(Finding("bad-scale", tensor.name, f"it is {numbers.min()}", effect, mend))
             elif kind != "other":

@@ -26,7 +26,7 @@ def unique_keys(pairs: Pairs) -> Json:
     return result
 
 
-def parse_json(text: bytes | str, label: str, build: Callable[[Pairs], object] = unique_keys) -> Any:
+def parse_json(text: bytes | str, label: str, build: Callable[[Pairs], object] | None = unique_keys) -> Any:
     try:
         return json.loads(text, object_pairs_hook=build)
     except RecursionError:

@@ -4,6 +4,7 @@ HEADER_BYTES = 100_000_000  # safetensors' own
 INDEX_BYTES = 256_000_000
 CONFIG_BYTES = 32_000_000
 NESTING = 64
+SIDE_FILE_BYTES = 256 << 20  # of a tokenizer, or another side file that is parsed
 TENSORS = 2_000_000
 FILES = 100_000
 NAME_LENGTH = 4096

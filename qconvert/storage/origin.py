@@ -31,6 +31,7 @@ class Origin(ABC):
     is_local = False
     revision: str | None = None
     dangling: Sequence[str] = ()  # links to nothing, met while listing `files`
+    unreadable: Sequence[str] = ()  # subfolders
 
     @abstractmethod
     def label(self, file: str) -> str:
@@ -103,8 +104,8 @@ class Folder(Origin):
 
     @cached_property
     def files(self) -> Mapping[str, int]:
-        found, dangling, seen = {}, [], {self.path, *self.path.parents}
-        for parent, folders, names in os.walk(self.path, followlinks=True):
+        found, dangling, seen, failures = {}, [], {self.path, *self.path.parents}, list[OSError]()
+        for parent, folders, names in os.walk(self.path, onerror=failures.append, followlinks=True):
             seen.add(Path(parent).resolve())
             visible = (name for name in sorted(folders) if not name.startswith(".") and name != "__pycache__")
             folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]  # links may loop
@@ -116,7 +117,8 @@ class Folder(Origin):
                     dangling.append(file)
             if len(found) > limits.FILES:
                 raise InputError(f"{self.shown} holds more than {limits.FILES:,} files. Name the model's own folder.")
-        self.dangling = dangling
+        closed = (Path(error.filename).relative_to(self.path).as_posix() for error in failures)
+        self.dangling, self.unreadable = dangling, [f"{name}/" for name in closed if name != "lost+found"]
         return found
 
     def size(self, file: str) -> int | None:

@@ -179,7 +179,7 @@ def _commits(
     leaving = [CommitOperationDelete(file, is_folder=False) for file in sorted(stale, key=_arrival, reverse=True)]
     commit: list[CommitOperationAdd | CommitOperationDelete] = []
     files, total = set[str](), 0
-    for operation in (*leaving, *(additions[file] for file in sorted(new, key=_arrival))):
+    for operation in leaving + [additions[file] for file in sorted(new, key=_arrival)]:
         file, size = operation.path_in_repo, 0
         if isinstance(operation, CommitOperationAdd) and not file.endswith(SUFFIX):
             size = min(operation.upload_info.size, INLINE_BYTES)

@@ -23,7 +23,7 @@ def ran(record):
 def test_a_conversion_runs_what_verify_does_and_a_source_only_adds(tmp_path, source):
     made = qconvert.quantize(source, "fp8-token", output=tmp_path / "q")
     alone, against = qconvert.verify(tmp_path / "q"), qconvert.verify(tmp_path / "q", source)
-    assert ran(made) == ran(against) and ran(against) - ran(alone) >= {"error"}
+    assert ran(made) == ran(against) and ran(against) - ran(alone) == {"config", "error"}
     assert "digests" in ran(alone) - ran(qconvert.verify(source))
     assert not {"values", "error"} & ran(qconvert.quantize(source, "fp8-token", dry_run=True))
 

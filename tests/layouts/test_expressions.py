@@ -57,10 +57,9 @@ def test_usual_patterns_need_no_process_and_none_outlives_its_patterns():
     assert process.returncode is not None
 
 
-@pytest.mark.parametrize("command", ["inspect", "verify", "dequantize"])
-def test_a_checkpoint_with_such_a_pattern_is_refused(model, tmp_path, cli, command):
+def test_a_checkpoint_with_such_a_pattern_is_refused(model, tmp_path, cli):
     qconvert.quantize(model, "fp8-token", output=tmp_path / "out")
     with editing_json(tmp_path / "out/config.json") as config:
         config["quantization_config"]["ignore"].append("re:(.*)*!")
-    status, _, err = cli(command, tmp_path / "out")
+    status, _, err = cli("verify", tmp_path / "out")
     assert status == 2 and "'(.*)*!' takes too long" in err

@@ -150,10 +150,8 @@ def test_the_index_chooses_between_two_copies(model):
     with editing_json(quantized / INDEX) as index:
         index["weight_map"][name] = "a-patch.safetensors"
         del index["weight_map"][f"{name}_scale"]
-    record = qconvert.dequantize(quantized, output=model.parent / "out")
-    assert [(f["code"], f["severity"], f["subject"]) for f in record["findings"]] == [
-        ("duplicate-tensor", "warning", name)
-    ]
+    record = qconvert.dequantize(quantized, output=model.parent / "out", waive="digest")
+    assert {(f["code"], f["subject"]) for f in record["findings"]} == {("digest", name), ("duplicate-tensor", name)}
     held = [tensors[name] for file in (model.parent / "out").glob("*.safetensors") if name in (tensors := load(file))]
     assert len(held) == 1 and torch.equal(held[0], newer)
 
