@@ -13,6 +13,7 @@ from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
 from qconvert.storage.locate import Source, path_of
 
 T = TypeVar("T")
+MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
@@ -103,6 +104,13 @@ def targets_of(target: str | Sequence[str], tensor_parallel: int) -> list[str]:
     if tensor_parallel < 1:
         raise InputError(f"--tensor-parallel is {tensor_parallel}. Give 1 or more.")
     return [one_of("--target", name, ENGINES) for name in ([target] if isinstance(target, str) else target)]
+
+
+def check_tokens(tokens: int, seed: int) -> None:
+    if not MIN_TOKENS <= tokens <= MAX_TOKENS:
+        raise InputError(f"--tokens is {tokens}. Give a number from {MIN_TOKENS} to {MAX_TOKENS:,}.")
+    if not 0 <= seed < 2**63:
+        raise InputError(f"--seed is {seed}. Give a whole number from 0 to 2^63 − 1.")
 
 
 def reports_of(options: GateOptions) -> list[Path]:

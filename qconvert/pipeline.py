@@ -111,12 +111,18 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
         converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
         names, single = [*conversion.files, *conversion.others], output.name if source.is_file else None
         check_push(repository, source.origin, names, card, single, overwrite, converted)
-    batches = [batch for job in jobs for batch in job.batches]
+    calibrated, batches = None, [batch for job in jobs for batch in job.batches]
     with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
         run |= workers.description
+        if conversion.gptq:  # it chooses codes and scales, which the jobs then write and check like any others
+            from qconvert.runtime.inference.gptq import choose_codes
+
+            counting = partial(advancing, options.get("progress"))
+            jobs, calibrated = choose_codes(*conversion.gptq, jobs, stage.layers, *machine_of(options), counting)
+            run["resumed_layers"] = calibrated.resumed
         start = partial(advancing, options.get("progress"), workers.size)
         measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)
-        record = check_output(conversion, jobs, measurements, checks, gates)
+        record = check_output(conversion, jobs, measurements, checks, gates, calibrated)
         if record["passed"]:
             _publish(conversion, record, stage, options, run)
     return record

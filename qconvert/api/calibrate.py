@@ -7,16 +7,16 @@ from pathlib import Path
 from qconvert import pipeline
 from qconvert.api.guard import guarded
 from qconvert.errors import Finding, InputError
-from qconvert.options import Progress, advancing
+from qconvert.options import Progress, advancing, check_tokens
 from qconvert.report.record import identity, make_record, versions
 from qconvert.storage.calibration import is_calibration, write_calibration
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
 from qconvert.storage.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
+from qconvert.storage.text import read_text
 
 TOKENS = 8192
-MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
 
 
 def calibrate(
@@ -39,10 +39,7 @@ def calibrate(
     """
     with guarded():
         started, path = time.monotonic(), path_of(output)
-        if not MIN_TOKENS <= tokens <= MAX_TOKENS:
-            raise InputError(f"--tokens is {tokens}. Give a number from {MIN_TOKENS} to {MAX_TOKENS:,}.")
-        if not 0 <= seed < 2**63:
-            raise InputError(f"--seed is {seed}. Give a whole number from 0 to 2^63 − 1.")
+        check_tokens(tokens, seed)
         opened = pipeline.read(source, {"revision": revision})[0]
         checkpoint = opened.checkpoint
         _check_output(path, checkpoint, text, overwrite)
@@ -50,7 +47,7 @@ def calibrate(
         from qconvert.runtime.inference.loading import load, require_extra
         from qconvert.runtime.inference.recording import record
         from qconvert.runtime.inference.statistics import statistics
-        from qconvert.runtime.inference.text import encode, read_text, sample, windows
+        from qconvert.runtime.inference.text import encode, sample, windows
 
         require_extra("calibrate")
         opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)

@@ -10,16 +10,17 @@ from qconvert.api.budget import within_budget
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
-from qconvert.options import WriteOptions, one_of, size_of, targets_of
+from qconvert.options import WriteOptions, check_tokens, one_of, size_of, targets_of
 from qconvert.plan.conversion import Conversion, dequantization, quantization
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
-from qconvert.plan.request import Request
+from qconvert.plan.request import TOKENS, Calibrating, Method, Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
+from qconvert.storage.text import read_text
 
 
 def quantize(
@@ -39,6 +40,11 @@ def quantize(
     scale_dtype: str | None = None,
     activations: str | None = None,
     calibration: Source | None = None,
+    method: str = "rtn",
+    text: Source | None = None,
+    tokens: int | None = None,
+    seed: int | None = None,
+    trust_remote_code: bool = False,
     **options: Unpack[WriteOptions],
 ) -> Json:
     """Quantize a checkpoint, verify the result and publish it. The arguments are the command's flags.
@@ -49,9 +55,12 @@ def quantize(
     with guarded():
         saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
         chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
+        calibrating = _calibrating(one_of("--method", method, get_args(Method)), text, tokens, seed, trust_remote_code)
+        rule = chosen.scale_rule if chosen.scale_rule is not None else "search" if calibrating else "max"
         request = Request(
             recipe=chosen,
-            rule=ScaleRule(cast(Any, "max" if chosen.scale_rule is None else chosen.scale_rule), chosen.margin or 0),
+            rule=ScaleRule(cast(Any, rule), chosen.margin or 0),
+            method=cast(Method, method),
             layout=layout,
             scale_format=DENSE[one_of("--scale-dtype", scale_dtype, DENSE)] if scale_dtype else None,
             activations=cast(Any, activations and one_of("--activations", activations, get_args(Activations))),
@@ -80,7 +89,10 @@ def quantize(
             "activations": activations,
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
+            "method": method,
         }
+        if calibrating:
+            settings |= {"text": text and path_of(text).name, "tokens": calibrating.tokens, "seed": calibrating.seed}
 
         def plan(parts: list[StoredModel]) -> Conversion:
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
@@ -88,10 +100,23 @@ def quantize(
             return replace(
                 quantization(parts, request, templates, spend),
                 settings=settings | {"like": templates[0].checkpoint.origin.name if templates else None},
-                input_files=[path_of(path).resolve() for path in (recipe, calibration) if path],
+                input_files=[path_of(path).resolve() for path in (recipe, calibration, text) if path],
+                gptq=calibrating and (parts[0], calibrating),
             )
 
         return pipeline.convert(source, plan, options)
+
+
+def _calibrating(
+    method: str, text: Source | None, tokens: int | None, seed: int | None, trust_remote_code: bool
+) -> Calibrating | None:
+    if method == "rtn":
+        if (text, tokens, seed) != (None, None, None):
+            raise InputError("--text, --tokens and --seed need --method gptq.")
+        return None
+    tokens = TOKENS if tokens is None else tokens
+    check_tokens(tokens, seed or 0)
+    return Calibrating(None if text is None else read_text(text, tokens), tokens, seed or 0, trust_remote_code)
 
 
 def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:

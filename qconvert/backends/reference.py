@@ -158,6 +158,22 @@ def _store(values: Tensor, format: Format) -> FloatTile:
     return FloatTile(raw.view(carrier(format)).reshape(values.shape), format)
 
 
+def _packed(codes: Tensor, element: Format) -> Array:
+    if element.bits == 4:
+        codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))  # an odd row ends in a zero nibble
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes.contiguous().cpu().numpy()
+
+
+def as_tile(grid: Tensor, scales: Tensor, zeros: Tensor, scaling: Scaling) -> QuantizedTile:
+    """From grid values, and each block's scale and zero point. A global scale is left for the caller to add."""
+    scheme = scaling.scheme
+    block, points = scheme.block_shape(*grid.shape), zeros.byte().contiguous().cpu().numpy()
+    codes = to_codes(grid, scheme.element, spread(zeros, block, grid.shape))
+    held = Scales(block, _store(scales.cpu(), scaling.scale_format), points if scheme.zero_point else None)
+    return QuantizedTile(scheme.element, grid.shape[1], _packed(codes, scheme.element), held)
+
+
 def _global_scale(scales: Scales) -> float:
     return 1.0 if scales.global_scale is None else float(scales.global_scale.item())
 
@@ -224,10 +240,7 @@ class ReferenceBackend(Backend):
     def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
         steps, zeros = _spread_scales(scales, element, x.shape)
         codes = to_codes(to_grid(_values(x) / steps, element, zeros), element, zeros)
-        if element.bits == 4:
-            codes = torch.nn.functional.pad(codes, (0, x.shape[1] % 2))  # an odd row ends in a zero nibble
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        encoded = QuantizedTile(element, x.shape[1], codes.contiguous().numpy(), scales)
+        encoded = QuantizedTile(element, x.shape[1], _packed(codes, element), scales)
         if compare:
             self.compare(x, encoded)
         return encoded

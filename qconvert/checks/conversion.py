@@ -1,7 +1,9 @@
 """The record of a conversion, at each point where it can end: after headers, the planned output, or values."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from statistics import median
 from typing import TYPE_CHECKING
 
 from qconvert.checks import Checked
@@ -21,6 +23,7 @@ from qconvert.storage.documents import Json
 
 if TYPE_CHECKING:
     from qconvert.runtime.check import Measurement
+    from qconvert.runtime.chosen import Calibrated
 
 STOPPED = "stopped before any work"
 
@@ -62,7 +65,12 @@ def _check_plan(plan: Plan, written: Reading | None) -> Checks:
 
 
 def check_output(
-    conversion: Conversion, jobs: Sequence[Job], measurements: Iterator["Measurement"], checks: Checks, gates: Gates
+    conversion: Conversion,
+    jobs: Sequence[Job],
+    measurements: Iterator["Measurement"],
+    checks: Checks,
+    gates: Gates,
+    calibrated: "Calibrated | None",
 ) -> Json:
     from qconvert.checks.values import Results, joined_results
 
@@ -81,7 +89,22 @@ def check_output(
         "logits": Checked(note="needs verify --logits", ran=False),
         "engine": Checked(note="needs verify --run", ran=False),
     }
-    return _record(conversion, gates, rows, checks, results.summary(rows))
+    summary = results.summary(rows) | ({"method": _method(rows, calibrated)} if calibrated else {})
+    return _record(conversion, gates, rows, checks, summary)
+
+
+def _method(rows: Sequence[Json], calibrated: "Calibrated") -> Json:
+    """Gives each row its output errors, and returns their medians."""
+    for row in (row for row in rows if row["name"] in calibrated.errors):
+        outputs, *errors = calibrated.errors[row["name"]]
+        row["output_error"], row["rtn_output_error"] = (
+            math.sqrt(each / outputs) if outputs else None for each in errors
+        )
+    measured = [row for row in rows if row.get("output_error") is not None]
+    medians = {
+        key: median(row[key] for row in measured) if measured else None for key in ("output_error", "rtn_output_error")
+    }
+    return {"name": "gptq", **calibrated.counts, **medians}
 
 
 def _rows(conversion: Conversion) -> list[Json]:

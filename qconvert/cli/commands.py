@@ -73,7 +73,22 @@ def cli() -> None:
     help="Default: one that vLLM and transformers both load, or else vLLM.",
 )
 @flags.target_flags
-@click.option("--scale-rule", type=Registered("schemes.scaling:RULES"), help="How scales are chosen. Default: max.")
+@click.option(
+    "--method",
+    type=Registered("plan.request:Method"),
+    help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
+)
+@click.option(
+    "--text", type=PATH, metavar="FILE", help="For gptq: plain text or JSON Lines. Default: the model samples its own."
+)
+@click.option("--tokens", type=int, metavar="N", help="For gptq: how many tokens to run. Default: 32768.")
+@click.option("--seed", type=int, metavar="N", help="For gptq: of the sampling. Default: 0.")
+@click.option("--trust-remote-code", is_flag=True, help="For gptq: run the checkpoint's own Python code.")
+@click.option(
+    "--scale-rule",
+    type=Registered("schemes.scaling:RULES"),
+    help="How scales are chosen. Default: max, or search with gptq.",
+)
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(
     "--scale-dtype",
@@ -99,7 +114,7 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
     \b
     Examples:
       qconvert quantize --scheme fp8-block128
-      qconvert quantize org/model --scheme nvfp4 --scale-rule search -o model-nvfp4
+      qconvert quantize org/model --scheme nvfp4 --method gptq -o model-nvfp4
       qconvert quantize model/ --scheme nvfp4 --set '*.down_proj=fp8-token' --dry-run
       qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
     """

@@ -65,6 +65,8 @@ def _progress_bar(command: str) -> Generator[Callable[[int, int], None]]:
             bar = stack.enter_context(
                 tqdm(desc=command, total=total, initial=done, unit=unit, unit_scale=True, mininterval=interval)
             )
+        if done < bar.n:  # a new phase, as after GPTQ's pass
+            bar.reset(total)
         bar.total = total
         bar.update(done - bar.n)
 

@@ -12,32 +12,38 @@ from qconvert.models.roles import BY_DEFAULT
 from qconvert.models.wiring import wiring
 from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Importance, InScheme, Operation, Quantize
+from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import DENSE
 from qconvert.schemes.scaling import ZERO_BLOCK_SCALE, ScaleRule
 from qconvert.storage.calibration import Calibration
 
 
-def with_activations(
-    operations: Operations, source: StoredModel, rule: ScaleRule, calibration: Calibration | None
-) -> tuple[Operations, list[str]]:
+def with_activations(operations: Operations, source: StoredModel, request: Request) -> tuple[Operations, list[str]]:
     """The operations with their input scales and importance, and notes for the user."""
+    rule, calibration = request.rule, request.calibration
+    if request.method == "gptq":  # its own pass gives the input scales; the search serves layers that it never reaches
+        return Operations.of(_with_importance(list(operations), source, request)), []
     if not calibration and rule.name != "search":  # nothing tells one expert from another
-        _with_input_scales(operations.kinds, source.model, rule, None)  # refuses static inputs that have no scale
+        with_input_scales(operations.kinds, source.model, rule, None)  # refuses static inputs that have no scale
         return operations, []
-    result, notes = list(operations), []
-    if calibration:
-        _check_fit(result, calibration)
-    result = _with_input_scales(result, source.model, rule, calibration)
-    if rule.name == "search":
-        pairs = zip(result, importance_of(result, source, calibration), strict=True)
-        result = [replace(op, importance=importance) if _searches(op) else op for op, importance in pairs]
-        notes = _search_notes(result)
+    result = _with_importance(list(operations), source, request)
+    result = with_input_scales(result, source.model, rule, calibration)
+    notes = _search_notes(result) if rule.name == "search" else []
     if calibration and not any(
         (_searches(op) and op.importance) or (isinstance(op, InScheme) and op.input_scale) for op in result
     ):
         notes.append("--calibration had no effect: it serves --scale-rule search and --activations static.")
     return Operations.of(result), notes
+
+
+def _with_importance(operations: list[Operation], source: StoredModel, request: Request) -> list[Operation]:
+    if request.calibration:
+        _check_fit(operations, request.calibration)
+    if request.rule.name != "search":
+        return operations
+    pairs = zip(operations, importance_of(operations, source, request.calibration), strict=True)
+    return [replace(op, importance=importance) if _searches(op) else op for op, importance in pairs]
 
 
 def importance_of(
@@ -114,7 +120,7 @@ def _check_fit(operations: Sequence[Operation], calibration: Calibration) -> Non
         raise InputError(f"{calibration.label} has none of this model's layers. Run `qconvert calibrate` on it.")
 
 
-def _with_input_scales(
+def with_input_scales(
     operations: Sequence[Operation], model: Model, rule: ScaleRule, calibration: Calibration | None
 ) -> list[Operation]:
     maxima: dict[str, float] = defaultdict(float)

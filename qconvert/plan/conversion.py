@@ -12,7 +12,7 @@ from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requ
 from qconvert.plan.plan import Plan, PlannedShard
 from qconvert.plan.quantize import plan_quantize
 from qconvert.plan.recipe import Recipe
-from qconvert.plan.request import Request
+from qconvert.plan.request import Calibrating, Request
 from qconvert.plan.sides import SideFiles, plan_sides
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
@@ -36,6 +36,7 @@ class Conversion:
     template: Checkpoint | None = None
     documents: Mapping[str, bytes] = field(default_factory=dict)  # more files for the output folder
     sides: SideFiles = field(default_factory=SideFiles)
+    gptq: tuple[StoredModel, Calibrating] | None = None  # the model to run first, and what on
 
     @property
     def source(self) -> Checkpoint:

@@ -121,6 +121,7 @@ class Quantize(InScheme):
 
     scale_set: str  # equal for weights that share a global or per-tensor scale
     importance: Importance | None = None
+    chosen: str | None = None  # the file in which GPTQ has left its codes and scales
 
     @property
     def block_rows(self) -> int:
@@ -141,6 +142,11 @@ class Quantize(InScheme):
     def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
         return self.encode(backend, x, shared, importance)
 
+    def adopt(self, backend: "Backend", x: "Tile", chosen: "Tile") -> "Tile":
+        """`apply`, for codes and scales that were chosen beforehand."""
+        backend.compare(x, chosen)
+        return chosen
+
 
 @dataclass(slots=True, kw_only=True)
 class FakeQuantize(Quantize):
@@ -151,7 +157,10 @@ class FakeQuantize(Quantize):
         return (self.scheme.name,)
 
     def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
+        return self.adopt(backend, x, self.encode(backend, x, shared, importance, False))
+
+    def adopt(self, backend: "Backend", x: "Tile", chosen: "Tile") -> "Tile":
         assert self.target.format
-        rounded = backend.decode(self.encode(backend, x, shared, importance, False), self.target.format, False)
+        rounded = backend.decode(chosen, self.target.format, False)
         backend.compare(x, rounded)
         return rounded

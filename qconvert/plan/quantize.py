@@ -47,11 +47,12 @@ def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> Unshar
             raise InputError(f"--target {verdict.engine} is not met by the {plan.layout} layout. {verdict.reason}")
     for scheme, scale_format in {(op.scheme, op.scale_format) for op in kinds if isinstance(op, Quantize)}:
         method_for(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
-    operations, notes = with_activations(plan.operations, source, request.rule, request.calibration)
+    operations, notes = with_activations(plan.operations, source, request)
     # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
     moved, earlier = any(isinstance(op, Repack) for op in kinds), source.reading.stamp
     name, margin = (earlier.scale_rule, earlier.margin) if moved else (request.rule.name, request.rule.margin)
-    stamp = replace(plan.stamp, scale_rule=name, margin=margin, method=earlier.method if moved else "rtn")
+    method = earlier.method if moved and request.method == "rtn" else request.method
+    stamp = replace(plan.stamp, scale_rule=name, margin=margin, method=method)
     notes = [*plan.notes, *notes, *source.model.notes]
     lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
     if lone_shard and any(isinstance(op, Quantize) and op.scheme.shares_scale for op in kinds):

@@ -3,12 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from qconvert.layouts.weight import Activations
 from qconvert.plan.recipe import Recipe
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import Calibration
+from qconvert.storage.text import Document
+
+Method = Literal["rtn", "gptq"]
+TOKENS = 32768
+
+
+@dataclass(frozen=True)
+class Calibrating:
+    """What a method that runs the model runs it on."""
+
+    text: Sequence[Document] | None  # None has the model sample its own
+    tokens: int
+    seed: int
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
@@ -22,8 +37,9 @@ class Request:
     targets: Sequence[str] = ()
     tensor_parallel: int = 1
     max_shard_size: int | None = None
+    method: Method = "rtn"
 
     @cached_property
     def fresh(self) -> bool:
         """Whether scales must be chosen anew, even for a source that has the scheme already."""
-        return self.rule != ScaleRule()
+        return self.rule != ScaleRule() or self.method != "rtn"

@@ -97,6 +97,8 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
     yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
     if summary.get("relative_error") is not None:
         yield "error", _error(summary)
+    if method := summary.get("method"):
+        yield "method", _method(method)
     if found := summary.get("recognised"):
         yield "recognised", "; ".join(f"{RECOGNISED[kind]}, in {counted(n, 'weight')}" for kind, n in found.items())
     if logits := summary.get("logits"):
@@ -115,6 +117,14 @@ def _error(summary: Json) -> str:
         f"{percent(summary['relative_error'])}, SNR {number(summary['snr_db'], '.1f')} dB, "
         f"cosine {number(summary['cosine'], '.5f')}, max abs {number(summary['max_abs_error'])}, "
         f"{percent(summary['clipped_share'])} clipped, {percent(summary['flushed_share'])} flushed to zero"
+    )
+
+
+def _method(method: Json) -> str:
+    searched = f", and the search for {method['searched']:,} that no token reached" * bool(method["searched"])
+    return (
+        f"GPTQ on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; median output error "
+        f"{percent(method['output_error'])}, where rounding to nearest has {percent(method['rtn_output_error'])}"
     )
 
 

@@ -14,6 +14,7 @@ from qconvert.plan.operations import Copy, InScheme, Operation, Quantize
 from qconvert.plan.verify import Check
 from qconvert.runtime import tiles, values
 from qconvert.runtime.check import Measurement
+from qconvert.runtime.chosen import read_chosen
 from qconvert.runtime.digests import digest_of_tiles, digest_tensors, digest_tile
 from qconvert.runtime.importance import importances
 from qconvert.runtime.passes import Work, run_pass
@@ -45,7 +46,11 @@ def convert_tile(backend: Backend, stores: Sequence[Store], prepared: Prepared, 
     read = tiles.read_to_keep if operation.keeps_codes else tiles.read_tile
     tile = read(backend, source, operation.source, span)
     if not operation.keeps_codes:
-        tile = backend.download(operation.apply(backend, backend.upload(tile), *prepared.arguments(span)))
+        shared, importance = prepared.arguments(span)
+        if isinstance(operation, Quantize) and (chosen := read_chosen(operation, span, shared)):
+            tile = operation.adopt(backend.host, tile, chosen)
+        else:
+            tile = backend.download(operation.apply(backend, backend.upload(tile), shared, importance))
         digest_tile(backend, operation.target, span, tile)
         if not isinstance(tile, FloatTile):
             backend.host.scan_scales(tile.scales.values)
@@ -84,7 +89,8 @@ def convert_batch(
         if not moved:
             method = op.method if isinstance(op, Quantize) else None
             arrays = tuple(array for array in prepared[1:] if array is not None)
-            variant = None if op.keeps_codes else (type(op), method, len(arrays))
+            is_chosen = isinstance(op, Quantize) and op.chosen
+            variant = None if op.keeps_codes or is_chosen else (type(op), method, len(arrays))
             block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
             works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size))
     tallies = run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)

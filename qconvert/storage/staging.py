@@ -29,7 +29,7 @@ def receipt_path(part: Path) -> Path:
 
 
 class Stage:
-    """It holds `parts/` (shards and receipts), `new/` (the output, assembled) and, while publishing, `old/`."""
+    """It holds `layers/` (GPTQ's codes), `parts/` (shards and receipts), `new/` (the output, assembled) and, while publishing, `old/`."""
 
     def __init__(self, output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
         self.shown, self.output = output, Path(os.path.realpath(output))
@@ -40,6 +40,7 @@ class Stage:
             self.inside = not contents(self.output) and not outer.exists()  # a run resumes where it began
         self.folder = inner if self.inside else outer
         self.parts, self.new, self.old = (self.folder / name for name in ("parts", "new", "old"))
+        self.layers = self.folder / "layers"
         self._moving = self.folder / "moving"  # names what is moving in, once the earlier output is wholly in old/
         self._ready, self._spent = self.folder / "ready", self.folder / "spent"  # never read again after a fault
         self._published = self._passed = False
@@ -68,7 +69,8 @@ class Stage:
         try:
             self._settle()
             sealed = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
-            if self._published or (isinstance(error, InputError) and not self._passed) or not sealed:
+            has_work = sealed or any(self.layers.glob("*/*"))
+            if self._published or (isinstance(error, InputError) and not self._passed) or not has_work:
                 self._discard()
             else:
                 self._clear(keep=sealed)

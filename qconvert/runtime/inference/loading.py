@@ -81,13 +81,10 @@ def misloaded(checkpoint: Checkpoint, names: Sequence[str], kind: str) -> Broken
 
 
 @contextmanager
-def load(
-    checkpoint: Checkpoint, device: str, threads: int | None, trust_remote_code: bool, **settings: str
-) -> Generator[Loaded]:
-    """The model in its own dtype, with the layers that do not fit in memory read from disk as they are needed."""
+def running(checkpoint: Checkpoint, threads: int | None) -> Generator[None]:
+    """Around all use of transformers. It prints nothing to stdout, and leaves the process's settings as they were."""
     from transformers.utils import logging
 
-    arguments, chosen = pretrained(checkpoint, trust_remote_code), choose(device, threads, sys.maxsize)
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         if logging.is_progress_bar_enabled():
@@ -97,6 +94,16 @@ def load(
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         stack.enter_context(failures(checkpoint))
+        yield
+
+
+@contextmanager
+def load(
+    checkpoint: Checkpoint, device: str, threads: int | None, trust_remote_code: bool, **settings: str
+) -> Generator[Loaded]:
+    """The model in its own dtype, with the layers that do not fit in memory read from disk as they are needed."""
+    arguments, chosen = pretrained(checkpoint, trust_remote_code), choose(device, threads, sys.maxsize)
+    with running(checkpoint, threads), ExitStack() as stack:
         loaded = _read(
             checkpoint,
             arguments,
@@ -114,10 +121,9 @@ def load(
             torch.cuda.empty_cache()
 
 
-def _read(checkpoint: Checkpoint, arguments: Json, **settings: Any) -> Loaded:
+def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(**arguments)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     auto = None
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -128,7 +134,13 @@ def _read(checkpoint: Checkpoint, arguments: Json, **settings: Any) -> Loaded:
         auto = transformers.AutoModelForCausalLM
     if auto is None or is_encoder or config.is_encoder_decoder:
         raise InputError(f"{checkpoint.label} is not a decoder-only language model, and only those can be run on text.")
-    model, found = auto.from_pretrained(
+    return auto
+
+
+def _read(checkpoint: Checkpoint, arguments: Json, **settings: Any) -> Loaded:
+    from transformers import AutoConfig
+
+    model, found = auto_class(checkpoint, AutoConfig.from_pretrained(**arguments)).from_pretrained(
         **arguments, **settings, dtype="auto", device_map="auto", use_safetensors=True, output_loading_info=True
     )
     if found["missing_keys"]:

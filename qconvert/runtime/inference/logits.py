@@ -10,9 +10,10 @@ from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.plan.source import StoredModel
 from qconvert.runtime.inference.loading import load, misloaded, require_extra
 from qconvert.runtime.inference.pretrained import pretrained
-from qconvert.runtime.inference.text import encode, logits_of, read_text, sample, windows
+from qconvert.runtime.inference.text import encode, logits_of, sample, windows
 from qconvert.storage.documents import Json, finite
 from qconvert.storage.locate import Source
+from qconvert.storage.text import read_text
 
 TOKENS = 4096  # the source's logits wait in memory: 2 GB for the largest vocabularies
 SAMPLED_TOKENS = 2048

@@ -34,7 +34,7 @@ class Gathered(NamedTuple):
 
 def statistics(source: StoredModel, model: Any, seen: Mapping[Key, Inputs]) -> Gathered:
     result, peers = Gathered({}, [], []), defaultdict[str, dict[str, Inputs]](dict)
-    for module, key in _keys(source, _renamer(model), seen):
+    for module, key in _keys(source, renamer(model), seen):
         peers[in_any_expert(module)][module] = seen.get(key, Inputs())
     for name, members in peers.items():
         if not any(inputs.tokens for inputs in members.values()):
@@ -80,7 +80,7 @@ def _keys(source: StoredModel, rename: Callable[[str], str], seen: Mapping[Key, 
             yield weight.module, (held, expert.number if expert and held in stacked else None)
 
 
-def _renamer(model: Any) -> Callable[[str], str]:
+def renamer(model: Any) -> Callable[[str], str]:
     """From a tensor's name in the files to the parameter that it was loaded into, by transformers' own rules."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key

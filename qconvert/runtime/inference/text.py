@@ -1,6 +1,6 @@
 """Tokens to run a model on: from a text file, or sampled by the model itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,28 +10,16 @@ from qconvert.errors import InputError
 from qconvert.runtime.inference.loading import failures
 from qconvert.runtime.inference.pretrained import has_tokenizer, pretrained
 from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.locate import Source, path_of
+from qconvert.storage.text import Document
 
 WINDOW = 512  # tokens of text that are run at once
 # Each step of sampling reads every weight, from disk if the model is offloaded, so samples are short and many.
 SAMPLE_LENGTH, SAMPLES_AT_ONCE = 128, 64
-CHARACTERS_A_TOKEN = 32  # more than any tokenizer averages; the rest of a large file is not read
 
 
-def read_text(path: Source, tokens: int) -> str:
-    try:
-        with path_of(path).open(encoding="utf-8-sig") as file:
-            text = file.read(tokens * CHARACTERS_A_TOKEN)
-    except OSError as error:
-        raise InputError(f"--text {path} cannot be read: {error.strerror}. Name a text file.") from None
-    except UnicodeError:
-        raise InputError(f"--text {path} is not UTF-8. Save it as UTF-8 text.") from None
-    if not text.strip():
-        raise InputError(f"--text {path} is empty. Give some text, or leave it out to have the model write its own.")
-    return text
-
-
-def encode(checkpoint: Checkpoint, text: str | None, trust_remote_code: bool) -> tuple[list[int], list[int]]:
+def encode(
+    checkpoint: Checkpoint, text: Sequence[Document] | None, trust_remote_code: bool
+) -> tuple[list[int], list[int]]:
     """What the checkpoint's tokenizer puts before any sequence, and the tokens of the text."""
     from transformers import AutoTokenizer
 
@@ -43,17 +31,30 @@ def encode(checkpoint: Checkpoint, text: str | None, trust_remote_code: bool) ->
             f"{checkpoint.label} has no tokenizer to read --text with. Add its files, or leave --text out."
         )
     with failures(checkpoint):
-        tokenizer = AutoTokenizer.from_pretrained(**arguments)
+        tokenizer, body = AutoTokenizer.from_pretrained(**arguments), list[int]()
         opening = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
-        body = tokenizer(text, add_special_tokens=False, verbose=False).input_ids if text else []
+        for document in text or ():
+            ends = [tokenizer.eos_token_id] if body and tokenizer.eos_token_id not in (None, *body[-2:]) else []
+            body += ends + tokenizer(_rendered(document, tokenizer), add_special_tokens=False, verbose=False).input_ids
     if text and len(body) < 2:
         raise InputError(f"--text has fewer than 2 tokens for the tokenizer of {checkpoint.label}. Give a longer text.")
-    return opening, body
+    return opening, body[len(opening) :] if body[: len(opening)] == opening else body
 
 
-def windows(model: Any, opening: list[int], body: list[int], tokens: int) -> list[Tensor]:
+def _rendered(document: Document, tokenizer: Any) -> str:
+    if isinstance(document.content, str):
+        return document.content
+    if not tokenizer.chat_template:
+        raise InputError(f"{document.label} has messages, and the model has no chat template. Give `text` instead.")
+    try:
+        return str(tokenizer.apply_chat_template(document.content, tokenize=False))
+    except Exception as error:  # a template raises whatever it likes
+        raise InputError(f"The chat template refuses {document.label}: {error}") from None
+
+
+def windows(model: Any, opening: list[int], body: list[int], tokens: int, most: int = WINDOW) -> list[Tensor]:
     """The start of a text, as sequences of at most `tokens` in all."""
-    length, found = _context(model, WINDOW), []
+    length, found = _context(model, most), []
     start = 0
     while (room := min(length, tokens) - len(opening)) > 0 and (piece := body[start : start + room]):
         found.append(torch.tensor(opening + piece))
@@ -62,12 +63,17 @@ def windows(model: Any, opening: list[int], body: list[int], tokens: int) -> lis
 
 
 def sample(
-    model: Any, opening: list[int], tokens: int, seed: int, advance: Callable[[int], None] | None = None
+    model: Any,
+    opening: list[int],
+    tokens: int,
+    seed: int,
+    advance: Callable[[int], None] | None = None,
+    shape: tuple[int, int] = (SAMPLES_AT_ONCE, SAMPLE_LENGTH),
 ) -> list[Tensor]:
     """Sequences of `tokens` in all, drawn from the model's own distribution after one random token."""
     from transformers import GenerationConfig
 
-    length, drawn = _context(model, min(SAMPLE_LENGTH, max(tokens, len(opening) + 2))), list[Tensor]()
+    length, drawn = _context(model, min(shape[1], max(tokens, len(opening) + 2))), list[Tensor]()
     # The checkpoint's own settings would narrow the distribution, and stop at the end of a document.
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length)
     # Late tokens of a vocabulary are special, unused or rare.
@@ -86,7 +92,7 @@ def sample(
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         firsts = torch.randint(common, (-(-tokens // length),))
-        for batch in torch.split(firsts, SAMPLES_AT_ONCE):
+        for batch in torch.split(firsts, shape[0]):
             ids = torch.tensor([[*opening, first] for first in batch.tolist()], device=_input_device(model))
             drawn += model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[step]).cpu()
     return list(torch.split(torch.cat(drawn)[:tokens], length))

@@ -1,0 +1,242 @@
+"""GPTQ (Frantar et al. 2022): each column's rounding error is made up for by the columns that are rounded after it.
+
+For a weight W, with inputs X̂ in the model as quantized so far and wanted outputs Y, the codes Q minimise
+‖X̂Qᵀ − Y‖² + ‖(Q − W)Λ‖². The diagonal Λ stands for inputs that the tokens did not show. It is large when they are few,
+and then this is the scale search. Blocks keep their columns, so the result needs no `g_idx`.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qconvert.backends import reference
+from qconvert.methods.rtn import RoundToNearest
+from qconvert.methods.search import Search
+from qconvert.schemes.formats import Format
+
+
+KNOBS: dict = {}
+
+
+def K(name: str, default: float) -> float:
+    return float(KNOBS.get(name, default))
+
+
+PANEL = 128  # columns whose errors reach the later ones in one product
+
+
+@dataclass
+class Moments:
+    """Sums over tokens, for the weights that take one input."""
+
+    hessian: Tensor  # X̂ᵀX̂
+    pull: Tensor  # X̂ᵀ(Y − X̂Wᵀ)
+    tokens: int
+
+
+class Rounded(NamedTuple):
+    """All as FP32. `scales` and `zeros` have one entry a block."""
+
+    grid: Tensor  # each value in units of its scale
+    scales: Tensor
+    zeros: Tensor
+
+
+class Problem(NamedTuple):
+    """Columns are in the order in which they will be rounded, and lie along the first axis."""
+
+    order: Tensor
+    target: Tensor  # the best unquantized weight
+    feedback: Tensor  # row i: how much of column i's distance from its target each later column takes on
+    cost: Tensor  # of each column's squared error, given that the later ones make up for it
+
+
+def round_to_nearest(weight: Tensor, method: RoundToNearest, shared: float | None) -> Rounded:
+    scales, zeros = reference.choose_scales(weight, method.scaling, shared)
+    steps, offsets = _spread(method, shared, scales, zeros, weight.shape)
+    return Rounded(to_grid(weight / steps, method.scaling.scheme.element, offsets), scales, zeros)
+
+
+def values_of(rounded: Rounded, method: RoundToNearest, shared: float | None) -> Tensor:
+    return rounded.grid * _spread(method, shared, rounded.scales, rounded.zeros, rounded.grid.shape)[0]
+
+
+def codes_of(rounded: Rounded, method: RoundToNearest) -> Tensor:
+    scheme, shape = method.scaling.scheme, rounded.grid.shape
+    return reference.to_codes(
+        rounded.grid, scheme.element, reference.spread(rounded.zeros, scheme.block_shape(*shape), shape)
+    )
+
+
+def compensate(
+    weights: Sequence[Tensor], moments: Moments, method: RoundToNearest, shared: float | None
+) -> list[Rounded]:
+    """For FP32 weights that take one input, and whose outputs `moments` has side by side. It is used up."""
+    scheme, heights = method.scaling.scheme, [len(weight) for weight in weights]
+    weight = torch.cat(list(weights))
+    if scheme.block[0] == 1 and scheme.block[1]:
+        width = scheme.block[1]
+        grid, scales, zeros = _by_groups(_problem(weight, moments, width), method, shared, width)
+        return [
+            Rounded(*each)
+            for each in zip(grid.split(heights), scales.split(heights), zeros.split(heights), strict=True)
+        ]
+    importance, problem = moments.hessian.diagonal().clone(), _problem(weight, moments, 1)
+    targets = problem.target[problem.order.argsort()].T.split(heights)
+    chosen = [_fixed_scales(target.contiguous(), method, shared, importance) for target in targets]
+    spread = [_spread(method, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
+    steps, zeros = (torch.cat(parts).T[problem.order] for parts in zip(*spread, strict=True))
+    grids = _by_columns(problem, scheme.element, steps, zeros).split(heights)
+    return [Rounded(grid, *pair) for grid, pair in zip(grids, chosen, strict=True)]
+
+
+def _problem(weight: Tensor, moments: Moments, width: int) -> Problem:
+    hessian, columns = moments.hessian, weight.shape[1]
+    squares = hessian.diagonal().clone()
+    live = squares[squares > 0]
+    typical = live.median() if len(live) else squares.new_ones(())
+    prior = typical * (K("PRIOR", 8) / max(moments.tokens, 1) + K("ISO", 0.01))  # which is all that a dead column has
+    order = _order(squares, width)
+    # With a unit diagonal, FP32 suffices however unequal the columns are.
+    sizes = (squares + prior).sqrt()[order.flip(0)]
+    hessian = hessian[order.flip(0)][:, order.flip(0)].div_(sizes).div_(sizes[:, None])
+    damping = K("DAMP", 0.01) + K("SHRINK", 1) * columns / max(moments.tokens, 1)
+    target = weight.T[order]
+    if moments.pull.any():
+        pull = moments.pull[order.flip(0)] / sizes[:, None]
+        target += K("ALPHA", 1) * (torch.cholesky_solve(pull, _factor(hessian, K("RIDGE", 2) * damping)) / sizes[:, None]).flip(
+            0
+        )
+    # H = UDUᵀ, with U unit upper triangular: the reversed Cholesky factor. It takes no inverse.
+    upper = _factor(hessian, damping).mul_(sizes[:, None]).flip(0, 1)
+    pivots = upper.diagonal().clone()
+    return Problem(order, target, upper.div_(pivots), (pivots / pivots.max()).square())
+
+
+def _order(squares: Tensor, width: int) -> Tensor:
+    """Loud columns go first, while there are many to make up for them. A short last block stays last."""
+    whole = len(squares) // width * width
+    blocks = squares[:whole].view(-1, width)
+    inner = blocks.argsort(dim=1, descending=True, stable=True)
+    outer = (blocks.mean(1) if K("MEANORD", 0) else blocks.amax(1)).argsort(descending=True, stable=True)
+    rest = squares[whole:].argsort(descending=True, stable=True) + whole
+    return torch.cat([(inner[outer] + outer[:, None] * width).flatten(), rest])
+
+
+def _factor(correlations: Tensor, damping: float) -> Tensor:
+    """The Cholesky factor, with more damping where rounding has left the matrix short of positive definite."""
+    while True:
+        correlations.diagonal().fill_(1 + damping)
+        factor, failed = torch.linalg.cholesky_ex(correlations)
+        if not failed or damping > len(correlations):  # by then the diagonal dominates
+            return factor  # type: ignore[no-any-return]
+        damping *= 4
+
+
+def _by_groups(problem: Problem, method: RoundToNearest, shared: float | None, width: int) -> Rounded:
+    """A group is rounded under every candidate scale when its turn comes, and each row keeps its cheapest outcome."""
+    order, target, feedback, cost = problem
+    scaling, (columns, rows) = method.scaling, target.shape
+    wanted, grid = target.clone(), torch.empty_like(target)
+    scales, zeros = target.new_empty((2, -(-columns // width), rows))
+    offsets = torch.tensor(_offsets(method), dtype=torch.int32, device=target.device)[:, None]
+    places = (order[::width] // width).tolist()
+    for panel in range(0, columns, PANEL):
+        end = min(panel + PANEL, columns)
+        for start in range(panel, end, width):
+            group = slice(start, min(start + width, end))
+            own, zero = (each.T for each in reference.choose_scales(wanted[group].T, scaling, shared))
+            bits = (own.view(torch.int32) + offsets).clamp(0, 0x7F7FFFFF)
+            candidates = reference.narrow(bits.view(torch.float32), scaling.scale_format)
+            steps = _steps(method, shared, candidates)
+            tried, loss = _round(
+                wanted[group],
+                target[group],
+                feedback[group, group],
+                cost[group],
+                steps[None],
+                zero[None],
+                scaling.scheme.element,
+            )
+            best = loss.argmin(0, keepdim=True)
+            grid[group] = tried.gather(1, best.expand(len(tried), 1, rows))[:, 0]
+            scales[places[start // width]], zeros[places[start // width]] = candidates.gather(0, best)[0], zero[0]
+            target[group] -= grid[group] * steps.gather(0, best)  # from here on, it holds the error
+            wanted[group.stop : end].addmm_(feedback[group, group.stop : end].T, target[group])
+        wanted[end:].addmm_(feedback[panel:end, end:].T, target[panel:end])
+    return Rounded(grid[order.argsort()].T, scales.T, zeros.T)
+
+
+def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor) -> Tensor:
+    """Under scales that are fixed beforehand, given for each value."""
+    order, target, feedback, cost = problem
+    wanted, grid = target.clone(), torch.empty_like(target)
+    for start in range(0, len(target), PANEL):
+        panel = slice(start, start + PANEL)
+        grid[panel] = _round(
+            wanted[panel],
+            target[panel],
+            feedback[panel, panel],
+            cost[panel],
+            steps[panel, None],
+            zeros[panel, None],
+            element,
+        )[0][:, 0]
+        wanted[panel.stop :].addmm_(feedback[panel, panel.stop :].T, target[panel] - grid[panel] * steps[panel])
+    return grid[order.argsort()].T
+
+
+def _round(
+    wanted: Tensor, target: Tensor, feedback: Tensor, cost: Tensor, steps: Tensor, zeros: Tensor, element: Format
+) -> tuple[Tensor, Tensor]:
+    """Some columns in turn. `steps`, `zeros` and the grid values are by column, candidate and row; the loss sums columns."""
+    shape = len(wanted), *steps.shape[1:]
+    steps, zeros = steps.expand(shape), zeros.expand(len(wanted), 1, -1)
+    grid, errors, loss = wanted.new_empty(shape), wanted.new_empty(shape), wanted.new_zeros(shape[1:])
+    taken, flat = feedback.T.contiguous(), errors.flatten(1)
+    for column in range(len(wanted)):
+        value = (taken[column, :column] @ flat[:column]).view(shape[1:]).add_(wanted[column])
+        grid[column] = to_grid(value / steps[column], element, zeros[column])
+        held = grid[column] * steps[column]
+        torch.sub(target[column], held, out=errors[column])
+        loss.addcmul_(value.sub_(held).square_(), cost[column])
+    return grid, loss
+
+
+def to_grid(t: Tensor, element: Format, zeros: Tensor) -> Tensor:
+    """`reference.to_grid` in fewer passes, and in place."""
+    if element.is_integer:
+        return t.clamp_(-zeros, element.top_code - zeros).round_()
+    t.clamp_(-element.largest, element.largest)
+    # Adding and taking away 1.5 × 2^23 steps rounds to a whole step.
+    power = (t.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**element.min_exponent)
+    magic = 1.5 * 2.0 ** (23 - element.mantissa_bits)
+    return t.add_(power, alpha=magic).sub_(power, alpha=magic)
+
+
+def _offsets(method: RoundToNearest) -> Sequence[int]:
+    return method.candidates.offsets if isinstance(method, Search) else (0,)
+
+
+def _fixed_scales(
+    weight: Tensor, method: RoundToNearest, shared: float | None, importance: Tensor
+) -> tuple[Tensor, Tensor]:
+    return reference.choose_scales(weight, method.scaling, shared)
+
+
+def _steps(method: RoundToNearest, shared: float | None, scales: Tensor) -> Tensor:
+    scaling = method.scaling
+    return (
+        reference.combine(scales, shared, scaling.global_divides) if scaling.scheme.global_scale and shared else scales
+    )
+
+
+def _spread(
+    method: RoundToNearest, shared: float | None, scales: Tensor, zeros: Tensor, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    block = method.scaling.scheme.block_shape(*shape)
+    return reference.spread(_steps(method, shared, scales), block, shape), reference.spread(zeros, block, shape)

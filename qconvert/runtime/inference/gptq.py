@@ -1,0 +1,189 @@
+"""GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage for the jobs to write."""
+
+import hashlib
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qconvert.backends.select import Device, choose
+from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.layouts.weight import input_scale_of, weights_in
+from qconvert.plan.activations import with_input_scales
+from qconvert.plan.alike import Operations
+from qconvert.plan.operations import InScheme, Operation, Quantize
+from qconvert.plan.request import Calibrating
+from qconvert.plan.schedule import Job
+from qconvert.plan.source import StoredModel
+from qconvert.runtime.chosen import Calibrated, Chosen, layer_path, read_facts, save_layer
+from qconvert.runtime.convert import prepare
+from qconvert.runtime.inference.compensation import compensate_layer
+from qconvert.runtime.inference.layers import Carried, LayeredModel
+from qconvert.runtime.inference.loading import require_extra, running
+from qconvert.runtime.inference.samples import batches_for
+from qconvert.runtime.pool import Pool
+from qconvert.runtime.receipts import fingerprint
+from qconvert.storage.calibration import Calibration
+from qconvert.storage.origin import unchanging
+from qconvert.storage.system import sync
+
+Start = Callable[[int, int], Callable[[int], None] | None]  # from the work in all and that done, to what counts more
+
+
+class State(NamedTuple):
+    """All that a later run needs to go on from here."""
+
+    done: int  # layers
+    batches: list[Tensor]
+    source: list[Carried] | None
+    quantized: list[Carried] | None
+
+
+def choose_codes(
+    source: StoredModel,
+    asked: Calibrating,
+    jobs: Sequence[Job],
+    folder: Path,
+    device: str,
+    threads: int | None,
+    start: Start,
+) -> tuple[list[Job], Calibrated]:
+    """The jobs, with their operations pointed at what was chosen."""
+    require_extra("--method gptq")
+    machine, checkpoint = choose(device, threads, sys.maxsize), source.checkpoint
+    place = torch.device(machine.name.partition(",")[0] if machine.name.startswith("cuda") else "cpu")
+    folder = _own_folder(
+        folder,
+        (
+            asked.text and [each.content for each in asked.text],
+            asked.tokens,
+            asked.seed,
+            place.type,
+            [fingerprint(job, checkpoint.origin) for job in jobs],
+        ),
+    )
+    operations = [op for job in jobs for batch in job.batches for op in batch.operations]
+    try:
+        with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
+            model = LayeredModel(source, place, asked.trust_remote_code, folder)
+            state, resumed = _run(model, _by_layer(model, operations), asked, folder, machine.threads, start)
+    except BrokenCheckpointError as error:
+        raise InputError(
+            f"--method gptq cannot run this model. {error.finding.problem}. Use --scale-rule search."
+        ) from error
+    files, whole = dict[str, str](), Chosen()
+    for path in (layer_path(folder, number) for number in range(state.done)):
+        names, facts = read_facts(path)
+        files |= dict.fromkeys(names, str(path))
+        whole.errors |= facts.errors
+        whole.input_amax |= facts.input_amax
+    counts = {"tokens": sum(map(Tensor.numel, state.batches)), "held_out_tokens": state.batches[-1].numel()}
+    counts |= {"weights": len(files), "searched": sum(isinstance(op, Quantize) for op in operations) - len(files)}
+    return _revised(jobs, operations, files, whole.input_amax, source), Calibrated(whole.errors, counts, resumed)
+
+
+def _own_folder(parent: Path, facts: object) -> Path:
+    """One for all that the codes depend on. What was chosen from anything else is dropped."""
+    folder = parent / hashlib.sha256(repr((facts, torch.__version__)).encode()).hexdigest()[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in set(parent.iterdir()) - {folder}:
+        shutil.rmtree(other)
+    return folder
+
+
+def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int | None, list[Operation]]:
+    """What the pass cannot do is refused before it starts."""
+    numbers = {weight.name: number for number in range(len(model.layers)) for weight in model.weights_of(number)}
+    layers = defaultdict(list)
+    for op in (op for op in operations if isinstance(op, InScheme)):
+        layers[numbers.get(weights_in(op.source)[0].name)].append(op)
+    for op in layers.pop(None, ()):
+        if (scale := input_scale_of(op.target)) and scale.content is None:
+            raise InputError(
+                f"Static activations need the inputs of {op.target.module}, which is in no decoder layer. Keep it dense with --skip."
+            )
+    if not layers:
+        raise InputError("--method gptq works on decoder layers, and no weight of those is to be quantized.")
+    return dict(layers)
+
+
+def _run(
+    model: LayeredModel,
+    layers: Mapping[int | None, Sequence[Operation]],
+    asked: Calibrating,
+    folder: Path,
+    threads: int,
+    start: Start,
+) -> tuple[State, int]:
+    """Returns the last state, and how many layers an earlier run had finished."""
+    sizes = [sum(weight.nbytes for weight in model.weights_of(number)) for number in range(len(model.layers))]
+    state, sampling = _load(folder, model.device), 0 if asked.text else sum(sizes)
+    advance = start(sampling + sum(sizes), sampling + sum(sizes[: state.done]) if state else 0) or (lambda _: None)
+    if state is None:
+        state = _save(folder, State(0, batches_for(model, asked, sampling, advance), None, None))
+    resumed = state.done
+    model.load_rest(with_head=False)
+    with Pool(Device("cpu", "", threads)) as pool:
+        for number in range(state.done, len(sizes)):
+            with model.store(weights := model.weights_of(number)) as store:
+                prepared, tensors = prepare(pool, store, layers.get(number, ())), model.read(store, weights)
+            model.fill(tensors)
+            model.require(model.layers[number])
+            calls = [model.calls(number, state.batches, carried) for carried in (state.source, state.quantized)]
+            chosen, *outputs = compensate_layer(model, number, tensors, prepared, *calls)
+            model.release(model.layers[number])
+            save_layer(layer_path(folder, number), chosen)
+            state = _save(folder, State(number + 1, state.batches, *outputs))
+            del tensors, calls, chosen, outputs
+            advance(sizes[number])
+    return state, resumed
+
+
+def _save(folder: Path, state: State) -> State:
+    streams = [stream and list(map(tuple, stream)) for stream in (state.source, state.quantized)]
+    torch.save([state.done, state.batches, *streams], draft := folder / "state.draft")
+    sync(draft)
+    draft.replace(folder / "state")
+    return state
+
+
+def _load(folder: Path, device: torch.device) -> State | None:
+    if not (folder / "state").exists():
+        return None
+    done, batches, *streams = torch.load(folder / "state", device, weights_only=True)
+    is_whole = all(layer_path(folder, number).exists() for number in range(done))
+    return (
+        State(done, batches, *(stream and [Carried(*each) for each in stream] for stream in streams))
+        if is_whole
+        else None
+    )
+
+
+def _revised(
+    jobs: Sequence[Job],
+    operations: Sequence[Operation],
+    files: Mapping[str, str],
+    amax: Mapping[str, float],
+    source: StoredModel,
+) -> list[Job]:
+    seen, revised = Calibration("GPTQ's pass", "", {}, amax), list[Operation]()
+    for rule, some in groupby(operations, lambda op: op.rule if isinstance(op, InScheme) else None):
+        revised += with_input_scales(list(some), source.model, rule, seen) if rule else some
+    left = (replace(op, chosen=files.get(op.target.name)) if isinstance(op, Quantize) else op for op in revised)
+    return [
+        replace(
+            job,
+            batches=[
+                replace(batch, operations=Operations.of([next(left) for _ in range(batch.count)]))
+                for batch in job.batches
+            ],
+        )
+        for job in jobs
+    ]
