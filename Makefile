@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install lint engines
+.PHONY: demo test install lint engines tables gate
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -22,6 +22,14 @@ engines: install .engines/vllm/libcuda.so.1
 
 .engines/vllm/libcuda.so.1: benchmarks/engines/install.sh
 	PYTHON=$(PYTHON) benchmarks/engines/install.sh .engines/vllm
+
+tables: install
+	$(BIN)/python -m benchmarks.census
+	$(BIN)/python -m benchmarks.expected
+	$(BIN)/python -m benchmarks.config_defaults $(TRANSFORMERS_4)
+
+gate: install
+	$(BIN)/python -m benchmarks.gate .demo/gate $(RELEASES)
 
 install: $(VENV)/.development
 

@@ -28,6 +28,7 @@ from qconvert.schemes.scaling import ScaleRule
 
 TOKENS, BUDGET, DRAWS = 3072, 5.5, 3
 TOPICS = ("objects", "execmodel", "exceptions", "import", "formatstrings", "comparisons", "types", "typesseq")
+HELD_OUT = "\n\n".join(" ".join(topics[name].split())[:2400] for name in TOPICS)
 CORE = ("int8-row", "fp8-tensor", "fp8-token", "fp8-group128", "fp8-block128", "nvfp4")
 SEARCHED = ("mxfp4", "int4-group32", "int8-row")
 PEER = """
@@ -52,7 +53,7 @@ class Bench:
     @cached_property
     def baseline(self):
         text = self.work / "held-out.txt"
-        text.write_text("\n\n".join(" ".join(topics[name].split())[:2400] for name in TOPICS), encoding="utf-8")
+        text.write_text(HELD_OUT, encoding="utf-8")
         return baseline(read(self.source, {})[0], text, self.device, False, TOKENS)
 
     @cached_property

@@ -4,7 +4,8 @@
     python benchmarks/regression.py check earlier.json [MODEL]... [--only TEXT]
 
 The fixtures are always converted, and each MODEL is one more unquantized checkpoint. Only public functions are used.
-Files must be identical. A record may gain fields. Its statistics are sums in FP32, so they get a tolerance.
+Files must be identical, but a stamp or a record may gain fields.
+A record's statistics are sums in FP32, so they get a tolerance.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 import qconvert
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+ADDED = ("digests", "method")
 REPORT = "qconvert-report.json"
 CORE = ["fp8-block128", "nvfp4", "int8-row", "fp8-tensor", "int4-group32-asym"]
 SCHEMES = [*CORE, "int8-row-asym", "int8-group128", "fp8-token", "fp8-group128", "fp8-e5m2-token", "fp8-e5m2-block128"]
@@ -83,10 +85,21 @@ def run(source, chain, work):
         if not output.exists():
             break
         files = sorted(path for path in output.rglob("*") if path.is_file() and path.name != REPORT)
-        results.append({str(path.relative_to(output)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files})
+        results.append({str(path.relative_to(output)): digest_of(path) for path in files})
         results.append(call("verify", output, current))
         current = output
     return results
+
+
+def digest_of(path):
+    """A shard's stamp may gain fields, which moves the tensors but changes none."""
+    content = path.read_bytes()
+    if path.suffix == ".safetensors":
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = json.loads(content[8:end])
+        stamp = json.loads(header.get("__metadata__", {}).pop("qconvert", "{}"))
+        content = json.dumps([header, {k: v for k, v in stamp.items() if k not in ADDED}]).encode() + content[end:]
+    return hashlib.sha256(content).hexdigest()
 
 
 def differences(old, new, path=""):

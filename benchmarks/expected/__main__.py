@@ -6,6 +6,7 @@ python -m benchmarks.expected [MODEL_TYPE...]
 import gc
 import json
 import lzma
+import resource
 import sys
 import time
 import warnings
@@ -16,10 +17,13 @@ from benchmarks.expected.table import generate
 from qconvert.models.census import architectures
 from qconvert.models.expected import TABLE
 
+MEMORY = 4 << 30  # a constructor that never ends on a forced decision then raises an error
+
 
 def main(model_types):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     rows = {}
     for model_type in model_types or architectures():
         start = time.process_time()

@@ -38,7 +38,7 @@ def varied(section, random, share):
 def build(model_type, settings=None, kind=None):
     config_class = transformers.CONFIG_MAPPING[model_type]
     with weightless():
-        return (kind or model_class(model_type))(config_class.from_dict(json.loads(json.dumps(settings))))
+        return (kind or model_class(model_type))(config_class.from_dict(config_class._decode_special_floats(settings)))
 
 
 def defaults(model_type):

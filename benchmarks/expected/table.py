@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 
 from benchmarks.expected import samples
 from benchmarks.expected.rules import Explorer
-from benchmarks.expected.tracing import derivations, fields_of, is_derived, sections_of, trace, tracing
+from benchmarks.expected.tracing import OPAQUE, derivations, fields_of, is_derived, sections_of, trace, tracing
 from qconvert.checks.completeness import compare
 from qconvert.models.census import architectures
 from qconvert.models.expected import Expected, common_name
@@ -218,6 +218,10 @@ def entry_of(model):
         for rule in _rules(explorer, saver)
         if not any(re.search(each, rule[2][0].format(**MARKS)) for each in optional)
     ]
+    if any(hasattr(type(section), key) for _, section in sections_of(model.config) for key in OPAQUE):
+        for counts, _, loaded, saved in rules:  # the sizes of its layers depend on what we cannot compute
+            for form in (loaded, *saved) if counts else ():
+                form[1] = None
     inside = any(name.startswith(f"{prefix}.") for name in base.tensors)
     heads = sorted({common(rule[2][0]) for rule in rules if inside and not rule[2][0].startswith(f"{prefix}.")})
     base_class = (
@@ -255,7 +259,10 @@ def entry_of(model):
 
 def prune(entry, model_type, model):
     """Drops what an ordinary model belies: a formula misses what a loop carries over, or what passes through C."""
-    config, shapes = samples.saved(model)
+    try:
+        config, shapes = samples.saved(model)
+    except RuntimeError:  # a changed config that builds, and does not save
+        return 0
     findings = compare(Model(config | {"model_type": model_type}, shapes), Expected.from_json(entry)).findings
 
     def key(name):
@@ -282,5 +289,5 @@ def generate(model_type):
     if not models:
         raise ValueError("it does not build")
     entry = entry_of(models[0])
-    models += filter(None, (samples.near(model_type, starts[0], random, share) for share in (0.3, 0.5, 0.7)))
+    models += filter(None, (samples.near(model_type, starts[0], random, share) for share in (0.3, 0.5, 0.7, 0, 0.1)))
     return entry, sum(prune(entry, model_type, model) for model in models)

@@ -24,6 +24,8 @@ SAMPLES = {"list[int]": [1], "bool": True, "int": 64, "float": 1.0}  # for a key
 IGNORED = re.compile(
     r"_.*|rope_(?:parameters|scaling)|.*token_ids?|dtype|id2label|label2id|model_type|output_attentions"
 )
+# Properties that cannot be computed on symbols. Each stands as a key that no config states.
+OPAQUE = ("kv_sharing_modes",)
 LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase)
 
 
@@ -61,6 +63,7 @@ def _symbolic(config, path=""):
     for key, value in state.items():
         if isinstance(value, PreTrainedConfig):
             state[key] = _symbolic(value, f"{path}{key}.")
+    state |= {key: [str(each) for each in getattr(config, key)] for key in OPAQUE if hasattr(type(config), key)}
     state["_path"], state["_assigned"] = path, frozenset()
     return made
 

@@ -136,12 +136,8 @@ class Results:
     def _weighed(self, finding: Finding, check: Check) -> Finding | None:
         """Biases and norms may be zero, and so may a layer, if a source or a digest shows that it always was."""
         name, model = check.candidate.name, self.model
-        if (
-            finding.code == "bad-scale"
-            and finding.subject == name
-            and not check.candidate.scheme
-            and name in model.shapes
-        ):
+        is_vector = not check.candidate.scheme and math.prod(model.shapes.get(name, ())) > 1
+        if finding.code == "bad-scale" and finding.subject == name and is_vector:
             return None  # a model's own parameter, with the name of a cache's scale
         if finding.code != "dead-layer":
             return finding

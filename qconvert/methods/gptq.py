@@ -5,7 +5,6 @@ For a weight W, with inputs X̂ in the model as quantized so far and wanted outp
 and then this is the scale search. Blocks keep their columns, so the result needs no `g_idx`.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +25,8 @@ def K(name: str, default: float) -> float:
     return float(KNOBS.get(name, default))
 
 
+RETREATS = 8
+GROWTH, WORST = 2.4, 0.38
 PANEL = 128  # columns whose errors reach the later ones in one product
 
 
@@ -50,7 +51,7 @@ class Problem(NamedTuple):
     """Columns are in the order in which they will be rounded, and lie along the first axis."""
 
     order: Tensor
-    target: Tensor  # the best unquantized weight
+    target: Tensor  # the best unquantized weight; rounding leaves the error in its place
     feedback: Tensor  # row i: how much of column i's distance from its target each later column takes on
     cost: Tensor  # of each column's squared error, given that the later ones make up for it
 
@@ -65,41 +66,48 @@ def values_of(rounded: Rounded, method: RoundToNearest, shared: float | None) ->
     return rounded.grid * _spread(method, shared, rounded.scales, rounded.zeros, rounded.grid.shape)[0]
 
 
-def codes_of(rounded: Rounded, method: RoundToNearest) -> Tensor:
-    scheme, shape = method.scaling.scheme, rounded.grid.shape
-    return reference.to_codes(
-        rounded.grid, scheme.element, reference.spread(rounded.zeros, scheme.block_shape(*shape), shape)
-    )
-
-
 def compensate(
     weights: Sequence[Tensor], moments: Moments, method: RoundToNearest, shared: float | None
 ) -> list[Rounded]:
     """For FP32 weights that take one input, and whose outputs `moments` has side by side. It is used up."""
+    plain = [(values_of(round_to_nearest(each, method, shared), method, shared) - each).norm() for each in weights]
+    floor = K("FLOOR", 1e-4)
+    while True:  # a very loud column can have quiet ones make up for it with changes far larger than themselves
+        found, errors = _compensate(weights, moments, method, shared, floor)
+        limits = (max(min(GROWTH * e, WORST * w.norm()), 1.3 * e) for e, w in zip(plain, weights, strict=True))
+        if floor > 1 or all(error <= limit for error, limit in zip(errors, limits, strict=True)):
+            return found
+        if K("SAY",0): print("retry", floor, [float(a/b) for a,b in zip(errors,plain)], weights[0].shape)
+        floor *= 10
+
+
+def _compensate(
+    weights: Sequence[Tensor], moments: Moments, method: RoundToNearest, shared: float | None, floor: float
+) -> tuple[list[Rounded], list[Tensor]]:
+    """With each weight's distance from its target."""
     scheme, heights = method.scaling.scheme, [len(weight) for weight in weights]
-    weight = torch.cat(list(weights))
-    if scheme.block[0] == 1 and scheme.block[1]:
-        width = scheme.block[1]
-        grid, scales, zeros = _by_groups(_problem(weight, moments, width), method, shared, width)
-        return [
-            Rounded(*each)
-            for each in zip(grid.split(heights), scales.split(heights), zeros.split(heights), strict=True)
-        ]
-    importance, problem = moments.hessian.diagonal().clone(), _problem(weight, moments, 1)
-    targets = problem.target[problem.order.argsort()].T.split(heights)
-    chosen = [_fixed_scales(target.contiguous(), method, shared, importance) for target in targets]
-    spread = [_spread(method, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
-    steps, zeros = (torch.cat(parts).T[problem.order] for parts in zip(*spread, strict=True))
-    grids = _by_columns(problem, scheme.element, steps, zeros).split(heights)
-    return [Rounded(grid, *pair) for grid, pair in zip(grids, chosen, strict=True)]
+    width = scheme.block[1] if scheme.block[0] == 1 else None
+    problem = _problem(torch.cat(list(weights)), heights, moments, width or 1, floor)
+    if width:
+        parts = (part.split(heights) for part in _by_groups(problem, method, shared, width))
+        found = [Rounded(*each) for each in zip(*parts, strict=True)]
+    else:
+        targets = problem.target[problem.order.argsort()].T.split(heights)
+        chosen = [_fixed_scales(target.contiguous(), method, shared, moments.hessian.diagonal()) for target in targets]
+        spread = [_spread(method, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
+        steps, zeros = (torch.cat(parts).T[problem.order] for parts in zip(*spread, strict=True))
+        grids = _by_columns(problem, scheme.element, steps, zeros).split(heights)
+        found = [Rounded(grid, *pair) for grid, pair in zip(grids, chosen, strict=True)]
+    return found, [errors.norm() for errors in problem.target.split(heights, 1)]
 
 
-def _problem(weight: Tensor, moments: Moments, width: int) -> Problem:
+def _problem(weight: Tensor, heights: list[int], moments: Moments, width: int, floor: float) -> Problem:
     hessian, columns = moments.hessian, weight.shape[1]
     squares = hessian.diagonal().clone()
     live = squares[squares > 0]
     typical = live.median() if len(live) else squares.new_ones(())
     prior = typical * (K("PRIOR", 8) / max(moments.tokens, 1) + K("ISO", 0.01))  # which is all that a dead column has
+    prior += floor * squares.mean()
     order = _order(squares, width)
     # With a unit diagonal, FP32 suffices however unequal the columns are.
     sizes = (squares + prior).sqrt()[order.flip(0)]
@@ -108,13 +116,22 @@ def _problem(weight: Tensor, moments: Moments, width: int) -> Problem:
     target = weight.T[order]
     if moments.pull.any():
         pull = moments.pull[order.flip(0)] / sizes[:, None]
-        target += K("ALPHA", 1) * (torch.cholesky_solve(pull, _factor(hessian, K("RIDGE", 2) * damping)) / sizes[:, None]).flip(
-            0
-        )
+        ridge = K("RIDGE", 2) * damping
+        for _ in range(RETREATS):
+            move = K("ALPHA", 1) * (torch.cholesky_solve(pull, _factor(hessian, ridge)) / sizes[:, None]).flip(0)
+            if all(map(_is_near, target.split(heights, 1), move.split(heights, 1))):
+                target += move
+                break
+            ridge *= 3
     # H = UDUᵀ, with U unit upper triangular: the reversed Cholesky factor. It takes no inverse.
     upper = _factor(hessian, damping).mul_(sizes[:, None]).flip(0, 1)
     pivots = upper.diagonal().clone()
     return Problem(order, target, upper.div_(pivots), (pivots / pivots.max()).square())
+
+
+def _is_near(weight: Tensor, move: Tensor) -> bool:
+    energy = weight.square().sum()
+    return bool(move.square().sum() <= K("REACH", 0.15) ** 2 * energy and (weight * move).sum().abs() <= K("SHIFT", 0.035) * energy)
 
 
 def _order(squares: Tensor, width: int) -> Tensor:
@@ -186,7 +203,8 @@ def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor)
             zeros[panel, None],
             element,
         )[0][:, 0]
-        wanted[panel.stop :].addmm_(feedback[panel, panel.stop :].T, target[panel] - grid[panel] * steps[panel])
+        target[panel] -= grid[panel] * steps[panel]
+        wanted[panel.stop :].addmm_(feedback[panel, panel.stop :].T, target[panel])
     return grid[order.argsort()].T
 
 
@@ -219,13 +237,19 @@ def to_grid(t: Tensor, element: Format, zeros: Tensor) -> Tensor:
 
 
 def _offsets(method: RoundToNearest) -> Sequence[int]:
+    if K("WIDE", 0):
+        return [n << 20 for n in sorted(range(-3, 12), key=abs)]
     return method.candidates.offsets if isinstance(method, Search) else (0,)
 
 
 def _fixed_scales(
     weight: Tensor, method: RoundToNearest, shared: float | None, importance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return reference.choose_scales(weight, method.scaling, shared)
+    scales, zeros = reference.choose_scales(weight, method.scaling, shared)
+    if isinstance(method, Search):
+        shares = (importance / importance.max()).nan_to_num(1).clamp(min=1e-4)
+        scales = reference.search_scales(weight, scales, zeros, 1.0, method.scaling, method.candidates, shares)
+    return scales, zeros
 
 
 def _steps(method: RoundToNearest, shared: float | None, scales: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from qconvert.backends.reference import as_tile
-from qconvert.errors import InputError
 from qconvert.layouts.weight import Slice, Stack, geometry_of
 from qconvert.methods import gptq
 from qconvert.methods.gptq import K
@@ -24,8 +23,9 @@ from qconvert.models.names import expert_in, in_any_expert
 from qconvert.plan.operations import Quantize
 from qconvert.runtime.chosen import Chosen, OutputError
 from qconvert.runtime.convert import Prepared
-from qconvert.runtime.inference.layers import Call, Carried, LayeredModel, Stop, hidden_of
+from qconvert.runtime.inference.layers import Call, Carried, LayeredModel, Stop, hidden_of, require_finite
 from qconvert.runtime.inference.recording import Key, watching
+from qconvert.runtime.inference.replay import Replay
 from qconvert.schemes.scaling import ScaleRule
 
 STRIP = 512  # columns of a Hessian at a time, so that only half of it is computed
@@ -68,24 +68,25 @@ def compensate_layer(
     calls: Sequence[Call],
 ) -> tuple[Chosen, list[Carried], list[Carried]]:
     """`tensors` are the layer's, and are overwritten. The last batch is held out. Returns both streams' outputs too."""
-    layer, chosen = model.layers[number], Chosen()
+    layer, chosen, replay = model.layers[number], Chosen(), Replay(model.layers[number])
     prefix, matrices = model.name_of(layer), _matrices(model, tensors, prepared)
     with _quick_products():
-        stages, source_outputs = _trace(layer, prefix, source_calls, {in_any_expert(name) for name, _ in matrices})
-        _require_finite(prefix, "outputs", [hidden_of(each.output) for each in source_outputs])
+        with replay.learning(len(calls)):
+            stages, source_outputs = _trace(layer, prefix, source_calls, {in_any_expert(name) for name, _ in matrices})
+        require_finite(prefix, "outputs", [hidden_of(each.output) for each in source_outputs])
         writers = _writers(layer, prefix, source_calls[-1])
     drifts = [_rows(wanted.hidden) - _rows(call.hidden) for wanted, call in zip(source_calls, calls, strict=True)]
     gains = [_token_gains(hidden_of(each.output)) for each in source_outputs] if writers else []
     while stages:
-        stage, peak = stages.pop(0), 0.0
         with _quick_products():
-            seen = _inputs(layer, prefix, stage, calls)
+            seen = _inputs(replay, prefix, stages, calls)
+        stage, peak = stages.pop(0), 0.0
         for keys, inputs in seen.items():
             members = [each for key in keys for each in matrices.get(key, ())]
             members = [each for each in members if each.values.shape[1] == next(iter(inputs.values())).shape[1]]
             if not members:
                 continue
-            _require_finite(members[0].op.target.module, "inputs", list(inputs.values()))
+            require_finite(members[0].op.target.module, "inputs", list(inputs.values()))
             peak = max(peak, *(x.abs().amax().item() for x in (*inputs.values(), *stage.source_inputs.values())))
             samples = {place: Sample(x) for place, x in inputs.items()}
             is_paired = {n: x.shape for n, x in inputs.items()} == {n: x.shape for n, x in stage.source_inputs.items()}
@@ -97,7 +98,11 @@ def compensate_layer(
                     n: each._replace(drift=drifts[n] * K("DRIFT", 1), gains=gains[n]) for n, each in samples.items()
                 }
             held_out = samples.get(len(calls) - 1)
-            fitted = [each for each in samples.values() if each is not held_out]
+            fitted = [
+                _with_sinks(each, calls[n].hidden, K("FIRSTW" if writes else "FIRST", 1)) if is_paired else each
+                for n, each in samples.items()
+                if each is not held_out
+            ]
             before = members[0].values.to(torch.float32, copy=True) if writes and stages else None
             for alike in _alike(members) if fitted else ():
                 _solve(alike, fitted, held_out, chosen)
@@ -111,7 +116,7 @@ def compensate_layer(
         parameters = {model.parameter_of[each.stored] for each in changed}
         model.fill({name: held for name, held in tensors.items() if model.parameter_of[name] in parameters})
     with _quick_products():
-        return chosen, source_outputs, [call.run(layer) for call in calls]
+        return chosen, source_outputs, [replay.run(call, place, False) for place, call in enumerate(calls)]
 
 
 def _matrices(
@@ -164,27 +169,28 @@ def _trace(layer: Module, prefix: str, calls: Sequence[Call], wanted: set[str]) 
 
 
 def _inputs(
-    layer: Module, prefix: str, stage: Stage, calls: Sequence[Call]
+    replay: Replay, prefix: str, stages: Sequence[Stage], calls: Sequence[Call]
 ) -> dict[tuple[Key, ...], dict[int, Tensor]]:
-    """Runs the quantized stream as far as the stage. For each set of keys that take one input: that, by batch."""
+    """Runs the quantized stream as far as the first stage. For each set of keys that take one input: that, by batch."""
     seen: dict[Key, dict[int, Tensor]] = defaultdict(dict)
+    stage, pending = stages[0], {family for each in stages for family in each.families}
 
     def see(key: Key, x: Tensor) -> None:
-        if in_any_expert(key[0]) not in stage.families:
+        replay.is_keeping &= (family := in_any_expert(key[0])) not in pending
+        if family not in stage.families:
             return
         rows = x.flatten(0, -2)
         if not stage.routed:
             seen[key][place] = rows
             raise Stop
-        if len(
-            rows := rows[rows.ne(0).any(1)]
-        ):  # Llama 4 gives every expert every token, zeroed if it is not routed there
+        rows = rows[rows.ne(0).any(1)]  # Llama 4 gives every expert every token, zeroed if it is not routed there
+        if len(rows):
             seen[key][place] = rows
 
-    with watching(layer, see, prefix):
-        for place, call in enumerate(calls):  # noqa: B007
+    with watching(replay.layer, see, prefix):
+        for place, call in enumerate(calls):
             with suppress(Stop):
-                call.run(layer)
+                replay.run(call, place, True)
     if stage.routed:
         return {(key,): inputs for key, inputs in seen.items()}
     return {tuple((name, None) for name in sorted(stage.families)): inputs for inputs in list(seen.values())[:1]}
@@ -222,6 +228,14 @@ def _token_gains(hidden: Tensor) -> Tensor:
     return (usual / sizes.clamp(min=usual / 4)) ** K("GAIN", 1)
 
 
+def _with_sinks(sample: Sample, hidden: Tensor, gain: float) -> Sample:
+    gains = torch.ones(*hidden.shape[:-1], 1, device=hidden.device)
+    if gains.numel() != len(sample.inputs):
+        return sample
+    gains[:, 0] = gain
+    return sample._replace(gains=gains.view(-1, 1) * (1 if sample.gains is None else sample.gains))
+
+
 def _alike(members: Sequence[Matrix]) -> list[list[Matrix]]:
     groups = defaultdict(list)
     for each in members:
@@ -234,7 +248,7 @@ def _solve(members: Sequence[Matrix], fitted: Sequence[Sample], held_out: Sample
     weights = [each.values.to(torch.float32, copy=True).contiguous() for each in members]
     with _quick_products():
         moments = _moments(torch.cat(weights), fitted)
-    _require_finite(members[0].op.target.module, "inputs' squares", [moments.hessian, moments.pull])
+    require_finite(members[0].op.target.module, "inputs' squares", [moments.hessian, moments.pull])
     for each, weight, rounded in zip(members, weights, gptq.compensate(weights, moments, method, shared), strict=True):
         values, op = gptq.values_of(rounded, method, shared), each.op
         each.values.copy_(values)
@@ -276,7 +290,7 @@ def _moments(weight: Tensor, samples: Sequence[Sample]) -> gptq.Moments:
         for start in range(0, columns, STRIP):
             hessian[start : start + STRIP, start:] += x[:, start : start + STRIP].T @ x[:, start:]
         if each.source_inputs is not None:
-            pull += x.T @ (each.source_inputs.to(x) - x if by_inputs else _lack(each, weight) * gains)
+            pull += x.T @ (each.source_inputs.to(x) * gains - x if by_inputs else _lack(each, weight) * gains)
     hessian.triu_()
     hessian += hessian.triu(1).T
     return gptq.Moments(hessian, pull @ weight.T if by_inputs else pull, sum(len(each.inputs) for each in samples))
@@ -284,11 +298,6 @@ def _moments(weight: Tensor, samples: Sequence[Sample]) -> gptq.Moments:
 
 def _rows(hidden: Tensor) -> Tensor:
     return hidden.flatten(0, -2).float()
-
-
-def _require_finite(module: str, what: str, tensors: Sequence[Tensor]) -> None:
-    if not all(each.abs().amax().isfinite() for each in tensors):
-        raise InputError(f"The {what} of {module} are not finite. Check the model with `qconvert verify`.")
 
 
 @contextmanager

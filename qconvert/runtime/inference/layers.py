@@ -52,6 +52,11 @@ def hidden_of(output: Any) -> Tensor:
     return hidden
 
 
+def require_finite(module: str, what: str, tensors: Sequence[Tensor]) -> None:
+    if not all(each.abs().amax().isfinite() for each in tensors):
+        raise InputError(f"The {what} of {module} are not finite. Check the model with `qconvert verify`.")
+
+
 class LayeredModel:
     def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool, scratch: Path) -> None:
         from accelerate import init_empty_weights
@@ -169,12 +174,16 @@ class LayeredModel:
         with ExitStack() as stack:
             for number, layer in enumerate(self.layers):
                 stack.callback(self.release, layer)
+                stack.enter_context(layer.register_forward_hook(self._check_output))
                 if number < resident:
                     self.load(number)
                     continue
                 stack.enter_context(layer.register_forward_pre_hook(lambda *_, number=number: self.load(number)))
                 stack.enter_context(layer.register_forward_hook(lambda layer, *_: self.release(layer)))
             yield self.model
+
+    def _check_output(self, layer: Module, _: object, output: Any) -> None:
+        require_finite(self.name_of(layer), "outputs", [hidden_of(output)])
 
     def calls(self, number: int, batches: Sequence[Tensor], carried: Sequence[Carried] | None) -> list[Call]:
         """The model runs up to this layer, while those before it only hand over what the last of them left."""
@@ -192,13 +201,13 @@ class LayeredModel:
             with ExitStack() as stack, suppress(Stop):
                 for other, layer in enumerate(self.layers):
                     hand_over = partial(lambda before, *_, **__: before.output, before)
-                    stack.enter_context(_replaced(layer, hand_over if other < number else partial(reached, before)))
+                    stack.enter_context(replaced(layer, hand_over if other < number else partial(reached, before)))
                 self.model(input_ids=ids.to(self.device), use_cache=False)
         return found
 
 
 @contextmanager
-def _replaced(layer: Module, forward: Callable[..., Any]) -> Generator[None]:
+def replaced(layer: Module, forward: Callable[..., Any]) -> Generator[None]:
     vars(layer)["forward"] = forward
     try:
         yield

@@ -31,6 +31,10 @@ def batches_for(model: LayeredModel, asked: Calibrating, work: int, advance: Cal
         sequences = _sample(model, opening, asked, min(LENGTH, short), work, advance)
     if len(sequences) < 2:
         raise InputError(f"--text has only {len(body)} tokens. Give a longer text, or leave it out.")
+    return batched(sequences)
+
+
+def batched(sequences: list[Tensor]) -> list[Tensor]:
     held = min(max(len(sequences) // HELD_OUT, 1), max(BATCH_TOKENS // len(sequences[0]), 1))
     runs = (list(alike) for _, alike in groupby(sequences[held:], len))  # only the last may be shorter
     fitted = [batch for run in runs for batch in torch.stack(run).split(max(BATCH_TOKENS // len(run[0]), 1))]

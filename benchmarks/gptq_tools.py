@@ -1,6 +1,8 @@
-"""Run by benchmarks/accuracy.py in the peers' own Python: quantize weights only, and save their values unquantized.
+"""Run by benchmarks/gptq.py, in each tool's own Python: quantize weights only, from given tokens, on one thread.
 
-python benchmarks/accuracy_peers.py llm-compressor|auto-round MODEL SCHEME TOKENS.json OUTPUT
+python benchmarks/gptq_tools.py qconvert|llm-compressor|auto-round MODEL SCHEME TOKENS.json OUTPUT
+
+OUTPUT gets the quantized values as a dense model, and figures.json.
 """
 
 import json
@@ -8,12 +10,13 @@ import resource
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-ITERATIONS, BATCH = 200, 4  # auto-round's own batch, 8 sequences of 2,048 tokens, takes hours on a CPU
+ITERATIONS, BATCH = 200, 2  # auto-round's own batch, 8 sequences of 2,048 tokens, takes hours on a CPU
 
 
 def llm_compressor(model, tokenizer, scheme, sequences):
@@ -58,22 +61,37 @@ def auto_round(model, tokenizer, scheme, sequences):
     }
 
 
-def main(tool, source, scheme, tokens, output):
-    torch.set_num_threads(1)
-    sequences = json.loads(Path(tokens).read_text())
+def ours(source, scheme, sequences, output):
+    """The whole command but for the sampling, with writing and verification."""
+    import qconvert
+    from qconvert.runtime.inference import gptq, samples
+
+    batches = samples.batched(list(map(torch.tensor, sequences)))
+    started = time.process_time()
+    with patch.object(gptq, "batches_for", lambda *_: batches):
+        record = qconvert.quantize(source, scheme, output=output, layout="dense", method="gptq", threads=1)
+    assert record["passed"], record["findings"]
+    return figures_since(started, record["summary"]["method"]["weights"])
+
+
+def figures_since(started, layers):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"seconds": time.process_time() - started, "peak": peak, "layers": layers}
+
+
+def theirs(run, source, scheme, sequences, output):
+    """Neither loading nor saving is timed."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source, dtype="auto"), AutoTokenizer.from_pretrained(source)
-    if model.dtype == torch.float16:  # its products are many times slower on a CPU
+    if model.dtype != torch.bfloat16 or not torch.cpu._is_avx512_bf16_supported():  # as we do, for speed
         model = model.float()
     turned = {name: module for name, module in model.named_modules() if isinstance(module, Conv1D)}
     for name, module in turned.items():  # so that GPT-2's layers are ones that both tools take
         linear = torch.nn.Linear(*module.weight.shape, device="meta")
         linear.weight, linear.bias = torch.nn.Parameter(module.weight.T.contiguous()), module.bias
         model.set_submodule(name, linear)
-    run = {"llm-compressor": llm_compressor, "auto-round": auto_round}[tool]
     started = time.process_time()
     weights = run(model, tokenizer, scheme, sequences)
-    figures = {"seconds": time.process_time() - started, "layers": len(weights)}
-    figures["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    figures = figures_since(started, len(weights))
     result = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
     with torch.no_grad():
         for name, weight in weights.items():
@@ -81,6 +99,14 @@ def main(tool, source, scheme, tokens, output):
             assert (groups.diff() != 0).sum(1).max() < 16, f"{name} is not quantized"
             result.get_submodule(name).weight.copy_(weight.T if name in turned else weight)
     result.save_pretrained(output)
+    return figures
+
+
+def main(tool, source, scheme, tokens, output):
+    torch.set_num_threads(1)
+    arguments = source, scheme, json.loads(Path(tokens).read_text()), output
+    peers = {"llm-compressor": llm_compressor, "auto-round": auto_round}
+    figures = ours(*arguments) if tool == "qconvert" else theirs(peers[tool], *arguments)
     Path(output, "figures.json").write_text(json.dumps(figures))
 
 
