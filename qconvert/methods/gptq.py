@@ -17,16 +17,13 @@ from qconvert.methods.rtn import RoundToNearest
 from qconvert.methods.search import Search
 from qconvert.schemes.formats import Format
 
-
-KNOBS: dict = {}
-
-
-def K(name: str, default: float) -> float:
-    return float(KNOBS.get(name, default))
-
-
-RETREATS = 8
-GROWTH, WORST = 2.4, 0.38
+PRIOR_TOKENS, PRIOR_SHARE = 8, 0.01  # of a typical input, which every column is taken to have besides its own
+FLOOR = 1e-4  # the same, as a share of the mean input
+DAMPING = 0.01  # of each column's own input, with columns / tokens more
+# The correction for earlier layers' error moves a weight by at most this share of its norm, and changes its gain by at
+# most this much. A larger one is tried again with more damping, and in the end dropped.
+REACH, SHIFT, RETREATS = 0.15, 0.035, 8
+GROWTH, WORST = 2.4, 0.38  # a weight's own error may be this many times plain rounding's, up to this share of its norm
 PANEL = 128  # columns whose errors reach the later ones in one product
 
 
@@ -71,13 +68,12 @@ def compensate(
 ) -> list[Rounded]:
     """For FP32 weights that take one input, and whose outputs `moments` has side by side. It is used up."""
     plain = [(values_of(round_to_nearest(each, method, shared), method, shared) - each).norm() for each in weights]
-    floor = K("FLOOR", 1e-4)
+    floor = FLOOR
     while True:  # a very loud column can have quiet ones make up for it with changes far larger than themselves
         found, errors = _compensate(weights, moments, method, shared, floor)
         limits = (max(min(GROWTH * e, WORST * w.norm()), 1.3 * e) for e, w in zip(plain, weights, strict=True))
         if floor > 1 or all(error <= limit for error, limit in zip(errors, limits, strict=True)):
             return found
-        if K("SAY",0): print("retry", floor, [float(a/b) for a,b in zip(errors,plain)], weights[0].shape)
         floor *= 10
 
 
@@ -106,19 +102,18 @@ def _problem(weight: Tensor, heights: list[int], moments: Moments, width: int, f
     squares = hessian.diagonal().clone()
     live = squares[squares > 0]
     typical = live.median() if len(live) else squares.new_ones(())
-    prior = typical * (K("PRIOR", 8) / max(moments.tokens, 1) + K("ISO", 0.01))  # which is all that a dead column has
-    prior += floor * squares.mean()
+    prior = typical * (PRIOR_TOKENS / max(moments.tokens, 1) + PRIOR_SHARE) + floor * squares.mean()
     order = _order(squares, width)
     # With a unit diagonal, FP32 suffices however unequal the columns are.
     sizes = (squares + prior).sqrt()[order.flip(0)]
     hessian = hessian[order.flip(0)][:, order.flip(0)].div_(sizes).div_(sizes[:, None])
-    damping = K("DAMP", 0.01) + K("SHRINK", 1) * columns / max(moments.tokens, 1)
+    damping = DAMPING + columns / max(moments.tokens, 1)
     target = weight.T[order]
     if moments.pull.any():
         pull = moments.pull[order.flip(0)] / sizes[:, None]
-        ridge = K("RIDGE", 2) * damping
+        ridge = 2 * damping
         for _ in range(RETREATS):
-            move = K("ALPHA", 1) * (torch.cholesky_solve(pull, _factor(hessian, ridge)) / sizes[:, None]).flip(0)
+            move = (torch.cholesky_solve(pull, _factor(hessian, ridge)) / sizes[:, None]).flip(0)
             if all(map(_is_near, target.split(heights, 1), move.split(heights, 1))):
                 target += move
                 break
@@ -131,7 +126,7 @@ def _problem(weight: Tensor, heights: list[int], moments: Moments, width: int, f
 
 def _is_near(weight: Tensor, move: Tensor) -> bool:
     energy = weight.square().sum()
-    return bool(move.square().sum() <= K("REACH", 0.15) ** 2 * energy and (weight * move).sum().abs() <= K("SHIFT", 0.035) * energy)
+    return bool(move.square().sum() <= REACH**2 * energy and (weight * move).sum().abs() <= SHIFT * energy)
 
 
 def _order(squares: Tensor, width: int) -> Tensor:
@@ -139,7 +134,7 @@ def _order(squares: Tensor, width: int) -> Tensor:
     whole = len(squares) // width * width
     blocks = squares[:whole].view(-1, width)
     inner = blocks.argsort(dim=1, descending=True, stable=True)
-    outer = (blocks.mean(1) if K("MEANORD", 0) else blocks.amax(1)).argsort(descending=True, stable=True)
+    outer = blocks.amax(1).argsort(descending=True, stable=True)
     rest = squares[whole:].argsort(descending=True, stable=True) + whole
     return torch.cat([(inner[outer] + outer[:, None] * width).flatten(), rest])
 
@@ -237,8 +232,6 @@ def to_grid(t: Tensor, element: Format, zeros: Tensor) -> Tensor:
 
 
 def _offsets(method: RoundToNearest) -> Sequence[int]:
-    if K("WIDE", 0):
-        return [n << 20 for n in sorted(range(-3, 12), key=abs)]
     return method.candidates.offsets if isinstance(method, Search) else (0,)
 
 

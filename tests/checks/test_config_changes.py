@@ -39,7 +39,9 @@ def test_a_config_that_transformers_saved_again_is_the_same():
     assert "rope_parameters" in new and not differences(new, OLD) and not differences(OLD, new)
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gemma3", "gpt2", "gpt_neox", "t5", "whisper", "llava", "qwen3_next"])
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "gemma3", "gpt2", "gpt_neox", "t5", "whisper", "llava", "qwen3_next"]
+)
 def test_defaults_may_be_spelled_out(model_type):
     short = json.loads(tiny_config(model_type).to_json_string())
     assert not differences(resaved(short, diff=False), short) and not differences(short, resaved(short, diff=False))

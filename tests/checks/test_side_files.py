@@ -61,7 +61,11 @@ def test_remote_code_must_be_there_parse_and_do_the_same(source, release):
         (folder / "modeling_own.py").write_text("from .layers import SIZE\n")
     (source / "layers.py").write_text("SIZE = 1\n")
     assert codes_of(qconvert.verify(release)) == {"missing-file"}
-    for text, codes in ("SIZE=1  # the same\n", set()), ("SIZE = 2", {"side-file-differs"}), ("SIZE =", {"broken-file"}):
+    for text, codes in (
+        ("SIZE=1  # the same\n", set()),
+        ("SIZE = 2", {"side-file-differs"}),
+        ("SIZE =", {"broken-file"}),
+    ):
         (release / "layers.py").write_text(text)
         assert codes_of(qconvert.verify(release, source)) == codes
 

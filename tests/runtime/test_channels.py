@@ -58,7 +58,10 @@ def test_what_leaves_the_model_unchanged_is_recognised(tmp_path, model_type):
 @pytest.mark.parametrize("scheme", ["int8-row", "int4-group32"])
 @pytest.mark.parametrize("fault", ["norm", "one gain", "scales", "rows"])
 def test_damage_to_a_rescaled_model_fails(tmp_path, scheme, fault):
-    source, norm = models.save(model := models.build("llama"), tmp_path / "source"), "model.layers.1.input_layernorm.weight"
+    source, norm = (
+        models.save(model := models.build("llama"), tmp_path / "source"),
+        "model.layers.1.input_layernorm.weight",
+    )
     rescale(model.float())
     assert qconvert.verify(release := release_of(model, tmp_path, scheme), source)["passed"]
     with editing(release) as tensors:

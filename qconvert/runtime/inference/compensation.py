@@ -18,7 +18,6 @@ from torch.nn import Module
 from qconvert.backends.reference import as_tile
 from qconvert.layouts.weight import Slice, Stack, geometry_of
 from qconvert.methods import gptq
-from qconvert.methods.gptq import K
 from qconvert.models.names import expert_in, in_any_expert
 from qconvert.plan.operations import Quantize
 from qconvert.runtime.chosen import Chosen, OutputError
@@ -94,15 +93,9 @@ def compensate_layer(
                 samples = {place: Sample(x, stage.source_inputs[place]) for place, x in inputs.items()}
             writes = is_paired and len(members) == 1 and keys[0][0] in writers
             if writes:
-                samples = {
-                    n: each._replace(drift=drifts[n] * K("DRIFT", 1), gains=gains[n]) for n, each in samples.items()
-                }
+                samples = {n: each._replace(drift=drifts[n], gains=gains[n]) for n, each in samples.items()}
             held_out = samples.get(len(calls) - 1)
-            fitted = [
-                _with_sinks(each, calls[n].hidden, K("FIRSTW" if writes else "FIRST", 1)) if is_paired else each
-                for n, each in samples.items()
-                if each is not held_out
-            ]
+            fitted = [each for each in samples.values() if each is not held_out]
             before = members[0].values.to(torch.float32, copy=True) if writes and stages else None
             for alike in _alike(members) if fitted else ():
                 _solve(alike, fitted, held_out, chosen)
@@ -225,15 +218,7 @@ def _token_gains(hidden: Tensor) -> Tensor:
     """The next norm divides a token's error by its size, which for an attention sink is hundreds of times the usual."""
     sizes = _rows(hidden).norm(dim=1, keepdim=True)
     usual = sizes.median().clamp(min=1e-20)
-    return (usual / sizes.clamp(min=usual / 4)) ** K("GAIN", 1)
-
-
-def _with_sinks(sample: Sample, hidden: Tensor, gain: float) -> Sample:
-    gains = torch.ones(*hidden.shape[:-1], 1, device=hidden.device)
-    if gains.numel() != len(sample.inputs):
-        return sample
-    gains[:, 0] = gain
-    return sample._replace(gains=gains.view(-1, 1) * (1 if sample.gains is None else sample.gains))
+    return usual / sizes.clamp(min=usual / 4)
 
 
 def _alike(members: Sequence[Matrix]) -> list[list[Matrix]]:

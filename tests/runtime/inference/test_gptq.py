@@ -189,7 +189,9 @@ def test_a_bad_line_is_named(run, tmp_path, content, words):
         run(text=text)
 
 
-@pytest.mark.parametrize("tensor", [f"{DOWN}.weight", "model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"])
+@pytest.mark.parametrize(
+    "tensor", [f"{DOWN}.weight", "model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"]
+)
 @pytest.mark.parametrize("sampled", [False, True])
 def test_a_nan_gives_a_named_error(run, llama, tmp_path, tensor, sampled):
     with editing(source := shutil.copytree(llama, tmp_path / "nan")) as tensors:
