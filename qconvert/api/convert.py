@@ -92,7 +92,8 @@ def quantize(
             "method": method,
         }
         if calibrating:
-            settings |= {"text": text and path_of(text).name, "tokens": calibrating.tokens, "seed": calibrating.seed}
+            named = path_of(text).name if text else None
+            settings |= {"text": named, "tokens": calibrating.tokens, "seed": calibrating.seed}
 
         def plan(parts: list[StoredModel]) -> Conversion:
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
@@ -101,7 +102,7 @@ def quantize(
                 quantization(parts, request, templates, spend),
                 settings=settings | {"like": templates[0].checkpoint.origin.name if templates else None},
                 input_files=[path_of(path).resolve() for path in (recipe, calibration, text) if path],
-                gptq=calibrating and (parts[0], calibrating),
+                gptq=(parts[0], calibrating) if calibrating else None,
             )
 
         return pipeline.convert(source, plan, options)

@@ -206,7 +206,7 @@ def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor)
 def _round(
     wanted: Tensor, target: Tensor, feedback: Tensor, cost: Tensor, steps: Tensor, zeros: Tensor, element: Format
 ) -> tuple[Tensor, Tensor]:
-    """Some columns in turn. `steps`, `zeros` and the grid values are by column, candidate and row; the loss sums columns."""
+    """Some columns in turn. `steps`, `zeros` and the grid are by column, candidate and row; the loss sums columns."""
     shape = len(wanted), *steps.shape[1:]
     steps, zeros = steps.expand(shape), zeros.expand(len(wanted), 1, -1)
     grid, errors, loss = wanted.new_empty(shape), wanted.new_empty(shape), wanted.new_zeros(shape[1:])

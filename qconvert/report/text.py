@@ -123,7 +123,8 @@ def _error(summary: Json) -> str:
 def _method(method: Json) -> str:
     searched = f", and the search for {method['searched']:,} that no token reached" * bool(method["searched"])
     return (
-        f"GPTQ on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; median output error "
+        f"GPTQ on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; "
+        "median output error "
         f"{percent(method['output_error'])}, where rounding to nearest has {percent(method['rtn_output_error'])}"
     )
 

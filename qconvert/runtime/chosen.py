@@ -1,4 +1,4 @@
-"""Codes and scales that were chosen before the jobs ran. They wait in the stage, in a safetensors file for each layer."""
+"""Codes and scales that were chosen before the jobs ran. They wait in the stage, in one file for each layer."""
 
 import json
 from dataclasses import dataclass, field

@@ -63,7 +63,8 @@ def test_damage_to_a_rescaled_model_fails(tmp_path, scheme, fault):
         "model.layers.1.input_layernorm.weight",
     )
     rescale(model.float())
-    assert qconvert.verify(release := release_of(model, tmp_path, scheme), source)["passed"]
+    release = release_of(model, tmp_path, scheme)
+    assert qconvert.verify(release, source)["passed"]
     with editing(release) as tensors:
         if fault == "norm":
             tensors[norm] = load(source)[norm]

@@ -23,9 +23,9 @@ class Card:
         # Torch does not know that these are in use, and would lend a dropped one's pinned memory to another worker.
         self._copying: list[Array] = []
         with self._current():
-            self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(self.device)
             # A blocking event sleeps, where waiting on the stream would spin on a core that could be reading.
-            self._done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            self._done = torch.cuda.Event(blocking=True)
 
     def pinned(self, size: int) -> Bytes:
         with self._current():

@@ -216,7 +216,7 @@ def _writers(layer: Module, prefix: str, call: Call) -> set[str]:
 
 def _token_gains(hidden: Tensor) -> Tensor:
     """The next norm divides a token's error by its size, which for an attention sink is hundreds of times the usual."""
-    sizes = _rows(hidden).norm(dim=1, keepdim=True)
+    sizes: Tensor = _rows(hidden).norm(dim=1, keepdim=True)
     usual = sizes.median().clamp(min=1e-20)
     return usual / sizes.clamp(min=usual / 4)
 

@@ -1,4 +1,4 @@
-"""GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage for the jobs to write."""
+"""GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage, for the jobs."""
 
 import hashlib
 import shutil
@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,16 +59,8 @@ def choose_codes(
     require_extra("--method gptq")
     machine, checkpoint = choose(device, threads, sys.maxsize), source.checkpoint
     place = torch.device(machine.name.partition(",")[0] if machine.name.startswith("cuda") else "cpu")
-    folder = _own_folder(
-        folder,
-        (
-            asked.text and [each.content for each in asked.text],
-            asked.tokens,
-            asked.seed,
-            place.type,
-            [fingerprint(job, checkpoint.origin) for job in jobs],
-        ),
-    )
+    text, work = [each.content for each in asked.text or ()], [fingerprint(job, checkpoint.origin) for job in jobs]
+    folder = _own_folder(folder, (text, asked.tokens, asked.seed, place.type, work))
     operations = [op for job in jobs for batch in job.batches for op in batch.operations]
     try:
         with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
@@ -98,16 +90,17 @@ def _own_folder(parent: Path, facts: object) -> Path:
     return folder
 
 
-def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int | None, list[Operation]]:
+def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int, list[Operation]]:
     """What the pass cannot do is refused before it starts."""
     numbers = {weight.name: number for number in range(len(model.layers)) for weight in model.weights_of(number)}
-    layers = defaultdict(list)
+    layers = defaultdict[int, list[Operation]](list)
     for op in (op for op in operations if isinstance(op, InScheme)):
-        layers[numbers.get(weights_in(op.source)[0].name)].append(op)
-    for op in layers.pop(None, ()):
-        if (scale := input_scale_of(op.target)) and scale.content is None:
+        if (number := numbers.get(weights_in(op.source)[0].name)) is not None:
+            layers[number].append(op)
+        elif (scale := input_scale_of(op.target)) and scale.content is None:
             raise InputError(
-                f"Static activations need the inputs of {op.target.module}, which is in no decoder layer. Keep it dense with --skip."
+                f"Static activations need the inputs of {op.target.module}, which is in no decoder layer. "
+                "Keep it dense with --skip."
             )
     if not layers:
         raise InputError("--method gptq works on decoder layers, and no weight of those is to be quantized.")
@@ -116,7 +109,7 @@ def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int 
 
 def _run(
     model: LayeredModel,
-    layers: Mapping[int | None, Sequence[Operation]],
+    layers: Mapping[int, Sequence[Operation]],
     asked: Calibrating,
     folder: Path,
     threads: int,
@@ -147,7 +140,7 @@ def _run(
 
 
 def _save(folder: Path, state: State) -> State:
-    streams = [stream and list(map(tuple, stream)) for stream in (state.source, state.quantized)]
+    streams = [[tuple(each) for each in stream] if stream else None for stream in (state.source, state.quantized)]
     torch.save([state.done, state.batches, *streams], draft := folder / "state.draft")
     sync(draft)
     draft.replace(folder / "state")
@@ -158,12 +151,9 @@ def _load(folder: Path, device: torch.device) -> State | None:
     if not (folder / "state").exists():
         return None
     done, batches, *streams = torch.load(folder / "state", device, weights_only=True)
-    is_whole = all(layer_path(folder, number).exists() for number in range(done))
-    return (
-        State(done, batches, *(stream and [Carried(*each) for each in stream] for stream in streams))
-        if is_whole
-        else None
-    )
+    if not all(layer_path(folder, number).exists() for number in range(done)):
+        return None
+    return State(done, batches, *(stream and [Carried(*each) for each in stream] for stream in streams))
 
 
 def _revised(
@@ -175,15 +165,10 @@ def _revised(
 ) -> list[Job]:
     seen, revised = Calibration("GPTQ's pass", "", {}, amax), list[Operation]()
     for rule, some in groupby(operations, lambda op: op.rule if isinstance(op, InScheme) else None):
-        revised += with_input_scales(list(some), source.model, rule, seen) if rule else some
+        alike = list(some)
+        revised += with_input_scales(alike, source.model, rule, seen) if rule else alike
     left = (replace(op, chosen=files.get(op.target.name)) if isinstance(op, Quantize) else op for op in revised)
     return [
-        replace(
-            job,
-            batches=[
-                replace(batch, operations=Operations.of([next(left) for _ in range(batch.count)]))
-                for batch in job.batches
-            ],
-        )
+        replace(job, batches=[replace(b, operations=Operations.of(list(islice(left, b.count)))) for b in job.batches])
         for job in jobs
     ]

@@ -110,7 +110,7 @@ class LayeredModel:
         return {weight.name: _read(store, weight).to(self.device) for weight in weights}
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """From tensors under their stored names, by transformers' own conversions. All parts of a parameter come together."""
+        """From tensors under their stored names, by transformers' own conversions. A parameter comes whole."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import convert_and_load_state_dict_in_model
         from transformers.modeling_utils import LoadStateDictConfig
@@ -217,7 +217,7 @@ def replaced(layer: Module, forward: Callable[..., Any]) -> Generator[None]:
 
 def _running_dtype(source: StoredModel, device: torch.device) -> torch.dtype:
     """BF16 for a BF16 model, where that is quick. FP16 is slow on a CPU, and overflows."""
-    is_quick = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()  # type: ignore[no-untyped-call]
+    is_quick = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if is_quick and source.model_format().name == "bfloat16" else torch.float32
 
 

@@ -133,9 +133,10 @@ def test_it_resumes_at_the_last_finished_layer(run, tmp_path, monkeypatch):
         return compensation.compensate_layer(model, number, *others)
 
     run(name="whole")
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patched:
         patched.setattr(gptq, "compensate_layer", killed)
-        run()
+        with pytest.raises(KeyboardInterrupt):
+            run()
     assert run()["run"]["resumed_layers"] == 1
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "whole")
 
