@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test install lint engines tables gate
+.PHONY: demo test sweeps install lint engines tables gate
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -10,6 +10,9 @@ demo: $(VENV)/.demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+sweeps:
+	QCONVERT_WHOLE_SWEEPS=1 $(MAKE) test
 
 lint: install
 	$(BIN)/ruff check .

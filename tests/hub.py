@@ -138,7 +138,7 @@ class Hub:
                 hub.requests.append(request)
                 reply = hub.refuse(request) or hub._route(request)
                 reply = hub.fault(request, reply) or reply
-                self.close_connection = reply.cut is not None
+                self.close_connection = reply.cut is not None and (reply.cut < 0 or self.command != "HEAD")
                 if (reply.cut or 0) < 0:
                     return
                 self.send_response(reply.status)

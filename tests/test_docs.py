@@ -31,7 +31,8 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
                 assert group.commands[name].make_context(name, arguments)
             else:
                 # Calibrating on the default number of tokens would take most of a minute.
-                status, _, err = cli(name, *arguments, *(["--tokens", "256"] if name == "calibrate" else []))
+                few = ["--tokens", "256"] if name == "calibrate" or "gptq" in arguments else []
+                status, _, err = cli(name, *arguments, *few)
                 assert status == 0, (command, err)
 
 

@@ -10,10 +10,11 @@ from random import Random
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
     WeightConverter,
+    WeightRenaming,
     apply_converters,
     apply_renamings,
     revert_weight_conversion,
@@ -199,6 +200,12 @@ def _classes(model, base, common):
     return classes
 
 
+def renamings_of(model_type):
+    steps = get_checkpoint_conversion_mapping(model_type) or ()
+    plain = [step for step in steps if type(step) is WeightRenaming]
+    return [[pattern, step.target_patterns[0]] for step in plain for pattern in step.source_patterns]
+
+
 def entry_of(model):
     prefix = model.base_model_prefix
     saver, explorer = Saver(model), Explorer(type(model), model.config)
@@ -288,6 +295,6 @@ def generate(model_type):
             models = [samples.build(model_type, starts[0])]
     if not models:
         raise ValueError("it does not build")
-    entry = entry_of(models[0])
+    entry = entry_of(models[0]) | {"renamings": renamings_of(model_type)}
     models += filter(None, (samples.near(model_type, starts[0], random, share) for share in (0.3, 0.5, 0.7, 0, 0.1)))
     return entry, sum(prune(entry, model_type, model) for model in models)

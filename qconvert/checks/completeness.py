@@ -230,12 +230,16 @@ class _Audit:
 
     def _absences(self, rule: Rule, at: Indices) -> Iterator[Finding]:
         loaded = self._name(rule.loaded, at)
-        if loaded in self._served:
+        if loaded in self._served or loaded in self._loaded_strangers:
             return
         for form in rule.saved or [rule.loaded]:
             name = self._name(form, at)
             if name not in self.held and not self._is_renamed(name) and not self._has_other_experts(name):
                 yield _missing(_filled(form.name, at).removesuffix(".*"), "the config implies it, but no file has it")
+
+    @cached_property
+    def _loaded_strangers(self) -> set[str]:
+        return {self.common(self.expected.loaded_name(self.held[name][0])) for name in self.strangers}
 
     @cached_property
     def _served(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""The tensors that a config implies, for each of transformers' architectures. `make expected` writes the table."""
+"""The tensors that a config implies, for each of transformers' architectures. `make tables` writes the table."""
 
 import json
 import lzma
@@ -50,11 +50,19 @@ class Expected:
     ties: Sequence[Sequence[str]]  # tensors of which one serves for all
     untied: Sequence[str]  # those of them that are needed when the config unties the head
     rules: Sequence[Rule]
+    renamings: Sequence[tuple[str, str]] = ()  # a pattern and its replacement, which transformers applies in turn
 
     @classmethod
     def from_json(cls, entry: Json) -> "Expected":
         rules = [Rule(n, when, Form(*one), [Form(*each) for each in saved]) for n, when, one, saved in entry["rules"]]
         return replace(cls(**entry), rules=rules)
+
+    def loaded_name(self, name: str) -> str:
+        """transformers loads more names than it saves, such as those in a maker's own release."""
+        for pattern, replacement in self.renamings:
+            if found := re.search(pattern, name):
+                name = name.replace(found[0], replacement.replace(r"\1", next(filter(None, found.groups()), "")), 1)
+        return name
 
 
 def common_name(name: str, prefix: str) -> str:

@@ -13,6 +13,7 @@ from qconvert.methods import method_for
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
 from qconvert.schemes.scaling import ScaleRule
+from tests.sweeps import some
 
 REFERENCE = ReferenceBackend()
 ELEMENTS = [
@@ -202,7 +203,7 @@ def check_every_code(backend, element):
     cases = [((16, 33), (1, 16), E4M3), ((9, 64), (1, 32), E8M0), ((70, 40), (32, 32), F32), ((4, 100), (1, 100), F16)]
     for seed, (shape, block, scale_format) in enumerate(cases):
         tile = random_coded(element, shape, block, scale_format, seed, zeros=element.is_integer and seed > 1)
-        for format in (BF16, F32) if element.largest > 1000 else (BF16, F16, F32):
+        for format in some((BF16, F32) if element.largest > 1000 else (BF16, F16, F32), 1, (element.name, seed)):
             check_decode(backend, tile, format)
         assert amax(backend, tile) == REFERENCE.amax(tile)
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import qconvert
+from benchmarks.engines.headers import read_outlines
 from benchmarks.expected import samples
 from benchmarks.tiny_models import save_tiny, tiny_config
 from qconvert.checks.completeness import check_completeness
@@ -57,6 +58,13 @@ def test_layers_that_share_keys_and_values_pass(model_type):
     settings = {"num_hidden_layers": 20, "num_kv_shared_layers": 8, "use_double_wide_mlp": True}
     config, shapes = samples.saved(samples.build(model_type, settings))
     assert not found(config, shapes) and found(config, without(shapes, "layers.15.input_layernorm"))
+
+
+def test_every_source_that_the_engines_tried_passes():
+    """Some have the names of their makers' own releases."""
+    for name, outline in read_outlines().items():
+        shapes = {tensor: tuple(shape) for tensor, (_, shape) in outline["tensors"].items()}
+        assert not check_completeness(Model(outline["config"], shapes), True).findings, name
 
 
 def test_nearly_every_architecture_has_an_entry():

@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 
 from benchmarks.engines.results import SOURCE, read_results
-from benchmarks.engines.roster import COMMON
+from benchmarks.engines.roster import COMMON, REFERENCES
 from benchmarks.engines.summary import REFUSED, judged, schemes_table, table_of
+from tests.sweeps import IS_WHOLE, some
 
 _, ROWS = read_results()
 
 
 @pytest.fixture(scope="module")
 def found():
-    return list(judged())
+    return list(judged({*some(sorted({row.source for row in ROWS}), 60, 0), *REFERENCES.values()}.__contains__))
 
 
 def test_each_conversion_still_gives_the_output_that_the_engines_tried(found):
@@ -27,7 +28,7 @@ def test_nothing_that_failed_is_said_to_load(found):
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
 def test_over_a_hundred_architectures_have_few_unknown_verdicts(found, engine):
     own = [each for each in found if each.verdict.engine == engine]
-    assert len({each.row.source.partition("+")[0] for each in own}) >= 100
+    assert len({row.source.partition("+")[0] for row in ROWS if row.loads(engine) is not None}) >= 100
     assert sum(each.kind == "unknown" for each in own) <= 0.05 * len(own)
 
 
@@ -52,4 +53,4 @@ def test_target_vllm_gives_an_output_that_loads_or_refuses_one_that_does_not(sou
 
 def test_the_manual_has_the_results(found):
     page = (Path(__file__).parents[2] / "docs/engines.md").read_text()
-    assert table_of(found) in page and schemes_table(ROWS) in page
+    assert schemes_table(ROWS) in page and (not IS_WHOLE or table_of(found) in page)

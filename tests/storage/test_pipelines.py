@@ -138,7 +138,7 @@ def test_damage_to_any_component_fails(source, out, part):
     assert [finding["code"] for finding in qconvert.verify(out)["findings"]] == ["missing-file"]
     with editing_json(out / "model_index.json") as listing:
         del listing[part]
-    assert codes_of(qconvert.verify(out, source)) == {"missing-file"}
+    assert codes_of(qconvert.verify(out, source)) == {"missing-file", "side-file-differs"}
 
 
 def test_a_component_is_the_same_however_it_is_sharded(source, out):

@@ -9,6 +9,7 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
 from qconvert.schemes.scheme import ROW, SCHEMES, Scheme
 from tests.backends import parity
+from tests.sweeps import some
 
 CPU = CpuBackend()
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
@@ -16,7 +17,7 @@ every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 
 @every_scheme
 def test_ragged_shapes_match_the_reference(scheme):
-    for seed, shape in enumerate(parity.RAGGED_SHAPES):
+    for seed, shape in some(enumerate(parity.RAGGED_SHAPES), 2, scheme):
         format = (BF16, F16, F32)[seed % 3]
         tile = parity.weights(shape, format, seed)
         parity.check_round_trip(CPU, tile, parity.scaling_for(scheme, tile, format, divides=seed % 2 == 0))

@@ -1,4 +1,4 @@
-"""Stands in for the `vllm` package, to fail in the ways that an engine does. A config's `stand_in` says how."""
+"""Stands in for the `vllm` package, to fail in the ways that an engine does. `stand_in` in its config says how."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class LLM:
     model_config = Record(architecture="StandIn", hf_text_config=Record(vocab_size=64), get_vocab_size=lambda: 64)
 
     def __init__(self, model, **settings):
-        self.how = json.loads(Path(model, "config.json").read_text()).get("stand_in")
+        self.how = json.loads(Path(model, "config.json").read_text()).get("quantization_config", {}).get("stand_in")
         (NOTES / "settings").write_text(json.dumps(settings | {"threads": os.environ.get("OMP_NUM_THREADS")}))
         if MACHINE == "busy":
             raise ValueError("Free memory on device is less than desired")

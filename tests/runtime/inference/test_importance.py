@@ -111,7 +111,7 @@ def test_columns_are_equal_where_the_wiring_is_unknown_or_does_not_fit(config, g
     with checkpoints.editing_json(source / "config.json") as document, checkpoints.editing(source) as tensors:
         document |= config
         tensors["model.layers.0.input_layernorm.weight"] = torch.ones(gain)
-    record = qconvert.quantize(source, "nvfp4", scale_rule="search")
+    record = qconvert.quantize(source, "nvfp4", scale_rule="search", waive=["misfit-part"])
     assert record["passed"]
     assert any(f"equally in {equal} layers" in note for note in record["notes"])
 

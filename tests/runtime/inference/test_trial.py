@@ -41,7 +41,7 @@ def acting(model, notes, tmp_path):
     def make(how):
         qconvert.quantize(model, "fp8-group128", output=tmp_path / "out")
         with editing_json(tmp_path / "out/config.json") as config:
-            config["stand_in"] = how
+            config["quantization_config"]["stand_in"] = how
         return tmp_path / "out"
 
     return make
