@@ -44,6 +44,10 @@ OWN_CASES = {
 }
 # Each rounding's relative error, with room for the worst band of rows.
 ERRORS = {"e4m3": 0.045, "int8": 0.045, "e5m2": 0.09, "int4": 0.2, "e2m1": 0.2}
+# GPTQ moves weights further to keep their outputs nearer.
+GPTQ_TOKENS, GPTQ_ROOM = 1024, 2
+GPTQ = (*MAIN, "int4-group32", "int4-group32-asym", f"nvfp4 {CT} activations=static")
+GPTQ_SOURCES = (*REFERENCES.values(), "LlamaForCausalLM", "Gemma3ForConditionalGeneration")
 
 
 @dataclass
@@ -87,7 +91,11 @@ class Subject:
     def convert(self, case, plan, output):
         """Returns what an engine's check needs: the folder, the limit of its error, and whether inputs have scales."""
         options, targets = options_of(case), [op.target for op in plan.operations if op.target.scheme]
-        if static := any(target.activations == "static" for target in targets):
+        static = any(target.activations == "static" for target in targets)
+        limit = max(ERRORS[target.scheme.element.name] for target in targets)
+        if options.get("method") == "gptq":
+            options["tokens"], limit = GPTQ_TOKENS, limit * GPTQ_ROOM
+        elif static:
             vectors = {target.module: (np.ones(target.geometry[2]), np.full(1, 8.0)) for target in targets}
             write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {})
             options["calibration"] = calibration
@@ -95,7 +103,7 @@ class Subject:
         record = qconvert.quantize(self.folder, output=output, device="cpu", threads=1, **options)
         if not record["passed"]:
             raise InputError(f"{self.name} {case} fails qconvert's own checks: {record['findings'][0]['problem']}.")
-        return str(output), max(ERRORS[target.scheme.element.name] for target in targets), static
+        return str(output), limit, static
 
 
 def options_of(case):
@@ -112,7 +120,7 @@ def options_of(case):
 
 
 def fingerprint(subject, plan, case):
-    """Of all that an engine sees, but for the values."""
+    """Of all that an engine sees, but for the values, and of the method that chose those."""
     tensors = sorted(tensor for op in plan.operations for tensor in op.target.tensors)
     seen = [
         subject.name,
@@ -121,6 +129,7 @@ def fingerprint(subject, plan, case):
         tensors,
         options_of(case).get("tensor_parallel"),
     ]
+    seen += [method] if (method := options_of(case).get("method")) else []
     return hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest()[:8]
 
 
@@ -165,6 +174,8 @@ def checking(subject):
     yield from SCHEMES if subject.name in REFERENCES.values() else CORE
     if is_common:
         yield from (f"{scheme} target=vllm" for scheme in CORE)
+    if subject.name in GPTQ_SOURCES:
+        yield from (f"{case} method=gptq" for case in GPTQ)
     if is_held_out:
         yield from (f"{case} ranks=2" for case in MAIN)
         yield from (*MAIN, "int4-group32", "int4-group64", "int8-row activations=none", "fp8-block128 layout=modelopt")
