@@ -6,7 +6,7 @@ OUTPUT gets the quantized values as a dense model, and figures.json.
 """
 
 import json
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -75,7 +75,8 @@ def ours(source, scheme, sequences, output):
 
 
 def figures_since(started, layers):
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # `getrusage` would count the parent's peak too.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return {"seconds": time.process_time() - started, "peak": peak, "layers": layers}
 
 
