@@ -22,8 +22,8 @@ from benchmarks.tiny_models import save_tiny
 
 TOKENIZER = Path(__file__).parent.parent / "fixtures" / "tiny-llama"
 SCHEMES = ("fp8-token", "nvfp4", "int8-row", "int4-group32", "fp8-block128")
-TRAINED = ("EleutherAI/pythia-70m", "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2")
-TRAINED += ("openai/whisper-tiny", "facebook/dinov2-small")
+TRAINED = ("EleutherAI/pythia-70m", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2")
+TRAINED += ("openai/whisper-base", "facebook/dinov2-small")
 SMALL = "llama mistral mixtral qwen2 qwen3 qwen3_moe qwen2_moe gemma2 gemma3 phi phi3 granite cohere olmo2 olmoe"
 SMALL += " starcoder2 glm4 deepseek_v3 opt bloom falcon gptj roberta bart llava"
 

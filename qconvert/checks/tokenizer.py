@@ -18,6 +18,7 @@ WITHOUT_VOCABULARY = ("ByT5", "Canine", "Perceiver", "Dia")  # these read bytes 
 _NOT_SETTINGS = {"name_or_path", "is_local", "local_files_only", "backend", "chat_template", "auto_map", "from_slow"}
 _NOT_SETTINGS |= {"added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"}
 _DECISIVE = ("add_bos_token", "add_eos_token", "do_lower_case", "bos_token", "eos_token")
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # Ordinary text. Runs of spaces are left out, since transformers' own versions disagree on them.
 _TEXTS = (
     "The Quick brown fox didn't jump; it's 1,234,567.89 km (or 42%) away!",
@@ -139,7 +140,7 @@ def _difference(own: SideDocuments, mine: str, theirs: SideDocuments, other: str
         # transformers renumbers some SentencePiece models, and renames their special pieces.
         absent = [token for token in source.keys() - ours.keys() if not token.startswith("<")]
         return f"it lacks the source's token {shown(min(absent))}" if absent else None
-    for token in source | ours if is_alike else source:
+    for token in () if ours == source else source | ours if is_alike else source:
         if ours.get(token) != source.get(token):
             numbers = ("absent" if each.get(token) is None else each[token] for each in (ours, source))
             return "the token {} is {}, and in the source {}".format(shown(token), *numbers)
@@ -179,19 +180,24 @@ def _other_behaviour(ours: Json, source: Json) -> str | None:
     """Saving a tokenizer rewrites its steps in other terms, so they are compared by running them."""
     from tokenizers import Tokenizer
 
-    def run(document: Json) -> list[Any]:
-        tokenizer = Tokenizer.from_str(json.dumps(document | {"truncation": None, "padding": None}))
+    def load(document: Json) -> Any:
+        return Tokenizer.from_str(json.dumps(document | {"truncation": None, "padding": None}))
+
+    def run(tokenizer: Any) -> list[Any]:
         encodings = [tokenizer.encode(text).ids for text in _TEXTS]
         return [(ids, tokenizer.decode(ids).strip()) for ids in encodings]
 
-    def steps(document: Json) -> list[Any]:
-        model = {key: value for key, value in document["model"].items() if value and key != "merges"}
-        return [model, *(document.get(key) for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder"))]
-
-    if steps(ours) == steps(source):
+    models = [{k: v for k, v in each["model"].items() if v and k != "merges"} for each in (ours, source)]
+    is_one_model = models[0] == models[1]
+    if is_one_model and all(ours.get(step) == source.get(step) for step in _STEPS):
         return None
     try:
-        results = zip(_TEXTS, run(ours), run(source), strict=True)
+        wanted = run(tokenizer := load(source))
+        if is_one_model:  # it takes most of the time to load
+            hollow = load(ours | {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []})
+            for step in _STEPS:
+                setattr(tokenizer, step, getattr(hollow, step))
+        results = zip(_TEXTS, run(tokenizer if is_one_model else load(ours)), wanted, strict=True)
     except Exception as error:  # the library raises nothing narrower
         return f"it is not the source's, and one of them does not load ({error})"
     text = next((text for text, mine, other in results if mine != other), None)
