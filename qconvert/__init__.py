@@ -7,7 +7,8 @@ from qconvert.errors import InputError, QconvertError, ResourceError
 
 if TYPE_CHECKING:
     from qconvert.api.calibrate import calibrate
-    from qconvert.api.convert import dequantize, quantize
+    from qconvert.api.compare import compare
+    from qconvert.api.convert import convert, dequantize, quantize
     from qconvert.api.inspect import devices, inspect
     from qconvert.api.verify import verify
     from qconvert.training import DelayedScalingFP8, QuantizedTensor, dequantize_tensor, fake_quantize, quantize_tensor
@@ -19,6 +20,8 @@ __all__ = [
     "QuantizedTensor",
     "ResourceError",
     "calibrate",
+    "compare",
+    "convert",
     "dequantize",
     "dequantize_tensor",
     "devices",
@@ -32,6 +35,8 @@ __all__ = [
 # Names load on first use, so that importing the package costs nothing and only training imports torch.
 _HOMES = {
     "calibrate": "api.calibrate",
+    "compare": "api.compare",
+    "convert": "api.convert",
     "quantize": "api.convert",
     "dequantize": "api.convert",
     "inspect": "api.inspect",

@@ -10,7 +10,7 @@ from qconvert.checks.gates import Gates
 from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
 from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
-from qconvert.storage.locate import Source, path_of
+from qconvert.storage.locate import Source, on_hub, path_of
 
 T = TypeVar("T")
 MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
@@ -31,26 +31,33 @@ class ReadOptions(TypedDict, total=False):
     progress: Progress | None
 
 
-class GateOptions(ReadOptions, total=False):
-    """For quantize, dequantize and verify."""
+class CompareOptions(ReadOptions, total=False):
+    """For compare."""
+
+    waive: str | Sequence[str]
+    report: Source | Sequence[Source]
+
+
+class GateOptions(CompareOptions, total=False):
+    """For every verb that gates one checkpoint."""
 
     max_error: float | None
     max_block_error: float | None
     min_quantized: float | None
     max_size: int | str | None
-    waive: str | Sequence[str]
-    report: Source | Sequence[Source]
     ray: str | None
 
 
 class WriteOptions(GateOptions, total=False):
-    """For quantize and dequantize."""
+    """For quantize, dequantize and convert."""
 
     output: Source | None
     overwrite: bool
     dry_run: bool
     max_shard_size: int | str | None
     push_to_hub: str | None
+    exclude: str | Sequence[str]
+    card: str | None
 
 
 def hints_of(options: ReadOptions) -> Hints:
@@ -113,9 +120,16 @@ def check_tokens(tokens: int, seed: int) -> None:
         raise InputError(f"--seed is {seed}. Give a whole number from 0 to 2^63 − 1.")
 
 
-def reports_of(options: GateOptions) -> list[Path]:
+def reports_of(options: CompareOptions) -> list[Path]:
     report = options.get("report") or ()
     return [path_of(path) for path in ([report] if isinstance(report, str | os.PathLike) else report)]
+
+
+def adapter_name(adapter: Source | None) -> str | None:
+    """For a record, which names no local folder."""
+    if adapter is None or on_hub(adapter):
+        return None if adapter is None else str(adapter)
+    return (path.parent if (path := path_of(adapter).resolve()).is_file() else path).name
 
 
 def advancing(progress: Progress | None, total: int, done: int = 0) -> Callable[[int], None] | None:

@@ -4,12 +4,16 @@ NumPy and the kernels are imported only once there is work for them, so that a d
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from qconvert.checks.conversion import check_dry_run, check_jobs, check_output
+from qconvert.checks.gates import Gates
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.options import (
     GateOptions,
@@ -22,29 +26,31 @@ from qconvert.options import (
     reports_of,
 )
 from qconvert.plan.assemble import documents_of
-from qconvert.plan.conversion import Conversion, with_side_files
+from qconvert.plan.conversion import Conversion, dense_conversion, with_side_files
 from qconvert.plan.schedule import schedule
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import json_file
+from qconvert.report.card import parse_card, updated_card
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.parts import named_findings, prefixes
+from qconvert.schemes.formats import Format
 from qconvert.storage.checkpoint import SUFFIX
 from qconvert.storage.destination import output_for, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
 from qconvert.storage.earlier import FILES_KEY
-from qconvert.storage.locate import Source
-from qconvert.storage.sides import REPORT_FILE
+from qconvert.storage.locate import Source, is_hub_id
+from qconvert.storage.sides import CARD_FILE, REPORT_FILE
 from qconvert.storage.staging import Stage, part_path, receipt_path
 
 if TYPE_CHECKING:
     from qconvert.checks.checkpoint import Verification
+    from qconvert.runtime.inference.trial import Tried
 
 
-def convert(source: Source, plan: Callable[[list[StoredModel]], Conversion], options: WriteOptions) -> Json:
-    """Returns the record. `plan` is all that tells one verb from another."""
-    started, gates, reports = time.monotonic(), gates_of(options), reports_of(options)
-    conversion = plan(read(source, options))
-    conversion, output = _place(conversion, options)
+def convert(plan: Callable[[], Conversion], options: WriteOptions, max_kl: float | None = None) -> Json:
+    """Returns the record. `plan` reads the source and plans, and is all that tells one verb from another."""
+    started, gates, reports = time.monotonic(), gates_of(options, max_kl), reports_of(options)
+    conversion, output = _place(plan(), options)
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     if run["dry_run"]:
         record = check_dry_run(conversion, gates)
@@ -53,7 +59,7 @@ def convert(source: Source, plan: Callable[[list[StoredModel]], Conversion], opt
         except InputError as error:
             record["notes"].append(f"A real run would stop: {error}")
     else:
-        record = _run_check_publish(conversion, output, options, run)
+        record = _run_check_publish(conversion, output, gates, options, run)
     if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
         inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]
         record["notes"] += [f"{path} lies in the unpublished output, so it is not written." for path in inside]
@@ -73,13 +79,76 @@ def verify(verification: "Verification", options: GateOptions, run: Json) -> Jso
     return check_checkpoint(verification, measurements)
 
 
-def read(source: Source, options: ReadOptions) -> list[StoredModel]:
+def compare(verifications: Sequence["Verification"], options: ReadOptions, run: Json) -> list[Json]:
+    """`verify`, for several checkpoints with one source."""
+    from qconvert.checks.checkpoint import check_checkpoint
+    from qconvert.runtime.comparison import run_comparison
+    from qconvert.runtime.workers import workers_for
+
+    if not verifications or not (source := verifications[0].source):
+        return []
+    plans, origins = [each.batches for each in verifications], [each.origins[0] for each in verifications]
+    with workers_for(None, *machine_of(options), [batch for plan in plans for batch in plan]) as workers:
+        run |= workers.description
+        advance = advancing(options.get("progress"), workers.size)
+        measurements = run_comparison(plans, origins, source.origin, workers.device, advance)
+    return list(map(check_checkpoint, verifications, measurements))
+
+
+def read(
+    source: Source, options: ReadOptions, adapter: Source | None = None, dtype: Format | None = None
+) -> list[StoredModel]:
     """Headers and configs, as weights: of the model, or of each denoiser of a diffusers pipeline."""
     parts = open_parts(source, options.get("revision"), hints_of(options))
     for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
         for fault in named_findings(prefix, part.reading.faults):
             raise BrokenCheckpointError(fault)
-    return parts
+    if adapter is not None:
+        from qconvert.plan.adapter import adapted
+        from qconvert.storage.adapter import open_adapter
+
+        if len(parts) > 1:
+            raise InputError(f"--adapter is for one model, and this pipeline has {len(parts)} denoisers. Name one.")
+        parts = [adapted(parts[0], open_adapter(adapter))]
+    return [part.in_dtype(dtype) for part in parts] if dtype else parts
+
+
+@contextmanager
+def runnable(source: StoredModel, options: ReadOptions) -> Generator[StoredModel]:
+    """The source in files that an engine loads. With an adapter, that is a merged copy in the temporary folder."""
+    if not source.checkpoint.overlay:
+        yield source
+        return
+    with TemporaryDirectory(prefix="qconvert-merged-") as folder:
+        own: WriteOptions = {"output": Path(folder, "model"), "threads": options.get("threads"), "device": "cpu"}
+        for finding in (record := convert(partial(dense_conversion, [source], None), own))["findings"][:1]:
+            if not record["passed"]:
+                raise InputError(f"The source cannot be run: {finding['subject']}: {finding['problem']}.")
+        yield read(Path(folder, "model"), {})[0]
+
+
+def predicting(
+    source: StoredModel, text: Source | None, trust_remote_code: bool, options: ReadOptions, needs_kl: bool = False
+) -> Callable[[StoredModel], "Tried"]:
+    """Runs the source, and returns what holds another model's predictions against its own."""
+    from qconvert.runtime.inference.loading import require_extra
+    from qconvert.runtime.inference.logits import baseline, hold_against
+    from qconvert.runtime.inference.trial import Tried
+
+    require_extra("--logits")
+    device, threads = machine_of(options)
+    with runnable(source, options) as ready:
+        wanted = baseline(ready, text, device, trust_remote_code, threads=threads)
+    if needs_kl and not wanted.has_logits:
+        raise InputError(f"--max-kl needs logits, and {source.checkpoint.label} gives embeddings. Drop the flag.")
+
+    def hold(candidate: StoredModel) -> Tried:
+        try:
+            return Tried({"logits": hold_against(candidate, wanted, device, trust_remote_code, threads)})
+        except BrokenCheckpointError as error:
+            return Tried(findings=[error.finding])
+
+    return hold
 
 
 def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, Path]:
@@ -87,15 +156,23 @@ def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, P
     machine_of(options)
     output, reports = output_for(conversion.source, options.get("output"), conversion.name), reports_of(options)
     refuse_overlap(output, conversion.inputs)
-    conversion = with_side_files(conversion, leave_out=reports)
+    exclude = options.get("exclude") or ()
+    conversion = with_side_files(conversion, reports, [exclude] if isinstance(exclude, str) else exclude)
+    if (base := options.get("card")) is not None:
+        if not is_hub_id(base) or conversion.source.is_file:
+            raise InputError(
+                f"--card is {base!r}. It takes the base model's org/name, and needs a folder as the source."
+            )
+        parse_card(card := conversion.card or b"", conversion.source.origin.label(CARD_FILE))
+        conversion = replace(conversion, documents={**conversion.documents, CARD_FILE: card})
     check_reports(reports, conversion.inputs, [*conversion.input_files, *(output / file for file in conversion.others)])
     return conversion, output
 
 
-def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptions, run: Json) -> Json:
+def _run_check_publish(conversion: Conversion, output: Path, gates: Gates, options: WriteOptions, run: Json) -> Json:
     from qconvert.runtime.workers import workers_for
 
-    source, gates, overwrite = conversion.source, gates_of(options), options.get("overwrite", False)
+    source, overwrite = conversion.source, options.get("overwrite", False)
     # What headers, configs and side files can show is shown before any work.
     jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), gates)
     if refusal:
@@ -103,14 +180,14 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
     stage = Stage(output, source.is_file, overwrite, conversion.files)
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if (repository := options.get("push_to_hub")) is not None:
-        from qconvert.storage.upload import CARD, check_push
+        from qconvert.storage.upload import check_push
 
-        card = conversion.documents.get(CARD)
-        if card is None and CARD in conversion.sides.copies:
-            card = source.origin.read(CARD, 0, source.origin.files[CARD])
         converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
         names, single = [*conversion.files, *conversion.others], output.name if source.is_file else None
-        check_push(repository, source.origin, names, card, single, overwrite, converted)
+        check_push(repository, source.origin, names, conversion.card, single, overwrite, converted)
+    hold = None
+    if conversion.trial:  # first, so that a source that does not run costs no conversion
+        hold = predicting(*conversion.trial, options, needs_kl=True)
     calibrated, batches = None, [batch for job in jobs for batch in job.batches]
     with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
         run |= workers.description
@@ -122,26 +199,36 @@ def _run_check_publish(conversion: Conversion, output: Path, options: WriteOptio
             run["resumed_layers"] = calibrated.resumed
         start = partial(advancing, options.get("progress"), workers.size)
         measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)
-        record = check_output(conversion, jobs, measurements, checks, gates, calibrated)
+        assembled = cache(partial(_assemble, conversion, stage))
+        run_model = (lambda: hold(read(assembled(), {})[0])) if hold else None
+        record = check_output(conversion, jobs, measurements, checks, gates, calibrated, run_model)
         if record["passed"]:
-            _publish(conversion, record, stage, options, run)
+            _publish(conversion, record, stage, assembled(), options, run)
     return record
 
 
-def _publish(conversion: Conversion, record: Json, stage: Stage, options: WriteOptions, run: Json) -> None:
-    """Only now does any file get its name."""
-    source, output = conversion.source, stage.shown
-    # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
-    documents: dict[str, Iterable[bytes]] = {REPORT_FILE: map(str.encode, json_file.lines(record))}
-    documents |= {file: [content] for file, content in conversion.documents.items()}
+def _assemble(conversion: Conversion, stage: Stage) -> Path:
+    """The whole output but for its report, still inside the stage."""
+    source = conversion.source
+    documents: dict[str, Iterable[bytes]] = {file: [content] for file, content in conversion.documents.items()}
     for plan in conversion.plans:
         documents |= documents_of(plan)
     shards = {shard.file: part_path(stage.parts, shard.file) for shard in conversion.shards}
     copies = {file: partial(source.origin.copy, file) for file in conversion.sides.copies if file not in documents}
+    return stage.assemble(shards, {} if source.is_file else documents, copies)
+
+
+def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, options: WriteOptions, run: Json) -> None:
+    """Only now does any file get its name."""
+    source, output, repository = conversion.source, stage.shown, options.get("push_to_hub")
+    if (base := options.get("card")) is not None:
+        class_name = conversion.plans[0].model.class_name
+        stage.add(CARD_FILE, [updated_card(conversion.documents[CARD_FILE], base, record, repository, class_name)])
     if not source.is_file:
-        record[FILES_KEY] = sorted({*shards, *documents, *copies})  # so that --overwrite can spare all others
-    ready = stage.assemble(shards, {} if source.is_file else documents, copies)
-    if (repository := options.get("push_to_hub")) is not None:  # first, so that after a failure the command resumes
+        record[FILES_KEY] = sorted({*stage.assembled, REPORT_FILE})  # so that --overwrite can spare all others
+        # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
+        stage.add(REPORT_FILE, map(str.encode, json_file.lines(record)))
+    if repository is not None:  # first, so that after a failure the command resumes
         from qconvert.storage.upload import push
 
         message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None

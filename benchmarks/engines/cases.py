@@ -66,6 +66,8 @@ class Subject:
         self.blocks = sorted({found[0] for name in usual if (found := re.match(r".*?\.\d+(?=\.)", name))})
         self.leaves = sorted({name.split(".")[-2] for name in usual if self.roles[name] is Role.LINEAR})
         self.has_experts = any(".experts." in name for name in usual)
+        attention = (re.match(r"(.*)\.(?:k|qkv)_proj\.weight$", name) for name in usual)
+        self.cache = {found[1]: ([8.0], [4.0]) for found in attention if found}
 
     def _template(self, vendor):
         return write_hollow(VENDORS[vendor][0](self.outline), self.scratch / f"like-{vendor}")
@@ -78,7 +80,8 @@ class Subject:
             ScaleRule(),
             options.get("layout"),
             activations=options.get("activations"),
-            calibration=Calibration("", "", {}, {}),
+            calibration=Calibration("", "", {}, {}, dict.fromkeys(self.cache, (8.0, 4.0))),
+            kv_cache="kv_cache" in options,
             targets=options.get("target", ()),
             tensor_parallel=options.get("tensor_parallel", 1),
         )
@@ -95,9 +98,9 @@ class Subject:
         limit = max(ERRORS[target.scheme.element.name] for target in targets)
         if options.get("method") == "gptq":
             options["tokens"], limit = GPTQ_TOKENS, limit * GPTQ_ROOM
-        elif static:
+        elif static or "kv_cache" in options:
             vectors = {target.module: (np.ones(target.geometry[2]), np.full(1, 8.0)) for target in targets}
-            write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {})
+            write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {}, self.cache)
             options["calibration"] = calibration
         options |= {"like": self._template(options["like"])} if "like" in options else {}
         record = qconvert.quantize(self.folder, output=output, device="cpu", threads=1, **options)
@@ -156,7 +159,8 @@ def measuring(subject):
     for wanted in ({Role.HEAD}, OPTIONAL - {Role.HEAD, Role.DRAFT}):
         if rules := ",".join(f"{pattern}:fp8-token" for pattern in _quantizable(subject, wanted)):
             yield f"fp8-token {CT} set={rules}"
-    for layout in WRITERS if subject.name in REFERENCES.values() else ():
+    layouts = [name for name, writer in WRITERS.items() if not writer.only_stacks]
+    for layout in layouts if subject.name in REFERENCES.values() else ():
         for scheme in SCHEMES:
             yield from (f"{scheme} layout={layout} activations={kind}" for kind in ("none", "dynamic", "static"))
 
@@ -174,6 +178,10 @@ def checking(subject):
     yield from SCHEMES if subject.name in REFERENCES.values() else CORE
     if is_common:
         yield from (f"{scheme} target=vllm" for scheme in CORE)
+    if is_common and subject.cache and not subject.opened.model.config.get("is_encoder_decoder"):
+        yield from (f"{case} kv_cache=fp8" for case in (f"fp8-token {CT}", "nvfp4 layout=modelopt"))
+    if subject.name == "GptOssForCausalLM":
+        yield "mxfp4"
     if subject.name in GPTQ_SOURCES:
         yield from (f"{case} method=gptq" for case in GPTQ)
     if is_held_out:

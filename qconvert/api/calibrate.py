@@ -44,6 +44,7 @@ def calibrate(
         checkpoint = opened.checkpoint
         _check_output(path, checkpoint, text, overwrite)
         # Imported here, so that a refusal does not wait for torch.
+        from qconvert.runtime.inference.attention import as_stored, watching_caches
         from qconvert.runtime.inference.loading import load, require_extra
         from qconvert.runtime.inference.recording import record
         from qconvert.runtime.inference.statistics import statistics
@@ -58,13 +59,14 @@ def calibrate(
             else:
                 sequences = sample(loaded.model, opening, tokens, seed, advancing(progress, 2 * tokens))
             count, drawn = sum(map(len, sequences)), 0 if body else tokens
-            seen = record(loaded.model, sequences, advancing(progress, drawn + count, drawn))
-            gathered = statistics(opened, loaded.model, seen)
+            with watching_caches(loaded.model) as cached:
+                seen = record(loaded.model, sequences, advancing(progress, drawn + count, drawn))
+            gathered, cache = statistics(opened, loaded.model, seen), as_stored(opened, loaded.model, cached)
         if not gathered.modules:
             raise InputError(f"The text reached no linear layer of {checkpoint.label}, so there is nothing to record.")
         settings = {"text": text and Path(text).name, "tokens": count, "seed": None if body else seed}
         vectors = {module: (squares.numpy(), maxima.numpy()) for module, (squares, maxima) in gathered.modules.items()}
-        write_calibration(path, vectors, settings | {"source": identity(checkpoint)})
+        write_calibration(path, vectors, settings | {"source": identity(checkpoint)}, cache)
         notes = []
         if count < tokens - len(opening):
             notes.append(f"The text has only {count:,} of the {tokens:,} tokens asked for.")

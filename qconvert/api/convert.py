@@ -1,8 +1,10 @@
-"""quantize and dequantize: from options to a plan for the pipeline."""
+"""quantize, dequantize and convert: from options to a plan for the pipeline."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Unpack, cast, get_args
 
 from qconvert import pipeline
@@ -10,12 +12,11 @@ from qconvert.api.budget import within_budget
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
-from qconvert.options import WriteOptions, check_tokens, one_of, size_of, targets_of
-from qconvert.plan.conversion import Conversion, dequantization, quantization
+from qconvert.options import WriteOptions, adapter_name, check_tokens, one_of, size_of, targets_of
+from qconvert.plan.conversion import Conversion, dense_conversion, dequantization, quantization
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
-from qconvert.plan.request import TOKENS, Calibrating, Method, Request
-from qconvert.plan.source import StoredModel
-from qconvert.schemes.formats import DENSE
+from qconvert.plan.request import TOKENS, Calibrating, KvCache, Method, Request
+from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
@@ -45,6 +46,10 @@ def quantize(
     tokens: int | None = None,
     seed: int | None = None,
     trust_remote_code: bool = False,
+    adapter: Source | None = None,
+    dtype: str | None = None,
+    kv_cache: str | None = None,
+    max_kl: float | None = None,
     **options: Unpack[WriteOptions],
 ) -> Json:
     """Quantize a checkpoint, verify the result and publish it. The arguments are the command's flags.
@@ -55,7 +60,11 @@ def quantize(
     with guarded():
         saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
         chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
-        calibrating = _calibrating(one_of("--method", method, get_args(Method)), text, tokens, seed, trust_remote_code)
+        # GPTQ's output is not judged on the text that it was fitted to.
+        fitted, judged = (None, text) if max_kl is not None and method == "rtn" else (text, None)
+        calibrating = _calibrating(
+            one_of("--method", method, get_args(Method)), fitted, tokens, seed, trust_remote_code
+        )
         rule = chosen.scale_rule if chosen.scale_rule is not None else "search" if calibrating else "max"
         request = Request(
             recipe=chosen,
@@ -68,8 +77,11 @@ def quantize(
             targets=tuple(targets_of(target, tensor_parallel)),
             tensor_parallel=tensor_parallel,
             max_shard_size=size_of("--max-shard-size", options.get("max_shard_size")),
+            kv_cache=kv_cache is not None and bool(one_of("--kv-cache", kv_cache, get_args(KvCache))),
         )
-        others = chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations
+        others = (
+            chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations or kv_cache
+        )
         if like is not None and others:
             raise InputError(
                 "--like takes the schemes, skips and layout from its checkpoint. Drop the flags that set them."
@@ -90,22 +102,37 @@ def quantize(
             "calibration": request.calibration and request.calibration.digest,
             "max_shard_size": request.max_shard_size,
             "method": method,
+            "kv_cache": kv_cache,
         }
         if calibrating:
             named = path_of(text).name if text else None
             settings |= {"text": named, "tokens": calibrating.tokens, "seed": calibrating.seed}
 
-        def plan(parts: list[StoredModel]) -> Conversion:
+        def plan() -> Conversion:
+            parts = pipeline.read(source, options, adapter, _dense(dtype))
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
             spend = None if budget is None else partial(within_budget, bits=budget, options=options)
-            return replace(
+            conversion = replace(
                 quantization(parts, request, templates, spend),
                 settings=settings | {"like": templates[0].checkpoint.origin.name if templates else None},
                 input_files=[path_of(path).resolve() for path in (recipe, calibration, text) if path],
                 gptq=(parts[0], calibrating) if calibrating else None,
+                trial=None if max_kl is None else (parts[0], judged, trust_remote_code),
             )
+            return _noting(conversion, adapter, dtype)
 
-        return pipeline.convert(source, plan, options)
+        return pipeline.convert(plan, options, max_kl)
+
+
+def _dense(dtype: str | None) -> Format | None:
+    return DENSE[one_of("--dtype", dtype, DENSE)] if dtype else None
+
+
+def _noting(conversion: Conversion, adapter: Source | None, dtype: str | None) -> Conversion:
+    """With what was done to its source in the record, and the adapter among the files that are never written to."""
+    files = {Path(extent.file) for extent in conversion.source.overlay.values() if os.path.isabs(extent.file)}
+    settings = conversion.settings | {"adapter": adapter_name(adapter), "dtype": dtype}
+    return replace(conversion, settings=settings, input_files=[*conversion.input_files, *files])
 
 
 def _calibrating(
@@ -113,7 +140,7 @@ def _calibrating(
 ) -> Calibrating | None:
     if method == "rtn":
         if (text, tokens, seed) != (None, None, None):
-            raise InputError("--text, --tokens and --seed need --method gptq.")
+            raise InputError("--text, --tokens and --seed need --method gptq. --text also serves --max-kl.")
         return None
     tokens = TOKENS if tokens is None else tokens
     check_tokens(tokens, seed or 0)
@@ -125,5 +152,20 @@ def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unp
     refuse_unknown("dequantize", options, WriteOptions)
     with guarded():
         max_shard_size = size_of("--max-shard-size", options.get("max_shard_size"))
-        asked = DENSE[one_of("--dtype", dtype, DENSE)] if dtype else None
-        return pipeline.convert(source, lambda parts: dequantization(parts, asked, max_shard_size), options)
+        asked = _dense(dtype)
+        return pipeline.convert(lambda: dequantization(pipeline.read(source, options), asked, max_shard_size), options)
+
+
+def convert(
+    source: Source = ".", *, dtype: str | None = None, adapter: Source | None = None, **options: Unpack[WriteOptions]
+) -> Json:
+    """Cast a checkpoint, merge a LoRA adapter into it or reshard it, verify the dense result and publish it."""
+    refuse_unknown("convert", options, WriteOptions)
+    with guarded():
+        max_shard_size = size_of("--max-shard-size", options.get("max_shard_size"))
+
+        def plan() -> Conversion:
+            parts = pipeline.read(source, options, adapter, _dense(dtype))
+            return _noting(dense_conversion(parts, max_shard_size), adapter, dtype)
+
+        return pipeline.convert(plan, options)

@@ -123,6 +123,11 @@ class Backend(ABC):
 
         return CpuBackend()
 
+    @cached_property
+    def aside(self) -> "CpuBackend":
+        """For values that are only on their way to a tile, and so must stay out of the tally."""
+        return type(self.host)()
+
     def buffer(self, slot: str, size: int) -> Bytes:
         """`size` reusable bytes of the host's memory, which this backend reads quickly."""
         held = self._buffers.get(slot)

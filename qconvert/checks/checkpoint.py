@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from qconvert.checks import Checked
+from qconvert.checks.baseline import EarlierRelease, check_baseline
 from qconvert.checks.config import audit_files
 from qconvert.checks.digests import check_coverage
 from qconvert.checks.gate import NO_SOURCE, Checks, check_folder, check_model, conclude, doubted, joined
@@ -35,6 +36,7 @@ class Verification:
     settings: Json
     gates: Gates
     tried: Tried  # what came of running it
+    baseline: EarlierRelease | None = None
 
     @property
     def origins(self) -> tuple[Origin, Origin | None]:
@@ -99,13 +101,16 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     ranks, targets = verification.settings["tensor_parallel"], verification.settings["target"]
     predicted = joined_verdicts(_verdicts(part, ranks) for part in verification.candidates)
     unmet = [_unmet(each) for each in tried.settle(predicted) if each.engine in targets and not each.loads]
+    settled = tried.settle(doubted(predicted, checks))
+    if verification.baseline:
+        checks["baseline"] = check_baseline(verification.baseline, summary, rows, settled)
     return conclude(
         "verify",
         checks,
         gates,
         summary,
         rows,
-        tried.settle(doubted(predicted, checks)),
+        settled,
         verification.settings,
         more=[*unmet, *tried.findings],
         checkpoint=described,

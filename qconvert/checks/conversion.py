@@ -1,7 +1,8 @@
 """The record of a conversion, at each point where it can end: after headers, the planned output, or values."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from statistics import median
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from qconvert.storage.documents import Json
 if TYPE_CHECKING:
     from qconvert.runtime.check import Measurement
     from qconvert.runtime.chosen import Calibrated
+    from qconvert.runtime.inference.trial import Tried
 
 STOPPED = "stopped before any work"
 
@@ -54,7 +56,9 @@ def check_jobs(
 
 def _check_plans(conversion: Conversion, readings: Iterable[Reading | None], with_folder: bool) -> Checks:
     parts = zip(prefixes(conversion.source), map(_check_plan, conversion.plans, readings), strict=True)
-    folder = check_folder(conversion.source, None) if with_folder else {}
+    source, excluded = conversion.source, conversion.sides.excluded
+    kept = replace(source, excluded=source.excluded | excluded)  # what --exclude leaves out is missed, if it matters
+    folder = check_folder(kept, source if excluded else None) if with_folder else {}
     return joined([*parts, ("", folder | {"files": Checked(conversion.sides.findings)})])
 
 
@@ -71,7 +75,9 @@ def check_output(
     checks: Checks,
     gates: Gates,
     calibrated: "Calibrated | None",
+    run_model: "Callable[[], Tried] | None",
 ) -> Json:
+    """`run_model` is called only if all else has passed."""
     from qconvert.checks.values import Results, joined_results
 
     rows, each = _rows(conversion), []
@@ -90,6 +96,11 @@ def check_output(
         "engine": Checked(note="needs verify --run", ran=False),
     }
     summary = results.summary(rows) | ({"method": _method(rows, calibrated)} if calibrated else {})
+    if run_model and fails(findings_of(checks), gates.waive):
+        checks["logits"] = Checked(note="another check failed", ran=False)
+    elif run_model:
+        tried = run_model()
+        summary, checks["logits"] = summary | tried.summary, Checked(tried.findings, ran=bool(tried.summary))
     return _record(conversion, gates, rows, checks, summary)
 
 
@@ -135,4 +146,5 @@ def _record(
         [*notes, *conversion.sides.notes, *advice(plans)],
         unreached=unreached,
         source=identity(conversion.source),
+        left_out=list(conversion.sides.left_out),
     )

@@ -9,7 +9,7 @@ from qconvert.checks import Checked
 from qconvert.checks.completeness import check_completeness
 from qconvert.checks.config import audit_weights
 from qconvert.checks.config_changes import check_config
-from qconvert.checks.gates import Gates, judge_totals
+from qconvert.checks.gates import Gates, judge_kl, judge_totals
 from qconvert.checks.side_files import check_side_files
 from qconvert.checks.waivers import waive
 from qconvert.engines import Verdict
@@ -36,6 +36,7 @@ OF_VALUES = (
     "channel-error",
     "rescaling",
     "dead-layer",
+    "adapter-differs",
 )
 
 
@@ -66,7 +67,9 @@ def joined(parts: Iterable[tuple[str, Mapping[str, Checked]]]) -> Checks:
 
 
 def findings_of(checks: Mapping[str, Checked]) -> list[Finding]:
-    return list(dict.fromkeys(finding for name in NAMES if name in checks for finding in checks[name].findings))
+    return list(
+        dict.fromkeys(finding for name in (*NAMES, "baseline") if name in checks for finding in checks[name].findings)
+    )
 
 
 def conclude(
@@ -80,12 +83,14 @@ def conclude(
     notes: Iterable[str] = (),
     more: Iterable[Finding] = (),
     unreached: str = "",
-    **sections: Json | None,
+    **sections: object,
 ) -> Json:
     """The record. `more` are findings of no check. `unreached` says why the checks that are left out have not run."""
     found = [*findings_of(checks), *more, *judge_totals(summary, gates)]
+    if command == "verify" or "logits" in summary:  # a conversion runs the model last, if it gets so far
+        found += judge_kl(summary, gates)
     findings, waivers = waive(found, gates.waive, is_final=not unreached)
-    listed = {name: checks.get(name, Checked(note=unreached, ran=False)) for name in NAMES}
+    listed = {name: Checked(note=unreached, ran=False) for name in NAMES} | dict(checks)
     return make_record(
         command,
         summary,

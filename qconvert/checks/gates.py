@@ -150,6 +150,13 @@ def judge_flushed(row: Json, scheme: Scheme) -> Iterator[Finding]:
         yield Finding("flushed", row["name"], problem, effect, mend, "warning")
 
 
+def judge_underflow(row: Json, limit: float) -> Iterator[Finding]:
+    """Models have tensors that never left zero by more than noise, such as the biases of keys."""
+    if (row["relative_error"] or 0) > limit:
+        problem, effect = "its values are too small for float16 to hold closely", "They differ by less than 3e-8"
+        yield Finding("flushed", row["name"], problem, effect, "Use --dtype bfloat16 if they matter", "warning")
+
+
 def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
     share, size = summary["quantized_share"], summary["bytes"]
     if gates.min_quantized is not None and not share >= gates.min_quantized:
@@ -160,9 +167,12 @@ def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
         problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"
         effect, mend = "It may not fit its device", "Choose a smaller scheme, or quantize more layers"
         yield Finding("max-size", "checkpoint", problem, effect, mend)
+
+
+def judge_kl(summary: Json, gates: Gates) -> Iterator[Finding]:
     kl = summary.get("logits", {}).get("kl")
     if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
         shown = "unknown" if kl is None else f"{kl:.4g}"
         problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
-        mend = "Use --scale-rule search, --budget or a finer scheme"
+        mend = "Use --method gptq, --budget or a finer scheme"
         yield Finding("max-kl", "checkpoint", problem, "It predicts other tokens than the source does", mend)

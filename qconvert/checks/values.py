@@ -16,6 +16,7 @@ from qconvert.checks.gates import (
     default_max_error,
     judge_flushed,
     judge_row,
+    judge_underflow,
     scheme_like,
 )
 from qconvert.errors import Finding
@@ -29,6 +30,7 @@ from qconvert.plan.verify import Check, CheckBatch
 from qconvert.report.parts import named_findings
 from qconvert.report.record import STATISTICS, weight_row
 from qconvert.runtime.check import Measurement
+from qconvert.schemes.formats import F16
 from qconvert.storage.documents import Json, finite
 
 ROUNDABLE = OPTIONAL | BY_DEFAULT
@@ -91,7 +93,9 @@ class Results:
         own = source.scheme if check.reversed else weight.scheme
         lossy = [own] if own else []
         lossy += filter(None, map(scheme_like, between))
-        is_copy = not (lossy or source.scheme or may_differ or measurement.is_rescaled)
+        is_merged = bool(source.update) and measurement.identical is None
+        is_cast = self.stamp.cast and measurement.identical is None and not (lossy or source.scheme or source.update)
+        is_copy = not (lossy or source.scheme or may_differ or measurement.is_rescaled or is_merged or is_cast)
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
         altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
         if measurement.errors is None or (is_copy and altered):
@@ -102,10 +106,15 @@ class Results:
         # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
         regular = isinstance(reference, Weight) and reference.is_regular if check.reversed else weight.is_regular
         on_grid = regular and not between and not (may_differ and not source.scheme)
+        on_grid &= bool(weight.scheme) or not is_merged  # where two terms nearly cancel, a step is less than FP32 keeps
         if not on_grid:
             row["block_error"] = None
-        tolerance = self._tolerance(weight, measurement, is_direct and weight.scheme is not None and not source.scheme)
+        is_direct = is_direct and weight.scheme is not None and not source.scheme and not self.stamp.cast
+        tolerance = STAMPED["rtn"] if is_cast else self._tolerance(weight, measurement, is_direct)
         limit = default_max_error(lossy, self.stamp, tolerance)
+        if is_cast and weight.format == F16 and measurement.errors.largest <= F16.smallest / 2:
+            self.findings += judge_underflow(row, limit)
+            limit = math.inf
         if not any(finding.code == "non-finite" for finding in measurement.findings):
             self.findings += judge_row(row, measurement.errors, self.gates, limit, tolerance, on_grid)
         if measurement.is_doubtful and not self.stamp.method:
@@ -118,7 +127,7 @@ class Results:
             self.findings.append(
                 Finding("dead-layer", weight.name, problem, effect, "Check that it is meant", "warning")
             )
-        if lossy or source.scheme or may_differ:
+        if lossy or source.scheme or may_differ or is_merged or is_cast:
             errors = measurement.errors if on_grid else replace(measurement.errors, steps=0.0)
             self.total = self.total + errors if self.total else errors
             if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):

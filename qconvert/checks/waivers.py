@@ -46,7 +46,10 @@ def waive(findings: Iterable[Finding], waivers: Sequence[str], is_final: bool) -
         if matched:
             finding = replace(finding, severity="warning", mend=f"Waived by --waive {matched[0]}")
         result.append(finding)
-    for waiver in (waiver for waiver, count in counts.items() if is_final and not count):
-        problem, effect = "this waiver matches no finding", "It would hide such a fault in a later release"
-        result.append(Finding("unused-waiver", waiver, problem, effect, "Correct it, or drop it", "warning"))
+    result += [unused(waiver) for waiver, count in counts.items() if is_final and not count]
     return result, [{"waiver": waiver, "findings": count} for waiver, count in counts.items()]
+
+
+def unused(waiver: str) -> Finding:
+    problem, effect = "this waiver matches no finding", "It would hide such a fault in a later release"
+    return Finding("unused-waiver", waiver, problem, effect, "Correct it, or drop it", "warning")

@@ -48,6 +48,7 @@ def cli() -> None:
     help="For every linear layer; listed below.",
 )
 @flags.write_flags
+@flags.source_flags
 @click.option("--skip", multiple=True, metavar="PATTERN", help="Keep matching modules dense: a glob. Repeatable.")
 @click.option(
     "--set",
@@ -79,11 +80,11 @@ def cli() -> None:
     help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
 )
 @click.option(
-    "--text", type=PATH, metavar="FILE", help="For gptq: plain text or JSON Lines. Default: the model samples its own."
+    "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: plain text or JSON Lines. Default: sampled text."
 )
 @click.option("--tokens", type=int, metavar="N", help="For gptq: how many tokens to run. Default: 32768.")
 @click.option("--seed", type=int, metavar="N", help="For gptq: of the sampling. Default: 0.")
-@click.option("--trust-remote-code", is_flag=True, help="For gptq: run the checkpoint's own Python code.")
+@click.option("--trust-remote-code", is_flag=True, help="For gptq and --max-kl: run the checkpoint's own Python code.")
 @click.option(
     "--scale-rule",
     type=Registered("schemes.scaling:RULES"),
@@ -101,6 +102,12 @@ def cli() -> None:
     help="How engines treat inputs. Default: what most engines load.",
 )
 @click.option("--calibration", type=PATH, metavar="FILE", help="Statistics from `qconvert calibrate`.")
+@click.option(
+    "--kv-cache", type=Registered("plan.request:KvCache"), help="Store scales for the KV cache, from --calibration."
+)
+@click.option(
+    "--max-kl", type=float, metavar="X", help="Run the model before publishing, and fail past this KL divergence."
+)
 @flags.gate_flags
 @flags.bare_pair_flags
 @flags.machine_flags
@@ -151,6 +158,28 @@ def dequantize(**arguments: Any) -> int:
 
 
 @cli.command()
+@click.argument("source", default=".", type=PATH)
+@flags.source_flags
+@flags.write_flags
+@flags.gate_flags
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def convert(**arguments: Any) -> int:
+    """Cast a checkpoint, merge a LoRA adapter into it or reshard it, as dense safetensors.
+
+    SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id. A folder may hold
+    pytorch_model.bin, and a quantized source is decoded.
+
+    \b
+    Examples:
+      qconvert convert model/ --dtype bfloat16 --max-shard-size 5GB
+      qconvert convert org/base --adapter run/adapter -o merged
+    """
+    return _run("convert", **arguments)
+
+
+@cli.command()
 @click.argument("path", default=".", type=PATH)
 @click.option("--stats", is_flag=True, help="Read every value too: ranges, zeros and non-finite counts.")
 @flags.bare_pair_flags
@@ -173,9 +202,15 @@ def inspect(**arguments: Any) -> int:
 @cli.command()
 @click.argument("checkpoint", type=PATH)
 @click.option("--against", type=PATH, metavar="SOURCE", help="Also measure its error against this checkpoint.")
-@click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id.")
+@flags.against_flags
+@click.option("--baseline", type=PATH, metavar="REPORT", help="Fail where it is worse than this earlier JSON report.")
+@click.option(
+    "--tolerance",
+    type=flags.share,
+    metavar="SHARE",
+    help="For --baseline. Default: 5% in error, 10% in KL and 1% in size.",
+)
 @flags.target_flags
-@click.option("--logits", is_flag=True, help="Also compare both models' predictions. Needs the extra `eval`.")
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
 @click.option(
     "--run",
@@ -208,6 +243,25 @@ def verify(**arguments: Any) -> int:
       qconvert verify model-nvfp4/ --run vllm --engine-python vllm-venv/bin/python
     """
     return _run("verify", **arguments)
+
+
+@cli.command()
+@click.argument("checkpoints", nargs=-1, required=True, type=PATH)
+@click.option("--against", required=True, type=PATH, metavar="SOURCE", help="The checkpoint that they were made from.")
+@flags.against_flags
+@flags.model_flags
+@flags.report_flags
+@flags.bare_pair_flags
+@flags.machine_flags
+@flags.output_flags
+def compare(**arguments: Any) -> int:
+    """Show variants of one model side by side: size, bits, error, KL and engines.
+
+    \b
+    Example:
+      qconvert compare model-fp8-token/ model-nvfp4/ --against model/ --logits --report variants.html
+    """
+    return _run("compare", **arguments)
 
 
 @cli.command()

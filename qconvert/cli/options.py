@@ -89,6 +89,21 @@ bare_pair_flags = together(
         help="For ModelOpt's single files: how NVFP4 scales lie.",
     ),
 )
+report_flags = together(
+    click.option(
+        "--waive",
+        multiple=True,
+        metavar="CODE[:PATTERN]",
+        help="Accept the findings with this code, or those whose subject matches a glob. Repeatable.",
+    ),
+    click.option(
+        "--report",
+        multiple=True,
+        type=PATH,
+        metavar="FILE",
+        help="Write a .json, .md, .xml, .csv or .html report. Repeatable.",
+    ),
+)
 gate_flags = together(
     click.option(
         "--max-error",
@@ -103,19 +118,7 @@ gate_flags = together(
         "--min-quantized", type=share, metavar="SHARE", help="Fail under this share of parameters: 0.8 or 80%."
     ),
     click.option("--max-size", metavar="SIZE", help="Fail if the shards take more: 40GB or 38GiB."),
-    click.option(
-        "--waive",
-        multiple=True,
-        metavar="CODE[:PATTERN]",
-        help="Accept the findings with this code, or those whose subject matches a glob. Repeatable.",
-    ),
-    click.option(
-        "--report",
-        multiple=True,
-        type=PATH,
-        metavar="FILE",
-        help="Write a .json, .md, .xml, .csv or .html report. Repeatable.",
-    ),
+    report_flags,
     click.option("--ray", metavar="ADDRESS", help="Spread the shards over a Ray cluster: HOST:PORT, auto or local."),
 )
 write_flags = together(
@@ -126,6 +129,19 @@ write_flags = together(
     click.option("--dry-run", is_flag=True, help="Show each decision and the output's size, from headers alone."),
     click.option("--max-shard-size", metavar="SIZE", help="Reshard: 5GB. Default: follow the source's shards."),
     click.option("--push-to-hub", metavar="REPO", help="Upload the verified result; a new repo is private."),
+    click.option(
+        "--card", metavar="BASE_REPO", help="Update the model card: its base model, figures and how to serve it."
+    ),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave matching side files out. Repeatable."),
+)
+source_flags = together(
+    click.option("--adapter", type=PATH, metavar="DIR", help="Merge this PEFT LoRA adapter: a folder or a Hub id."),
+    click.option("--dtype", type=Registered("schemes.formats:DENSE"), help="Cast the tensors that stay dense."),
+)
+against_flags = together(
+    click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id."),
+    click.option("--adapter", type=PATH, metavar="DIR", help="Take SOURCE with this PEFT LoRA adapter merged."),
+    click.option("--logits", is_flag=True, help="Also compare the models' predictions. Needs the extra `eval`."),
 )
 target_flags = together(
     click.option(

@@ -18,7 +18,7 @@ GATE_FAILED = 1
 
 
 def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
-    if command in ("quantize", "dequantize"):
+    if command in ("quantize", "dequantize", "convert"):
         share_one_heap()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin for 50 ms as it starts
     aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result

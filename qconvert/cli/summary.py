@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qconvert.cli.folding import fold
-from qconvert.report import text
+from qconvert.report import text, variants
 from qconvert.report.text import printable
 from qconvert.storage.documents import Json
 
@@ -86,6 +86,9 @@ def _result(console: Console, record: Json) -> None:
     style = "bold green" if record["passed"] else "bold red"
     console.print(Text.assemble((verdict, style), "  ", printable(detail)), soft_wrap=True)
     _facts(console, [*text.facts(record), *text.checks(record)])
+    if record["command"] == "compare":
+        _table(console, *variants.table(record), variants.WORDS)
+        return
     if worst := text.worst(record, WORST_SHOWN):
         _table(console, ("worst tensors", *text.STATISTIC_HEADINGS[1:]), map(text.statistics_row, worst), 2)
     console.print()

@@ -9,7 +9,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.packing import PLAIN, Packing, Part
 from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
@@ -201,6 +201,7 @@ class WriterOptions:
     ragged: bool  # some row does not divide into whole blocks
     experts: bool
     powers_of_two: bool = False  # every scale is one, whatever dtype holds it
+    kv_cache: bool = False
 
 
 Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is stored as its own is
@@ -208,6 +209,7 @@ Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is store
 
 class Writer(ABC):
     name: ClassVar[str]
+    only_stacks = False  # it quantizes stacked experts as they are, and nothing else
 
     def __init__(self, options: WriterOptions) -> None:
         self.options = options
@@ -230,6 +232,10 @@ class Writer(ABC):
     def scale_format(self, model_format: Format) -> Format:
         """The dtype in which this layout's loaders hold a scale that the scheme leaves open."""
         return F32
+
+    def cache_scales(self, attention: str) -> tuple[Tensor, Tensor]:
+        """The FP32 scales of a module's keys and of its values."""
+        raise InputError(f"--layout {self.name} has no place for --kv-cache. Use compressed-tensors or modelopt.")
 
     @abstractmethod
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:

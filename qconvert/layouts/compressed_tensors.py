@@ -30,6 +30,7 @@ UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")  # th
 OPEN_FORMATS = ("mixed-precision", "")  # these leave it to the scheme
 FORMATS = (*NAMED_FORMATS.values(), "pack-quantized", *UNPACKED_FORMATS, *OPEN_FORMATS)
 ACROSS = Packing(across=True)
+FP8_CACHE = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 COMPANIONS = {
     "input_scale": "input_scale",
     "input_global_scale": "input_scale_inverse",
@@ -265,6 +266,9 @@ class CompressedTensorsWriter(Writer):
     def scale_format(self, model_format: Format) -> Format:
         return model_format
 
+    def cache_scales(self, attention: str) -> tuple[Tensor, Tensor]:
+        return Tensor(f"{attention}.k_scale", "F32", (1,)), Tensor(f"{attention}.v_scale", "F32", (1,))
+
     def _activations(self, scheme: Scheme) -> Activations:
         asked, ragged = self.options.activations, self.options.ragged
         fp8 = scheme.element.bits == 8 and not scheme.element.is_integer and scheme != MXFP8
@@ -333,6 +337,7 @@ class CompressedTensorsWriter(Writer):
                 "quantization_status": "compressed",
                 "config_groups": groups,
                 "ignore": model.loader_names(kept),
+                **({"kv_cache_scheme": FP8_CACHE} if self.options.kv_cache else {}),
                 **({"dequantize": True} if model.dequantizes_on_load({*filter(None, by_scheme)}) else {}),
             }
         )

@@ -1,14 +1,17 @@
 """gpt-oss: stacked MXFP4 experts, as blocks of 16 bytes with an exponent each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, Catalog, Reader, misfit
+from qconvert.errors import Finding, InputError
+from qconvert.layouts.base import EXPONENTS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.layouts.packing import Part
 from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import config_fault, names_setting
 from qconvert.layouts.weight import Weight
-from qconvert.schemes.scheme import MXFP4
+from qconvert.models.roles import Role
+from qconvert.schemes.formats import Format
+from qconvert.schemes.scheme import MXFP4, Scheme
+from qconvert.storage.header import Tensor
 
 # transformers' names, and those of OpenAI's own release.
 ENDINGS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
@@ -53,3 +56,30 @@ class GptOssReader(Reader):
         if catalog.config.get("model_type") and not catalog.quantization and weights:
             problem, effect = "it is missing, though the experts are MXFP4", "transformers leaves them uninitialised"
             yield config_fault(problem, effect, 'Add it, with quant_method "mxfp4"')
+
+
+class GptOssWriter(Writer):
+    name, only_stacks = GptOssReader.name, True
+
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
+        return None if {*schemes} == {MXFP4} else "it holds only mxfp4"
+
+    @staticmethod
+    def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
+        return f"mxfp4 needs rows that divide by 32, and these hold {columns}" if columns % 32 else None
+
+    def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
+        model = self.options.model
+        if model.type != "gpt_oss":
+            raise InputError("--layout gpt-oss is only for that architecture, since loaders take it for no other.")
+        grid = model.shapes[module][0], shape[0], shape[1] // 32
+        blocks, scales = Tensor(f"{module}_blocks", "U8", (*grid, 16)), Tensor(f"{module}_scales", "U8", grid)
+        return Weight(module, model.shapes[module], Part(blocks), MXFP4, Part(scales), transposed=True)
+
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        model = self.options.model
+        for name in (name for name in kept if name in model.shapes and model.role(name) is Role.STACKED_EXPERTS):
+            raise InputError(f"--layout gpt-oss does not fit: vLLM takes all experts as MXFP4, and {name} stays dense.")
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return Description({"quant_method": "mxfp4", "modules_to_not_convert": kept})

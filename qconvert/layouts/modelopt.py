@@ -198,6 +198,9 @@ class ModelOptWriter(Writer):
             return f"ModelOpt's {scheme.name} needs rows that divide by {scheme.block[1]}, and these hold {columns}"
         return None
 
+    def cache_scales(self, attention: str) -> tuple[Tensor, Tensor]:
+        return Tensor(f"{attention}.k_proj.k_scale", "F32", ()), Tensor(f"{attention}.v_proj.v_scale", "F32", ())
+
     def _activations(self, scheme: Scheme) -> Activations:
         asked, offered = self.options.activations, [kind for held, kind in WRITTEN.values() if held == scheme]
         if asked in offered:
@@ -234,9 +237,10 @@ class ModelOptWriter(Writer):
         if any(entry != section for entry in others):
             layers = {module: entries[weight.scheme, weight.activations] for module, weight in quantized}
             section = {"quant_algo": MIXED, "quantized_layers": layers}
-        producer = {"name": "qconvert"}
-        side = {**section, "kv_cache_quant_algo": None, "exclude_modules": list(kept)}
+        producer, has_cache = {"name": "qconvert"}, self.options.kv_cache
+        cache = {"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}} if has_cache else {}
+        side = {**section, "kv_cache_quant_algo": "FP8" if has_cache else None, "exclude_modules": list(kept)}
         return Description(
-            {"quant_method": NAME, **section, "ignore": list(kept), "producer": producer},
+            {"quant_method": NAME, **section, "ignore": list(kept), **cache, "producer": producer},
             {SIDE_FILE: {"producer": producer, "quantization": side}},
         )

@@ -8,7 +8,7 @@ from qconvert.layouts.base import Reader, Writer
 from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
-from qconvert.layouts.gpt_oss import GptOssReader
+from qconvert.layouts.gpt_oss import GptOssReader, GptOssWriter
 from qconvert.layouts.gptq import AwqReader, GptqReader
 from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
@@ -34,7 +34,7 @@ READERS: tuple[type[Reader], ...] = (
     BareReader,
 )
 WRITERS: dict[str, type[Writer]] = {
-    writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter)
+    writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter, GptOssWriter)
 }
 DENSE = "dense"
 

@@ -29,6 +29,16 @@ def without_quantization(config: Json) -> Json:
     return rest
 
 
+def with_dtype(config: Json, name: str, stated: bool = False) -> Json:
+    """With this dtype wherever it gives one. With `stated`, a model's config that gives none gets it too."""
+    own = config.keys() & {"dtype", "torch_dtype"} or (["dtype"] if stated and "model_type" in config else [])
+    inner = (
+        key for key in config if key == NESTED or (stated and key.endswith("_config") and key not in ENCODING_KEYS)
+    )
+    nested = {key: with_dtype(config[key], name) for key in inner if isinstance(config[key], dict)}
+    return config | nested | dict.fromkeys(own, name)
+
+
 def config_fault(problem: str, effect: str, mend: str, severity: Literal["error", "warning"] = "error") -> Finding:
     return Finding("bad-config", "quantization_config", problem, effect, mend, severity)
 

@@ -23,6 +23,7 @@ class Stamp:
     scale_rule: str = "max"
     margin: int = 0
     method: str = ""  # that chose all its codes; blank if some came from another tool, and in the first release
+    cast: bool = False  # dense tensors have been rounded to another dtype
 
     def text(self, tensors: int = 0) -> str:
         """With room for the digests of so many tensors."""

@@ -27,6 +27,23 @@ class Extra(NamedTuple):
     content: bytes | None = None
 
 
+class LowRank(NamedTuple):
+    """An adapter's term, scale · B · A. With a magnitude, each output is then rescaled to that norm (DoRA)."""
+
+    a: Tensor
+    b: Tensor
+    magnitude: Tensor | None
+    scale: float
+    turned: bool  # the dense tensor is [inputs, outputs]
+
+
+class Update(NamedTuple):
+    """It marks a source's weight that an adapter has replaced or adds to. Its values are then in no stored form."""
+
+    dtype: str  # of the base model's tensor, unless that is quantized
+    terms: tuple[LowRank, ...] = ()
+
+
 class Weight(NamedTuple):
     """A batch of matrices whose rows are output channels. No block spans two matrices of a batch."""
 
@@ -44,6 +61,7 @@ class Weight(NamedTuple):
     extras: tuple[Extra, ...] = ()
     activations: Activations = "none"  # what the config declares
     inherits: bool = False  # it is a piece of a table, whose pieces share one tensor: `overall_scale`
+    update: Update | None = None
 
     @property
     def module(self) -> str:
@@ -66,7 +84,8 @@ class Weight(NamedTuple):
     @property
     def tensors(self) -> list[Tensor]:
         parts = (self.data, self.scale, self.zero, self.global_scale, self.groups, *self.extras)
-        return [part.tensor for part in parts if part is not None]
+        own = [part.tensor for part in parts if part is not None]
+        return [*own, *(t for term in self.update.terms for t in term[:3] if t)] if self.update else own
 
     @property
     def parts(self) -> list[Part]:
@@ -175,7 +194,7 @@ class Weights(Mapping[str, Weight]):
 
     @cached_property
     def quantized(self) -> list[Weight]:
-        return [held for held in self.stored.values() if isinstance(held, Weight)]
+        return [held for held in self.stored.values() if isinstance(held, Weight) and held.scheme]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -228,7 +228,7 @@ class Model:
         if roles.EMBEDDING.search(module) and not biased:
             return Role.EMBEDDING
         if roles.LM_HEAD.search(module) and (not in_block or drafts):
-            return Role.TIED_HEAD if self._tied else Role.HEAD
+            return Role.TIED_HEAD if self.is_tied else Role.HEAD
         if roles.ROUTER.search(module):
             return Role.ROUTER
         if drafts:
@@ -254,7 +254,7 @@ class Model:
         if not roles.PROJECTION.search(module):
             if rows in self._settings(*VOCABULARIES):
                 is_head = biased or re.search("decoder|logit|out|lm", module.rpartition(".")[2])
-                return (Role.TIED_HEAD if self._tied else Role.HEAD) if is_head else Role.EMBEDDING
+                return (Role.TIED_HEAD if self.is_tied else Role.HEAD) if is_head else Role.EMBEDDING
             if rows in self._settings(*POSITIONS) and not biased:
                 return Role.EMBEDDING
         return Role.OUTER if (self.type or self.is_denoiser) and self._blocks else None
@@ -276,7 +276,7 @@ class Model:
         return [architectures()[name] for name in map(str, self._settings("model_type")) if name in architectures()]
 
     @cached_property
-    def _tied(self) -> bool:
+    def is_tied(self) -> bool:
         # Configs omit a key that has its default, which for models with their own code is to tie.
         default = Trait.TIED in self.architecture.traits if self.architecture else bool(self.type)
         return bool(next(self._settings("tie_word_embeddings"), default))

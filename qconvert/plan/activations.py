@@ -30,10 +30,12 @@ def with_activations(operations: Operations, source: StoredModel, request: Reque
     result = _with_importance(list(operations), source, request)
     result = with_input_scales(result, source.model, rule, calibration)
     notes = _search_notes(result) if rule.name == "search" else []
-    if calibration and not any(
-        (_searches(op) and op.importance) or (isinstance(op, InScheme) and op.input_scale) for op in result
+    if (
+        calibration
+        and not request.kv_cache
+        and not any((_searches(op) and op.importance) or (isinstance(op, InScheme) and op.input_scale) for op in result)
     ):
-        notes.append("--calibration had no effect: it serves --scale-rule search and --activations static.")
+        notes.append("--calibration had no effect: it serves --scale-rule search, --activations static and --kv-cache.")
     return Operations.of(result), notes
 
 

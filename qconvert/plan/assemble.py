@@ -30,7 +30,8 @@ def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | Non
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
-    shards, index_file = _shards(source, plan, max_shard_size)
+    cast = bool(source.cast) or source.reading.stamp.cast
+    shards, index_file = _shards(source, replace(plan, stamp=replace(plan.stamp, cast=cast)), max_shard_size)
     return Plan(
         source=checkpoint,
         model=source.model,
@@ -43,7 +44,7 @@ def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | Non
         hints=plan.hints,
         verdicts=plan.verdicts,
         findings=[*checkpoint.findings, *_departures(source)],
-        notes=plan.notes,
+        notes=[*source.notes, *plan.notes],
     )
 
 
@@ -72,7 +73,8 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard
 def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so units may have to be assigned again."""
     operations, shard_of = plan.operations, source.checkpoint.shard_of
-    homes = [shard_of[_first_tensor(view).name].file for view in operations.sources]
+    last = source.checkpoint.shards[-1]  # for a head that an adapter has untied
+    homes = [shard_of.get(_first_tensor(view).name, last).file for view in operations.sources]
     starts, allowance = unit_starts(operations), HEADER_ALLOWANCE
     while True:
         assigned, index_file = _assign(

@@ -19,6 +19,7 @@ from qconvert.schemes.scheme import SCHEMES
 
 DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
+OWN_LAYOUTS = {"gpt_oss": ("gpt-oss",)}  # by model type: those that come first
 
 
 def choose_layout(source: StoredModel, request: Request) -> UnshardedPlan:
@@ -46,11 +47,13 @@ def _candidates(
     source: StoredModel, request: Request, for_vllm: bool, refusals: list[InputError]
 ) -> Iterator[InLayout]:
     selection = select(source, request.recipe, request.layout)
-    for layout in [request.layout] if request.layout else WRITERS if request.targets else DEFAULT_LAYOUTS:
+    own = OWN_LAYOUTS.get(source.model.type, ())
+    usual = [name for name, writer in WRITERS.items() if not writer.only_stacks] if request.targets else DEFAULT_LAYOUTS
+    for layout in [request.layout] if request.layout else (*own, *usual):
         try:
             first = InLayout(source, request, layout, selection)
         except InputError as error:
-            refusals.append(error)
+            refusals += [error] * (layout == request.layout or layout not in own)
             continue
         first = _sparing(first) if for_vllm else first
         yield first

@@ -20,8 +20,9 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.destination import inputs_of
 from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source
 from qconvert.storage.origin import Folder
-from qconvert.storage.sides import RECIPE_FILE, REPORT_FILE
+from qconvert.storage.sides import CARD_FILE, RECIPE_FILE, REPORT_FILE
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -37,6 +38,7 @@ class Conversion:
     documents: Mapping[str, bytes] = field(default_factory=dict)  # more files for the output folder
     sides: SideFiles = field(default_factory=SideFiles)
     gptq: tuple[StoredModel, Calibrating] | None = None  # the model to run first, and what on
+    trial: tuple[StoredModel, Source | None, bool] | None = None  # for --max-kl: the source, text and trust in its code
 
     @property
     def source(self) -> Checkpoint:
@@ -57,17 +59,24 @@ class Conversion:
         return [*(shard.file for shard in self.shards), *self.sides.copies]
 
     @property
+    def card(self) -> bytes | None:
+        """The model card that goes into the output, as it is before any figures are added."""
+        if CARD_FILE in self.documents or CARD_FILE not in self.sides.copies:
+            return self.documents.get(CARD_FILE)
+        return self.source.origin.read(CARD_FILE, 0, self.source.origin.files[CARD_FILE])
+
+    @property
     def others(self) -> list[str]:
         """All its files but the shards."""
-        files = [REPORT_FILE, *self.sides.copies]
+        files = [REPORT_FILE, *self.documents, *self.sides.copies]
         for plan in self.plans:
             files += [plan.source.config_file or "config.json", plan.index_file or ""]
             files += [plan.source.root + name for name in plan.side_configs]
         return files
 
 
-def with_side_files(conversion: Conversion, leave_out: Iterable[Path]) -> Conversion:
-    sides = plan_sides(conversion.source, {shard.file for shard in conversion.shards})
+def with_side_files(conversion: Conversion, leave_out: Iterable[Path], exclude: Sequence[str]) -> Conversion:
+    sides = plan_sides(conversion.source, {shard.file for shard in conversion.shards}, exclude)
     if isinstance(origin := conversion.source.origin, Folder):  # an earlier run's report is no part of the model
         stale = {path.resolve() for path in leave_out}
         sides = replace(sides, copies=[file for file in sides.copies if origin.path / file not in stale])
@@ -86,7 +95,8 @@ def quantization(
         plans = _plans_like(parts, templates, request)
         name = result_name(plans, recipe.scheme, request.layout)
         return Conversion("quantize", plans, name, template=templates[0].checkpoint)
-    if is_quantized and size and not within_budget and request == Request(Recipe(), ScaleRule(), max_shard_size=size):
+    is_plain = not (within_budget or parts[0].is_altered)
+    if is_quantized and size and is_plain and request == Request(Recipe(), ScaleRule(), max_shard_size=size):
         return Conversion("quantize", _plans_like(parts, parts, request), "resharded")
     if not (recipe.scheme or recipe.rules or is_quantized):
         raise InputError("Name a scheme with --scheme, such as fp8-block128, or give --recipe or --like.")
@@ -113,6 +123,14 @@ def dequantization(parts: Sequence[StoredModel], asked: Format | None, max_shard
         [_plan_dense(part, asked, max_shard_size) for part in parts],
     )
     return Conversion("dequantize", plans, SHORT_NAMES[dtype], {"dtype": dtype, "max_shard_size": max_shard_size})
+
+
+def dense_conversion(parts: Sequence[StoredModel], max_shard_size: int | None) -> Conversion:
+    """Of parts as they have been cast or adapted. A quantized one is decoded."""
+    first, plans = parts[0], [plan_dequantize(part, part.model_format(), max_shard_size) for part in parts]
+    words = ["merged"] * bool(first.checkpoint.overlay) + ([SHORT_NAMES[first.cast.name]] if first.cast else [])
+    name = "-".join(words) or ("resharded" if max_shard_size else "converted")
+    return Conversion("convert", plans, name, {"max_shard_size": max_shard_size})
 
 
 def _plans_like(parts: Sequence[StoredModel], templates: Sequence[StoredModel], request: Request) -> list[Plan]:

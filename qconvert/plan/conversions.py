@@ -15,7 +15,7 @@ from qconvert.layouts.weight import (
     weights_in,
 )
 from qconvert.plan.alike import Operations, held_in
-from qconvert.plan.operations import Copy, Dequantize, FakeQuantize, Operation, Quantize, Repack
+from qconvert.plan.operations import Cast, Copy, Dequantize, FakeQuantize, Operation, Quantize, Repack
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import F32, Format
 from qconvert.schemes.scaling import ScaleRule
@@ -24,18 +24,19 @@ from qconvert.storage import limits
 from qconvert.storage.header import Tensor
 
 
-def keep(weight: Weight, format: Format, reason: str) -> Operation:
-    """A dense weight is copied, and a quantized one decoded."""
-    if weight.scheme is None:
+def keep(source: StoredModel, weight: Weight, reason: str, decoded: Format | None = None) -> Operation:
+    """A dense weight is copied or cast. A quantized one is decoded, by default into the model's own dtype."""
+    format = (weight.scheme and decoded) or source.dense_format(weight)
+    if format is None or not (weight.scheme or weight.update or format != weight.format):
         return Copy(weight, weight, reason)
     target = dense(Tensor(weight.name, str(format.dtype), weight.shape), weight.transposed)
-    return Dequantize(weight, target, reason, weight.scheme)
+    return Dequantize(weight, target, reason, weight.scheme) if weight.scheme else Cast(weight, target, reason)
 
 
 def keeps_codes(view: View, scheme: Scheme) -> bool:
     """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
     weight = view.weight if isinstance(view, Slice) else view
-    if isinstance(weight, Stack) or weight.scheme is None or weight.scheme.name != scheme.name:
+    if isinstance(weight, Stack) or weight.scheme is None or weight.scheme.name != scheme.name or weight.update:
         return False
     height = scheme.block[0] or 1
     on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)

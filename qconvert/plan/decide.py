@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -53,6 +53,15 @@ class Selection:
         for members in self._fused.values():
             _agree(members, decisions, cannot_shape)
         return decisions
+
+    def of_stacks(self, layout: str) -> "Selection":
+        """For a layout that holds no other layer quantized."""
+        obstacle = f"the {layout} layout quantizes only stacked experts"
+        spared = (each.obstacle or each.role is Role.STACKED_EXPERTS for each in self.layers)
+        layers = [
+            each if stays else each._replace(obstacle=obstacle) for each, stays in zip(self.layers, spared, strict=True)
+        ]
+        return replace(self, layers=layers)
 
     @cached_property
     def _fused(self) -> dict[str, list[Layer]]:

@@ -1,9 +1,9 @@
-"""Planning a dequantization: each weight under its dense name and shape, with experts stacked as they were."""
+"""Planning a dense output: each weight under its dense name and shape, with experts stacked as they were."""
 
 from qconvert.layouts.registry import DENSE
-from qconvert.layouts.settings import levels_of, without_quantization
+from qconvert.layouts.settings import with_dtype, without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import dense, weights_in
+from qconvert.layouts.weight import Weight, dense, weights_in
 from qconvert.models.stacks import stacking_named
 from qconvert.plan import experts
 from qconvert.plan.alike import Operations, stand_ins_of
@@ -20,7 +20,7 @@ from qconvert.storage.header import Tensor
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-    stacks = experts.stacks(weights, stacking) if stacking else {}
+    stacks = experts.stacks(weights, stacking) if stacking and source.is_quantized else {}
     restacked: dict[str, Operations] = {}
     for name, stack in stacks.items():
         members, transposed = weights_in(stack), bool(stacking and stacking.is_transposed)
@@ -32,11 +32,14 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
         )
     stand_ins = stand_ins_of(source, {name: name for name in restacked})
     kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
-    planned = {weight.name: keep(weight, format, "quantized" if weight.scheme else "dense") for weight in kept}
+    planned = {weight.name: keep(source, weight, _reason(weight), format) for weight in kept}
     operations = Operations.for_weights(source, stand_ins, {**planned, **restacked})
     new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin, method=stamp.method)
     config = without_quantization(source.checkpoint.config)
-    for level in levels_of(config):
-        level |= dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, format.name)
+    config = with_dtype(config, format.name) if source.is_quantized else config
     plan = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
     return assemble(source, judged(source, plan), max_shard_size)
+
+
+def _reason(weight: Weight) -> str:
+    return "changed by the adapter" if weight.update else "quantized" if weight.scheme else "dense"

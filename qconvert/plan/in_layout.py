@@ -19,6 +19,7 @@ from qconvert.plan import experts
 from qconvert.plan.alike import Operations
 from qconvert.plan.conversions import convert, keep, keeps_codes
 from qconvert.plan.decide import Layer, Selection
+from qconvert.plan.kv_cache import with_cache_scales
 from qconvert.plan.operations import Operation
 from qconvert.plan.plan import UnshardedPlan
 from qconvert.plan.reading_back import read_back
@@ -34,8 +35,10 @@ class InLayout:
     """Construction raises InputError if the layout cannot do what is asked."""
 
     def __init__(self, source: StoredModel, request: Request, layout: str, selection: Selection) -> None:
-        self.source, self.request, self.layout, self.selection = source, request, layout, selection
         self.is_dense, writer = layout not in WRITERS, WRITERS.get(layout, CompressedTensorsWriter)
+        selection = selection.of_stacks(layout) if writer.only_stacks else selection
+        self.source, self.request, self.layout, self.selection = source, request, layout, selection
+        self.splits = not (self.is_dense or writer.only_stacks)  # whether stacked experts are taken apart
         cannot_shape = (lambda *_: None) if self.is_dense else cache(writer.cannot_shape)
         self.decisions = selection.agreed(lambda layer, scheme: cannot_shape(scheme, *self._facing(layer).geometry[1:]))
         layers = [(layer, self.decisions[layer.module]) for layer in selection.layers]
@@ -53,12 +56,16 @@ class InLayout:
             ragged=any(scheme.is_ragged(self._facing(layer).geometry[2]) for layer, scheme in chosen),
             experts=any(layer.role is Role.STACKED_EXPERTS or layer.fused.endswith("experts") for layer, _ in chosen),
             powers_of_two=request.rule.name == "pow2",
+            kv_cache=request.kv_cache,
         )
         self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
         planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
         operations, asked = Operations.for_weights(source, selection.stand_ins, planned), request.activations
         if asked in ("static", "dynamic") and all(op.target.activations != asked for op in operations.kinds):
             raise InputError(f"--activations {asked} does not apply to {chosen[0][1].name} in the {layout} layout.")
+        if request.kv_cache and self.is_dense:
+            raise InputError("--layout dense has no place for --kv-cache. Use compressed-tensors or modelopt.")
+        operations = with_cache_scales(operations, source, request, self.writer) if request.kv_cache else operations
         forced = [layer for layer, decision in layers if decision.forced]
         self.forced = sum(layer.copies for layer in forced)  # unquantized only because the format cannot hold them
         self.parameters = sum(layer.copies * layer.weight.parameters for layer, each in layers if each.scheme)
@@ -84,10 +91,11 @@ class InLayout:
         return leaf, is_expert, layer.role, layer.weight.shape, layer.held, decided, len(layer.weight.extras)
 
     def _stamp(self, chosen: Sequence[Layer]) -> Stamp:
-        split = [layer for layer in chosen if not self.is_dense and layer.role is Role.STACKED_EXPERTS]
+        split = [layer for layer in chosen if self.splits and layer.role is Role.STACKED_EXPERTS]
         return Stamp(
             self.source.model_format(chosen[0].weight).name,
             stacked_experts=self._stacking(split[0]).value if split else self.source.reading.stamp.stacked_experts,
+            cache_scales=self.request.kv_cache,
         )
 
     def _describe(self, operations: Operations) -> Description:
@@ -113,9 +121,9 @@ class InLayout:
 
     def _operations(self, layer: Layer, scheme: Scheme | None, reason: str) -> Operation | Operations:
         if scheme is None:
-            return keep(layer.weight, self.source.model_format(layer.weight), reason)
+            return keep(self.source, layer.weight, reason)
         weight = self._facing(layer)
-        if self.is_dense or layer.role is not Role.STACKED_EXPERTS:
+        if not self.splits or layer.role is not Role.STACKED_EXPERTS:
             return self._operation(weight.name, weight, weight, scheme, reason)
         slices, kinds, like = experts.split(weight, self._stacking(layer)), dict[str, Operation](), []
         are_alike = is_routed(experts_in_stack(weight.name))  # then the first expert stands for the others
@@ -128,8 +136,8 @@ class InLayout:
     def _operation(self, name: str, weight: Weight, view: View, scheme: Scheme, reason: str) -> Operation:
         scale_format = self._scale_format(weight, view, scheme)
         if self.is_dense:
-            dtype = self.source.model_format(weight).dtype if weight.scheme else weight.data.tensor.dtype
-            target = dense(Tensor(name, str(dtype), weight.shape), weight.transposed)
+            format = self.source.dense_format(weight)
+            target = dense(Tensor(name, str(format and format.dtype), weight.shape), weight.transposed)
         else:
             target = self.writer.weight(name.removesuffix(".weight"), geometry_of(view)[1:], scheme, scale_format)
         return convert(self.source, view, target, reason, scheme, scale_format, self.request.rule)

@@ -55,7 +55,7 @@ def unsharded_like(source: StoredModel, template: StoredModel, request: Request)
             lacking.append(weight.name)
     used = {member.name for op in operations for member in weights_in(op.source)}
     spare = [weight for name, weight in source.reading.weights.items() if name not in used]
-    operations += [keep(weight, source.model_format(weight), "not in --like") for weight in spare]
+    operations += [keep(source, weight, "not in --like") for weight in spare]
     notes = [] if template is source else dropped_note(source, Operations.of(operations))
     operations = _storing_once(operations)
     _carry_loose(operations, template)
@@ -112,7 +112,7 @@ def _quantized(source: StoredModel, view: View, target: Weight, template: Stored
 def _dense(source: StoredModel, view: View, target: Weight) -> Operation:
     reason = "dense in --like"
     if isinstance(view, Weight):
-        return keep(view, source.model_format(view), reason)
+        return keep(source, view, reason)
     first = weights_in(view)[0]
     if geometry_of(view) != target.geometry:
         raise InputError(f"--like: {target.name} is {list(target.shape)} there, and has another shape in the source.")

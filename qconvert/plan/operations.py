@@ -76,6 +76,11 @@ class Copy(Operation):
 
 
 @dataclass(slots=True)
+class Cast(Operation):
+    """To another unquantized dtype, or from the FP32 in which an adapter was merged, rounding once."""
+
+
+@dataclass(slots=True)
 class Dequantize(Operation):
     """To an unquantized dtype, rounding once. Unquantized experts that are stacked or split go this way too."""
 

@@ -77,9 +77,7 @@ def plan_unchanged(part: StoredModel, request: Request) -> Plan:
     """A denoiser that stays as it is still goes through the checks, and counts in the totals."""
     if part.is_quantized:
         return plan_like(part, part, replace(request, recipe=Recipe(), rule=ScaleRule()))
-    operations = [
-        keep(weight, part.model_format(weight), "as in the source") for weight in part.reading.weights.values()
-    ]
+    operations = [keep(part, weight, "as in the source") for weight in part.reading.weights.values()]
     stamp = replace(part.reading.stamp, dtype=part.model_format().name)
     plan = UnshardedPlan(DENSE, Operations.of(operations), stamp, ["It is left unquantized."], part.checkpoint.config)
     return assemble(part, plan, request.max_shard_size)

@@ -25,7 +25,9 @@ def unsharded_quantize(source: StoredModel, request: Request) -> UnshardedPlan:
     if request.layout not in (None, DENSE, *WRITERS):
         raise InputError(f"There is no layout {request.layout!r}. Choose from {', '.join((*WRITERS, DENSE))}.")
     plan = choose_layout(source, request)
-    same_form = plan.layout == source.reading.layout and not (request.max_shard_size or request.activations)
+    same_form = plan.layout == source.reading.layout and not (
+        request.max_shard_size or request.activations or request.kv_cache
+    )
     if same_form and all(_only_moves(op, request) for op in plan.operations.kinds):
         raise InputError(
             f"{source.checkpoint.label} is in that scheme and layout already. Name another --scheme or --layout."

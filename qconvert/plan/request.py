@@ -13,6 +13,7 @@ from qconvert.storage.calibration import Calibration
 from qconvert.storage.text import Document
 
 Method = Literal["rtn", "gptq"]
+KvCache = Literal["fp8"]
 TOKENS = 32768
 
 
@@ -38,6 +39,7 @@ class Request:
     tensor_parallel: int = 1
     max_shard_size: int | None = None
     method: Method = "rtn"
+    kv_cache: bool = False
 
     @cached_property
     def fresh(self) -> bool:

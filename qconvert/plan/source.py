@@ -1,18 +1,21 @@
 """A checkpoint with its weights read and its architecture known."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING
 
 from qconvert.layouts.base import Hints
 from qconvert.layouts.reading import Reading, read_checkpoint
+from qconvert.layouts.settings import with_dtype
 from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import View, Weight, weights_in
-from qconvert.schemes.formats import BF16, DENSE, Format
+from qconvert.schemes.formats import BF16, BY_DTYPE, DENSE, F16, F32, Format
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.locate import Source, open_checkpoint
+from qconvert.storage.pickled import PickledFolder
 
 if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
     from qconvert.models.model import Model
@@ -22,6 +25,8 @@ if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
 class StoredModel:
     checkpoint: Checkpoint
     reading: Reading
+    cast: Format | None = None  # the dtype that its dense tensors are to get
+    notes: Sequence[str] = ()
 
     @cached_property
     def model(self) -> "Model":
@@ -46,12 +51,67 @@ class StoredModel:
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None
-        return self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+        return self.cast or self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+
+    def dense_format(self, weight: Weight) -> Format | None:
+        """The dtype that a weight has if it is left unquantized. None for a type that is only ever copied."""
+        own = BY_DTYPE.get(weight.update.dtype) if weight.update else None if weight.scheme else weight.format
+        if own is None:
+            return self.model_format(weight) if weight.scheme or weight.update else None
+        # A 16-bit model keeps some vectors in FP32 on purpose, such as a router's correction or a state's decay.
+        is_special = len(weight.shape) < 2 and weight.name.rpartition(".")[2] not in ("weight", "bias")
+        return own if not self.cast or (own == F32 and is_special and self._is_narrow) else self.cast
+
+    @cached_property
+    def _is_narrow(self) -> bool:
+        return any(
+            len(shape) > 1 and dtype in (BF16.dtype, F16.dtype) for _, dtype, shape in self.checkpoint.tensors.values()
+        )
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether it stands for other values than its files hold."""
+        return bool(self.cast or self.checkpoint.overlay)
+
+    def in_dtype(self, format: Format) -> "StoredModel":
+        config = with_dtype(self.checkpoint.config, format.name, stated=True)
+        return replace(self, checkpoint=replace(self.checkpoint, config=config), cast=format)
 
 
 def open_parts(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
     """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
-    return [StoredModel(part, read_checkpoint(part, hints)) for part in open_checkpoint(source, revision).parts]
+    parts = map(_tied_once, open_checkpoint(source, revision).parts)
+    return [StoredModel(part, read_checkpoint(part, hints)) for part in parts]
+
+
+def open_candidate(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
+    """For verification, where malformed digests are a finding too."""
+    parts = open_parts(source, revision, hints)
+    for part in parts:
+        part.checkpoint.digests  # noqa: B018
+    return parts
+
+
+def _tied_once(checkpoint: Checkpoint) -> Checkpoint:
+    """A pickle holds a tied tensor under each of its names, and loaders want only the embedding's in safetensors."""
+    if not isinstance(checkpoint.origin, PickledFolder):
+        return checkpoint
+    from qconvert.models.model import Model
+    from qconvert.models.roles import Role
+
+    origin, tensors = checkpoint.origin, checkpoint.tensors
+    model = Model(checkpoint.config, {name: tensor.shape for name, tensor in tensors.items()})
+    roles = Role.EMBEDDING, Role.TIED_HEAD
+    tables, heads = ([name for name in tensors if model.architecture and model.role(name) is role] for role in roles)
+    copies = {name for names in origin.aliases for name in [each for each in names if each in tables][1:]}
+    for head, table in product(heads, tables):
+        is_alias = any({head, table} <= {*names} for names in origin.aliases)
+        if tensors[head][1:] == tensors[table][1:] and (
+            is_alias or origin.are_equal(*map(checkpoint.extent, (head, table)))
+        ):
+            copies.add(head)
+    shards = [replace(s, tensors={n: t for n, t in s.tensors.items() if n not in copies}) for s in checkpoint.shards]
+    return replace(checkpoint, shards=[shard for shard in shards if shard.tensors])
 
 
 def roundings(source: StoredModel, view: View) -> set[str]:

@@ -105,7 +105,7 @@ def _for_any_method(checks: list[Check], candidate: StoredModel) -> list[Check]:
         check = paired.get(name)
         sides = (check.candidate, check.reference) if check else (None,)
         is_plain = all(isinstance(w, Weight) and w.format and not w.scheme and w.shape == (size,) for w in sides)
-        return check if is_plain else None
+        return check if is_plain and not any(isinstance(w, Weight) and w.update for w in sides) else None
 
     def rescaling(weight: Weight) -> Rescaling | None:
         found, (batch, _, columns) = rescalable(model, weight.module), weight.geometry
@@ -155,7 +155,7 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
                     Finding("shape-differs", weight.name, problem, "Loading fails", "Convert the model again")
                 )
                 view = None
-        settled = turned.scheme or turned.name in candidate.history
+        settled = turned.scheme or turned.name in candidate.history or (view and weights_in(view)[0].update)
         checks.append(Check(turned, view, not settled and view is not None and bool(weights_in(view)[0].scheme)))
     for name, count in covered.items():
         if count < max(reference.reading.weights[name].parameters, 1):

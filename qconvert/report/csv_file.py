@@ -1,13 +1,21 @@
-"""The record as CSV: a row for each tensor, for the engine that ran, and for anything else that a finding names."""
+"""The record as CSV: a row for each tensor, for the engine that ran, and for anything else that a finding names.
+
+That of `compare` has a row for each variant.
+"""
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 
-from qconvert.report import text
+from qconvert.report import text, variants
 from qconvert.report.record import STATISTICS
 from qconvert.storage.documents import Json
 
 COLUMNS = ("name", "scheme", "shape", "dtype", "parameters", "bytes", *STATISTICS, "passed", "findings")
+VARIANT_COLUMNS = (
+    *("name", "passed", "layout", "schemes", "bytes", "bits_per_weight"),
+    *("relative_error", "max_relative_error", "kl", "cosine", "loads_in"),
+)
 
 
 def _cell(value: object) -> object:
@@ -19,6 +27,8 @@ def _cell(value: object) -> object:
 
 
 def render(record: Json) -> str:
+    if record["command"] == "compare":
+        return _text(VARIANT_COLUMNS, map(_variant, record["summary"]["variants"]))
     rows = {row["name"]: row | {"shape": text.shape(row["shape"]).replace("×", "x")} for row in record["tensors"]}
     if engine := record["summary"].get("engine"):
         rows.setdefault(engine["name"], {"name": engine["name"]})["findings"] = f"{text.engine_result(engine)}."
@@ -27,10 +37,15 @@ def render(record: Json) -> str:
         said = f"{finding['severity']}: {finding['problem']}. {finding['mend']} [{finding['code']}]."
         row["findings"] = f"{row.get('findings', '')} {said}".lstrip()
         row["passed"] = row.get("passed", True) and finding["severity"] != "error"
+    return _text(COLUMNS, ({"passed": True} | row for row in rows.values()))
+
+
+def _variant(variant: Json) -> Json:
+    words = {"schemes": " ".join(variant["schemes"]), "loads_in": variants.engines_of(variant)}
+    return {**variant, **variant.get("logits", {}), **words}
+
+
+def _text(columns: Sequence[str], rows: Iterable[Json]) -> str:
     out = io.StringIO()
-    writer = csv.writer(out)
-    writer.writerow(COLUMNS)
-    writer.writerows(
-        [_cell(row.get(key, True if key == "passed" else None)) for key in COLUMNS] for row in rows.values()
-    )
+    csv.writer(out).writerows([columns, *([_cell(row.get(key)) for key in columns] for row in rows)])
     return out.getvalue()

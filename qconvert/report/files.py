@@ -14,7 +14,7 @@ from qconvert.storage.sides import REPORT_FILE
 RENDERERS = {".json": "json_file", ".md": "markdown", ".xml": "junit", ".csv": "csv_file", ".html": "html_page"}
 # How each form begins, by which an earlier report is known and may be replaced.
 _BEGINNING = re.compile(
-    rb'\A\{\s*"schema_version"|\A## qconvert |name="qconvert\.|\Aname,scheme,shape,|<title>qconvert '
+    rb'\A\{\s*"schema_version"|\A## qconvert |name="qconvert\.|\Aname,(?:scheme,shape|passed,layout),|<title>qconvert '
 )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from qconvert.models.names import in_any_expert
-from qconvert.report import text
+from qconvert.report import text, variants
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS, MOST_LAYERS, MOST_MODULES = 500, 300, 40
@@ -91,8 +91,14 @@ def render(record: Json) -> str:
         f"<title>qconvert {record['command']}: {verdict.lower()}</title><style>{STYLE}</style></head><body>",
         f'<h1><span class="{"passed" if record["passed"] else "failed"}">{verdict}</span> {_text(detail)}</h1>',
         "<dl>" + "".join(f"<dt>{label}</dt><dd>{_text(fact)}</dd>" for label, fact in facts) + "</dl>",
-        "<h2>Findings</h2>",
     ]
+    if record["command"] == "compare":
+        parts += [
+            _table(*variants.table(record), variants.WORDS),
+            "<h2>Quality against size</h2>",
+            variants.plot(record),
+        ]
+    parts.append("<h2>Findings</h2>")
     rows = map(text.finding_row, findings[:MOST_FINDINGS])
     parts.append(_table(text.FINDING_HEADINGS, rows, 6) if findings else "<p>None.</p>")
     if len(findings) > MOST_FINDINGS:

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from qconvert.report import text
+from qconvert.report import text, variants
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
@@ -12,20 +12,22 @@ MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
-def _plain(words: str) -> str:
+def plain(words: str) -> str:
     escaped = html.escape(text.printable(words), quote=False)
     return _ACTIVE.sub(lambda found: f"&#{ord(found[0])};", escaped)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> list[str]:
     rule = ["---" if number < words else "--:" for number in range(len(headings))]
-    return ["", *(f"| {' | '.join(cells)} |" for cells in (headings, rule, *(list(map(_plain, row)) for row in rows)))]
+    return ["", *(f"| {' | '.join(cells)} |" for cells in (headings, rule, *(list(map(plain, row)) for row in rows)))]
 
 
 def render(record: Json) -> str:
     verdict, detail = text.headline(record)
-    lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {_plain(detail)}", ""]
-    lines += [f"- **{label}**: {_plain(fact)}" for label, fact in text.overview(record)]
+    lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {plain(detail)}", ""]
+    lines += [f"- **{label}**: {plain(fact)}" for label, fact in text.overview(record)]
+    if record["command"] == "compare":
+        lines += _table(*variants.table(record), variants.WORDS)
     if findings := record["findings"]:
         rows = map(text.finding_row, findings[:MOST_FINDINGS])
         lines += ["", "### Findings", *_table(text.FINDING_HEADINGS, rows, 6)]

@@ -79,12 +79,16 @@ def headline(record: Json) -> tuple[str, str]:
         return "Dry run", f"would write {run['output']}"
     if "output" in run:
         return "Verified", run["output"]
+    if record["command"] == "compare":
+        return "Passed", counted(len(record["summary"]["variants"]), "variant")
     return "Passed", (record.get("checkpoint") or record["source"])["name"]
 
 
 def facts(record: Json) -> Iterator[tuple[str, str]]:
     summary, run = record["summary"], record.get("run", {})
-    if not summary["files"]:
+    if "variants" in summary:
+        yield "source", f"{record['source']['name']}, {size(summary['source_bytes'])}"
+    if not summary.get("files"):
         return
     yield "layout", summary["layout"]
     tensors = f"{summary['tensors']:,} with {summary['parameters']:,} parameters"
@@ -97,6 +101,8 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
     yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
     if summary.get("relative_error") is not None:
         yield "error", _error(summary)
+    if adapter := record.get("options", {}).get("adapter"):
+        yield "adapter", f"{adapter}, merged"
     if method := summary.get("method"):
         yield "method", _method(method)
     if found := summary.get("recognised"):
@@ -130,11 +136,14 @@ def _method(method: Json) -> str:
 
 
 def _logits(logits: Json) -> str:
-    return (
-        f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, "
-        f"perplexity {number(logits['source_perplexity'], '.4g')} → {number(logits['perplexity'], '.4g')}, "
-        f"on {logits['tokens']:,} tokens"
-    )
+    if "cosine" in logits:
+        cosines = (number(logits[key], ".5f") for key in ("cosine", "min_cosine"))
+        return "cosine of embeddings {}, and at worst {}, on {:,} inputs".format(*cosines, logits["tokens"])
+    words = f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, "
+    if logits["source_perplexity"] is None:
+        return f"{words}on {logits['tokens']:,} predictions"
+    before, after = (number(logits[key], ".4g") for key in ("source_perplexity", "perplexity"))
+    return f"{words}perplexity {before} → {after}, on {logits['tokens']:,} tokens"
 
 
 def engine_result(engine: Json) -> str:

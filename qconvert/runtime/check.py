@@ -81,7 +81,8 @@ def _is_copy(check: Check) -> bool:
     weight, other = check.candidate, check.reference
     if weight.scheme or other is None:
         return weight.scheme is None
-    return isinstance(other, Weight) and not other.scheme and other.data.tensor.dtype == weight.data.tensor.dtype
+    is_stored = isinstance(other, Weight) and not other.scheme and not (other.update and other.update.terms)
+    return is_stored and isinstance(other, Weight) and other.data.tensor.dtype == weight.data.tensor.dtype
 
 
 def _holds_numbers(check: Check) -> bool:

@@ -39,7 +39,7 @@ class Order:
 
 
 def local_files(origin: Origin | None, files: Iterable[str]) -> dict[Path, tuple[int, int]]:
-    paths = [origin.path / file for file in sorted(files)] if isinstance(origin, Folder) else []
+    paths = [origin.path / origin.real(file) for file in sorted(files)] if isinstance(origin, Folder) else []
     return {path: _identity(path) for path in paths}
 
 

@@ -14,6 +14,7 @@ from qconvert.runtime.convert import convert_batch, read_back
 from qconvert.runtime.digests import check_digests
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import save_receipt
+from qconvert.runtime.updates import check_updates
 from qconvert.storage.origin import Origin
 from qconvert.storage.shard_file import ShardFile, Syncer
 from qconvert.storage.staging import part_path
@@ -81,12 +82,17 @@ def run_checks(
         if reference:
             other = stack.enter_context(closing(reference.stream([each.reference_extents for each in batches], None)))
         for each in batches:
-            stores = (next(own), next(other)) if other else (next(own),)
-            results = check_batch(pool, stores, each.checks)
-            check_channels(pool, stores, each.checks, results)
-            for side, store in enumerate(stores):
-                extents = each.reference_extents if side else each.candidate_extents
-                views = (check.reference if side else check.candidate for check in each.checks)
-                check_digests(pool, store, extents, views, results, is_source=bool(side))
-            measurements += results
+            measurements += run_batch(pool, (next(own), next(other)) if other else (next(own),), each)
     return measurements
+
+
+def run_batch(pool: Pool, stores: Sequence[Store], batch: CheckBatch) -> list[Measurement]:
+    """`stores` hold the candidate, and any reference."""
+    results = check_batch(pool, stores, batch.checks)
+    check_channels(pool, stores, batch.checks, results)
+    check_updates(pool, stores, batch.checks, results)
+    for side, store in enumerate(stores):
+        extents = batch.reference_extents if side else batch.candidate_extents
+        views = (check.reference if side else check.candidate for check in batch.checks)
+        check_digests(pool, store, extents, views, results, is_source=bool(side))
+    return results

@@ -12,6 +12,7 @@ from qconvert.layouts.base import misfit
 from qconvert.layouts.packing import PLAIN, SIGNED, Part
 from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
 from qconvert.runtime import values
+from qconvert.runtime.merging import merged
 from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
 from qconvert.schemes.formats import BY_DTYPE, E8M0, F32
 from qconvert.storage.header import Tensor
@@ -45,7 +46,7 @@ def form_of(view: View) -> Hashable | None:
         if part.packing not in (PLAIN, SIGNED):
             return None
         form += (part.tensor.dtype, part.tensor.shape, part.packing.signed)
-    return None if view.scale_divides or view.groups or view.transposed else tuple(form)
+    return None if view.scale_divides or view.groups or view.transposed or view.update else tuple(form)
 
 
 def plain_rows(view: View) -> int:
@@ -218,7 +219,12 @@ def regular(store: Store, weight: Weight, tile: Tile) -> Tile:
 
 
 def _read_weight(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
-    return regular(store, weight, read_stored(backend, store, weight, span, slot))
+    def read(start: int, stop: int) -> Tile:
+        return regular(store, weight, read_stored(backend, store, weight, Span(span.matrix, start, stop), slot))
+
+    if weight.update and weight.update.terms:
+        return merged(backend, store, weight, read, span.start, span.stop, slot)
+    return read(span.start, span.stop)
 
 
 def _every(tile: Tile, step: int) -> Tile:

@@ -1,6 +1,7 @@
 """The calibration file: what each linear layer saw at its input.
 
 A safetensors file with two FP32 vectors a module: the mean square of each input column, and a history of maxima.
+An attention module has the histories of its keys' maxima and its values'.
 """
 
 import hashlib
@@ -9,7 +10,7 @@ import math
 import uuid
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from qconvert.storage.system import sync
 KEY = "qconvert_calibration"
 VERSION = 1
 SQUARES, MAXIMA = ".input_mean_square", ".input_amax_history"
+CACHE = ".key_amax_history", ".value_amax_history"
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,24 @@ class Calibration:
     digest: str
     squares: Mapping[str, bytes]  # by module, as FP32
     amax: Mapping[str, float]
+    cache: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # the largest key and value
 
 
-def write_calibration(path: Path, vectors: Mapping[str, tuple[Any, Any]], details: Json) -> None:
+def write_calibration(
+    path: Path,
+    vectors: Mapping[str, tuple[Any, Any]],
+    details: Json,
+    cache: Mapping[str, tuple[Any, Any]] | None = None,
+) -> None:
     """`vectors` has each module's mean squares and maxima, as NumPy arrays. The file appears whole or not at all."""
+    import numpy as np
     from safetensors.numpy import save
 
     tensors = {
-        module + suffix: vector.astype("float32", order="C")
-        for module, pair in vectors.items()
-        for suffix, vector in zip((SQUARES, MAXIMA), pair, strict=True)
+        module + suffix: np.ascontiguousarray(vector, np.float32)
+        for suffixes, table in (((SQUARES, MAXIMA), vectors), (CACHE, cache or {}))
+        for module, pair in table.items()
+        for suffix, vector in zip(suffixes, pair, strict=True)
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
@@ -68,7 +78,7 @@ def read_calibration(path: Path) -> Calibration:
         raise InputError(f"{path} is not a calibration file. Make one with `qconvert calibrate`.")
     if (version := parse_object(text, str(path)).get("version")) != VERSION:
         raise InputError(f"{path} is a calibration file of version {version!r}. Upgrade qconvert.")
-    digest, squares, amax = hashlib.sha256(), {}, {}
+    digest, squares, amax, cached = hashlib.sha256(), {}, {}, {}
     for name, tensor in sorted(file.tensors.items()):
         data = file.read(name)
         digest.update(name.encode() + data)
@@ -79,4 +89,10 @@ def read_calibration(path: Path) -> Calibration:
             squares[name.removesuffix(SQUARES)] = data
         elif name.endswith(MAXIMA):
             amax[name.removesuffix(MAXIMA)] = max(values)
-    return Calibration(str(path), digest.hexdigest(), squares, amax)
+        elif name.endswith(CACHE):
+            cached[name] = max(values)
+    modules = {name.rpartition(".")[0] for name in cached}
+    if absent := {module + suffix for module in modules for suffix in CACHE} - cached.keys():
+        raise InputError(f"{path} lacks {min(absent)}. Calibrate again.")
+    cache = {module: (cached[module + CACHE[0]], cached[module + CACHE[1]]) for module in sorted(modules)}
+    return Calibration(str(path), digest.hexdigest(), squares, amax, cache)

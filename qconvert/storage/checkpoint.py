@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -55,6 +55,8 @@ class Checkpoint:
     attached: Sequence[str] = ()  # safetensors files beside it that are loaded by themselves, such as a task's head
     duplicates: Sequence[str] = ()  # subfolders that hold this same model again
     others: Sequence["Checkpoint"] = ()  # a pipeline's further denoisers
+    overlay: Mapping[str, Extent] = field(default_factory=dict)  # tensors that an adapter brings or replaces
+    excluded: frozenset[str] = frozenset()  # side files that are to be taken as absent
 
     @property
     def label(self) -> str:
@@ -82,6 +84,8 @@ class Checkpoint:
         return _joined(read_digests(shard.metadata, self.origin.label(shard.file)) for shard in self.shards)
 
     def extent(self, name: str) -> Extent:
+        if name in self.overlay:
+            return self.overlay[name]
         shard = self.shard_of[name]
         tensor, stored = shard.tensors[name], self.digests.get(key_of(name)) if self.digests else None
         digest = None if stored is None else stored ^ salt_of(tensor.dtype, tensor.shape)
@@ -89,7 +93,7 @@ class Checkpoint:
 
     def read(self, name: str) -> bytes:
         """A whole tensor of the small kind that describes others."""
-        _, file, offset, size, _ = self.extent(name)
+        _, file, offset, size, *_ = self.extent(name)
         if size > limits.CONFIG_BYTES:
             raise InputError(f"{name} has {size:,} bytes, past the limit of {limits.CONFIG_BYTES:,} for a descriptor.")
         return self.origin.read(file, offset, size)

@@ -31,7 +31,7 @@ def _default_output(source: Checkpoint, suffix: str) -> Path:
     if source.is_file:
         name = f"{posixpath.basename(source.shards[0].file).removesuffix(SUFFIX)}-{suffix}{SUFFIX}"
     else:
-        name = f"{origin.name.rpartition('/')[2]}-{suffix}"
+        name = f"{origin.name.rpartition('/')[2]}-{origin.subfolder.replace('/', '-')}{suffix}"
     if isinstance(origin, Folder):
         folder = origin.path if origin.shown.name in ("", "..") else origin.shown
         sibling = origin.shown / name if source.is_file else folder.parent / f"{folder.name}-{suffix}"
@@ -55,7 +55,10 @@ def inputs_of(checkpoint: Checkpoint) -> set[Path]:
     if checkpoint.is_file:
         paths = {origin.path / file for file in (checkpoint.shards[0].file, checkpoint.config_file) if file}
     else:
-        paths = {origin.path, *(path for file in origin.files if (path := origin.path / file).is_symlink())}
+        paths = {
+            origin.path,
+            *(path for file in origin.files if (path := origin.path / origin.real(file)).is_symlink()),
+        }
     return paths | {path.resolve() for path in paths}
 
 

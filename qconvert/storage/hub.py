@@ -2,21 +2,23 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_url
+from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, hf_hub_url
 
 from qconvert.errors import Finding, InputError, ResourceError
 from qconvert.storage.belonging import names_a_part
-from qconvert.storage.checkpoint import SUFFIX, Checkpoint
+from qconvert.storage.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
 from qconvert.storage.hub_http import Entry, RemoteFile, cause_of, explained, hub_api, hub_headers, list_files
-from qconvert.storage.opening import open_folder
+from qconvert.storage.leftovers import is_leftover
+from qconvert.storage.opening import open_file, open_folder
 from qconvert.storage.origin import Folder, Origin
+from qconvert.storage.pickled import PickledFolder, is_pickled, shown_as
 from qconvert.storage.sides import side_files
 from qconvert.storage.spool import download, gather, range_of, scratch_size, spool
 from qconvert.storage.store import Extent, Store
@@ -29,8 +31,9 @@ KEPT_BYTES = 1 << 20  # a document up to this size is kept, in case it is read o
 class Repository(Origin):
     revision: str
 
-    def __init__(self, name: str, commit: str, entries: Mapping[str, Entry]) -> None:
-        self.name, self.revision, self.endpoint = name, commit, constants.ENDPOINT
+    def __init__(self, name: str, commit: str, entries: Mapping[str, Entry], subfolder: str = "") -> None:
+        """The entries' names start inside the subfolder."""
+        self.name, self.revision, self.subfolder, self.endpoint = name, commit, subfolder, constants.ENDPOINT
         # The files that a walk of a local copy finds, in its order, since the output's report names some.
         paths = sorted((file.split("/")[:-1], file) for file in entries)
         self.entries = {
@@ -47,10 +50,10 @@ class Repository(Origin):
     def __reduce__(self) -> tuple[Any, ...]:
         """Another machine uses its own cache, with this one's endpoint and token."""
         lent = {"endpoint": self.endpoint, "lent_headers": self.lent_headers or hub_headers(), "signed": self.signed}
-        return Repository, (self.name, self.revision, self.entries), lent
+        return Repository, (self.name, self.revision, self.entries, self.subfolder), lent
 
     def label(self, file: str) -> str:
-        return f"{self.name}/{file}".rstrip("/")
+        return f"{self.name}/{self.subfolder}{file}".rstrip("/")
 
     @cached_property
     def files(self) -> Mapping[str, int]:
@@ -83,15 +86,27 @@ class Repository(Origin):
             download(whole, Server(self._fetch_in_run, self._unlimited), destination)
 
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
-        return scratch_size(self._divide(batches)[1])
+        own = [[extent for extent in batch if extent.file in self.entries] for batch in batches]
+        return scratch_size(self._divide(own)[1])
 
-    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         local, remote = self._divide(batches)
         server = Server(self._fetch_in_run, self._unlimited)
         with closing(spool(remote, server, self._known, self.label, scratch)) as downloads:
             for extents, downloaded in zip(local, downloads, strict=True):
                 with self._cache.store(extents) as cached:
                     yield Store({**cached.places, **downloaded.places})
+
+    def download(self, files: Iterable[str]) -> Path:
+        """Into the Hub's cache, for what a library must read as a whole file. Returns their folder."""
+        for file in (file for file in files if not (self._snapshot / file).exists()):
+            with explained(self.name, self.label(file)):
+                hf_hub_download(self.name, self.subfolder + file, revision=self.revision)
+        return self._snapshot
+
+    @property
+    def _snapshot(self) -> Path:
+        return _cache_folder(self.name) / "snapshots" / self.revision / self.subfolder
 
     def note_descriptors(self, checkpoint: Checkpoint) -> None:
         """Layouts read these one by one, by the thousand. So the first read of a kind brings all of that kind."""
@@ -109,7 +124,7 @@ class Repository(Origin):
     def _cached(self, file: str) -> str | None:
         """Its path in the cache. A blob may have come with another commit."""
         size, blob = self.entries[file]
-        paths = (f"snapshots/{self.revision}/{file}", f"blobs/{blob}")
+        paths = (f"snapshots/{self.revision}/{self.subfolder}{file}", f"blobs/{blob}")
         return next((path for path in paths if self._cache.size(path) == size), None)
 
     def _divide(self, batches: Sequence[Sequence[Extent]]) -> tuple[list[list[Extent]], list[list[Extent]]]:
@@ -133,7 +148,7 @@ class Repository(Origin):
 
     def _fetch(self, wanted: Range) -> Generator[bytes]:
         file = wanted.file
-        url = hf_hub_url(self.name, file, revision=self.revision, endpoint=self.endpoint)
+        url = hf_hub_url(self.name, self.subfolder + file, revision=self.revision, endpoint=self.endpoint)
         remote = self._remote.setdefault(file, RemoteFile(url, self.files[file], self.label(file)))
         with explained(self.name, remote.label):
             yield from remote.fetch(wanted, lambda: self.lent_headers or hub_headers())
@@ -141,54 +156,86 @@ class Repository(Origin):
             self.signed[file] = remote.location != url
 
 
-def open_repository(name: str, revision: str | None) -> Checkpoint:
-    subject, revision = f"{name} at {revision!r}" if revision else name, revision or constants.DEFAULT_REVISION
-    if constants.is_offline_mode():
-        try:
-            return _open_cached(name, revision, None)
-        except InputError as error:
-            raise InputError(
-                f"{subject} is not a local path, and HF_HUB_OFFLINE is set, so only the cache is read. {error}"
-            ) from error
-    try:
-        with explained(name, subject):
-            # This may be a mistyped path on a machine with no network, so a silent host is not tried twice.
-            repository = Repository(name, *list_files(name, revision, patient=False))
-    except ResourceError as error:
-        failure = f"{constants.ENDPOINT} cannot be reached ({cause_of(error.__cause__ or error)})"
-        with suppress(InputError):
-            return _open_cached(name, revision, failure)
-        if os.path.isdir(folder := name.partition("/")[0]):
-            raise InputError(f"{name} does not exist in {folder}/. If it is a Hub id: {failure}.") from error
-        raise ResourceError(
-            f"{name} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
-        ) from error
-    checkpoint = open_folder(repository)
+def open_repository(name: str, path: str, revision: str | None) -> Checkpoint:
+    """`path` may name a subfolder, a safetensors file or an index."""
+    repository, file, failure = find_repository(name, path, revision)
+    if not file.endswith(SUFFIX) and is_pickled(repository):
+        wanted = (each for each in repository.files if shown_as(each) or not (is_weights(each) or is_leftover(each)))
+        return open_folder(
+            PickledFolder(repository.download(wanted)), shown_as(file) if file.endswith(".json") else None
+        )
+    if file.endswith(".json") or not file:
+        checkpoint = open_folder(repository, None if file in ("", "config.json") else file)
+    else:
+        checkpoint = open_file(repository, file)
     for part in checkpoint.parts:
         repository.note_descriptors(part)
-    return checkpoint
+    return checkpoint if failure is None else _from_cache(checkpoint, failure)
+
+
+def find_repository(name: str, path: str, revision: str | None) -> tuple[Repository, str, str | None]:
+    """The folder that `path` names or lies in, and any file that it names. If only the cache was read: why, or ""."""
+    subject, revision = f"{name} at {revision!r}" if revision else name, revision or constants.DEFAULT_REVISION
+    failure: str | None = None
+    if constants.is_offline_mode():
+        if (found := _cached_entries(name, revision)) is None:
+            raise InputError(
+                f"{subject} is not a local path, and HF_HUB_OFFLINE is set, so only the cache is read. "
+                "The model is not there. Check the name, or fetch it with `hf download`."
+            )
+        failure = ""
+    else:
+        try:
+            with explained(name, subject):
+                # This may be a mistyped path on a machine with no network, so a silent host is not tried twice.
+                found = list_files(name, revision, patient=False)
+        except ResourceError as error:
+            failure = f"{constants.ENDPOINT} cannot be reached ({cause_of(error.__cause__ or error)})"
+            if (found := _cached_entries(name, revision)) is None:
+                if os.path.isdir(folder := name.partition("/")[0]):
+                    raise InputError(f"{name} does not exist in {folder}/. If it is a Hub id: {failure}.") from error
+                raise ResourceError(
+                    f"{name} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
+                ) from error
+    commit, entries = found
+    subfolder = folder_of(path) if path in entries or not path else f"{path}/"
+    if not (inside := _within(subfolder, entries)) and path:
+        raise InputError(f"{subject} has no file or folder {path}. Check the name.")
+    return Repository(name, commit, inside, subfolder), path[len(subfolder) :], failure
+
+
+def _within(subfolder: str, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    return {file.removeprefix(subfolder): entry for file, entry in entries.items() if file.startswith(subfolder)}
 
 
 def _cache_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
-def _open_cached(name: str, revision: str, failure: str | None) -> Checkpoint:
-    """The files of a revision that the cache holds, with a warning if the Hub might have given something else."""
+def _cached_entries(name: str, revision: str) -> tuple[str, dict[str, Entry]] | None:
+    """The commit of a revision that the cache holds weights of, and its files there."""
     try:
         commit = hub_api().resolve_revision(name, revision=revision, local_files_only=True).resolved
     except errors.RevisionResolutionError:
-        commit = None
-    if commit is None or not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():
-        raise InputError("The model is not there. Check the name, or fetch it with `hf download`.")
+        return None
+    if not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():
+        return None
     entries = {
         file: Entry(size, path.readlink().name if (path := snapshot / file).is_symlink() else commit)
         for file, size in Folder(snapshot).files.items()
     }
-    checkpoint, problems = open_folder(Repository(name, commit, entries)), [failure] if failure else []
+    return (commit, entries) if any(map(is_weights, entries)) else None
+
+
+def _from_cache(checkpoint: Checkpoint, failure: str) -> Checkpoint:
+    """With a warning if the Hub might have given something else."""
+    origin, problems = checkpoint.origin, [failure] if failure else []
+    assert isinstance(origin, Repository)
+    name, commit, entries = origin.name, origin.revision, origin.entries
     with suppress(errors.CachedRepoTreeNotFoundError):
         listed = {file.path: Entry(file.size, file.blob_id) for file in get_cached_repo_tree(name, revision=commit)}
-        whole = replace(checkpoint, origin=Repository(name, commit, listed | entries))
+        listed = _within(origin.subfolder, listed)
+        whole = replace(checkpoint, origin=Repository(name, commit, listed | entries, origin.subfolder))
         copies, left_out = side_files(whole)
         unread = [file for file in left_out if "/" not in file and file.endswith(SUFFIX) and names_a_part(file)]
         if absent := [file for file in (*unread, *copies) if file not in entries]:

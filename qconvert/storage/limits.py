@@ -2,6 +2,7 @@
 
 HEADER_BYTES = 100_000_000  # safetensors' own
 INDEX_BYTES = 256_000_000
+REPORT_BYTES = 1_000_000_000
 CONFIG_BYTES = 32_000_000
 NESTING = 64
 SIDE_FILE_BYTES = 256 << 20  # of a tokenizer, or another side file that is parsed

@@ -8,6 +8,7 @@ from qconvert.errors import InputError
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.opening import open_file, open_folder
 from qconvert.storage.origin import Folder
+from qconvert.storage.pickled import PickledFolder, is_pickled, shown_as
 
 Source = str | os.PathLike[str]
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -25,21 +26,38 @@ def is_hub_id(text: str) -> bool:
     return bool(well_formed) and not text.endswith((".git", ".json", ".safetensors"))
 
 
+def on_hub(source: Source) -> tuple[str, str] | None:
+    """A repository, and a path inside it that may be empty. Whatever is or may be a local path is not there."""
+    # A Path has lost any leading "./", so only text can be a Hub id.
+    if not isinstance(source, str) or os.path.lexists(path_of(source)):
+        return None
+    words = source.split("/", 2)
+    name, path = "/".join(words[:2]), "".join(words[2:]).rstrip("/")
+    return (name, path) if is_hub_id(name) and not (words[2:] and (not path or os.path.lexists(words[0]))) else None
+
+
 def open_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
     path = path_of(source)
-    # A Path has lost any leading "./", so only text can be a Hub id.
-    if isinstance(source, str) and is_hub_id(source) and not os.path.lexists(path):
+    if place := on_hub(source):
         from qconvert.storage.hub import open_repository
 
-        return open_repository(source, revision)
+        return open_repository(*place, revision)
     if not os.path.exists(path):
         raise InputError(f"{source} does not exist. Name a model folder, a .safetensors file, an index or a Hub id.")
     if revision is not None:
         raise InputError(f"--revision applies to Hub ids, and {source} is a local path.")
     if path.is_dir():
-        return open_folder(Folder(path))
+        return open_folder(_folder(path))
     if not path.is_file():
         raise InputError(f"{source} is neither a folder nor a regular file.")
+    if shown := shown_as(path.name):  # a pickle stands for its folder, since only the config tells what is tied
+        return open_folder(PickledFolder(path.parent), shown if shown.endswith(".json") else None)
+    if path.name == "config.json":
+        return open_folder(_folder(path.parent))
     if path.name.endswith(".json"):
-        return open_folder(Folder(path.parent), None if path.name == "config.json" else path.name)
+        return open_folder(Folder(path.parent), path.name)
     return open_file(Folder(path.parent), path.name)
+
+
+def _folder(path: Path) -> Folder:
+    return PickledFolder(path) if is_pickled(folder := Folder(path)) else folder

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from itertools import groupby, zip_longest
 from operator import attrgetter
@@ -25,11 +25,15 @@ STORES_AT_ONCE = 128  # each may hold this share of the process's descriptors
 
 
 class Origin(ABC):
-    """File names are relative and use `/`. An origin can be pickled, to be read on another machine."""
+    """File names are relative and use `/`. An origin can be pickled, to be read on another machine.
+
+    An extent may also name a local file by its absolute path, as those of an adapter do.
+    """
 
     name: str  # of the folder or repository
     is_local = False
     revision: str | None = None
+    subfolder = ""  # of a repository: empty, or with a closing slash
     dangling: Sequence[str] = ()  # links to nothing, met while listing `files`
     unreadable: Sequence[str] = ()  # subfolders
 
@@ -61,13 +65,28 @@ class Origin(ABC):
     @abstractmethod
     def copy(self, file: str, destination: Path) -> None: ...
 
+    def holder(self, file: str) -> "Origin":
+        return self._outside if os.path.isabs(file) else self
+
+    @cached_property
+    def _outside(self) -> "Folder":
+        return Folder(Path("/"))
+
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
         """The most disk that streaming these takes."""
         return 0
 
-    @abstractmethod
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         """A store for each batch in turn, good until the next is asked for. `scratch` is a folder for spooling."""
+        outside = [[extent for extent in batch if extent.file[0] == "/"] for batch in batches]
+        own = [[extent for extent in batch if extent.file[0] != "/"] for batch in batches]
+        with closing(self._stream(own, scratch)) as stores:
+            for store, extents in zip(stores, outside, strict=True):
+                with self._outside.store(extents, scratch) as more:
+                    yield Store({**store.places, **more.places}) if extents else store
+
+    @abstractmethod
+    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]: ...
 
 
 @contextmanager
@@ -98,6 +117,10 @@ class Folder(Origin):
     def __getstate__(self) -> dict[str, Any]:
         """Stamps stay on this machine, since mounts of one filesystem differ in how much of a time they keep."""
         return vars(self) | {"_stamps": {}}
+
+    def real(self, file: str) -> str:
+        """Its name on the disk."""
+        return file
 
     def label(self, file: str) -> str:
         return str(self.shown / file)
@@ -151,7 +174,7 @@ class Folder(Origin):
         shutil.copyfile(self.path / file, destination)
         self._refuse_other(file, (self.path / file).stat())
 
-    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         with ThreadPoolExecutor(1) as ahead:
             for batch, following in zip_longest(batches, batches[1:], fillvalue=()):
                 ahead.submit(self._read_ahead, following)
@@ -163,7 +186,7 @@ class Folder(Origin):
         left = READ_AHEAD_BYTES
         for file, some in groupby(extents, attrgetter("file")):
             with open(self._open(file), "rb", 0) as handle:
-                for _, _, offset, size, _ in some:
+                for _, _, offset, size, *_ in some:
                     for start in range(0, min(size, left), READ_AHEAD_STEP):
                         advise(handle.fileno(), offset + start, min(size - start, READ_AHEAD_STEP), "WILLNEED")
                     left -= size
@@ -178,7 +201,7 @@ class Folder(Origin):
             opened, places, spool = {}, {}, None
             for file, _ in sizes.most_common(max(descriptor_limit() // STORES_AT_ONCE, 2)):
                 opened[file] = stack.enter_context(open(self._open(file), "rb", 0)).fileno(), self.label(file)
-            for name, file, offset, size, _ in extents:
+            for name, file, offset, size, *_ in extents:
                 if file in opened:
                     places[name] = Place(opened[file][0], offset, size, opened[file][1])
                 else:

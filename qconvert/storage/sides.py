@@ -8,8 +8,10 @@ from collections.abc import Collection
 from qconvert.storage.belonging import is_other_form, names_a_part, parameters
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
 from qconvert.storage.components import component_folders
+from qconvert.storage.leftovers import is_leftover
 
 REPORT_FILE = "qconvert-report.json"
+CARD_FILE = "README.md"
 RECIPE_FILE = "qconvert-recipe.toml"
 # These describe the source's encoding, so they would be wrong beside any other.
 QUANTIZATION_FILES = (
@@ -21,7 +23,7 @@ _USUAL_NAME = re.compile(r"model|training_args|optimizer")  # what every library
 
 
 def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
-    """The files to copy, and those left out: weights in other forms, with any subfolder that exists to hold them.
+    """The files to copy, and those left out: a trainer's, and weights in other forms with their subfolders.
 
     A link to nothing is listed like a file, so that weights which should travel are missed.
     """
@@ -46,6 +48,8 @@ def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     dropped = tuple(folder if _top(folder) in needed else _top(folder) for folder in unused)
 
     def travels(file: str) -> bool:
+        if file in checkpoint.excluded or is_leftover(file):
+            return False
         if _top(file) in components:
             return not is_weights(file) or SUFFIX in file or _top(file) not in with_safetensors
         return file in wanted if is_weights(file) else folder_of(file) in in_use or not file.startswith(dropped)

@@ -113,16 +113,23 @@ class Stage:
         for file, part in shards.items():
             part.rename(self.new / file)
         for file, content in documents.items():  # last, so that no loader takes `new/` for a model before it is one
-            with (self.new / file).open("wb") as handle:
-                handle.writelines(content)
-            sync(self.new / file)
+            self.add(file, content)
         for parent, _, _ in os.walk(self.new):
             sync(Path(parent))
         return self.new / next(iter(shards)) if self.is_file else self.new
 
+    def add(self, file: str, content: Iterable[bytes]) -> None:
+        with (self.new / file).open("wb") as handle:
+            handle.writelines(content)
+        sync(self.new / file)
+
+    @property
+    def assembled(self) -> list[str]:
+        return [path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file()]
+
     def publish(self) -> None:
-        self._passed = True
-        files = [path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file()]
+        self._passed, files = True, self.assembled
+        sync(self.new)
         refuse_occupied(self.shown, self.is_file, self.overwrite, files)
         if self.output.is_dir():
             moved = contents(self.output) if self.inside else os.listdir(self.output)

@@ -15,6 +15,7 @@ class Extent(NamedTuple):
     offset: int
     size: int
     digest: int | None = None  # what the bytes must give, if the checkpoint says
+    stored_as: str = ""  # its name in the file, if that is another
 
 
 class Place(NamedTuple):
@@ -29,6 +30,7 @@ class Place(NamedTuple):
 class Store:
     def __init__(self, places: Mapping[str, Place]) -> None:
         self.places = places
+        self.derived: dict[object, Any] = {}  # what has been worked out from its tensors, for as long as it lasts
 
     def read(self, name: str, offset: int, into: Any) -> None:
         """Fill a flat byte buffer from `offset` bytes into a tensor."""

@@ -27,9 +27,8 @@ from qconvert.storage.hub_http import (
 )
 from qconvert.storage.locate import is_hub_id
 from qconvert.storage.origin import Folder, Origin
-from qconvert.storage.sides import QUANTIZATION_FILES
+from qconvert.storage.sides import CARD_FILE, QUANTIZATION_FILES
 
-CARD = "README.md"
 LOADED_SUFFIXES = (".json", ".jinja", ".model")  # configs and tokenizers, which would pair with the new weights
 # The Hub takes 25,000 files and 1 GB outside LFS in a commit, but times out sooner. These are the library's choices.
 COMMIT_FILES, COMMIT_BYTES = 250, 100 << 20
@@ -70,7 +69,7 @@ def check_push(
         with suppress(errors.RepositoryNotFoundError):  # first, since only this request has a timeout
             files = list_files(repository, constants.DEFAULT_REVISION, patient=False)[1]
         _check_access(repository)
-        if card is not None and (overwrite or CARD not in files):
+        if card is not None and (overwrite or CARD_FILE not in files):
             _check_card(flag, card)
     except (errors.HfHubHTTPError, httpx.HTTPError) as error:
         if status_of(error) in (401, 403):
@@ -85,7 +84,7 @@ def _check_card(flag: str, card: bytes) -> None:
     try:
         asked = {"content": card.decode(), "repoType": "model"}
     except UnicodeDecodeError:
-        raise InputError(f"{flag}: the model card, {CARD}, is not UTF-8 text. Correct it.") from None
+        raise InputError(f"{flag}: the model card, {CARD_FILE}, is not UTF-8 text. Correct it.") from None
 
     def ask() -> None:
         url, timeout = f"{constants.ENDPOINT}/api/validate-yaml", constants.HF_HUB_ETAG_TIMEOUT
@@ -96,7 +95,7 @@ def _check_card(flag: str, card: bytes) -> None:
     except errors.BadRequestError as error:
         with understood():
             faults = "; ".join(each["message"] for each in error.response.json().get("errors", ())) or cause_of(error)
-        raise InputError(f"{flag}: the Hub refuses the metadata in {CARD} ({faults}). Correct it.") from error
+        raise InputError(f"{flag}: the Hub refuses the metadata in {CARD_FILE} ({faults}). Correct it.") from error
 
 
 def _check_access(repository: str) -> None:
@@ -157,7 +156,7 @@ def _commit(
         stale |= {file for file in present if posixpath.basename(file) in QUANTIZATION_FILES}
         stale |= {file for file in present if "/" not in file and file.endswith(LOADED_SUFFIXES)}
     stale -= additions.keys()
-    new = {file for file in additions.keys() - there if overwrite or file != CARD or file not in present}
+    new = {file for file in additions.keys() - there if overwrite or file != CARD_FILE or file not in present}
     commits = list(_commits(stale, new, additions))
     if len(commits) > 1:  # so that no loader finds a model there until it is whole
         keys = set(filter(_opens_a_model, additions))

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import qconvert
+from benchmarks.tiny_models import save_tiny
 from tests.layouts.files import assert_same, decode, exponents, fp4_values, load, powers, quantize, raw, save, scaled
 
 BLOCKS, SCALES = raw(2, 64, 2, 16), exponents(2, 64, 2)
@@ -29,3 +31,18 @@ def test_like_packs_dense_experts_back_into_the_same_values(tmp_path):
     output = quantize(save(tmp_path, values, config={"model_type": "gpt_oss"}), tmp_path / "like", like=template)
     assert {name: tensor.shape for name, tensor in load(output).items()} == {n: t.shape for n, t in TENSORS.items()}
     assert_same(decode(output), values)
+
+
+def test_mxfp4_alone_gives_the_form_that_transformers_loads(tmp_path):
+    from transformers import GptOssForCausalLM, Mxfp4Config
+
+    save_tiny("gpt_oss", source := tmp_path / "model")
+    record = qconvert.quantize(source, "mxfp4", target=["vllm", "transformers"], output=tmp_path / "out")
+    assert record["passed"] and record["summary"]["layout"] == "gpt-oss"
+    assert not qconvert.verify(tmp_path / "out", source)["findings"]
+    qconvert.quantize(source, "mxfp4", layout="dense", skip=["*.self_attn"], output=tmp_path / "dense")
+    found = GptOssForCausalLM.from_pretrained(tmp_path / "out", quantization_config=Mxfp4Config(dequantize=True))
+    wanted = GptOssForCausalLM.from_pretrained(tmp_path / "dense")
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+    with pytest.raises(qconvert.InputError, match="takes all experts"):
+        qconvert.quantize(source, "mxfp4", layout="gpt-oss", skip=["*.layers.0"], dry_run=True)

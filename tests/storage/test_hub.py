@@ -20,7 +20,8 @@ import qconvert
 from qconvert import InputError, ResourceError
 from qconvert.storage import hub_http, streams
 from qconvert.storage.hub import open_repository
-from tests.checkpoints import INDEX, contents, editing, normal, save_folder, shard_bytes
+from tests.adapters import save_adapter
+from tests.checkpoints import INDEX, TINY_LLAMA, contents, editing, normal, save_folder, shard_bytes
 from tests.hub import REPO, TOKEN, WAYS, Reply, is_large, refusal, serving
 
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
@@ -202,7 +203,7 @@ def test_a_long_response_that_is_dropped_costs_one_more_resolve_and_no_wait(hub,
 
 
 def test_another_machine_is_told_how_shards_are_served(hub):
-    origin = pickle.loads(pickle.dumps(open_repository(REPO, None).origin))
+    origin = pickle.loads(pickle.dumps(open_repository(REPO, "", None).origin))
     assert origin.signed == {FIRST: True, SECOND: True}
 
 
@@ -469,3 +470,23 @@ def test_ctrl_c_does_not_wait_for_a_stalled_header(hub):
             assert process.wait(60) == 130
         finally:
             process.kill()
+
+
+def test_a_subfolder_or_one_file_of_a_repository(hub, model, tmp_path):
+    shutil.copytree(model, tmp_path / "nested/variants/bf16")
+    hub.add(tmp_path / "nested", "org/nested")
+    assert convert("org/nested/variants/bf16/", None)["run"]["output"] == "nested-variants-bf16-fp8-block128"
+    convert(f"org/nested/variants/bf16/{INDEX}")
+    assert_as_local(model)
+    convert(f"org/nested/variants/bf16/{SECOND}", "one.safetensors")
+    convert(model / SECOND, "local.safetensors")
+    assert contents(Path("one.safetensors")) == contents(Path("local.safetensors"))
+    with pytest.raises(InputError, match="has no file or folder variants/fp16"):
+        convert("org/nested/variants/fp16")
+
+
+def test_an_adapter_and_its_base_on_the_hub(hub, tmp_path):
+    hub.add(TINY_LLAMA, "org/base")
+    hub.add(save_adapter(TINY_LLAMA, tmp_path / "adapter", target_modules=["q_proj"]), "org/adapter")
+    assert convert("org/base", adapter="org/adapter")["options"]["adapter"] == "org/adapter"
+    assert_as_local(TINY_LLAMA, adapter=tmp_path / "adapter")

@@ -66,6 +66,8 @@ class LayeredModel:
         config = AutoConfig.from_pretrained(**pretrained(source.checkpoint, trust_remote_code))
         for each in (config, config.get_text_config()):  # our readers decode a quantized source
             vars(each).pop("quantization_config", None)
+            if source.checkpoint.config.get("tie_word_embeddings") is False:  # an adapter may have untied the head
+                each.tie_word_embeddings = False
         self.dtype = _running_dtype(source, device)
         with init_empty_weights(include_buffers=False):
             # Only the eager experts multiply by one expert's matrix at a time.
@@ -224,7 +226,7 @@ def _running_dtype(source: StoredModel, device: torch.device) -> torch.dtype:
 def _read(store: Store, weight: Weight) -> Tensor:
     from safetensors.torch import _getdtype
 
-    if weight.scheme is None:
+    if weight.scheme is None and weight.update is None:
         raw = torch.empty(weight.nbytes, dtype=torch.uint8)
         store.read(weight.data.tensor.name, 0, raw.numpy())
         return raw.view(_getdtype(weight.data.tensor.dtype)).view(weight.shape)

@@ -1,6 +1,7 @@
 """Loading a checkpoint in transformers, on whichever devices and disk can hold it."""
 
 import gc
+import re
 import sys
 import weakref
 from collections.abc import Callable, Generator, Sequence
@@ -18,11 +19,12 @@ from torch.overrides import TorchFunctionMode
 from qconvert.backends.select import choose
 from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
 from qconvert.runtime.inference.pretrained import pretrained
-from qconvert.runtime.inference.runners.in_transformers import memory_for
+from qconvert.runtime.inference.runners.in_transformers import memory_for, model_class
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
 
 EXTRA = ("transformers", "accelerate", "compressed_tensors")
+_OTHER_HEAD = re.compile("For(?:Sequence|Token)Classification|ForQuestionAnswering")
 _PRODUCTS = (
     functional.linear,
     functional.scaled_dot_product_attention,
@@ -39,6 +41,7 @@ class Loaded:
 
     model: Any
     unexpected: frozenset[str]  # tensors in the files that the model has no place for
+    is_decoder: bool
 
 
 def require_extra(user: str) -> None:
@@ -99,7 +102,12 @@ def running(checkpoint: Checkpoint, threads: int | None) -> Generator[None]:
 
 @contextmanager
 def load(
-    checkpoint: Checkpoint, device: str, threads: int | None, trust_remote_code: bool, **settings: str
+    checkpoint: Checkpoint,
+    device: str,
+    threads: int | None,
+    trust_remote_code: bool,
+    any_kind: bool = False,
+    **settings: str,
 ) -> Generator[Loaded]:
     """The model in its own dtype, with the layers that do not fit in memory read from disk as they are needed."""
     arguments, chosen = pretrained(checkpoint, trust_remote_code), choose(device, threads, sys.maxsize)
@@ -107,6 +115,7 @@ def load(
         loaded = _read(
             checkpoint,
             arguments,
+            any_kind,
             max_memory=memory_for(chosen.name),
             offload_folder=stack.enter_context(TemporaryDirectory(prefix="qconvert-offload-")),
             **settings,
@@ -122,6 +131,12 @@ def load(
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+    if (auto := _decoder_class(config)) is None:
+        raise InputError(f"{checkpoint.label} is not a decoder-only language model, and only those can be run on text.")
+    return auto
+
+
+def _decoder_class(config: Any) -> Any:
     import transformers
 
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -132,20 +147,22 @@ def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
         config, "auto_map", ()
     ):
         auto = transformers.AutoModelForCausalLM
-    if auto is None or is_encoder or config.is_encoder_decoder:
-        raise InputError(f"{checkpoint.label} is not a decoder-only language model, and only those can be run on text.")
-    return auto
+    return None if is_encoder or config.is_encoder_decoder else auto
 
 
-def _read(checkpoint: Checkpoint, arguments: Json, **settings: Any) -> Loaded:
+def _read(checkpoint: Checkpoint, arguments: Json, any_kind: bool, **settings: Any) -> Loaded:
     from transformers import AutoConfig
 
-    model, found = auto_class(checkpoint, AutoConfig.from_pretrained(**arguments)).from_pretrained(
-        **arguments, **settings, dtype="auto", device_map="auto", use_safetensors=True, output_loading_info=True
+    config = AutoConfig.from_pretrained(**arguments)
+    # A decoder with a classifier's head is no language model.
+    has_other_head = any(_OTHER_HEAD.search(name) for name in config.architectures or ())
+    is_decoder = not any_kind or not (has_other_head or _decoder_class(config) is None)
+    model, found = (auto_class(checkpoint, config) if is_decoder else model_class(config)).from_pretrained(
+        **arguments, **settings, dtype="auto", device_map="auto", output_loading_info=True
     )
     if found["missing_keys"]:
         raise misloaded(checkpoint, list(found["missing_keys"]), "missing")
-    return Loaded(model, frozenset(found["unexpected_keys"]))
+    return Loaded(model, frozenset(found["unexpected_keys"]), is_decoder)
 
 
 class _WideProducts(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""The model-level check: how far a checkpoint's next-token distributions lie from its source's."""
+"""The model-level check: how far a checkpoint's predictions, or its embeddings, lie from its source's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.plan.source import StoredModel
-from qconvert.runtime.inference.loading import load, misloaded, require_extra
-from qconvert.runtime.inference.pretrained import pretrained
+from qconvert.runtime.inference.encoders import Probe, outputs_of, probes_for
+from qconvert.runtime.inference.loading import load, misloaded
 from qconvert.runtime.inference.text import encode, logits_of, sample, windows
 from qconvert.storage.documents import Json, finite
 from qconvert.storage.locate import Source
@@ -27,21 +27,8 @@ class Baseline:
     sequences: Sequence[Tensor]
     logits: Sequence[Tensor]
     unused: frozenset[str]  # modules in its files that transformers does not build, such as draft layers
-
-
-def compare_logits(
-    candidate: StoredModel,
-    reference: StoredModel,
-    text: Source | None,
-    device: str,
-    trust_remote_code: bool,
-    threads: int | None = None,
-) -> Json:
-    """Raises BrokenCheckpointError if transformers does not load the candidate whole, or cannot run it."""
-    require_extra("--logits")
-    pretrained(candidate.checkpoint, trust_remote_code)  # refused before the source is run
-    source = baseline(reference, text, device, trust_remote_code, threads=threads)
-    return hold_against(candidate, source, device, trust_remote_code, threads)
+    probes: Sequence[Probe] = ()  # in place of the sequences, for a model that is no decoder
+    has_logits: bool = True  # or else `logits` holds embeddings
 
 
 def baseline(
@@ -54,8 +41,14 @@ def baseline(
 ) -> Baseline:
     checkpoint = reference.checkpoint
     try:
-        opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)
-        with load(checkpoint, device, threads, trust_remote_code) as loaded:
+        documents = None if text is None else read_text(text, tokens)
+        opening, body = encode(checkpoint, documents, trust_remote_code)
+        with load(checkpoint, device, threads, trust_remote_code, any_kind=True) as loaded:
+            unused = frozenset(map(_module, loaded.unexpected))
+            if not loaded.is_decoder:
+                probes = probes_for(loaded.model, checkpoint, documents, tokens, trust_remote_code)
+                outputs = [outputs_of(loaded.model, checkpoint, probe) for probe in probes]
+                return Baseline((), [rows for rows, _ in outputs], unused, probes, outputs[0][1])
             if body:
                 sequences = windows(loaded.model, opening, body, tokens)
             else:
@@ -63,16 +56,19 @@ def baseline(
             logits = [logits_of(loaded.model, sequence)[:-1].cpu() for sequence in sequences]
     except BrokenCheckpointError as error:  # no finding about the candidate
         raise InputError(f"The source cannot be run. {error}") from error
-    return Baseline(sequences, logits, frozenset(map(_module, loaded.unexpected)))
+    return Baseline(sequences, logits, unused)
 
 
 def hold_against(
     candidate: StoredModel, source: Baseline, device: str, trust_remote_code: bool, threads: int | None = None
 ) -> Json:
+    """Raises BrokenCheckpointError if transformers does not load the candidate whole, or cannot run it."""
     sums = torch.zeros(4, dtype=torch.float64)
-    with load(candidate.checkpoint, device, threads, trust_remote_code) as loaded:
+    with load(candidate.checkpoint, device, threads, trust_remote_code, any_kind=True) as loaded:
         if strays := [name for name in loaded.unexpected if _module(name) not in source.unused]:
             raise misloaded(candidate.checkpoint, strays, "unexpected")
+        if source.probes:
+            return _of_probes(source, [outputs_of(loaded.model, candidate.checkpoint, p)[0] for p in source.probes])
         for sequence, wanted in zip(source.sequences, source.logits, strict=True):
             sums += _sums(wanted, logits_of(loaded.model, sequence)[:-1].cpu(), sequence[1:])
     tokens = sum(map(len, source.logits))
@@ -84,6 +80,17 @@ def hold_against(
         "source_perplexity": finite(source_loss.exp().item()),
         "tokens": tokens,
     }
+
+
+def _of_probes(source: Baseline, outputs: Sequence[Tensor]) -> Json:
+    """Such a model has no perplexity. `tokens` counts its results."""
+    pairs, count = list(zip(source.logits, outputs, strict=True)), sum(map(len, outputs))
+    figures: Json = dict.fromkeys(("kl", "top1_agreement", "perplexity", "source_perplexity")) | {"tokens": count}
+    if not source.has_logits:
+        cosines = torch.cat([torch.cosine_similarity(wanted.double(), found.double()) for wanted, found in pairs])
+        return figures | {"cosine": finite(cosines.mean().item()), "min_cosine": finite(cosines.min().item())}
+    kl, agreement, *_ = torch.stack([_sums(p, q, p.argmax(-1)) for p, q in pairs]).sum(0) / count
+    return figures | {"kl": finite(kl.clamp(min=0).item()), "top1_agreement": finite(agreement.item())}
 
 
 def _sums(wanted: Tensor, found: Tensor, following: Tensor) -> Tensor:

@@ -14,10 +14,13 @@ def pretrained(checkpoint: Checkpoint, trust_remote_code: bool, engine: str = "t
     named = checkpoint.config.get(WEIGHTS_KEY) if engine == "transformers" else None
     if checkpoint.config_file != "config.json" or entry not in (f"model{SUFFIX}", f"model{INDEX_SUFFIX}", named):
         raise InputError(f"{engine} cannot run {checkpoint.label}. Name a folder with config.json and model{SUFFIX}.")
+    if origin.subfolder and engine != "transformers":
+        raise InputError(f"{engine} cannot run a subfolder of a repository. Download {checkpoint.label} first.")
     local = isinstance(origin, Folder) and str(origin.path)
     return {
         "pretrained_model_name_or_path": local or origin.name,
         "revision": None if local else origin.revision,
+        **({"subfolder": origin.subfolder.rstrip("/")} if origin.subfolder else {}),
         "trust_remote_code": bool(trust_remote_code),  # None would have transformers ask at the terminal
     }
 

@@ -88,7 +88,7 @@ def record(model: Any, sequences: Sequence[Tensor], advance: Callable[[int], Non
 
     with watching(model, add):
         for number, sequence in enumerate(sequences):  # noqa: B007
-            logits_of(model, sequence)
+            logits_of(model, sequence, use_cache=True)  # so that keys and values can be watched too
             if advance:
                 advance(len(sequence))
     return dict(seen)

@@ -103,8 +103,8 @@ def _input_device(model: Any) -> torch.device:
     return torch.device("cpu" if model.device.type == "meta" else model.device)
 
 
-def logits_of(model: Any, sequence: Tensor) -> Tensor:
-    logits: Tensor = model(input_ids=sequence[None].to(_input_device(model)), use_cache=False).logits
+def logits_of(model: Any, sequence: Tensor, use_cache: bool = False) -> Tensor:
+    logits: Tensor = model(input_ids=sequence[None].to(_input_device(model)), use_cache=use_cache).logits
     return logits[0]
 
 

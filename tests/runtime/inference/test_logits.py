@@ -12,7 +12,7 @@ from qconvert import InputError
 from qconvert.errors import BrokenCheckpointError
 from qconvert.pipeline import read
 from qconvert.runtime.inference import loading
-from qconvert.runtime.inference.logits import compare_logits
+from qconvert.runtime.inference.logits import baseline, hold_against
 from tests.checkpoints import DOWN, codes_of, editing, editing_json
 from tests.runtime.inference import models
 
@@ -36,7 +36,7 @@ def copy(llama, tmp_path):
 
 
 def compare(candidate, reference, text, trust=False):
-    return compare_logits(read(candidate, {})[0], read(reference, {})[0], text, "cpu", trust)
+    return hold_against(read(candidate, {})[0], baseline(read(reference, {})[0], text, "cpu", trust), "cpu", trust)
 
 
 def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, tmp_path, capfd):
@@ -158,5 +158,16 @@ def test_what_is_not_a_language_models_folder_is_refused(llama, copy, text):
     with pytest.raises(InputError, match=r"a folder with config\.json"):
         compare(shutil.copy(copy / "model.safetensors", copy / "other.safetensors"), llama, text)
     (copy / "config.json").write_text(json.dumps({"model_type": "bert"}))
-    with pytest.raises(InputError, match="decoder-only"):
+    with pytest.raises(InputError, match="The source cannot be run"):
         compare(llama, copy, text)
+
+
+def test_quantize_gates_on_kl_before_the_output_gets_its_name(llama, text, tmp_path):
+    options = {"output": tmp_path / "out", "text": text}
+    failed = qconvert.quantize(llama, "nvfp4", max_kl=1e-9, **options)
+    assert codes_of(failed) == {"max-kl"} and not (tmp_path / "out").exists()
+    passed = qconvert.quantize(llama, "nvfp4", max_kl=2 * failed["summary"]["logits"]["kl"], **options)
+    assert passed["run"]["published"] and passed["run"]["resumed_files"] == passed["summary"]["files"]
+    stored = json.loads((tmp_path / "out/qconvert-report.json").read_text())
+    assert stored["summary"]["logits"] == compare(tmp_path / "out", llama, text)
+    assert qconvert.quantize(llama, "nvfp4", max_kl=1, dry_run=True)["passed"]

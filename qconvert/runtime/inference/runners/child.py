@@ -69,7 +69,7 @@ def _run(run: Callable[..., Json], job: Json, folder: Path, tell: Callable[..., 
 
     def inputs(tokenizer: Any, config: Any) -> list[list[int]]:
         """The engine calls this once the model is loaded."""
-        sequences: list[list[int]] = job["sequences"] or _sequences(tokenizer, config)
+        sequences: list[list[int]] = job["sequences"] or sequences_for(tokenizer, config)
         tell(stage="run", sequences=sequences)
         return sequences
 
@@ -82,7 +82,7 @@ def _run(run: Callable[..., Json], job: Json, folder: Path, tell: Callable[..., 
     tell(finite=bool(numpy.isfinite(outputs).all()), **found)
 
 
-def _sequences(tokenizer: Any, config: Any) -> list[list[int]]:
+def sequences_for(tokenizer: Any, config: Any) -> list[list[int]]:
     vocabulary = getattr(config, "vocab_size", None) or 256
     if tokenizer is None:
         # Late tokens of a vocabulary are special, unused or rare.

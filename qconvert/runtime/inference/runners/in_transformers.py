@@ -44,13 +44,12 @@ def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
 
     arguments = job["pretrained"]
     config = transformers.AutoConfig.from_pretrained(**arguments)
-    model, found = _model_class(config).from_pretrained(
+    model, found = model_class(config).from_pretrained(
         **arguments,
         dtype="auto",
         device_map="auto",
         max_memory=memory_for(f"cuda:{','.join(map(str, _gpus(job)))}"),
         offload_folder=job["scratch"],
-        use_safetensors=True,
         output_loading_info=True,
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(**arguments) if job["has_tokenizer"] else None
@@ -91,7 +90,7 @@ def _gpus(job: Json) -> range:
     return range(0 if job["device"] == "cpu" else torch.cuda.device_count())
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     import transformers
 
     if type(config).__module__.startswith("transformers."):  # and not the checkpoint's own code
@@ -109,7 +108,7 @@ def _forward(model: Any, sequences: list[list[int]]) -> Any:
     import torch
 
     length = min(map(len, sequences))
-    batch = _batch(model, torch.tensor([sequence[:length] for sequence in sequences]))
+    batch = batch_for(model, torch.tensor([sequence[:length] for sequence in sequences]))
     place = "cpu" if model.device.type == "meta" else model.device  # an offloaded model moves its inputs itself
     if getattr(model.config, "pad_token_id", 0) is None:
         model.config.pad_token_id = -1  # a classifier refuses a batch without one, though nothing here is padded
@@ -123,7 +122,7 @@ def _forward(model: Any, sequences: list[list[int]]) -> Any:
     return rows - rows.nan_to_num(neginf=0).mean(-1, keepdim=True)  # a shift of all its logits changes no prediction
 
 
-def _batch(model: Any, ids: Any) -> Json:
+def batch_for(model: Any, ids: Any) -> Json:
     """Text where the model takes it, and seeded noise for the sound or pictures that it cannot do without."""
     import torch
 

@@ -1,0 +1,59 @@
+"""compare: several checkpoints against one source, side by side."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Unpack
+
+from qconvert import pipeline
+from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.checks.checkpoint import Verification, unreadable
+from qconvert.checks.comparison import joined_record
+from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.options import CompareOptions, gates_of, hints_of, reports_of
+from qconvert.plan.source import open_candidate
+from qconvert.report.files import check_reports
+from qconvert.runtime.inference.trial import Tried
+from qconvert.storage.documents import Json
+from qconvert.storage.locate import Source, path_of
+
+
+def compare(
+    checkpoints: Sequence[Source],
+    against: Source,
+    *,
+    against_revision: str | None = None,
+    adapter: Source | None = None,
+    logits: bool = False,
+    text: Source | None = None,
+    trust_remote_code: bool = False,
+    **options: Unpack[CompareOptions],
+) -> Json:
+    """Verify each checkpoint against one source, which is read once.
+
+    The record's `summary.variants` has a row for each, and its `passed` is False if any of them fails.
+    """
+    refuse_unknown("compare", options, CompareOptions)
+    with guarded():
+        started, gates, reports = time.monotonic(), gates_of({"waive": options.get("waive", ())}), reports_of(options)
+        listed = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else list(checkpoints)
+        names = [str(each) for each in listed]
+        if not names or len(set(names)) < len(names):
+            raise InputError("compare needs one checkpoint or more, each named once.")
+        if text is not None and not logits:
+            raise InputError("--text needs --logits.")
+        check_reports(reports, [path_of(each) for each in (*names, against)])
+        references = pipeline.read(against, options | {"revision": against_revision}, adapter)
+        settings: Json = {"target": [], "tensor_parallel": 1, "run": None}
+        records, opened = dict[str, Json](), {}
+        for name, given in zip(names, listed, strict=True):
+            try:
+                opened[name] = open_candidate(given, options.get("revision"), hints_of(options))
+            except BrokenCheckpointError as error:
+                records[name] = unreadable(error.finding, references[0], settings, gates)
+        held = pipeline.predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
+        each = [Verification(parts, references, settings, gates, held(parts[0])) for parts in opened.values()]
+        run = dict[str, object]()
+        records |= zip(opened, pipeline.compare(each, options, run), strict=True)
+        record = joined_record({name: records[name] for name in names}, references, gates)
+        return pipeline.finish(record, run, started, reports)

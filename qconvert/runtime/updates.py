@@ -1,0 +1,48 @@
+"""Whether a dense checkpoint holds an adapter's change, which can be smaller than rounding's allowed error."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qconvert.backends.base import Array, Backend
+from qconvert.errors import Finding
+from qconvert.layouts.weight import Weight
+from qconvert.plan.verify import Check
+from qconvert.runtime import tiles, values
+from qconvert.runtime.check import Measurement
+from qconvert.runtime.pool import Pool
+from qconvert.storage.store import Store
+
+TILE_VALUES = 1 << 19
+ROOM, SIGMAS = 0.1, 5
+
+
+def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], results: Sequence[Measurement]) -> None:
+    """The checkpoint's change from the base is projected on that of a merge in the same dtype, and should give 1."""
+    for (weight, merged, *_), result in zip(checks, results, strict=True):
+        if not (isinstance(merged, Weight) and merged.update and merged.update.terms):
+            continue
+        if weight.scheme or not weight.format or result.errors is None or result.findings:
+            continue
+
+        def measure(backend: Backend, span: tiles.Span, own: Weight = weight, other: Weight = merged) -> Array:
+            def rounded(store: Store, view: Weight) -> Array:
+                assert own.format
+                tile = backend.host.decode(tiles.read_tile(backend.host, store, view, span), own.format, False)
+                return values.widen(tile).astype(np.float64).ravel()
+
+            base = rounded(stores[1], other._replace(update=None))
+            wanted, found = rounded(stores[1], other) - base, rounded(stores[0], own) - base
+            return np.array([wanted @ wanted, wanted @ found, found @ found, np.count_nonzero(wanted)])
+
+        wanted, shared, found, count = sum(
+            pool.map(measure, list(tiles.spans(weight, TILE_VALUES, merged))), np.zeros(4)
+        )
+        share = shared / wanted if wanted else 1
+        noise = np.sqrt(max(found - share * shared, 0) / wanted / count) if wanted else 0
+        if abs(share - 1) > ROOM + SIGMAS * noise:
+            problem, effect = (
+                f"it holds {share:.0%} of the adapter's change",
+                "The model is not the one that was trained",
+            )
+            result.add(Finding("adapter-differs", weight.name, problem, effect, "Merge the adapter again"))

@@ -1,0 +1,14 @@
+"""What a training run leaves beside a model."""
+
+import re
+
+_FOLDER = r"checkpoint-\d+|tmp-checkpoint-\d+|global_step\d+|runs|wandb|mlruns|tensorboard|lightning_logs"
+_FILE = (
+    r"trainer_state\.json|training_args\.bin|(?:optimizer|scheduler|scaler|rng_state|random_states)(?:[-_][\w-]*)?"
+    r"\.(?:pth?|bin|pkl|safetensors)|events\.out\.tfevents\..*|zero_to_fp32\.py|latest"
+)
+_LEFTOVER = re.compile(rf"(?:{_FOLDER})/.*|{_FILE}", re.DOTALL)
+
+
+def is_leftover(file: str) -> bool:
+    return _LEFTOVER.fullmatch(file) is not None
