@@ -8,7 +8,6 @@ from qconvert.layouts.packing import Part
 from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import config_fault, names_setting
 from qconvert.layouts.weight import Weight
-from qconvert.models.roles import Role
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import MXFP4, Scheme
 from qconvert.storage.header import Tensor
@@ -78,8 +77,5 @@ class GptOssWriter(Writer):
         return Weight(module, model.shapes[module], Part(blocks), MXFP4, Part(scales), transposed=True)
 
     def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
-        model = self.options.model
-        for name in (name for name in kept if name in model.shapes and model.role(name) is Role.STACKED_EXPERTS):
-            raise InputError(f"--layout gpt-oss does not fit: vLLM takes all experts as MXFP4, and {name} stays dense.")
         kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         return Description({"quant_method": "mxfp4", "modules_to_not_convert": kept})

@@ -49,6 +49,9 @@ class InLayout:
             raise self._nothing_to_do()
         if not self.is_dense and (problem := writer.cannot_hold([scheme for _, scheme in chosen])):
             raise InputError(f"--layout {layout} does not fit: {problem}.")
+        for layer, decision in layers if writer.only_stacks else ():
+            if layer.role is Role.STACKED_EXPERTS and not decision.scheme:
+                raise InputError(f"--layout {layout} takes all experts or none, and {layer.module} would stay dense.")
         keeps_inputs = all(input_scale_of(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
         options = WriterOptions(
             source.model,

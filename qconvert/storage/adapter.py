@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from qconvert.errors import InputError
 from qconvert.storage.checkpoint import Checkpoint, read_document
@@ -37,11 +36,11 @@ def open_adapter(source: Source) -> Adapter:
     """One on the Hub is downloaded, since it is small and every batch reads some of it."""
     label, path = f"The adapter {os.fspath(source)}", path_of(source)
     if place := on_hub(source):
-        from qconvert.storage.hub import find_repository
+        from qconvert.storage.hub import finding
 
-        repository = find_repository(*place, None)[0]
-        path = repository.download(repository.files.keys() & {CONFIG, WEIGHTS})
-    folder = Folder(path.parent if path.name in (CONFIG, WEIGHTS) else Path(path))
+        with finding(*place, None) as (repository, _, _):
+            path = repository.download(repository.files.keys() & {CONFIG, WEIGHTS})
+    folder = Folder(path.parent if path.name in (CONFIG, WEIGHTS) else path)
     if (config := read_document(folder, CONFIG)) is None:
         raise InputError(f"{label} has no {CONFIG}. Name the folder that PEFT's save_pretrained wrote.")
     if folder.size(WEIGHTS) is None:

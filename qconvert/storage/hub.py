@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -158,50 +158,54 @@ class Repository(Origin):
 
 def open_repository(name: str, path: str, revision: str | None) -> Checkpoint:
     """`path` may name a subfolder, a safetensors file or an index."""
-    repository, file, failure = find_repository(name, path, revision)
-    if not file.endswith(SUFFIX) and is_pickled(repository):
-        wanted = (each for each in repository.files if shown_as(each) or not (is_weights(each) or is_leftover(each)))
-        return open_folder(
-            PickledFolder(repository.download(wanted)), shown_as(file) if file.endswith(".json") else None
-        )
-    if file.endswith(".json") or not file:
-        checkpoint = open_folder(repository, None if file in ("", "config.json") else file)
-    else:
-        checkpoint = open_file(repository, file)
+    with finding(name, path, revision) as (repository, file, failure):
+        if not file.endswith(SUFFIX) and is_pickled(repository):
+            wanted = (f for f in repository.files if shown_as(f) or not (is_weights(f) or is_leftover(f)))
+            return open_folder(PickledFolder(repository.download(wanted)))
+        if file.endswith(".json") or not file:
+            checkpoint = open_folder(repository, None if file in ("", "config.json") else file)
+        else:
+            checkpoint = open_file(repository, file)
     for part in checkpoint.parts:
         repository.note_descriptors(part)
     return checkpoint if failure is None else _from_cache(checkpoint, failure)
 
 
-def find_repository(name: str, path: str, revision: str | None) -> tuple[Repository, str, str | None]:
-    """The folder that `path` names or lies in, and any file that it names. If only the cache was read: why, or ""."""
-    subject, revision = f"{name} at {revision!r}" if revision else name, revision or constants.DEFAULT_REVISION
-    failure: str | None = None
+@contextmanager
+def finding(name: str, path: str, revision: str | None) -> Generator[tuple[Repository, str, str | None]]:
+    """The folder that `path` names or lies in, and any file that it names. If only the cache is read: why, or ""."""
+    whole = f"{name}/{path}".rstrip("/")
+    subject, revision = f"{whole} at {revision!r}" if revision else whole, revision or constants.DEFAULT_REVISION
+
+    def located(commit: str, entries: Mapping[str, Entry]) -> tuple[Repository, str]:
+        subfolder = folder_of(path) if path in entries or not path else f"{path}/"
+        if not (inside := _within(subfolder, entries)) and path:
+            raise InputError(f"{name} has no file or folder {path}. Check the name.")
+        return Repository(name, commit, inside, subfolder), path[len(subfolder) :]
+
     if constants.is_offline_mode():
-        if (found := _cached_entries(name, revision)) is None:
-            raise InputError(
-                f"{subject} is not a local path, and HF_HUB_OFFLINE is set, so only the cache is read. "
-                "The model is not there. Check the name, or fetch it with `hf download`."
-            )
-        failure = ""
-    else:
         try:
-            with explained(name, subject):
-                # This may be a mistyped path on a machine with no network, so a silent host is not tried twice.
-                found = list_files(name, revision, patient=False)
-        except ResourceError as error:
-            failure = f"{constants.ENDPOINT} cannot be reached ({cause_of(error.__cause__ or error)})"
-            if (found := _cached_entries(name, revision)) is None:
-                if os.path.isdir(folder := name.partition("/")[0]):
-                    raise InputError(f"{name} does not exist in {folder}/. If it is a Hub id: {failure}.") from error
-                raise ResourceError(
-                    f"{name} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
-                ) from error
-    commit, entries = found
-    subfolder = folder_of(path) if path in entries or not path else f"{path}/"
-    if not (inside := _within(subfolder, entries)) and path:
-        raise InputError(f"{subject} has no file or folder {path}. Check the name.")
-    return Repository(name, commit, inside, subfolder), path[len(subfolder) :], failure
+            yield *located(*_cached_entries(name, revision)), ""
+        except InputError as error:
+            raise InputError(
+                f"{subject} is not a local path, and HF_HUB_OFFLINE is set, so only the cache is read. {error}"
+            ) from error
+        return
+    try:
+        with explained(whole, subject):
+            # This may be a mistyped path on a machine with no network, so a silent host is not tried twice.
+            listed = list_files(name, revision, patient=False)
+    except ResourceError as error:
+        failure = f"{constants.ENDPOINT} cannot be reached ({cause_of(error.__cause__ or error)})"
+        with suppress(InputError):
+            yield *located(*_cached_entries(name, revision)), failure
+            return
+        if os.path.isdir(folder := name.partition("/")[0]):
+            raise InputError(f"{name} does not exist in {folder}/. If it is a Hub id: {failure}.") from error
+        raise ResourceError(
+            f"{whole} is not a local path, and {failure}. Check the name, the network and HF_ENDPOINT."
+        ) from error
+    yield *located(*listed), None
 
 
 def _within(subfolder: str, entries: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -212,19 +216,18 @@ def _cache_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
-def _cached_entries(name: str, revision: str) -> tuple[str, dict[str, Entry]] | None:
-    """The commit of a revision that the cache holds weights of, and its files there."""
+def _cached_entries(name: str, revision: str) -> tuple[str, dict[str, Entry]]:
+    """The commit of a revision that the cache holds, and its files there."""
     try:
         commit = hub_api().resolve_revision(name, revision=revision, local_files_only=True).resolved
     except errors.RevisionResolutionError:
-        return None
-    if not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():
-        return None
-    entries = {
+        commit = None
+    if commit is None or not (snapshot := _cache_folder(name) / "snapshots" / commit).is_dir():
+        raise InputError("The model is not there. Check the name, or fetch it with `hf download`.")
+    return commit, {
         file: Entry(size, path.readlink().name if (path := snapshot / file).is_symlink() else commit)
         for file, size in Folder(snapshot).files.items()
     }
-    return (commit, entries) if any(map(is_weights, entries)) else None
 
 
 def _from_cache(checkpoint: Checkpoint, failure: str) -> Checkpoint:

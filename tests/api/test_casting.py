@@ -17,7 +17,8 @@ def wide(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_cast_is_torchs(wide, tmp_path, cli, dtype):
-    assert cli("convert", wide, "--dtype", dtype, "--max-shard-size", "200kB", "-o", out := tmp_path / "out")[0] == 0
+    out = tmp_path / "out"
+    assert cli("convert", wide, "--dtype", dtype, "--max-shard-size", "200kB", "-o", out)[0] == 0
     torch.testing.assert_close(
         load(out), {k: t.to(getattr(torch, dtype)) for k, t in load(wide).items()}, rtol=0, atol=0
     )

@@ -26,8 +26,11 @@ def carded(source, name="out", scheme="fp8-token", **flags):
 def test_it_keeps_the_authors_part_and_its_example_runs(source, tmp_path):
     card = carded(source)
     assert card.data.to_dict() == {
-        "license": "apache-2.0", "language": ["en"], "own_key": 3,
-        "base_model": "org/tiny", "base_model_relation": "quantized",
+        "license": "apache-2.0",
+        "language": ["en"],
+        "own_key": 3,
+        "base_model": "org/tiny",
+        "base_model_relation": "quantized",
     }
     assert card.text.strip().startswith(TEXT) and re.search(r"21 fp8-token.*error\*\*: 2\.\d+%", card.text, re.DOTALL)
     assert "vllm serve MODEL" in card.text and str(tmp_path) not in card.content

@@ -276,7 +276,7 @@ def test_a_local_path_wins_and_does_not_import_the_library(hub, model):
     assert not hub.requests
 
 
-@pytest.mark.parametrize("path", ["./org/model", "org/model/", "org/a.safetensors", "a/b/c", "modl", Path(REPO)])
+@pytest.mark.parametrize("path", ["./org/model", "org/model/", "org/a.safetensors", "model/b/c", "modl", Path(REPO)])
 def test_what_cannot_be_a_hub_id_is_never_looked_up(hub, path):
     with pytest.raises(InputError, match="does not exist"):
         qconvert.inspect(path)

@@ -144,7 +144,7 @@ def test_a_missing_text_is_refused_before_any_weight_is_read(llama, tmp_path):
 
 
 def test_a_hub_id_is_loaded_at_the_commit_that_was_read():
-    origin = SimpleNamespace(name="owner/model", revision="abc123")
+    origin = SimpleNamespace(name="owner/model", revision="abc123", subfolder="")
     checkpoint = SimpleNamespace(origin=origin, index_file="model.safetensors.index.json", config_file="config.json")
     checkpoint.config = {}
     assert loading.pretrained(checkpoint, False) == {
