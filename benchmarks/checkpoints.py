@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from qconvert.storage.header import Tensor, write_header
+from qconvert.storage.locate import open_checkpoint
 
 POOL_VALUES = 1 << 24
 
@@ -91,7 +93,7 @@ def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8) -> Path:
 
 
 def moe(folder: Path, layers: int, experts: int, hidden: int, inner: int, vocabulary: int = 32000) -> Path:
-    mlp = {"mlp.gate": (experts, hidden)}
+    mlp = {"self_attn.q_norm": (128,), "self_attn.k_norm": (128,), "mlp.gate": (experts, hidden)}
     for number in range(experts):
         mlp |= _mlp(f"mlp.experts.{number}", hidden, inner)
     config = _config("qwen3_moe", "Qwen3MoeForCausalLM", layers, hidden, inner, vocabulary)
@@ -100,6 +102,21 @@ def moe(folder: Path, layers: int, experts: int, hidden: int, inner: int, vocabu
         _decoder(layers, hidden, vocabulary, mlp),
         config | {"num_experts": experts, "moe_intermediate_size": inner},
     )
+
+
+def adapter(folder: Path, base: Path, rank: int) -> Path:
+    """LoRA on every linear layer, in FP32, as PEFT saves it."""
+    rng, tensors = np.random.default_rng(0), {}
+    for name, (_, _, shape) in open_checkpoint(base).tensors.items():
+        if name.endswith("_proj.weight"):
+            for part, sides in (("A", (rank, shape[1])), ("B", (shape[0], rank))):
+                key = f"base_model.model.{name.removesuffix('weight')}lora_{part}.weight"
+                tensors[key] = rng.standard_normal(sides, np.float32) * 0.01
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": ".*_proj"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def one_tensor(folder: Path, gigabytes: float) -> Path:

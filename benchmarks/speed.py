@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed WORK [--peer PYTHON] [--runs 3] [--only NAME]... [--chart FILE]
 
-WORK is an empty folder on the disk to be measured, with 25 GB free. PYTHON has llmcompressor installed.
+WORK is an empty folder on the disk to be measured, with 25 GB free. PYTHON has llmcompressor and peft.
 """
 
 import argparse
@@ -28,6 +28,18 @@ import sys
 from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
 convert_checkpoint(sys.argv[1], sys.argv[2], CompressedTensorsDequantizer(sys.argv[1], ignore=["re:.*(tokens|norm)"]))
 """
+PEER_CAST = """
+import sys
+from transformers import AutoModelForCausalLM
+AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float16").save_pretrained(sys.argv[2])
+"""
+PEER_MERGE = """
+import sys
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+base = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
+PeftModel.from_pretrained(base, sys.argv[1] + "/../adapter").merge_and_unload().save_pretrained(sys.argv[2])
+"""
 
 
 class Job(NamedTuple):
@@ -51,12 +63,15 @@ JOBS = [
     Job("fp8-block128 to nvfp4", "fp8-block128", "quantize -s nvfp4"),
     Job("fp8-block128, small experts", "experts", "quantize -s fp8-block128"),
     Job("fp8-block128, cold cache", "dense", "quantize -s fp8-block128", cold=True),
+    Job("cast to float16", "dense", "convert --dtype float16", PEER_CAST),
+    Job("merge at rank 16", "dense", "convert --adapter {work}/adapter", PEER_MERGE),
 ]
 
 
 def make_sources(work: Path, size: float) -> None:
     if not (work / "dense").exists():
         checkpoints.llama(work / "dense", size)
+        checkpoints.adapter(work / "adapter", work / "dense", 16)
         # Experts of 1 MB a matrix, in the same bytes.
         checkpoints.moe(work / "experts", max(round((gigabytes(work / "dense") - 0.13) / 0.408), 1), 128, 1024, 512)
         for scheme in ("fp8-block128", "nvfp4"):
@@ -71,12 +86,24 @@ def measure(job: Job, work: Path, runs: int, peer: str | None) -> dict:
         prepare(work / "dense", output, job.cold)
         copies.append(timed(copy_command(work / "dense", output)))
         prepare(source, output, job.cold)
-        ours.append(timed([*QCONVERT, *job.arguments.split(), source, "-o", output, "--device", "cpu"]))
+        ours.append(
+            timed(
+                [
+                    *QCONVERT,
+                    *(word.format(work=work) for word in job.arguments.split()),
+                    source,
+                    "-o",
+                    output,
+                    "--device",
+                    "cpu",
+                ]
+            )
+        )
         size = gigabytes(output) * 1e9
         for direct, times in floors.items():
             prepare(source, output)
             times.append(seconds_to_store(output, size, direct))
-        if peer and job.peer:
+        if peer and job.peer and not peers:  # once, since it takes longer than all the rest
             prepare(source, output)
             peers.append(timed([peer, "-c", job.peer, source, output]))
     shutil.rmtree(output)

@@ -20,7 +20,7 @@ GATE_FAILED = 1
 def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
     if command in ("quantize", "dequantize", "convert"):
         share_one_heap()
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin for 50 ms as it starts
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our workers are the threads, and NumPy's idle ones would spin
     aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result
     with _progress_bar(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
         if command != "devices" and not quiet:

@@ -29,11 +29,12 @@ def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], 
             def rounded(store: Store, view: Weight) -> Array:
                 assert own.format
                 tile = backend.host.decode(tiles.read_tile(backend.host, store, view, span), own.format, False)
-                return values.widen(tile).astype(np.float64).ravel()
+                return values.widen(tile).flatten()
 
             base = rounded(stores[1], other._replace(update=None))
             wanted, found = rounded(stores[1], other) - base, rounded(stores[0], own) - base
-            return np.array([wanted @ wanted, wanted @ found, found @ found, np.count_nonzero(wanted)])
+            pairs = (wanted, wanted), (wanted, found), (found, found)
+            return np.array([*(np.einsum("i,i", *pair) for pair in pairs), np.count_nonzero(wanted)], np.float64)
 
         wanted, shared, found, count = sum(
             pool.map(measure, list(tiles.spans(weight, TILE_VALUES, merged))), np.zeros(4)
