@@ -4,13 +4,11 @@ NumPy and the kernels are imported only once there is work for them, so that a d
 """
 
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from qconvert.checks.conversion import check_dry_run, check_jobs, check_output
 from qconvert.checks.gates import Gates
@@ -26,7 +24,7 @@ from qconvert.options import (
     reports_of,
 )
 from qconvert.plan.assemble import documents_of
-from qconvert.plan.conversion import Conversion, dense_conversion, with_side_files
+from qconvert.plan.conversion import Conversion, with_side_files
 from qconvert.plan.schedule import schedule
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import json_file
@@ -47,9 +45,14 @@ if TYPE_CHECKING:
     from qconvert.runtime.inference.trial import Tried
 
 
-def convert(plan: Callable[[], Conversion], options: WriteOptions, max_kl: float | None = None) -> Json:
+class KlGate(NamedTuple):
+    limit: float
+    start: Callable[[], Callable[[StoredModel], "Tried"]]  # runs the source, and gives what holds a model to it
+
+
+def convert(plan: Callable[[], Conversion], options: WriteOptions, kl: KlGate | None = None) -> Json:
     """Returns the record. `plan` reads the source and plans, and is all that tells one verb from another."""
-    started, gates, reports = time.monotonic(), gates_of(options, max_kl), reports_of(options)
+    started, gates, reports = time.monotonic(), gates_of(options, kl.limit if kl else None), reports_of(options)
     conversion, output = _place(plan(), options)
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     if run["dry_run"]:
@@ -59,7 +62,7 @@ def convert(plan: Callable[[], Conversion], options: WriteOptions, max_kl: float
         except InputError as error:
             record["notes"].append(f"A real run would stop: {error}")
     else:
-        record = _run_check_publish(conversion, output, gates, options, run)
+        record = _run_check_publish(conversion, output, gates, kl, options, run)
     if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
         inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]
         record["notes"] += [f"{path} lies in the unpublished output, so it is not written." for path in inside]
@@ -113,44 +116,6 @@ def read(
     return [part.in_dtype(dtype) for part in parts] if dtype else parts
 
 
-@contextmanager
-def runnable(source: StoredModel, options: ReadOptions) -> Generator[StoredModel]:
-    """The source in files that an engine loads. With an adapter, that is a merged copy in the temporary folder."""
-    if not source.checkpoint.overlay:
-        yield source
-        return
-    with TemporaryDirectory(prefix="qconvert-merged-") as folder:
-        own: WriteOptions = {"output": Path(folder, "model"), "threads": options.get("threads"), "device": "cpu"}
-        for finding in (record := convert(partial(dense_conversion, [source], None), own))["findings"][:1]:
-            if not record["passed"]:
-                raise InputError(f"The source cannot be run: {finding['subject']}: {finding['problem']}.")
-        yield read(Path(folder, "model"), {})[0]
-
-
-def predicting(
-    source: StoredModel, text: Source | None, trust_remote_code: bool, options: ReadOptions, needs_kl: bool = False
-) -> Callable[[StoredModel], "Tried"]:
-    """Runs the source, and returns what holds another model's predictions against its own."""
-    from qconvert.runtime.inference.loading import require_extra
-    from qconvert.runtime.inference.logits import baseline, hold_against
-    from qconvert.runtime.inference.trial import Tried
-
-    require_extra("--logits")
-    device, threads = machine_of(options)
-    with runnable(source, options) as ready:
-        wanted = baseline(ready, text, device, trust_remote_code, threads=threads)
-    if needs_kl and not wanted.has_logits:
-        raise InputError(f"--max-kl needs logits, and {source.checkpoint.label} gives embeddings. Drop the flag.")
-
-    def hold(candidate: StoredModel) -> Tried:
-        try:
-            return Tried({"logits": hold_against(candidate, wanted, device, trust_remote_code, threads)})
-        except BrokenCheckpointError as error:
-            return Tried(findings=[error.finding])
-
-    return hold
-
-
 def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, Path]:
     """The rest of the plan: where the output goes, and what travels with it. Nothing may land on an input."""
     machine_of(options)
@@ -169,7 +134,9 @@ def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, P
     return conversion, output
 
 
-def _run_check_publish(conversion: Conversion, output: Path, gates: Gates, options: WriteOptions, run: Json) -> Json:
+def _run_check_publish(
+    conversion: Conversion, output: Path, gates: Gates, kl: KlGate | None, options: WriteOptions, run: Json
+) -> Json:
     from qconvert.runtime.workers import workers_for
 
     source, overwrite = conversion.source, options.get("overwrite", False)
@@ -185,9 +152,7 @@ def _run_check_publish(conversion: Conversion, output: Path, gates: Gates, optio
         converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
         names, single = [*conversion.files, *conversion.others], output.name if source.is_file else None
         check_push(repository, source.origin, names, conversion.card, single, overwrite, converted)
-    hold = None
-    if conversion.trial:  # first, so that a source that does not run costs no conversion
-        hold = predicting(*conversion.trial, options, needs_kl=True)
+    hold = kl.start() if kl else None  # first, so that a source that does not run costs no conversion
     calibrated, batches = None, [batch for job in jobs for batch in job.batches]
     with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
         run |= workers.description

@@ -13,7 +13,7 @@ from tests.checkpoints import TINY_LLAMA
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-REMOTE = re.compile(r"HuggingFaceTB/|\borg/|--ray|--push-to-hub")
+REMOTE = re.compile(r"(?<!--card )HuggingFaceTB/|\borg/|--ray|--push-to-hub")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,6 +7,7 @@ from typing import Unpack
 
 from qconvert import pipeline
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.predictions import predicting
 from qconvert.checks.checkpoint import Verification, unreadable
 from qconvert.checks.comparison import joined_record
 from qconvert.errors import BrokenCheckpointError, InputError
@@ -51,7 +52,7 @@ def compare(
                 opened[name] = open_candidate(given, options.get("revision"), hints_of(options))
             except BrokenCheckpointError as error:
                 records[name] = unreadable(error.finding, references[0], settings, gates)
-        held = pipeline.predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
+        held = predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
         each = [Verification(parts, references, settings, gates, held(parts[0])) for parts in opened.values()]
         run = dict[str, object]()
         records |= zip(opened, pipeline.compare(each, options, run), strict=True)

@@ -1,11 +1,11 @@
 """quantize, dequantize and convert: from options to a plan for the pipeline."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Unpack, cast, get_args
+from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
 
 from qconvert import pipeline
 from qconvert.api.budget import within_budget
@@ -22,6 +22,10 @@ from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
 from qconvert.storage.text import read_text
+
+if TYPE_CHECKING:
+    from qconvert.plan.source import StoredModel
+    from qconvert.runtime.inference.trial import Tried
 
 
 def quantize(
@@ -108,8 +112,15 @@ def quantize(
             named = path_of(text).name if text else None
             settings |= {"text": named, "tokens": calibrating.tokens, "seed": calibrating.seed}
 
+        read = cache(partial(pipeline.read, source, options, adapter, _dense(dtype)))
+
+        def run_source() -> "Callable[[StoredModel], Tried]":
+            from qconvert.api.predictions import predicting
+
+            return predicting(read()[0], judged, trust_remote_code, options, needs_kl=True)
+
         def plan() -> Conversion:
-            parts = pipeline.read(source, options, adapter, _dense(dtype))
+            parts = read()
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
             spend = None if budget is None else partial(within_budget, bits=budget, options=options)
             conversion = replace(
@@ -117,11 +128,10 @@ def quantize(
                 settings=settings | {"like": templates[0].checkpoint.origin.name if templates else None},
                 input_files=[path_of(path).resolve() for path in (recipe, calibration, text) if path],
                 gptq=(parts[0], calibrating) if calibrating else None,
-                trial=None if max_kl is None else (parts[0], judged, trust_remote_code),
             )
             return _noting(conversion, adapter, dtype)
 
-        return pipeline.convert(plan, options, max_kl)
+        return pipeline.convert(plan, options, None if max_kl is None else pipeline.KlGate(max_kl, run_source))
 
 
 def _dense(dtype: str | None) -> Format | None:

@@ -8,6 +8,7 @@ from typing import Unpack
 
 from qconvert import pipeline
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.predictions import predicting, runnable
 from qconvert.checks.baseline import read_baseline
 from qconvert.checks.checkpoint import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
@@ -80,10 +81,10 @@ def verify(
             return pipeline.finish(unreadable(error.finding, reference, settings, gates), ran, started, reports)
         # First, so that a missing extra or text is refused before the weights are read.
         held, first = Tried(), candidates[0]
-        with pipeline.runnable(reference, options) if reference and (logits or trial) else nullcontext() as source:
+        with runnable(reference, options) if reference and (logits or trial) else nullcontext() as source:
             if logits and source:
                 pretrained(first.checkpoint, trust_remote_code)  # refused before the source is run
-                held = pipeline.predicting(source, text, trust_remote_code, options, max_kl is not None)(first)
+                held = predicting(source, text, trust_remote_code, options, max_kl is not None)(first)
             tried = run_trial(trial, first.checkpoint, source.checkpoint if source else None)
         tried = replace(tried, summary=held.summary | tried.summary, findings=[*held.findings, *tried.findings])
         record = pipeline.verify(Verification(candidates, references, settings, gates, tried, earlier), options, ran)

@@ -20,7 +20,6 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.destination import inputs_of
 from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source
 from qconvert.storage.origin import Folder
 from qconvert.storage.sides import CARD_FILE, RECIPE_FILE, REPORT_FILE
 
@@ -38,7 +37,6 @@ class Conversion:
     documents: Mapping[str, bytes] = field(default_factory=dict)  # more files for the output folder
     sides: SideFiles = field(default_factory=SideFiles)
     gptq: tuple[StoredModel, Calibrating] | None = None  # the model to run first, and what on
-    trial: tuple[StoredModel, Source | None, bool] | None = None  # for --max-kl: the source, text and trust in its code
 
     @property
     def source(self) -> Checkpoint:

@@ -13,7 +13,7 @@ from qconvert.runtime.check import Measurement
 from qconvert.runtime.pool import Pool
 from qconvert.storage.store import Store
 
-TILE_VALUES = 1 << 19
+TILE_VALUES, MOST_TILES = 1 << 16, 16  # a sample of each weight, whose every value has been compared already
 ROOM, SIGMAS = 0.1, 5
 
 
@@ -36,9 +36,8 @@ def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], 
             pairs = (wanted, wanted), (wanted, found), (found, found)
             return np.array([*(np.einsum("i,i", *pair) for pair in pairs), np.count_nonzero(wanted)], np.float64)
 
-        wanted, shared, found, count = sum(
-            pool.map(measure, list(tiles.spans(weight, TILE_VALUES, merged))), np.zeros(4)
-        )
+        spans = list(tiles.spans(weight, TILE_VALUES, merged))
+        wanted, shared, found, count = sum(pool.map(measure, spans[:: len(spans) // MOST_TILES + 1]), np.zeros(4))
         share = shared / wanted if wanted else 1
         noise = np.sqrt(max(found - share * shared, 0) / wanted / count) if wanted else 0
         if abs(share - 1) > ROOM + SIGMAS * noise:
