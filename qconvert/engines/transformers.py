@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from qconvert.engines import kv_cache
 from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.measured import Signature, form_of, record_of, reference_runs, version_of
 from qconvert.engines.rules import (
@@ -147,6 +148,7 @@ def _support(deployment: Deployment) -> Verdict:
         return _verdict(None, "It is not known to load weights that are stored in this way; use verify --run.", NOT_RUN)
     oldest = record.places[0]
     holds = record.supports(own, [oldest]) and not any(run and run.fails_at for run in references)
+    holds = holds and not kv_cache.has_our_cache(deployment)
     return _verdict(True, f"{LOADS[own.layout]}, from version {oldest if holds else VERSION}.", RAN)
 
 
@@ -214,6 +216,9 @@ TRANSFORMERS = Engine(
         Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False, NO_CONFIG, READ),
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
         DEPARTS,
+        Rule((CT,), lambda s: s.decoded and kv_cache.has_our_cache(s), False,
+             "It finds no place for the KV cache's scales in this architecture; leave --kv-cache out.", RAN),
+        Rule((CT,), kv_cache.is_untried, None, kv_cache.UNTRIED, NOT_RUN),
     ),
     support=_support,
     checks=(_misnamed,),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from qconvert.engines import kv_cache
 from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
 from qconvert.engines.rules import (
@@ -92,6 +93,11 @@ def _unaligned_experts(deployment: Deployment) -> Iterator[Verdict]:
         if case.experts and case.scheme == MXFP4 and (layer := ragged(whole) or whole.first(partial(is_cut, whole))):
             reason = f"Its MXFP4 kernel{{where}} needs the sides of {layer} to divide by 128 on each rank; use nvfp4."
             yield _failure(reason, ["SM100"], GPUS)
+
+
+def _cache_kernels(deployment: Deployment) -> Iterator[Verdict]:
+    if kv_cache.has_our_cache(deployment) and deployment.model.class_name in kv_cache.NEED_HOPPER:
+        yield _failure("Its attention for this architecture takes no FP8 cache{where}.", ["SM80"], GPUS)
 
 
 def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
@@ -208,9 +214,10 @@ VLLM = Engine(
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It does not read the config's transformers_weights, and may take other files.", READ),
         DEPARTS,
+        Rule(SERVED, kv_cache.is_untried, None, kv_cache.UNTRIED, NOT_RUN),
         Rule((CT,), _unusual_inputs, None, "It has not been tried with activations that are rounded so.", NOT_RUN),
     ),
     support=_support,
-    checks=(_kernels, _misnamed, _unaligned_experts, _tensor_parallel),
+    checks=(_kernels, _misnamed, _unaligned_experts, _cache_kernels, _tensor_parallel),
 )
 # fmt: on

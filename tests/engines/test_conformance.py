@@ -7,6 +7,7 @@ import pytest
 from benchmarks.engines.results import SOURCE, read_results
 from benchmarks.engines.roster import COMMON, REFERENCES
 from benchmarks.engines.summary import REFUSED, judged, schemes_table, table_of
+from qconvert.engines import kv_cache
 from tests.sweeps import IS_WHOLE, some
 
 _, ROWS = read_results()
@@ -49,6 +50,12 @@ def test_target_vllm_gives_an_output_that_loads_or_refuses_one_that_does_not(sou
     for case in targeted:
         default = rows[case.removesuffix(" target=vllm")]
         assert default.loads("vllm") is False if rows[case].fingerprint == REFUSED else rows[case].loads("vllm"), case
+
+
+def test_the_lists_for_the_kv_cache_are_the_runs():
+    rows = [row._replace(source=row.source.partition("+")[0]) for row in ROWS if "kv_cache" in row.case]
+    assert {row.source for row in rows} == kv_cache.TRIED and all(row.outcomes[3:] == "yy" for row in rows)
+    assert {row.source for row in rows if row.outcomes[2] == "n"} == kv_cache.NEED_HOPPER
 
 
 def test_the_manual_has_the_results(found):

@@ -65,7 +65,8 @@ def hold_against(
     """Raises BrokenCheckpointError if transformers does not load the candidate whole, or cannot run it."""
     sums = torch.zeros(4, dtype=torch.float64)
     with load(candidate.checkpoint, device, threads, trust_remote_code, any_kind=True) as loaded:
-        if strays := [name for name in loaded.unexpected if _module(name) not in source.unused]:
+        unexpected = (name for name in loaded.unexpected if not name.endswith((".k_scale", ".v_scale")))  # no weights
+        if strays := [name for name in unexpected if _module(name) not in source.unused]:
             raise misloaded(candidate.checkpoint, strays, "unexpected")
         if source.probes:
             return _of_probes(source, [outputs_of(loaded.model, candidate.checkpoint, p)[0] for p in source.probes])

@@ -1,0 +1,22 @@
+"""Where the conformance run has tried our outputs with `--kv-cache`. A test holds these lists to its results."""
+
+from qconvert.engines.case import Deployment
+from qconvert.layouts.stamp import KEY
+
+_DECODERS = "Gemma2 Gemma3 Glm4 Glm4Moe Llama Mistral Mixtral Phi Phi3 PhiMoE Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next"
+_MULTIMODAL = (
+    "Gemma3 Gemma4 Glm4v Glm4vMoe Llama4 Llava Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe"
+)
+TRIED = {f"{name}ForCausalLM" for name in _DECODERS.split()}
+TRIED |= {f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()}
+NEED_HOPPER = {"Gemma4ForConditionalGeneration", "Llama4ForConditionalGeneration"}  # for their attention in vLLM
+UNTRIED = "It has not been tried on this architecture with scales for the KV cache; use verify --run."
+
+
+def has_our_cache(deployment: Deployment) -> bool:
+    reader = deployment.reader
+    return bool(reader and KEY in reader.catalog.metadata and deployment.config.get("kv_cache_scheme"))
+
+
+def is_untried(deployment: Deployment) -> bool:
+    return has_our_cache(deployment) and deployment.model.class_name not in TRIED
