@@ -181,6 +181,8 @@ TRANSFORMERS = Engine(
         Rule((CT,), with_role(Role.EMBEDDING), False, "It cannot load {layer} quantized; keep it dense.", RAN_EARLIER),
         Rule((CT,), lambda c: c.packed and not c.deployment.decoded and _reads_weights_early(c.model), False,
              "It reads this architecture's weights before it unpacks them; use one scheme throughout.", RAN),
+        Rule((CT,), lambda c: c.scheme == NVFP4 and c.activations == "static" and c.deployment.decoded, False,
+             "It finds no place for input scales where it decodes on load; use --activations none.", RAN),
         Rule((CT,), lambda c: c.scheme.element == E5M2 and not c.deployment.decoded, False,
              "It casts E5M2 codes to E4M3 unless it decodes on load; use one scheme throughout.", RAN),
         Rule((CT,), lambda c: c.scheme.scale_format and c.model.format not in (None, BF16) and not c.deployment.decoded,
