@@ -54,8 +54,9 @@ def _member(rest: str) -> Member | None:
 
 def _form(weight: Weight) -> tuple[object, ...]:
     """All that a plan may depend on, but its names."""
-    bare = weight.shape, weight.scheme, weight.transposed, weight.scale_divides, not weight.groups, not weight.update
-    return *bare, *[tensor[1:] for tensor in weight.tensors], *[extra.kind for extra in weight.extras]
+    bare = weight.shape, weight.scheme, weight.transposed, weight.scale_divides, weight.groups is None
+    update = weight.update and (weight.update.dtype, *(term.scale for term in weight.update.terms))
+    return *bare, update, *[tensor[1:] for tensor in weight.tensors], *[extra.kind for extra in weight.extras]
 
 
 def held_in(source: View | Tensor) -> Sequence[Weight | Tensor]:

@@ -4,8 +4,8 @@ import re
 
 _FOLDER = r"checkpoint-\d+|tmp-checkpoint-\d+|global_step\d+|runs|wandb|mlruns|tensorboard|lightning_logs"
 _FILE = (
-    r"trainer_state\.json|training_args\.bin|(?:optimizer|scheduler|scaler|rng_state|random_states)(?:[-_][\w-]*)?"
-    r"\.(?:pth?|bin|pkl|safetensors)|events\.out\.tfevents\..*|zero_to_fp32\.py|latest"
+    r"trainer_state\.json|training_args\.bin|(?:optimizer|scheduler|rng_state)(?:[-_][\w-]*)?\.(?:pth?|bin|safetensors)"
+    r"|scaler\.pt|random_states_\d+\.pkl|events\.out\.tfevents\..*|zero_to_fp32\.py|latest"
 )
 _LEFTOVER = re.compile(rf"(?:{_FOLDER})/.*|{_FILE}", re.DOTALL)
 

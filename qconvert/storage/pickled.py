@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 
 from qconvert.errors import InputError
 from qconvert.storage import limits
+from qconvert.storage.belonging import names_a_part
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, folder_of, read_document
 from qconvert.storage.documents import broken_file, dump_json
 from qconvert.storage.header import Tensor, write_header
+from qconvert.storage.leftovers import is_leftover
 from qconvert.storage.origin import Folder, Origin
 from qconvert.storage.store import Extent, Place, Store
 
@@ -47,7 +49,8 @@ def shown_as(file: str) -> str | None:
 def is_pickled(origin: Origin) -> bool:
     """Whether the model at its top has pickles and no safetensors."""
     top = [file for file in origin.files if not folder_of(file)]
-    has_own = any(file.startswith(("model.", "model-", "diffusion_pytorch_model")) and SUFFIX in file for file in top)
+    others = (file for file in top if not (names_a_part(file) or is_leftover(file) or file.startswith("adapter_")))
+    has_own = any(file.endswith((SUFFIX, INDEX_SUFFIX)) for file in others)
     return not has_own and any(map(shown_as, top))
 
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
+from benchmarks import checkpoints
 from benchmarks.tiny_models import save_tiny
 from qconvert import InputError
 from qconvert.backends.base import Backend
@@ -92,6 +93,18 @@ def test_quantizing_in_the_same_pass_gives_the_codes_of_the_fp32_merge(adapter, 
     torch.testing.assert_close(one, two, rtol=0, atol=0)
     assert qconvert.verify(tmp_path / "one", TINY_LLAMA, adapter=adapter)["passed"]
     assert not qconvert.verify(tmp_path / "one", TINY_LLAMA)["passed"]
+
+
+def test_each_expert_gets_its_own_term_and_scale(tmp_path):
+    base = checkpoints.moe(tmp_path / "base", layers=1, experts=6, hidden=128, inner=32, vocabulary=64)
+    with editing_json(checkpoints.adapter(tmp_path / "adapter", base, 4) / "adapter_config.json") as config:
+        config["alpha_pattern"] = {"experts.4.up_proj": 40}
+    assert qconvert.convert(base, adapter=tmp_path / "adapter", dtype="float32", output=tmp_path / "out")["passed"]
+    before, after, terms = load(base), load(tmp_path / "out"), load(tmp_path / "adapter")
+    for module in (f"model.layers.0.mlp.experts.{number}.up_proj" for number in range(6)):
+        a, b = (terms[f"base_model.model.{module}.lora_{part}.weight"] for part in "AB")
+        wanted = before[f"{module}.weight"] + b @ a * (10 if ".4." in module else 2)
+        torch.testing.assert_close(after[f"{module}.weight"], wanted, rtol=1e-5, atol=1e-8)
 
 
 def test_a_quantized_base(adapter, tmp_path):
