@@ -18,7 +18,7 @@ _MERGED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use
 _SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
 _SHOWN_BY_TENSORS |= {"bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"}
 _OF_TRAINING = {"auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_version"}
-_OF_TRAINING |= {"lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"}
+_OF_TRAINING |= {"lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "unsloth_fixed"}
 # The others change the base model's weights too, as the adapter is loaded.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")

@@ -52,6 +52,12 @@ def share_one_heap() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+def trim_heap() -> None:
+    """Gives back the holes that freed blocks have left, which glibc otherwise keeps."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def hold_standard_descriptors() -> None:
     """Were 0, 1 or 2 closed, the next file to be opened would take its number, and whatever a library prints."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:

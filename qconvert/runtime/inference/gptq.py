@@ -1,5 +1,6 @@
 """GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage, for the jobs."""
 
+import gc
 import hashlib
 import shutil
 import sys
@@ -32,7 +33,7 @@ from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import fingerprint
 from qconvert.storage.calibration import Calibration
 from qconvert.storage.origin import unchanging
-from qconvert.storage.system import sync
+from qconvert.storage.system import sync, trim_heap
 
 Start = Callable[[int, int], Callable[[int], None] | None]  # from the work in all and that done, to what counts more
 
@@ -135,6 +136,8 @@ def _run(
             save_layer(layer_path(folder, number), chosen)
             state = _save(folder, State(number + 1, state.batches, *outputs))
             del tensors, calls, chosen, outputs
+            gc.collect()  # a few objects in cycles can hold gigabytes, and the collector counts only objects
+            trim_heap()
             advance(sizes[number])
     return state, resumed
 
