@@ -92,6 +92,12 @@ def _format_limit(scheme: Scheme) -> float:
     return limit * (1.25 if scheme.scale_format and not scheme.global_scale else 1)  # MX scales are powers of two
 
 
+def bf16_steps(scheme: Scheme) -> float:
+    """The most that rounding to BF16 moves a value, in steps of a scheme's grid."""
+    element = scheme.element
+    return (element.top_code if element.is_integer else 2 << element.mantissa_bits) / 256
+
+
 def default_max_error(schemes: Collection[Scheme], stamp: Stamp, tolerance: Tolerance) -> float:
     """For values that were rounded to each of these schemes in turn."""
     if not schemes:

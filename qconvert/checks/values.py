@@ -13,6 +13,7 @@ from qconvert.checks.gates import (
     STAMPED,
     Gates,
     Tolerance,
+    bf16_steps,
     default_max_error,
     judge_flushed,
     judge_row,
@@ -111,6 +112,8 @@ class Results:
             row["block_error"] = None
         is_direct = is_direct and weight.scheme is not None and not source.scheme and not self.stamp.cast
         tolerance = STAMPED["rtn"] if is_cast else self._tolerance(weight, measurement, is_direct)
+        if source.update and weight.scheme:  # the merge may have been stored in BF16 before it was quantized
+            tolerance = replace(tolerance, steps=tolerance.steps + bf16_steps(weight.scheme))
         limit = default_max_error(lossy, self.stamp, tolerance)
         if is_cast and weight.format == F16 and measurement.errors.largest <= F16.smallest / 2:
             self.findings += judge_underflow(row, limit)

@@ -38,7 +38,7 @@ def test_any_dealing_of_tensors_reads_right(seed, unlimited, tmp_path, monkeypat
     server = Server(fetch, lambda _: unlimited)
     for batch, store in zip(batches, spool.spool(batches, server, known, str, tmp_path), strict=True):
         assert not os.listdir(tmp_path)
-        for name, file, offset, size, _ in batch:
+        for name, file, offset, size, *_ in batch:
             store.read(name, 0, found := bytearray(size))
             assert found == files[file][offset : offset + size]
     needed = {spool.range_of(extent) for batch in batches for extent in batch} - known.keys()

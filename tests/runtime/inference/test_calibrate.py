@@ -26,7 +26,7 @@ def inputs_to(folder, module, ids):
 def test_it_records_each_columns_mean_square_and_each_sequences_maximum(llama, stats):
     _, (x,) = inputs_to(llama, DOWN, models.token_ids(128).view(2, 64))
     found = load_file(stats)
-    assert len(found) == 2 * (2 * 7 + 1)
+    assert len(found) == 2 * (2 * 7 + 1) + 2 * 2
     torch.testing.assert_close(found[DOWN + SQUARES], x.float().square().mean((0, 1)), rtol=0.03, atol=0)
     torch.testing.assert_close(found[DOWN + MAXIMA], x.float().abs().amax((1, 2)), rtol=0.03, atol=0)
 

@@ -17,7 +17,7 @@ from tests.runtime.inference.test_logits import OWN_CODE
 def run(folder):
     """In this process, which has imported transformers already."""
     job = {"pretrained": {"pretrained_model_name_or_path": folder}, "device": "cpu", "has_tokenizer": False}
-    return in_transformers.run(job | {"scratch": folder / "scratch"}, child._sequences)
+    return in_transformers.run(job | {"scratch": folder / "scratch"}, child.sequences_for)
 
 
 def test_a_sound_output_runs_close_to_its_source(tmp_path):
