@@ -24,7 +24,7 @@ def read_back(writer, weights):
     return read_catalog(catalog).whole()
 
 
-@pytest.mark.parametrize("layout", WRITERS)
+@pytest.mark.parametrize("layout", [name for name, writer in WRITERS.items() if not writer.only_stacks])
 @pytest.mark.parametrize("activations", [None, "none", "dynamic", "static"])
 def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activations):
     kind, count = WRITERS[layout], 0

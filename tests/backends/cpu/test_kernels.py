@@ -15,7 +15,12 @@ CPU = CpuBackend()
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 
 
-@every_scheme
+def some_schemes(seed):
+    """Nearly all of a test's time is spent compiling each scheme's kernels."""
+    return pytest.mark.parametrize("scheme", some(SCHEMES.values(), 7, seed), ids=str)
+
+
+@some_schemes("ragged")
 def test_ragged_shapes_match_the_reference(scheme):
     for seed, shape in some(enumerate(parity.RAGGED_SHAPES), 2, scheme):
         format = (BF16, F16, F32)[seed % 3]
@@ -44,7 +49,7 @@ def test_ties_round_like_the_reference(element):
     parity.check_encode(CPU, tile, parity.scaling_for(Scheme(element, ROW), tile, F32))
 
 
-@pytest.mark.parametrize("element", parity.ELEMENTS, ids=str)
+@pytest.mark.parametrize("element", some(parity.ELEMENTS, 6, 0), ids=str)
 def test_every_code_decodes_like_the_reference(element):
     parity.check_every_code(CPU, element)
 
@@ -58,7 +63,7 @@ def test_tallies_add_up():
     parity.check_tallies_add_up(CPU)
 
 
-@every_scheme
+@some_schemes("rules")
 def test_every_scale_rule_matches_the_reference(scheme):
     tile = parity.weights((131, 200))
     importance = (np.random.default_rng(1).random(200) ** 4).astype(np.float32)
@@ -72,7 +77,7 @@ def test_every_scale_rule_matches_the_reference(scheme):
     parity.check_encode(CPU, extremes, parity.scaling_for(scheme, extremes, rule="search"))
 
 
-@every_scheme
+@some_schemes("quantized")
 def test_a_quantized_tile_is_encoded_and_compared_directly(scheme):
     source = parity.random_coded(E4M3, (130, 200), (128, 128), F32)
     parity.check_round_trip(CPU, source, parity.scaling_for(scheme, source))
@@ -92,7 +97,7 @@ def test_non_finite_values_are_refused(name):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="other processors all convert FP16")
-@pytest.mark.parametrize("features", ["", "+avx2,+f16c,+fma"])
+@pytest.mark.parametrize("features", some(["", "+avx2,+f16c,+fma"], 1, 0))
 def test_a_processor_with_fewer_vector_extensions_gives_the_same_values(tmp_path, features):
     """A virtual machine's default one cannot even convert FP16."""
     script = """

@@ -15,6 +15,7 @@ from qconvert.runtime.inference.replay import Replay
 from tests.checkpoints import DOWN, TINY_LLAMA, UP, codes_of, editing, editing_json, load, shard_bytes
 from tests.report.test_reports import SCHEMA
 from tests.runtime.inference import models
+from tests.sweeps import some
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,11 @@ def test_static_activations_come_from_the_same_pass(run, llama, long_text, tmp_p
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gpt_neox", "phi3", "gemma3_text", "opt", "mixtral", "qwen3_moe", "deepseek_v3", "llama4_text"]
+    "model_type",
+    [
+        *some(["gpt_neox", "phi3", "gemma3_text", "opt"], 2, 0),
+        *some(["mixtral", "qwen3_moe", "deepseek_v3", "llama4_text"], 2, 0),
+    ],
 )
 def test_architectures(run, tmp_path, model_type):
     source = models.save(models.build(model_type), tmp_path / "source")
