@@ -78,9 +78,9 @@ def _config(kind: str, architecture: str, layers: int, hidden: int, inner: int, 
     }
 
 
-def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8) -> Path:
-    """Mistral-7B's widths, or narrower under 1 GB, with as many layers as fill the size."""
-    hidden, inner, vocabulary = (4096, 14336, 32000) if gigabytes >= 1 else (1024, 3584, 4096)
+def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8, narrow: bool = False) -> Path:
+    """Mistral-7B's widths, or a quarter of them if narrow or under 1 GB, with as many layers as fill the size."""
+    hidden, inner, vocabulary = (1024, 3584, 4096) if narrow or gigabytes < 1 else (4096, 14336, 32000)
     mlp = _mlp("mlp", hidden, inner)
     ends, one = (2 * sum(map(math.prod, _decoder(count, hidden, vocabulary, mlp).values())) for count in (0, 1))
     layers = max(round((gigabytes * 1e9 - ends) / (one - ends)), 1)
