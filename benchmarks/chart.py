@@ -3,7 +3,7 @@
 SERIES = (
     ("seconds", "qconvert, verified and synced", "#1a7f37"),
     ("copy", "cp and sync", "#8c959f"),
-    ("peer", "llm-compressor or compressed-tensors", "#bc4c00"),
+    ("peer", "the usual tool for the job", "#bc4c00"),
 )
 LEFT, WIDTH, BAR, TOP = 180, 500, 13, 44
 
