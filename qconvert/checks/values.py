@@ -221,7 +221,10 @@ def judge_pair(
         [],
         list[Finding](),
     )
-    for check, measurement in zip((check for each in batches for check in each.checks), measurements, strict=False):
+    # A batch keeps a weight beside its feeder, but the record is in the checkpoint's order.
+    places = {name: place for place, name in enumerate(reading.weights)}
+    measured = zip((check for each in batches for check in each.checks), measurements, strict=False)
+    for check, measurement in sorted(measured, key=lambda each: places.get(each[0].candidate.name, len(places))):
         weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale
             findings += (finding for finding in measurement.findings if finding.code != "dead-layer")

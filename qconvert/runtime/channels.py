@@ -76,7 +76,9 @@ class _Case:
         errors, weight = self.result.errors, self.check.candidate
         if errors is None or not errors.ee:
             return True
-        if weight.scheme is None or not weight.is_regular:
+        if weight.scheme is None:  # its own dtype is its grid
+            return errors.steps <= NEAREST_STEPS
+        if not weight.is_regular:
             return False
         return errors.steps <= (NARROW_STEPS if weight.scheme.element.bits <= 4 else NEAREST_STEPS)
 

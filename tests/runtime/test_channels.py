@@ -8,6 +8,7 @@ import qconvert
 from qconvert.models.model import Model
 from qconvert.models.wiring import RESCALED, rescalable
 from tests.checkpoints import UP, codes_of, editing, load
+from tests.layouts.files import FOREIGN
 from tests.runtime.inference import models
 
 TYPES = "llama qwen2 qwen3 gemma gemma2 phi phi3 cohere starcoder2 gpt_neox opt bloom nemotron granite stablelm"
@@ -73,3 +74,13 @@ def test_damage_to_a_rescaled_model_fails(tmp_path, scheme, fault):
         else:
             tensors[f"{UP}.weight_scale"][: 4 if fault == "rows" else None] *= 3 if fault == "rows" else 1.12
     assert codes_of(qconvert.verify(release, source))
+
+
+@pytest.mark.parametrize("name", ["llmcompressor-fp8-block", "llmcompressor-nvfp4", "modelopt-fp8-block"])
+def test_a_dequantized_copy_is_not_taken_for_a_rescaled_one(tmp_path, name):
+    source = FOREIGN / name
+    written = qconvert.dequantize(source, output=tmp_path / "out")
+    record = qconvert.verify(tmp_path / "out", source)
+    assert record["passed"] and not record["summary"].get("recognised")
+    assert record["summary"]["relative_error"] == pytest.approx(written["summary"]["relative_error"], rel=1e-5)
+    assert [row["name"] for row in record["tensors"]] == [row["name"] for row in written["tensors"]]
