@@ -83,4 +83,5 @@ def test_a_dequantized_copy_is_not_taken_for_a_rescaled_one(tmp_path, name):
     record = qconvert.verify(tmp_path / "out", source)
     assert record["passed"] and not record["summary"].get("recognised")
     assert record["summary"]["relative_error"] == pytest.approx(written["summary"]["relative_error"], rel=1e-5)
-    assert [row["name"] for row in record["tensors"]] == [row["name"] for row in written["tensors"]]
+    alone = qconvert.verify(tmp_path / "out")
+    assert [row["name"] for row in record["tensors"]] == [row["name"] for row in alone["tensors"]]
