@@ -29,6 +29,7 @@ TUNED_STEPS = 2  # to the other neighbour, counted in the finer of a float's two
 # A channel's squared error, over that of rounding to nearest under the same scales. BF16 alone can give NEARLY.
 MOVED, NEARLY = 1.02, 1.3
 MOVED_GAIN = 0.45  # how far compensation takes one channel's gain from 1
+SCALED = 2  # a wrongly scaled column's squared error from its gain, over the rest; GPTQ can leave nearly 1
 LOUD = 6  # a channel's squared error, over the usual
 SIGMAS = 6
 BIAS_ERROR = 0.03
@@ -215,8 +216,9 @@ def _judge(case: _Case, profile: Profile, is_rescaled: bool) -> None:
         return
     weight, limit = case.check.candidate, min(0.03 + 3 * math.sqrt(errors.ee / errors.xx), MOVED_GAIN)
     if result.rounding == "compensation" or weight.groups:
-        # GPTQ zeroes a column whose input was always zero.
-        limit, columns = MOVED_GAIN, columns._replace(xe=np.where(abs(columns.gains) < 1e-3, 0, columns.xe))
+        # GPTQ zeroes a column whose input was always zero, and can load one with more error than it has weight.
+        is_moved = (abs(columns.gains) < 1e-3) | (columns.bias < SCALED * (columns.ee - columns.bias))
+        limit, columns = MOVED_GAIN, columns._replace(xe=np.where(is_moved, 0, columns.xe))
     result.add(_misfit(weight.name, "row", rows, usual, len(columns.xx), limit))
     result.add(_misfit(weight.name, "column", columns, np.median(columns.ee), len(rows.xx), limit))
 

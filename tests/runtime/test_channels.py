@@ -85,3 +85,21 @@ def test_a_dequantized_copy_is_not_taken_for_a_rescaled_one(tmp_path, name):
     assert record["summary"]["relative_error"] == pytest.approx(written["summary"]["relative_error"], rel=1e-5)
     alone = qconvert.verify(tmp_path / "out")
     assert [row["name"] for row in record["tensors"]] == [row["name"] for row in alone["tensors"]]
+
+
+@pytest.mark.parametrize(("gain", "noise", "is_sound"), [(-0.15, 1.3, True), (-0.15, 0, False), (2.5, 0, False)])
+def test_a_column_that_compensation_rewrote_is_told_from_a_wrongly_scaled_one(tmp_path, gain, noise, is_sound):
+    """GPTQ can load a column with more of the others' error than it has weight, as in SmolLM2's late layers."""
+    random, name = torch.Generator().manual_seed(0), f"{UP}.weight"
+    weight, moves = (torch.randn(512, 512, generator=random) for _ in range(2))
+    weight[:, 7] *= 0.5
+    moved = weight + 0.08 * moves
+    moved[:, 0], moved[:, 7] = weight[:, 0], gain * weight[:, 7] + noise * 0.5 * moves[:, 7]
+    for folder, values in ("source", weight), ("moved", moved):
+        (tmp_path / folder).mkdir()
+        save_file({name: values.bfloat16()}, tmp_path / folder / "model.safetensors")
+    qconvert.quantize(tmp_path / "moved", "int4-group32", output=tmp_path / "out")
+    save_file(load(tmp_path / "out"), tmp_path / "out/model.safetensors", {"format": "pt"})
+    record = qconvert.verify(tmp_path / "out", tmp_path / "source")
+    assert record["summary"]["recognised"] == {"compensation": 1}
+    assert codes_of(record) == (set() if is_sound else {"channel-error"})
