@@ -21,13 +21,14 @@ def main() -> None:
     parser.add_argument("sizes", type=float, nargs="*", default=[0.12, 5.5], metavar="GIGABYTES")
     options = parser.parse_args()
     source, output, text = (options.work / name for name in ("deep", "deep-out", "text.txt"))
+    options.work.mkdir(parents=True, exist_ok=True)
+    text.write_bytes(b"".join(page.read_bytes() for page in sorted((ROOT / "docs").glob("*.md"))))
     flags = ["-s", "nvfp4", "--method", "gptq", "--text", text, "--tokens", "1024", "--device", "cpu"]
     print(f"{machine()}; one run each\n\n| Model, GB | Seconds | Peak MB |\n|--:|--:|--:|")
     for size in options.sizes:
         checkpoints.llama(source, size, narrow=True)
         for tokenizer in (ROOT / "fixtures" / "tiny-llama").glob("tok*"):
             shutil.copy(tokenizer, source)
-        text.write_bytes(b"".join(page.read_bytes() for page in sorted((ROOT / "docs").glob("*.md"))))
         seconds, megabytes = timed([*QCONVERT, "quantize", source, *flags, "-o", output])
         print(f"| {gigabytes(source):.2f} | {seconds:.0f} | {megabytes:.0f} |", flush=True)
         for folder in (source, output):

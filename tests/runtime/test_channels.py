@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 import qconvert
 from qconvert.models.model import Model
 from qconvert.models.wiring import RESCALED, rescalable
-from tests.checkpoints import UP, codes_of, editing, load
+from tests.checkpoints import UP, codes_of, editing, load, save_folder
 from tests.layouts.files import FOREIGN
 from tests.runtime.inference import models
 
@@ -36,11 +36,15 @@ def rescale(model):
     return factors
 
 
+def unstamped(source, scheme, output):
+    """As from another tool."""
+    qconvert.quantize(source, scheme, output=output)
+    save_file(load(output), output / "model.safetensors", {"format": "pt"})
+    return output
+
+
 def release_of(model, tmp_path, scheme):
-    """With no stamp, as from another tool."""
-    qconvert.quantize(models.save(model.bfloat16(), tmp_path / "rescaled"), scheme, output=tmp_path / "out")
-    save_file(load(tmp_path / "out"), tmp_path / "out/model.safetensors", {"format": "pt"})
-    return tmp_path / "out"
+    return unstamped(models.save(model.bfloat16(), tmp_path / "rescaled"), scheme, tmp_path / "out")
 
 
 @pytest.mark.parametrize("model_type", TYPES.split())
@@ -90,16 +94,15 @@ def test_a_dequantized_copy_is_not_taken_for_a_rescaled_one(tmp_path, name):
 @pytest.mark.parametrize(("gain", "noise", "is_sound"), [(-0.15, 1.3, True), (-0.15, 0, False), (2.5, 0, False)])
 def test_a_column_that_compensation_rewrote_is_told_from_a_wrongly_scaled_one(tmp_path, gain, noise, is_sound):
     """GPTQ can load a column with more of the others' error than it has weight, as in SmolLM2's late layers."""
-    random, name = torch.Generator().manual_seed(0), f"{UP}.weight"
+    random = torch.Generator().manual_seed(0)
     weight, moves = (torch.randn(512, 512, generator=random) for _ in range(2))
     weight[:, 7] *= 0.5
     moved = weight + 0.08 * moves
     moved[:, 0], moved[:, 7] = weight[:, 0], gain * weight[:, 7] + noise * 0.5 * moves[:, 7]
-    for folder, values in ("source", weight), ("moved", moved):
-        (tmp_path / folder).mkdir()
-        save_file({name: values.bfloat16()}, tmp_path / folder / "model.safetensors")
-    qconvert.quantize(tmp_path / "moved", "int4-group32", output=tmp_path / "out")
-    save_file(load(tmp_path / "out"), tmp_path / "out/model.safetensors", {"format": "pt"})
-    record = qconvert.verify(tmp_path / "out", tmp_path / "source")
+    source, changed = (
+        save_folder(tmp_path / folder, [{f"{UP}.weight": values.bfloat16()}])
+        for folder, values in (("source", weight), ("moved", moved))
+    )
+    record = qconvert.verify(unstamped(changed, "int4-group32", tmp_path / "out"), source)
     assert record["summary"]["recognised"] == {"compensation": 1}
     assert codes_of(record) == (set() if is_sound else {"channel-error"})
