@@ -22,6 +22,7 @@ lint: install
 
 engines: install .engines/vllm/libcuda.so.1
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines .engines/vllm/bin/python $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines.others
 
 .engines/vllm/libcuda.so.1: benchmarks/engines/install.sh
 	PYTHON=$(PYTHON) benchmarks/engines/install.sh .engines/vllm

@@ -4,7 +4,7 @@ NumPy and the kernels are imported only once there is work for them, so that a d
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -99,10 +99,14 @@ def compare(verifications: Sequence["Verification"], options: ReadOptions, run: 
 
 
 def read(
-    source: Source, options: ReadOptions, adapter: Source | None = None, dtype: Format | None = None
+    source: Source,
+    options: ReadOptions,
+    adapter: Source | None = None,
+    dtype: Format | None = None,
+    named: Collection[str] = (),
 ) -> list[StoredModel]:
-    """Headers and configs, as weights: of the model, or of each denoiser of a diffusers pipeline."""
-    parts = open_parts(source, options.get("revision"), hints_of(options))
+    """Headers and configs, as weights: of the model, or of a pipeline's denoisers and `named` text encoders."""
+    parts = open_parts(source, options.get("revision"), hints_of(options), named)
     for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
         for fault in named_findings(prefix, part.reading.faults):
             raise BrokenCheckpointError(fault)

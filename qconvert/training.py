@@ -16,7 +16,7 @@ from qconvert.methods.rtn import RoundToNearest
 from qconvert.methods.search import Search
 from qconvert.schemes.formats import DENSE, E4M3, E5M2, F32, Format
 from qconvert.schemes.scaling import RuleName, ScaleRule
-from qconvert.schemes.scheme import TENSOR, Scheme, scheme_named
+from qconvert.schemes.scheme import SCHEMES, TENSOR, Scheme, scheme_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +194,7 @@ def _method(
     x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None
 ) -> tuple[RoundToNearest, float | None]:
     """With its `shared` number."""
-    scheme, scale_format = scheme_named(name), _format(scale_dtype, "scale_dtype")
+    scheme, scale_format = scheme_named(name, SCHEMES), _format(scale_dtype, "scale_dtype")
     if amax is not None and not scheme.shares_scale:
         raise InputError(f"{scheme.name} shares no scale between layers. Leave amax out.")
     if amax is not None and not 0 <= amax < math.inf:
@@ -218,7 +218,7 @@ def _choose_scales(x: Tensor, method: RoundToNearest, shared: float | None) -> t
     for matrix in _matrices(_finite(x), scheme):
         scales, zeros = reference.choose_scales(matrix, method.scaling, shared)
         if isinstance(method, Search):
-            scales = reference.search_scales(matrix, scales, zeros, global_scale, method.scaling, method.candidates)
+            scales, _ = reference.search_scales(matrix, scales, zeros, global_scale, method.scaling, method.candidates)
         parts.append((scales, zeros))
     scales, zeros = map(torch.stack, zip(*parts, strict=True))
     grid = [1] * x.dim() if scheme.block == TENSOR else [*x.shape[:-2], -1, scales.shape[-1]][-x.dim() :]

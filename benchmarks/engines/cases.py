@@ -17,7 +17,7 @@ from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.pipeline import read
-from qconvert.plan.choice import choose_layout
+from qconvert.plan.choice import TARGETED_LAYOUTS, choose_layout
 from qconvert.plan.like import unsharded_like
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.recipe import make_recipe
@@ -159,8 +159,7 @@ def measuring(subject):
     for wanted in ({Role.HEAD}, OPTIONAL - {Role.HEAD, Role.DRAFT}):
         if rules := ",".join(f"{pattern}:fp8-token" for pattern in _quantizable(subject, wanted)):
             yield f"fp8-token {CT} set={rules}"
-    layouts = [name for name, writer in WRITERS.items() if not writer.only_stacks]
-    for layout in layouts if subject.name in REFERENCES.values() else ():
+    for layout in TARGETED_LAYOUTS if subject.name in REFERENCES.values() else ():
         for scheme in SCHEMES:
             yield from (f"{scheme} layout={layout} activations={kind}" for kind in ("none", "dynamic", "static"))
 

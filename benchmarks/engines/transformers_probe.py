@@ -38,6 +38,7 @@ def _run(model):
 def _weights(model):
     """By name. Experts that are held one by one are stacked, as the unquantized model holds them."""
     held = {name: parameter.data for name, parameter in model.named_parameters(remove_duplicate=False)}
+    held |= {name: tensor.dequantize() for name, tensor in held.items() if hasattr(tensor, "qdata")}  # torchao's
     for name, module in model.named_modules():
         if name.endswith(".experts") and isinstance(module, torch.nn.ModuleList) and hasattr(module[0], "gate_proj"):
             pairs = (torch.cat((expert.gate_proj.weight, expert.up_proj.weight)).T for expert in module)

@@ -12,7 +12,7 @@ from qconvert.checks.checkpoint import Verification, unreadable
 from qconvert.checks.comparison import joined_record
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.options import CompareOptions, gates_of, hints_of, reports_of
-from qconvert.plan.source import open_candidate
+from qconvert.plan.source import matching, open_candidate
 from qconvert.report.files import check_reports
 from qconvert.runtime.inference.trial import Tried
 from qconvert.storage.documents import Json
@@ -53,7 +53,8 @@ def compare(
             except BrokenCheckpointError as error:
                 records[name] = unreadable(error.finding, references[0], settings, gates)
         held = predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
-        each = [Verification(parts, references, settings, gates, held(parts[0])) for parts in opened.values()]
+        pairs = ((matching(parts, references), matching(references, parts)) for parts in opened.values())
+        each = [Verification(*pair, settings, gates, held(pair[0][0])) for pair in pairs]
         run = dict[str, object]()
         records |= zip(opened, pipeline.compare(each, options, run), strict=True)
         record = joined_record({name: records[name] for name in names}, references, gates)

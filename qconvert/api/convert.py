@@ -14,8 +14,10 @@ from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
 from qconvert.options import WriteOptions, adapter_name, check_tokens, one_of, size_of, targets_of
 from qconvert.plan.conversion import Conversion, dense_conversion, dequantization, quantization
+from qconvert.plan.parts import encoders_named
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
 from qconvert.plan.request import TOKENS, Calibrating, KvCache, Method, Request
+from qconvert.plan.source import matching
 from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import read_calibration
@@ -112,7 +114,7 @@ def quantize(
             named = path_of(text).name if text else None
             settings |= {"text": named, "tokens": calibrating.tokens, "seed": calibrating.seed}
 
-        read = cache(partial(pipeline.read, source, options, adapter, _dense(dtype)))
+        read = cache(partial(pipeline.read, source, options, adapter, _dense(dtype), encoders_named(chosen)))
 
         def run_source() -> "Callable[[StoredModel], Tried]":
             from qconvert.api.predictions import predicting
@@ -122,6 +124,7 @@ def quantize(
         def plan() -> Conversion:
             parts = read()
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
+            parts, templates = matching(parts, templates), matching(templates, parts)
             spend = None if budget is None else partial(within_budget, bits=budget, options=options)
             conversion = replace(
                 quantization(parts, request, templates, spend),

@@ -20,7 +20,7 @@ from qconvert.options import (
     reports_of,
     targets_of,
 )
-from qconvert.plan.source import open_candidate
+from qconvert.plan.source import matching, open_candidate
 from qconvert.report.files import check_reports
 from qconvert.runtime.inference.pretrained import pretrained
 from qconvert.runtime.inference.trial import Tried, run_trial, trial_of
@@ -79,6 +79,7 @@ def verify(
             candidates = open_candidate(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
             return pipeline.finish(unreadable(error.finding, reference, settings, gates), ran, started, reports)
+        candidates, references = matching(candidates, references), matching(references, candidates)
         # First, so that a missing extra or text is refused before the weights are read.
         held, first = Tried(), candidates[0]
         with runnable(reference, options) if reference and (logits or trial) else nullcontext() as source:

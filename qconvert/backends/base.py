@@ -40,11 +40,12 @@ class Scales:
     zeros: Bytes | None = None
     global_scale: Array | None = None  # one FP32 number, always in the host's memory
     global_divides: bool = False
+    biases: FloatTile | None = None  # like `values`. With them, the zero point is 0
 
 
 @dataclass(slots=True)
 class QuantizedTile:
-    """value = (code − zero point) × (scale combined with the global scale), in FP32."""
+    """value = (code − zero point) × (scale combined with the global scale) + bias, in FP32."""
 
     element: Format
     columns: int
@@ -112,6 +113,7 @@ class Backend(ABC):
     """
 
     tile_values = 1 << 21
+    takes_biases = True
 
     def __init__(self) -> None:
         self._buffers: dict[str, Bytes] = {}
@@ -127,6 +129,10 @@ class Backend(ABC):
     def aside(self) -> "CpuBackend":
         """For values that are only on their way to a tile, and so must stay out of the tally."""
         return type(self.host)()
+
+    def able(self, affine: bool) -> "Backend":
+        """Itself, or the CPU's if the work is in an affine scheme and it has no kernels for those."""
+        return self.host if affine and not self.takes_biases else self
 
     def buffer(self, slot: str, size: int) -> Bytes:
         """`size` reusable bytes of the host's memory, which this backend reads quickly."""

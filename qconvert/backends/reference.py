@@ -35,14 +35,16 @@ Shape = tuple[int, int]
 
 
 def choose_scales(x: Tensor, scaling: Scaling, shared: float | None) -> tuple[Tensor, Tensor]:
-    """An FP32 matrix's scales and zero points, as FP32. `shared` is as in `Backend.choose_scales`."""
+    """An FP32 matrix's scales, and its zero points or biases, as FP32. `shared` is as in `Backend.choose_scales`."""
     scheme, element = scaling.scheme, scaling.scheme.element
     blocks = _blocks(x, scheme.block_shape(*x.shape))
     low, high = blocks.amin((1, 3)).clamp(max=0), blocks.amax((1, 3)).clamp(min=0)
-    extent = high - low if scheme.zero_point else torch.maximum(high.abs(), low.abs())
+    extent = high - low if scheme.is_asymmetric else torch.maximum(high.abs(), low.abs())
     if shared is not None and not scheme.global_scale and not scheme.zero_point:
         extent = torch.full_like(extent, shared)
     scales = scale_by_rule(extent, scaling, shared if shared is not None and scheme.global_scale else 1.0)
+    if scheme.affine:
+        return scales, bias_below(low.abs() * scaling.boost, scaling.scale_format)
     if scheme.zero_point:
         return scales, (low.abs() / scales).round().clamp(max=element.top_code)
     return scales, torch.full_like(scales, element.midpoint if element.is_integer else 0)
@@ -65,6 +67,15 @@ def narrow(scales: Tensor, format: Format) -> Tensor:
     if format == F16:  # its subnormals are coarse, and rounding far down would clip the block
         stored = torch.where(stored < scales * (1 - 2.0**-8), stored + format.smallest, stored)
     return stored
+
+
+def bias_below(depth: Tensor, format: Format) -> Tensor:
+    """The stored bias that lies so far below zero. None lies above it."""
+    return torch.where(depth > 0, -narrow(depth, format), 0.0)
+
+
+def candidate_of(scales: Tensor, offset: Tensor | int, format: Format) -> Tensor:
+    return narrow((scales.view(torch.int32) + offset).clamp(0, 0x7F7FFFFF).view(torch.float32), format)
 
 
 def combine(scales: Tensor, global_scale: float, divides: bool) -> Tensor:
@@ -108,29 +119,30 @@ def search_scales(
     scaling: Scaling,
     candidates: Candidates,
     importance: Tensor | None = None,
-) -> Tensor:
-    """The candidate of least weighted squared error, block by block.
+) -> tuple[Tensor, Tensor]:
+    """The candidate of least weighted squared error, block by block. It takes and gives what `choose_scales` gives.
 
     Terms are truncated to integers, whose sum is the same in any order and so on any device. That hides less than 1
     a term, so the rule's own scale starts with that much in hand and is never given up for a worse one.
     """
-    block = scaling.scheme.block_shape(*x.shape)
-    zeros = spread(zeros, block, x.shape)
+    block, affine, format = scaling.scheme.block_shape(*x.shape), scaling.scheme.affine, scaling.scale_format
+    points = torch.zeros_like(x) if affine else spread(zeros, block, x.shape)
     weights = (x.new_ones(x.shape[1]) if importance is None else importance) * candidates.cost_gain
 
-    def cost(candidate: Tensor) -> Tensor:
+    def cost(candidate: Tensor, bias: Tensor) -> Tensor:
         inverse = torch.ones_like(candidate) / combine(candidate, global_scale, scaling.global_divides)
-        t = x * spread(inverse, block, x.shape)
-        error = (t - to_grid(t, scaling.scheme.element, zeros)) * spread(candidate / scales, block, x.shape)
+        t = (x - spread(bias, block, x.shape) if affine else x) * spread(inverse, block, x.shape)
+        error = (t - to_grid(t, scaling.scheme.element, points)) * spread(candidate / scales, block, x.shape)
         return _blocks((error * error * weights).nan_to_num(COST_CAP).clamp(max=COST_CAP).long(), block).sum((1, 3))
 
-    best, least = scales, cost(scales) - block[0] * block[1]
-    for offset in candidates.offsets[1:]:
-        bits = (scales.view(torch.int32) + offset).clamp(max=0x7F7FFFFF)
-        candidate = narrow(bits.view(torch.float32), scaling.scale_format)
-        price = cost(candidate)
-        best, least = torch.where(price < least, candidate, best), torch.minimum(price, least)
-    return best
+    best, chosen, least = scales, zeros, cost(scales, zeros) - block[0] * block[1]
+    for number, offset in list(enumerate(candidates.offsets))[1:]:
+        candidate = candidate_of(scales, offset, format)
+        bias = bias_below((candidate - scales) * candidates.shifts[number] - zeros, format) if affine else zeros
+        price = cost(candidate, bias)
+        best, chosen = torch.where(price < least, candidate, best), torch.where(price < least, bias, chosen)
+        least = torch.minimum(price, least)
+    return best, chosen
 
 
 @cache
@@ -166,12 +178,20 @@ def _packed(codes: Tensor, element: Format) -> Array:
 
 
 def as_tile(grid: Tensor, scales: Tensor, zeros: Tensor, scaling: Scaling) -> QuantizedTile:
-    """From grid values, and each block's scale and zero point. A global scale is left for the caller to add."""
-    scheme = scaling.scheme
-    block, points = scheme.block_shape(*grid.shape), zeros.byte().contiguous().cpu().numpy()
-    codes = to_codes(grid, scheme.element, spread(zeros, block, grid.shape))
-    held = Scales(block, _store(scales.cpu(), scaling.scale_format), points if scheme.zero_point else None)
+    """From grid values, and what `choose_scales` gives. A global scale is left for the caller to add."""
+    scheme, block = scaling.scheme, scaling.scheme.block_shape(*grid.shape)
+    if scheme.affine:
+        codes = (grid - spread(zeros / scales, block, grid.shape)).round().byte()
+    else:
+        codes = to_codes(grid, scheme.element, spread(zeros, block, grid.shape))
+    held = _scales(block, scales.cpu(), zeros.cpu(), scaling)
     return QuantizedTile(scheme.element, grid.shape[1], _packed(codes, scheme.element), held)
+
+
+def _scales(block: Shape, scales: Tensor, zeros: Tensor, scaling: Scaling) -> Scales:
+    scheme, format = scaling.scheme, scaling.scale_format
+    points = zeros.byte().contiguous().numpy() if scheme.zero_point else None
+    return Scales(block, _store(scales, format), points, biases=_store(zeros, format) if scheme.affine else None)
 
 
 def _global_scale(scales: Scales) -> float:
@@ -180,7 +200,8 @@ def _global_scale(scales: Scales) -> float:
 
 def _zeros(scales: Scales, element: Format) -> Tensor:
     if scales.zeros is None:
-        return torch.full(scales.values.shape, element.midpoint if element.is_integer else 0, dtype=torch.float32)
+        is_centred = element.is_integer and scales.biases is None
+        return torch.full(scales.values.shape, element.midpoint * is_centred, dtype=torch.float32)
     return torch.from_numpy(scales.zeros.astype(np.float32))
 
 
@@ -188,6 +209,10 @@ def _spread_scales(scales: Scales, element: Format, shape: Shape) -> tuple[Tenso
     """Combined scales and zero points, one of each an element."""
     steps = combine(_widen(scales.values), _global_scale(scales), scales.global_divides)
     return spread(steps, scales.block, shape), spread(_zeros(scales, element), scales.block, shape)
+
+
+def _less_biases(x: Tensor, scales: Scales, sign: int = 1) -> Tensor:
+    return x if scales.biases is None else x - sign * spread(_widen(scales.biases), scales.block, x.shape)
 
 
 def _factors(tile: QuantizedTile) -> tuple[Tensor, Tensor, Tensor]:
@@ -203,7 +228,7 @@ def _values(tile: Tile) -> Tensor:
     if isinstance(tile, FloatTile):
         return _widen(tile)
     values, scales, _ = _factors(tile)
-    return values * scales
+    return _less_biases(values * scales, tile.scales, -1)
 
 
 class ReferenceBackend(Backend):
@@ -221,25 +246,23 @@ class ReferenceBackend(Backend):
     def choose_scales(self, x: Tile, scaling: Scaling, shared: Array | None) -> Scales:
         scheme = scaling.scheme
         scales, zeros = choose_scales(_values(x), scaling, None if shared is None else shared.item())
-        return Scales(
-            scheme.block_shape(*x.shape),
-            _store(scales, scaling.scale_format),
-            zeros.byte().contiguous().numpy() if scheme.zero_point else None,
-            shared if scheme.global_scale else None,
-            scaling.global_divides,
+        held = _scales(scheme.block_shape(*x.shape), scales, zeros, scaling)
+        return replace(
+            held, global_scale=shared if scheme.global_scale else None, global_divides=scaling.global_divides
         )
 
     def search_scales(
         self, x: Tile, scales: Scales, scaling: Scaling, candidates: Candidates, importance: Array | None
     ) -> Scales:
-        own = _widen(scales.values), _zeros(scales, scaling.scheme.element), _global_scale(scales)
+        zeros = _widen(scales.biases) if scales.biases else _zeros(scales, scaling.scheme.element)
         weights = None if importance is None else torch.tensor(importance)
-        best = search_scales(_values(x), *own, scaling, candidates, weights)
-        return replace(scales, values=_store(best, scaling.scale_format))
+        own = _widen(scales.values), zeros, _global_scale(scales)
+        best = _scales(scales.block, *search_scales(_values(x), *own, scaling, candidates, weights), scaling)
+        return replace(scales, values=best.values, biases=best.biases)
 
     def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
         steps, zeros = _spread_scales(scales, element, x.shape)
-        codes = to_codes(to_grid(_values(x) / steps, element, zeros), element, zeros)
+        codes = to_codes(to_grid(_less_biases(_values(x), scales) / steps, element, zeros), element, zeros)
         encoded = QuantizedTile(element, x.shape[1], _packed(codes, element), scales)
         if compare:
             self.compare(x, encoded)
@@ -256,7 +279,7 @@ class ReferenceBackend(Backend):
         x, y = _values(reference), _values(candidate)
         if isinstance(candidate, QuantizedTile):
             held, scales, zeros = _factors(candidate)
-            t = x / scales.abs().clamp(min=F32.smallest).copysign(scales)
+            t = _less_biases(x, candidate.scales) / scales.abs().clamp(min=F32.smallest).copysign(scales)
             wanted, grid = t.clamp(*limits(candidate.element, zeros)), step_grid(candidate.element, True)
         else:
             t, wanted, held, grid = x, x, y, step_grid(candidate.format, False)

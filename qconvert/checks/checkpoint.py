@@ -121,7 +121,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
 def _check_part(pair: Pair, unmatched: Sequence[Finding]) -> Checks:
     (candidate, reference), checkpoint = pair, pair.candidate.checkpoint
     source = reference.checkpoint if reference else None
-    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file)
+    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file, candidate.is_in_mlx_form)
     if reference:  # it names what is missing tensor by tensor, which need not be said twice
         subjects = (finding.subject.split(".") for finding in unmatched if finding.severity == "error")
         named = {".".join(words[: end + 1]) for words in subjects for end in range(len(words))}
@@ -133,7 +133,8 @@ def _check_part(pair: Pair, unmatched: Sequence[Finding]) -> Checks:
 
 
 def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
-    return verdicts(Deployment(opened.reading, opened.model, tensor_parallel, opened.checkpoint.is_file))
+    is_file, root = opened.checkpoint.is_file, opened.checkpoint.root
+    return verdicts(Deployment(opened.reading, opened.model, tensor_parallel, is_file, bool(root)))
 
 
 def _unmet(verdict: Verdict) -> Finding:

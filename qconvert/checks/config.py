@@ -7,6 +7,7 @@ from functools import partial
 from qconvert.engines import engines_agree
 from qconvert.engines.case import Deployment
 from qconvert.errors import Finding
+from qconvert.layouts.base import Reader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
@@ -46,7 +47,7 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
         role = model.role(weight.name)
         if weight.scheme:
             is_ignored = reading.reader.declares(weight.module) is False and not is_excused(weight)
-            yield from _quantized(weight, role, reading.layout, is_ignored)
+            yield from _quantized(weight, role, reading.reader, is_ignored)
         elif role in EXCLUDED and reading.reader.declares(weight.module) and not is_excused(weight):
             yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
         if weight.scheme or role is Role.LINEAR:
@@ -54,7 +55,7 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
     for module in model.needed_heads if whole else ():
         if reading.reader.declares(module):
             yield _not_ignored(module, "it is tied to the embedding", False)
-    yield from _fused(linear, model)
+    yield from _fused(linear, model) if reading.reader.is_fused else ()
     if whole and not reading.faults:
         yield from _stray_input_scales(reading)
 
@@ -75,12 +76,12 @@ def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
     return Finding("not-ignored", module, problem, effect, mend)
 
 
-def _quantized(weight: Weight, role: Role, layout: str, is_ignored: bool) -> Iterator[Finding]:
+def _quantized(weight: Weight, role: Role, reader: Reader, is_ignored: bool) -> Iterator[Finding]:
     dropped = "A loader drops its scales and casts the bare codes"
-    if role is Role.EMBEDDING:
+    if role is Role.EMBEDDING and not reader.takes_embeddings:
         problem, effect = "an embedding is quantized", "Few loaders run that"
         yield Finding("quantized-embedding", weight.name, problem, effect, "Keep it dense", "warning")
-    elif role is Role.CONV1D and layout == "compressed-tensors":
+    elif role is Role.CONV1D and reader.name == "compressed-tensors":
         yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
     elif is_ignored:
         problem = "it is quantized, but the config ignores it"

@@ -11,6 +11,7 @@ from qconvert.checks import Checked
 from qconvert.checks.gate import Checks, check_folder, check_model, conclude, doubted, findings_of, joined
 from qconvert.checks.gates import Gates
 from qconvert.checks.waivers import fails
+from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
 from qconvert.models.model import Model
@@ -65,7 +66,10 @@ def _check_plans(conversion: Conversion, readings: Iterable[Reading | None], wit
 def _check_plan(plan: Plan, written: Reading | None) -> Checks:
     """With no reading of the output, the source's tensors stand for it."""
     model = Model(plan.config, written.weights.shapes) if written else plan.model
-    return check_model(written, model, plan.source, not plan.source.is_file) | {"files": Checked(plan.findings)}
+    in_mlx_form = plan.shards[0].metadata["format"] == MLX
+    return check_model(written, model, plan.source, not plan.source.is_file, in_mlx_form) | {
+        "files": Checked(plan.findings)
+    }
 
 
 def check_output(

@@ -40,15 +40,22 @@ OF_VALUES = (
 )
 
 
-def check_model(reading: Reading | None, model: Model, source: Checkpoint | None, whole: bool) -> Checks:
+def check_model(
+    reading: Reading | None, model: Model, source: Checkpoint | None, whole: bool, in_mlx_form: bool
+) -> Checks:
     """One model's headers and config. `whole` is False for a lone file. A dry run has no `reading` of its output."""
     checks = {"layout": Checked([*audit_weights(reading, model, whole)])} if reading else {}
     if reading and reading.faults:
         checks["completeness"] = Checked(note="some weights cannot be read", ran=False)
+    elif in_mlx_form:
+        checks["completeness"] = Checked(note="mlx-lm has rearranged its tensors", ran=False)
     else:
         checks["completeness"] = check_completeness(model, whole)
-    checks["config"] = check_config(model.config, source.config, source.config_file or "") if source else NO_SOURCE
-    return checks
+    if source is None:
+        return checks | {"config": NO_SOURCE}
+    dropped = {"vision_config"} - model.config.keys() if in_mlx_form else set()  # with the tower itself
+    theirs = {key: value for key, value in source.config.items() if key not in dropped}
+    return checks | {"config": check_config(model.config, theirs, source.config_file or "")}
 
 
 def check_folder(checkpoint: Checkpoint, source: Checkpoint | None) -> Checks:

@@ -67,7 +67,7 @@ RECOGNISED = {
 STAMPED = {"rtn": Tolerance(steps=0.51), "gptq": Tolerance(steps=math.inf, growth=3, ruin=0.5, gain=0.06)}
 FEW_VALUES = 16
 
-_NAME = re.compile(r"(mx)?(int|fp)([1-8])(?:-e(\d)m([1-3]))?[a-z]*(?:-(\w+))?(?:-asym)?")
+_NAME = re.compile(r"(mx)?(int|fp|nf)([1-8])(?:-e(\d)m([1-3]))?[a-z]*(?:-(\w+))?(?:-asym|-affine)?")
 
 
 def scheme_like(name: str) -> Scheme | None:

@@ -2,19 +2,25 @@
 
 from dataclasses import replace
 
-from qconvert.engines import transformers, vllm
+from qconvert.engines import diffusers, mlx, transformers, vllm
 from qconvert.engines.case import Deployment
 from qconvert.engines.comfyui import COMFY
 from qconvert.engines.rules import Verdict as Verdict
 from qconvert.layouts.weight import Weight
 
-TABLE = {engine.name: engine for engine in (transformers.TRANSFORMERS, vllm.VLLM, COMFY)}
+TABLE = {engine.name: engine for engine in (transformers.TRANSFORMERS, vllm.VLLM, COMFY, mlx.MLX, diffusers.DIFFUSERS)}
 ENGINES = tuple(TABLE)
 
 
 def verdicts(deployment: Deployment) -> list[Verdict]:
     """One for each engine, from headers and the config alone."""
-    return [_worst([*engine.objections(deployment), engine.support(deployment)]) for engine in TABLE.values()]
+    return [verdict_of(name, deployment) for name in TABLE]
+
+
+def verdict_of(name: str, deployment: Deployment) -> Verdict:
+    if name == transformers.NAME and deployment.model.is_diffusers:  # `--target transformers` has always meant both
+        return replace(verdict_of(diffusers.NAME, deployment), engine=name)
+    return _worst([*TABLE[name].objections(deployment), TABLE[name].support(deployment)])
 
 
 def engines_agree(deployment: Deployment, weight: Weight) -> bool:

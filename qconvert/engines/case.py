@@ -81,6 +81,7 @@ class Deployment:
     model: Model
     ranks: int = 1
     one_file: bool = False  # it was named by itself, whatever config lay beside it
+    in_pipeline: bool = False
 
     @property
     def reader(self) -> Reader | None:

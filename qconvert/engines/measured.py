@@ -11,6 +11,7 @@ from qconvert.engines.case import Case, Deployment
 from qconvert.models.layer_table import rows_of
 
 TABLE = Path(__file__).with_name("measured.tsv")
+OTHERS = TABLE.with_name("others.tsv")  # mlx-lm, diffusers, and transformers with torchao
 SPLIT = "/2"  # after an architecture: its runs at tensor-parallel 2
 
 
@@ -94,24 +95,28 @@ def signature_of(deployment: Deployment) -> Signature:
     return Signature(deployment.layout, frozenset(map(form_of, deployment.cases)), deployment.skips)
 
 
+def _table_of(engine: str) -> Path:
+    return OTHERS if engine in ("mlx", "diffusers", "torchao") else TABLE
+
+
 def version_of(engine: str) -> str:
-    return rows_of(TABLE)[engine]
+    return rows_of(_table_of(engine))[engine]
 
 
 @cache
-def signature_numbered(number: int) -> Signature:
-    layout, skips, *forms = rows_of(TABLE)[str(number)].split("\t")
+def signature_numbered(table: Path, number: int) -> Signature:
+    layout, skips, *forms = rows_of(table)[str(number)].split("\t")
     return Signature(layout, frozenset(Form(*form.split()) for form in forms), skips == "skips")
 
 
 @cache
 def record_of(engine: str, name: str) -> Record | None:
     """`name` is an architecture, or the part of a model for the reference runs, which try every form."""
-    if (row := rows_of(TABLE).get(f"{engine} {name}")) is None:
+    if (row := rows_of(table := _table_of(engine)).get(f"{engine} {name}")) is None:
         return None
     places, loaded, failed = map(json.loads, row.split("\t"))
-    runs = [Run(signature_numbered(number)) for number in loaded]
-    return Record(places, runs + [Run(signature_numbered(number), *rest) for number, *rest in failed])
+    runs = [Run(signature_numbered(table, number)) for number in loaded]
+    return Record(places, runs + [Run(signature_numbered(table, number), *rest) for number, *rest in failed])
 
 
 @cache

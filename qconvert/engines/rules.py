@@ -8,7 +8,7 @@ from qconvert.engines.case import Case, Deployment
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.models.roles import Role
 
-CT, FP8, MODELOPT, COMFYUI = "compressed-tensors", "fp8", "modelopt", "comfyui"
+CT, FP8, MODELOPT, COMFYUI, TORCHAO = "compressed-tensors", "fp8", "modelopt", "comfyui", "torchao"
 SERVED = (CT, FP8, MODELOPT)
 QUANTIZED = tuple(reader.name for reader in READERS)
 EVERY = (*QUANTIZED, DENSE)
@@ -70,6 +70,15 @@ class Engine:
 
 DEPARTS: Rule[Deployment] = Rule(
     EVERY, lambda s: min(s.departures, default=None), None, "{layer} is stored otherwise than the config says.", NOT_RUN
+)
+
+
+REARRANGED: Rule[Deployment] = Rule(
+    EVERY,
+    lambda s: s.reading.is_in_mlx_form(s.model),
+    False,
+    "mlx-lm has rearranged its tensors; start from the original model.",
+    "ran with mlx-lm",
 )
 
 

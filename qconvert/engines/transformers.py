@@ -1,4 +1,4 @@
-"""What transformers loads, and diffusers. Rules say why it fails, and only a run's results say that it loads."""
+"""What transformers loads. Rules say why it fails, and only a run's results say that it loads."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,6 +16,8 @@ from qconvert.engines.rules import (
     NO_CONFIG,
     NOT_RUN,
     ONE_FILE,
+    REARRANGED,
+    TORCHAO,
     Engine,
     Rule,
     Verdict,
@@ -37,7 +39,6 @@ _verdict = partial(Verdict, NAME)
 VERSION = version_of(NAME)
 RAN, READ = f"ran with transformers {VERSION}", f"read in transformers {VERSION}"
 RAN_EARLIER = "ran with transformers 5.21"
-RAN_DIFFUSERS, READ_DIFFUSERS = "ran with diffusers 0.43", "read in diffusers 0.43"
 OTHER_LAYOUTS = {
     MODELOPT: _verdict(False, "It drops ModelOpt's scales; use --layout compressed-tensors.", RAN),
     COMFYUI: _verdict(False, "It drops ComfyUI's scales; use --layout compressed-tensors.", RAN),
@@ -46,7 +47,8 @@ OTHER_LAYOUTS = {
     "auto-round": _verdict(None, "It needs the auto-round package.", READ),
     "gptqmodel-fp8": _verdict(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
     "quark": _verdict(None, "It needs the amd-quark package.", READ),
-    "torchao": _verdict(None, "It needs a matching version of torchao.", READ),
+    "mlx": _verdict(False, "It does not read MLX's layout; use --target transformers.", RAN),
+    "bitsandbytes": _verdict(None, "It needs the bitsandbytes package.", READ),
     "bare": _verdict(False, "No config declares its scales; use --layout compressed-tensors.", READ),
 }
 LOADS = {
@@ -128,12 +130,21 @@ def signature_of(deployment: Deployment) -> Signature:
     return Signature(deployment.layout, frozenset(forms), deployment.skips)
 
 
+def _with_torchao(model: Model, own: Signature) -> Verdict:
+    record, ran = record_of(TORCHAO, model.type), f"{RAN} and torchao {version_of(TORCHAO)}"
+    for run in record.failures_like(own) if record else ():
+        return _verdict(False, f"It fails on this architecture in this form ({run.problem}).", ran)
+    if record and record.supports(own, record.places):
+        return _verdict(True, "It loads, with the torchao package.", ran)
+    return _verdict(None, "It has not been tried on this architecture in this form; use verify --run.", NOT_RUN)
+
+
 def _support(deployment: Deployment) -> Verdict:
     model, own = deployment.model, signature_of(deployment)
     if own.layout == DENSE:
-        if model.is_diffusers:
-            return _verdict(True, "diffusers loads it.", RAN_DIFFUSERS)
         return _verdict(True, "It is not quantized, so it loads if the original does.", RAN)
+    if own.layout == TORCHAO:
+        return _with_torchao(model, own)
     if own.layout not in LOADS:
         return OTHER_LAYOUTS.get(own.layout, _verdict(None, f"Nothing is known of the {own.layout} layout.", NOT_RUN))
     record = record_of(NAME, model.type)
@@ -209,15 +220,12 @@ TRANSFORMERS = Engine(
              'It gives NaN logits; set quantization_status to "compressed".', RAN),
         Rule((CT,), lambda s: s.model.config.get("is_encoder_decoder") and not s.decoded, None,
              "generate() calls the encoder before it is decoded; call the whole model once first.", RAN),
-        Rule((MODELOPT,), lambda s: s.model.is_diffusers, None,
-             "diffusers needs NVIDIA's modelopt package for it.", READ_DIFFUSERS),
-        Rule((CT, FP8, COMFYUI), lambda s: s.model.is_diffusers, False,
-             "diffusers does not read this layout; use --layout dense.", RAN_DIFFUSERS),
-        Rule(EVERY, lambda s: s.model.is_denoiser and not s.model.is_diffusers, False,
+        Rule(EVERY, lambda s: s.model.is_denoiser, False,
              "It is a single-file diffusion model, which --layout comfyui suits.", READ),
-        Rule(EVERY, lambda s: not s.model.type and not s.model.is_diffusers, False, NO_CONFIG, READ),
+        Rule(EVERY, lambda s: not s.model.type, False, NO_CONFIG, READ),
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
         DEPARTS,
+        REARRANGED,
         Rule((CT,), lambda s: s.decoded and kv_cache.has_our_cache(s), False,
              "It finds no place for the KV cache's scales in this architecture; leave --kv-cache out.", RAN),
         Rule((CT,), kv_cache.is_untried, None, kv_cache.UNTRIED, NOT_RUN),

@@ -13,7 +13,7 @@ from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.packing import PLAIN, Packing, Part
 from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.schemes.formats import F32, Format
+from qconvert.schemes.formats import BF16, F32, Format
 from qconvert.schemes.scheme import Block, Scheme
 from qconvert.storage.documents import Json, parse_object
 from qconvert.storage.header import Tensor
@@ -153,6 +153,9 @@ class Reader(ABC):
 
     name: str
     admits_others = True  # what it cannot read may be read by its own tensors: see `layouts/mixed.py`
+    is_fused = True  # its usual engines fuse layers, which then need one scheme
+    takes_embeddings = False
+    signs: Collection[str] = ()  # those of `layouts/unread.py` that are its own
     likely_blocks: Sequence[Block] = ()  # for such weights, where a shape leaves the block open
 
     def __init__(self, catalog: Catalog) -> None:
@@ -190,6 +193,7 @@ class Description:
     quantization: Json | None = None  # for the config
     documents: Mapping[str, Json] = field(default_factory=dict)  # files beside it
     metadata: Mapping[str, str] = field(default_factory=dict)  # for the header of a shard with these weights
+    keys: Sequence[str] = ("quantization_config",)  # under which the config holds `quantization`
 
 
 @dataclass(frozen=True)
@@ -202,6 +206,7 @@ class WriterOptions:
     experts: bool
     powers_of_two: bool = False  # every scale is one, whatever dtype holds it
     kv_cache: bool = False
+    dtype: Format = BF16  # in which loaders hold the model
 
 
 Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is stored as its own is
@@ -210,9 +215,15 @@ Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is store
 class Writer(ABC):
     name: ClassVar[str]
     only_stacks = False  # it quantizes stacked experts as they are, and nothing else
+    for_mlx = False  # it quantizes what mlx-lm does, embeddings included, and stacks experts as mlx-lm takes them
 
     def __init__(self, options: WriterOptions) -> None:
         self.options = options
+
+    @staticmethod
+    def stored(scheme: Scheme) -> Scheme:
+        """The layout's own form of a scheme."""
+        return scheme
 
     @staticmethod
     @abstractmethod
@@ -240,6 +251,10 @@ class Writer(ABC):
     @abstractmethod
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
         """The tensors to store. Reading them back must give an equal Weight."""
+
+    def metadata(self, weights: Layers) -> Mapping[str, str]:
+        """For the header of every shard, from all of the output's weights by their names, dense ones too."""
+        return {}
 
     @abstractmethod
     def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:

@@ -80,6 +80,7 @@ class MixedReader(Reader):
     def __init__(self, main: Reader, departures: Mapping[str, tuple[Weight, Finding | None]]) -> None:
         super().__init__(main.catalog)
         self.name, self.main, self.departures = main.name, main, departures
+        self.is_fused, self.takes_embeddings = main.is_fused, main.takes_embeddings
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:

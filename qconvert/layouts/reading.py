@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import FLOATS, PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.mixed import MixedReader, read_alone
+from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.modelopt_file import split_layers
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.layouts.settings import quantization_of
@@ -17,6 +19,9 @@ from qconvert.layouts.weight import Weight, Weights
 from qconvert.storage import limits
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.header import Tensor
+
+if TYPE_CHECKING:
+    from qconvert.models.model import Model
 
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32")
 _RUNTIME_SCALE = re.compile(
@@ -31,10 +36,15 @@ class Reading:
     loose: Sequence[Tensor]  # companions that belong to no weight, such as a key-value cache's scales
     faults: Sequence[Finding]  # each keeps a weight from being decoded
     stamp: Stamp
+    saved_by_mlx: bool = False
 
     @property
     def layout(self) -> str:
         return self.reader.name if self.reader else DENSE
+
+    def is_in_mlx_form(self, model: "Model") -> bool:
+        """Whether mlx-lm has renamed, altered or dropped tensors, so that only it can load them."""
+        return self.saved_by_mlx and model.mlx is not None and model.mlx.rearranges
 
     def whole(self) -> "Reading":
         if self.faults:
@@ -75,11 +85,9 @@ def _reader_of(catalog: Catalog) -> Reader | None:
     kind = next((kind for kind in READERS if kind.recognises(catalog)), None)
     if kind is None and catalog.method:
         raise unread("The config", f"says that this model is quantized with {catalog.method:.60}")
-    refuse_unread(catalog)
+    refuse_unread(catalog, kind.signs if kind else ())
     if kind is None and catalog.quantization:
-        is_mlx = catalog.quantization.keys() - {"mode"} == {"bits", "group_size"}
-        method = "MLX" if is_mlx else "a method that it does not name"
-        raise unread("The config", f"says that this model is quantized with {method}")
+        raise unread("The config", "says that this model is quantized with a method that it does not name")
     return kind(catalog) if kind else None
 
 
@@ -131,8 +139,9 @@ def read_catalog(catalog: Catalog, expected: Mapping[str, Weight] | None = None)
     has_loose = reader is not None and (KEY not in catalog.metadata or read_stamp(catalog.metadata, "").cache_scales)
     per_head, loose = bool(catalog.quantization.get("kv_cache_scheme")), []
     endings = tuple(filter(PART_NAME.fullmatch, catalog.last_names))
+    by_mlx = catalog.metadata.get("format") == MLX
     if reader is None and not endings and catalog.dtypes <= {*FLOATS}:  # no tensor needs a second look
-        return Reading(None, Weights(catalog.tensors), [], [], Stamp())
+        return Reading(None, Weights(catalog.tensors), [], [], Stamp(), by_mlx)
     for name, tensor in catalog.tensors.items():
         owner: Weight | Tensor | None = owners.get(name)
         if owner is None:
@@ -152,13 +161,15 @@ def read_catalog(catalog: Catalog, expected: Mapping[str, Weight] | None = None)
             faults.append(
                 Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
             )
-    return Reading(reader, Weights(weights), loose, faults, Stamp())
+    return Reading(reader, Weights(weights), loose, faults, Stamp(), by_mlx)
 
 
 def _is_part_of(name: str, keys: Container[str]) -> bool:
     module, dot, last = name.rpartition(".")
     if last.endswith("bias"):
         return False
+    if module.partition(".weight")[0] in keys:  # bitsandbytes keeps its parts under the weight's name
+        return True
     words = last.split("_")
     return module in keys or any(module + dot + "_".join(words[:count]) in keys for count in range(1, len(words) + 1))
 

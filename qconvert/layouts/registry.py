@@ -5,21 +5,25 @@ from collections.abc import Container
 from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.base import Reader, Writer
+from qconvert.layouts.bitsandbytes import BitsAndBytesReader
 from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader, GptOssWriter
 from qconvert.layouts.gptq import AwqReader, GptqReader
 from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
+from qconvert.layouts.mlx import MlxReader, MlxWriter
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
 from qconvert.layouts.modelopt_file import CONFIG_KEY
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.stamp import KEY
-from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader
+from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader, TorchaoWriter
 
 # The first that recognises a checkpoint reads it. ComfyUI's markers outrank a side file, since its NVFP4 has
 # ModelOpt's names and another order.
 READERS: tuple[type[Reader], ...] = (
+    MlxReader,
+    BitsAndBytesReader,
     CompressedTensorsReader,
     GptqModelFp8Reader,
     Fp8Reader,
@@ -33,12 +37,12 @@ READERS: tuple[type[Reader], ...] = (
     TorchaoReader,
     BareReader,
 )
-WRITERS: dict[str, type[Writer]] = {
-    writer.name: writer for writer in (CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter, GptOssWriter)
-}
+_WRITERS = CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter, GptOssWriter, MlxWriter, TorchaoWriter
+WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in _WRITERS}
 DENSE = "dense"
 
 
-def describes_encoding(metadata_key: str, weight_names: Container[str]) -> bool:
+def describes_encoding(key: str, value: str, weight_names: Container[str]) -> bool:
     """Whether an entry of header metadata is about how the weights are stored, and so false of any other form."""
-    return metadata_key in (KEY, HEADER_KEY, CONFIG_KEY, NAMES_KEY) or metadata_key in weight_names
+    is_torchao = key in weight_names or (key.endswith(".weight") and value.startswith('{"_type"'))
+    return is_torchao or key in (KEY, HEADER_KEY, CONFIG_KEY, NAMES_KEY)

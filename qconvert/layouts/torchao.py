@@ -1,16 +1,18 @@
 """torchao: tensor subclasses flattened into `_weight_qdata` and its siblings, each described in the header."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
-from qconvert.layouts.packing import Packing, Part
+from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer, misfit
+from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.layouts.pairs import (
     batch_axes,
     byte_codes,
     global_scale,
     narrow_codes,
+    parts_of,
     scheme_of,
     signed_bytes,
     swizzled_scales,
@@ -21,14 +23,15 @@ from qconvert.layouts.patterns import SkipList
 from qconvert.layouts.settings import names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Weight
-from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, integer
-from qconvert.schemes.scheme import TENSOR
+from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT8, Format, integer
+from qconvert.schemes.scheme import ROW, TENSOR, Scheme
 from qconvert.storage.documents import Json
 
 NAMES_KEY = "tensor_names"
 COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}
 INTEGERS = {f"int{bits}": integer(bits) for bits in range(1, 9)}
 SIX_BITS = {"fp6_e2m3": E2M3, "fp6_e3m2": E3M2}
+WRITTEN = (Scheme(E4M3, TENSOR), Scheme(E4M3, ROW), Scheme(INT8, ROW), Scheme(INT8, (1, 128)))
 
 
 def _dtype(value: Any) -> str:
@@ -120,3 +123,79 @@ class TorchaoReader(Reader):
         if weights and NAMES_KEY not in self.catalog.metadata:
             problem, effect = "the header's metadata lacks it", "torchao does not recognise the file"
             yield Finding("bad-config", NAMES_KEY, problem, effect, "Save the model again")
+
+
+def _object(kind: str, data: object, version: int | None = None) -> Json:
+    """As torchao writes one. It gives versions in a config, and none in a header."""
+    return {"_type": kind, **({"_version": version} if version else {}), "_data": data}
+
+
+def _granularity(scheme: Scheme, version: int | None = None) -> Json:
+    if scheme.block[1]:
+        return _object("PerGroup", {"group_size": scheme.block[1]}, version)
+    return _object("PerRow", {"dim": -1}, version) if scheme.block == ROW else _object("PerTensor", {}, version)
+
+
+class TorchaoWriter(Writer):
+    """Weight-only unless asked otherwise, which runs on any device."""
+
+    name = TorchaoReader.name
+
+    @staticmethod
+    def cannot_hold(schemes: Collection[Scheme]) -> str | None:
+        for scheme in schemes:
+            if scheme not in WRITTEN:
+                return f"it is written in {', '.join(each.name for each in WRITTEN)}, and not in {scheme.name}"
+        return None
+
+    @staticmethod
+    def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
+        width = scheme.block[1] or 1
+        return f"torchao needs rows that divide by {width}, and these hold {columns}" if columns % width else None
+
+    def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
+        part, is_int = parts_of(module), scheme.element.is_integer
+        data = part("_weight_qdata", "I8" if is_int else E4M3.dtype, *shape, packing=SIGNED if is_int else PLAIN)
+        scale = part("_weight_scale", scale_format.dtype, *scheme.grid(*shape))
+        is_dynamic = self.options.activations == "dynamic" and scheme.block == ROW
+        return Weight(f"{module}.weight", shape, data, scheme, scale, activations="dynamic" if is_dynamic else "none")
+
+    def metadata(self, weights: Layers) -> Mapping[str, str]:
+        """Loaders take one shard's list of names for the whole model's, and drop any tensor that it lacks."""
+        entries = {}
+        for name, weight in weights:
+            if "." not in name and not self.options.model.is_diffusers:  # torchao cannot parse it, as diffusers knows
+                continue
+            entries[name] = json.dumps(self._entry(weight))
+            # transformers looks a weight up under the name that it has given it by then.
+            if weight.scheme and (loaded := self.options.model.transformers_name(name.removesuffix(".weight"))):
+                entries[f"{loaded}.weight"] = entries[name]
+        return {**entries, NAMES_KEY: json.dumps(list(entries))}
+
+    def _entry(self, weight: Weight) -> Json:
+        if (scheme := weight.scheme) is None:
+            return {"_type": "Tensor"}
+        is_dynamic, (_, rows, columns) = weight.activations == "dynamic", weight.geometry
+        data: Json = {"block_size": scheme.block_shape(rows, columns)}
+        data["dtype"] = _object("torch.dtype", self.options.dtype.name)
+        inputs: Json = {"granularity": _granularity(scheme)}
+        if scheme.element.is_integer:
+            kind, inputs = "Int8", inputs | {"mapping_type": _object("MappingType", "SYMMETRIC")}
+        else:
+            kind, inputs = "Float8", inputs | {"float8_dtype": _object("torch.dtype", "float8_e4m3fn")}
+            data["mm_config"] = _object("Float8MMConfig", {"use_fast_accum": True}) if is_dynamic else None
+            data["kernel_preference"] = _object("KernelPreference", "AUTO")
+        data["act_quant_kwargs"] = _object(f"QuantizeTensorTo{kind}Kwargs", inputs) if is_dynamic else None
+        return {**_object(f"{kind}Tensor", data), "_tensor_data_names": ["qdata", "scale"]}
+
+    def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
+        """Loaders go by each tensor's own entry, so the config need only name the first kind."""
+        scheme = kinds[0].scheme
+        assert scheme
+        kind = "Int8" if scheme.element.is_integer else "Float8"
+        is_dynamic = kinds[0].activations == "dynamic"
+        name = f"{kind}DynamicActivation{kind}WeightConfig" if is_dynamic else f"{kind}WeightOnlyConfig"
+        config = _object(name, {"granularity": _granularity(scheme, 1)}, 2)
+        return Description(
+            {"quant_method": self.name, "quant_type": {"default": config}, "modules_to_not_convert": None}
+        )

@@ -1,13 +1,15 @@
 """Encodings that we do not read, by the tensors that give them away. None of them may pass as dense."""
 
+from collections.abc import Container
+
 from qconvert.errors import InputError
 from qconvert.layouts.base import Catalog
 
 # A tensor's last name, the last name of a sibling that must be there too, and what the two mean.
 SIGNS = (
-    ("absmax", "quant_map", "is quantized by bitsandbytes"),
-    ("SCB", None, "is quantized by bitsandbytes (LLM.int8)"),
-    ("scales", "biases", "is quantized by MLX"),
+    ("absmax", "quant_map", "is quantized by bitsandbytes, under another method's config"),
+    ("SCB", None, "is quantized by bitsandbytes (LLM.int8), under another method's config"),
+    ("scales", "biases", "is quantized by MLX, under another method's config"),
     ("q_weight", "q_scale", "is quantized by ExLlamaV2 (EXL2)"),
     ("trellis", None, "is quantized by ExLlamaV3 (EXL3) or QTIP"),
     ("W_q", None, "is quantized by HQQ"),
@@ -35,8 +37,9 @@ def unread(subject: str, what: str) -> InputError:
     )
 
 
-def refuse_unread(catalog: Catalog) -> None:
-    signs = {last: (sibling, what) for last, sibling, what in SIGNS if last in catalog.last_names}
+def refuse_unread(catalog: Catalog, read: Container[str] = ()) -> None:
+    """`read` are the last names that the checkpoint's own reader takes."""
+    signs = {last: (sibling, what) for last, sibling, what in SIGNS if last in catalog.last_names and last not in read}
     for name in catalog.tensors if signs else ():
         module, dot, last = name.rpartition(".")
         if last in signs:

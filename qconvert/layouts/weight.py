@@ -16,14 +16,14 @@ INPUT_SCALES = ("input_scale", "input_scale_inverse")  # kinds of `Extra`
 
 
 class Extra(NamedTuple):
-    """A companion tensor that takes no part in decoding.
+    """A companion tensor that the kernels do not read.
 
     An input scale multiplies activation codes, and its inverse divides them. A constant, such as a shape or a format
-    marker, has known `content`. Anything else, such as a key-value cache's scale, is `other`.
+    marker, has known `content`. A `table` serves a `Lookup`. Anything else, such as a cache's scale, is `other`.
     """
 
     tensor: Tensor
-    kind: Literal["input_scale", "input_scale_inverse", "constant", "other"]
+    kind: Literal["input_scale", "input_scale_inverse", "constant", "table", "other"]
     content: bytes | None = None
 
 
@@ -44,6 +44,19 @@ class Update(NamedTuple):
     terms: tuple[LowRank, ...] = ()
 
 
+class Lookup(NamedTuple):
+    """value = level × scale × gain, in blocks that run on from row to row. NumPy decodes it: `runtime/lookup.py`.
+
+    Its tables are the weight's extras of that kind: the levels, unless codes are integers; then, if the scales are
+    themselves codes, their levels and their scales.
+    """
+
+    block: int
+    gain: float = 1.0
+    nested_block: int = 0
+    nested_offset: float = 0.0
+
+
 class Weight(NamedTuple):
     """A batch of matrices whose rows are output channels. No block spans two matrices of a batch."""
 
@@ -62,6 +75,8 @@ class Weight(NamedTuple):
     activations: Activations = "none"  # what the config declares
     inherits: bool = False  # it is a piece of a table, whose pieces share one tensor: `overall_scale`
     update: Update | None = None
+    bias: Part | None = None  # like `scale`, in an affine scheme
+    lookup: Lookup | None = None
 
     @property
     def module(self) -> str:
@@ -83,14 +98,18 @@ class Weight(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        parts = (self.data, self.scale, self.zero, self.global_scale, self.groups, *self.extras)
+        parts = (*self.places, *self.extras)
         own = [part.tensor for part in parts if part is not None]
         return [*own, *(t for term in self.update.terms for t in term[:3] if t)] if self.update else own
 
     @property
+    def places(self) -> tuple[Part | None, ...]:
+        return self.data, self.scale, self.zero, self.bias, self.global_scale, self.groups
+
+    @property
     def parts(self) -> list[Part]:
         """Those that take part in decoding."""
-        return [part for part in (self.data, self.scale, self.zero, self.global_scale, self.groups) if part]
+        return [part for part in self.places if part]
 
     def decodes_like(self, other: "Weight") -> bool:
         return self is other or self._replace(extras=other.extras, activations=other.activations) == other
@@ -124,7 +143,7 @@ class Weight(NamedTuple):
     def is_aligned(self) -> bool:
         width = self.scheme and self.scheme.block[1]
         aligned = not width or width >= self.geometry[2] or (width >= 16 and width.bit_count() == 1)
-        return aligned and self.groups is None
+        return aligned and self.groups is None and self.lookup is None
 
     @property
     def scheme_name(self) -> str:
@@ -144,9 +163,9 @@ class Slice:
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """The reverse: for each matrix of a batch, the weights whose rows follow, or alternate with, one another."""
+    """The reverse: for each matrix of a batch, the views whose rows follow, or alternate with, one another."""
 
-    members: tuple[tuple[Weight, ...], ...]
+    members: tuple[tuple[Weight | Slice, ...], ...]
     interleaved: bool
 
 
@@ -155,18 +174,33 @@ View = Weight | Slice | Stack
 
 def weights_in(view: View) -> list[Weight]:
     if isinstance(view, Stack):
-        return [weight for matrix in view.members for weight in matrix]
+        return [each.weight if isinstance(each, Slice) else each for matrix in view.members for each in matrix]
     return [view.weight if isinstance(view, Slice) else view]
 
 
 def geometry_of(view: View) -> tuple[int, int, int]:
     if isinstance(view, Stack):
-        return len(view.members), sum(weight.geometry[1] for weight in view.members[0]), view.members[0][0].geometry[2]
+        sizes = [geometry_of(member) for member in view.members[0]]
+        return len(view.members), sum(rows for _, rows, _ in sizes), sizes[0][2]
     return (1, view.rows, view.weight.geometry[2]) if isinstance(view, Slice) else view.geometry
+
+
+def is_affine(view: View | None) -> bool:
+    return view is not None and any(weight.bias for weight in weights_in(view))
 
 
 def input_scale_of(weight: Weight) -> Extra | None:
     return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
+
+
+def batched(weight: Weight, count: int) -> Weight:
+    """So many like it, in tensors with one more axis."""
+    parts: dict[str, Any] = {
+        field: Part(part.tensor._replace(shape=(count, *part.tensor.shape)), part.packing)
+        for field, part in weight._asdict().items()
+        if isinstance(part, Part)
+    }
+    return weight._replace(shape=(count, *weight.shape), **parts)
 
 
 def dense(tensor: Tensor, transposed: bool = False) -> Weight:
@@ -239,4 +273,5 @@ def oriented(weight: Weight, transposed: bool) -> Weight:
         scheme=scheme and replace(scheme, block=scheme.block[::-1]),
         scale=weight.scale and turn(weight.scale, False),
         zero=weight.zero and turn(weight.zero, narrow),
+        bias=weight.bias and turn(weight.bias, False),
     )

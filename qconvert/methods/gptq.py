@@ -15,7 +15,7 @@ from torch import Tensor
 from qconvert.backends import reference
 from qconvert.methods.rtn import RoundToNearest
 from qconvert.methods.search import Search
-from qconvert.schemes.formats import Format
+from qconvert.schemes.scheme import Scheme
 
 PRIOR_TOKENS, PRIOR_SHARE = 8, 0.01  # of a typical input, which every column is taken to have besides its own
 FLOOR = 1e-4  # the same, as a share of the mean input
@@ -37,7 +37,7 @@ class Moments:
 
 
 class Rounded(NamedTuple):
-    """All as FP32. `scales` and `zeros` have one entry a block."""
+    """All as FP32. `scales` and `zeros` have one entry a block. In an affine scheme, `zeros` are the biases."""
 
     grid: Tensor  # each value in units of its scale
     scales: Tensor
@@ -56,7 +56,7 @@ class Problem(NamedTuple):
 def round_to_nearest(weight: Tensor, method: RoundToNearest, shared: float | None) -> Rounded:
     scales, zeros = reference.choose_scales(weight, method.scaling, shared)
     steps, offsets = _spread(method, shared, scales, zeros, weight.shape)
-    return Rounded(to_grid(weight / steps, method.scaling.scheme.element, offsets), scales, zeros)
+    return Rounded(to_grid(weight / steps, method.scaling.scheme, offsets), scales, zeros)
 
 
 def values_of(rounded: Rounded, method: RoundToNearest, shared: float | None) -> Tensor:
@@ -92,7 +92,7 @@ def _compensate(
         chosen = [_fixed_scales(target.contiguous(), method, shared, moments.hessian.diagonal()) for target in targets]
         spread = [_spread(method, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
         steps, zeros = (torch.cat(parts).T[problem.order] for parts in zip(*spread, strict=True))
-        grids = _by_columns(problem, scheme.element, steps, zeros).split(heights)
+        grids = _by_columns(problem, scheme, steps, zeros).split(heights)
         found = [Rounded(grid, *pair) for grid, pair in zip(grids, chosen, strict=True)]
     return found, [errors.norm() for errors in problem.target.split(heights, 1)]
 
@@ -156,34 +156,31 @@ def _by_groups(problem: Problem, method: RoundToNearest, shared: float | None, w
     wanted, grid = target.clone(), torch.empty_like(target)
     scales, zeros = target.new_empty((2, -(-columns // width), rows))
     offsets = torch.tensor(_offsets(method), dtype=torch.int32, device=target.device)[:, None]
+    shifts = target.new_tensor(method.candidates.shifts or (0,) if isinstance(method, Search) else (0,))[:, None]
     places = (order[::width] // width).tolist()
     for panel in range(0, columns, PANEL):
         end = min(panel + PANEL, columns)
         for start in range(panel, end, width):
             group = slice(start, min(start + width, end))
             own, zero = (each.T for each in reference.choose_scales(wanted[group].T, scaling, shared))
-            bits = (own.view(torch.int32) + offsets).clamp(0, 0x7F7FFFFF)
-            candidates = reference.narrow(bits.view(torch.float32), scaling.scale_format)
-            steps = _steps(method, shared, candidates)
-            tried, loss = _round(
-                wanted[group],
-                target[group],
-                feedback[group, group],
-                cost[group],
-                steps[None],
-                zero[None],
-                scaling.scheme.element,
-            )
+            candidates = reference.candidate_of(own, offsets, scaling.scale_format)
+            steps, points = _steps(method, shared, candidates), zero
+            if scaling.scheme.affine:
+                zero = reference.bias_below((candidates - own) * shifts - zero, scaling.scale_format)
+                points = -zero / steps
+            part = wanted[group], target[group], feedback[group, group], cost[group]
+            tried, loss = _round(*part, steps[None], points[None], scaling.scheme)
             best = loss.argmin(0, keepdim=True)
             grid[group] = tried.gather(1, best.expand(len(tried), 1, rows))[:, 0]
-            scales[places[start // width]], zeros[places[start // width]] = candidates.gather(0, best)[0], zero[0]
+            for chosen, each in ((scales, candidates), (zeros, zero.expand_as(candidates))):
+                chosen[places[start // width]] = each.gather(0, best)[0]
             target[group] -= grid[group] * steps.gather(0, best)  # from here on, it holds the error
             wanted[group.stop : end].addmm_(feedback[group, group.stop : end].T, target[group])
         wanted[end:].addmm_(feedback[panel:end, end:].T, target[panel:end])
     return Rounded(grid[order.argsort()].T, scales.T, zeros.T)
 
 
-def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor) -> Tensor:
+def _by_columns(problem: Problem, scheme: Scheme, steps: Tensor, zeros: Tensor) -> Tensor:
     """Under scales that are fixed beforehand, given for each value."""
     order, target, feedback, cost = problem
     wanted, grid = target.clone(), torch.empty_like(target)
@@ -196,7 +193,7 @@ def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor)
             cost[panel],
             steps[panel, None],
             zeros[panel, None],
-            element,
+            scheme,
         )[0][:, 0]
         target[panel] -= grid[panel] * steps[panel]
         wanted[panel.stop :].addmm_(feedback[panel, panel.stop :].T, target[panel])
@@ -204,24 +201,27 @@ def _by_columns(problem: Problem, element: Format, steps: Tensor, zeros: Tensor)
 
 
 def _round(
-    wanted: Tensor, target: Tensor, feedback: Tensor, cost: Tensor, steps: Tensor, zeros: Tensor, element: Format
+    wanted: Tensor, target: Tensor, feedback: Tensor, cost: Tensor, steps: Tensor, zeros: Tensor, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
     """Some columns in turn. `steps`, `zeros` and the grid are by column, candidate and row; the loss sums columns."""
     shape = len(wanted), *steps.shape[1:]
-    steps, zeros = steps.expand(shape), zeros.expand(len(wanted), 1, -1)
+    steps, zeros = steps.expand(shape), zeros.expand(len(wanted), -1, -1)
     grid, errors, loss = wanted.new_empty(shape), wanted.new_empty(shape), wanted.new_zeros(shape[1:])
     taken, flat = feedback.T.contiguous(), errors.flatten(1)
     for column in range(len(wanted)):
         value = (taken[column, :column] @ flat[:column]).view(shape[1:]).add_(wanted[column])
-        grid[column] = to_grid(value / steps[column], element, zeros[column])
+        grid[column] = to_grid(value / steps[column], scheme, zeros[column])
         held = grid[column] * steps[column]
         torch.sub(target[column], held, out=errors[column])
         loss.addcmul_(value.sub_(held).square_(), cost[column])
     return grid, loss
 
 
-def to_grid(t: Tensor, element: Format, zeros: Tensor) -> Tensor:
-    """`reference.to_grid` in fewer passes, and in place."""
+def to_grid(t: Tensor, scheme: Scheme, zeros: Tensor) -> Tensor:
+    """`reference.to_grid` in fewer passes, and in place. A bias acts as a zero point that need not be whole."""
+    element = scheme.element
+    if scheme.affine:
+        return t.add_(zeros).clamp_(0, element.top_code).round_().sub_(zeros)
     if element.is_integer:
         return t.clamp_(-zeros, element.top_code - zeros).round_()
     t.clamp_(-element.largest, element.largest)
@@ -241,7 +241,7 @@ def _fixed_scales(
     scales, zeros = reference.choose_scales(weight, method.scaling, shared)
     if isinstance(method, Search):
         shares = (importance / importance.max()).nan_to_num(1).clamp(min=1e-4)
-        scales = reference.search_scales(weight, scales, zeros, 1.0, method.scaling, method.candidates, shares)
+        return reference.search_scales(weight, scales, zeros, 1.0, method.scaling, method.candidates, shares)
     return scales, zeros
 
 
@@ -256,4 +256,5 @@ def _spread(
     method: RoundToNearest, shared: float | None, scales: Tensor, zeros: Tensor, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     block = method.scaling.scheme.block_shape(*shape)
+    zeros = -zeros / scales if method.scaling.scheme.affine else zeros
     return reference.spread(_steps(method, shared, scales), block, shape), reference.spread(zeros, block, shape)

@@ -18,7 +18,7 @@ class RoundToNearest:
 
     def __init__(self, scheme: Scheme, scale_format: Format, rule: ScaleRule, global_divides: bool) -> None:
         element, power_carry = scheme.element, 0
-        divisor = element.top_code / (1 if scheme.zero_point else 2) if element.is_integer else element.largest
+        divisor = element.top_code / (1 if scheme.is_asymmetric else 2) if element.is_integer else element.largest
         if rule.name == "pow2":
             if scheme.global_scale:
                 raise InputError(

@@ -10,6 +10,8 @@ from qconvert.schemes.scaling import COST_CAP, Candidates
 if TYPE_CHECKING:
     from qconvert.backends.base import Array, Backend, Scales, Tile
 
+AFFINE_SHARES = (0.5, 0.0, 1.0)
+
 
 class Search(RoundToNearest):
     headroom = 2  # exactly half the range: room above the max rule's scale, on the same grid
@@ -18,6 +20,8 @@ class Search(RoundToNearest):
     def candidates(self) -> Candidates:
         """`reach` is the largest error that the search must tell apart, in top steps under the block's own scale."""
         element, scale_format = self.scaling.scheme.element, self.scaling.scale_format
+        if self.scaling.scheme.affine:
+            return self._affine_candidates()
         if scale_format == E8M0:
             low, high, shift, reach = -1, 2, 23, 2
         elif scale_format == E4M3:
@@ -30,6 +34,15 @@ class Search(RoundToNearest):
             low, high, shift, reach = -14, 4, 18, 8
         offsets = tuple(step << shift for step in sorted(range(low, high), key=abs))
         return Candidates(offsets, COST_CAP / (element.top_step * reach) ** 2)
+
+    def _affine_candidates(self) -> Candidates:
+        """A narrower range is tried against the block's least value, against its greatest, and between them."""
+        element = self.scaling.scheme.element
+        low, shift = (-6, 16) if element.bits == 8 else (-6, 22 - max(element.bits, 3) + (element.bits == 2))
+        steps = [step for step in sorted(range(low, 3), key=abs) if step]
+        pairs = [(0, 0.0), *((step << shift, share * element.top_code) for step in steps for share in AFFINE_SHARES)]
+        offsets, shifts = zip(*pairs, strict=True)
+        return Candidates(offsets, COST_CAP / 8**2, shifts)
 
     def choose_scales(
         self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None"

@@ -10,10 +10,11 @@ from qconvert.models import roles
 from qconvert.models.census import BASE_MODEL, Architecture, Trait, architectures
 from qconvert.models.fusion import SOMETIMES_FUSED, usual_leader
 from qconvert.models.layer_table import look_up, with_depth
+from qconvert.models.mlx_names import Fate, Loaded, MlxModel, mlx_model
 from qconvert.models.names import BLOCK, experts_of, layer_in
 from qconvert.models.renaming import loader_patterns, part_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
+from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, is_stack, stacking_named, stacking_of
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
@@ -85,6 +86,23 @@ class Model:
             if all(f"{parent}.{member}.weight" in self.shapes for member in layer.members):
                 break
         return found
+
+    @cached_property
+    def mlx(self) -> MlxModel | None:
+        return mlx_model(self.type)
+
+    def in_mlx(self, name: str) -> Loaded | None:
+        """What mlx-lm makes of this tensor, if we know."""
+        stack = MLX_STACK.fullmatch(name)
+        name = f"{stack[1]}.experts.0.{stack[2]}" if stack else name
+        return self.mlx.loaded(name, self.base_prefix) if self.mlx else None
+
+    def mlx_name(self, module: str) -> str:
+        """What mlx-lm calls this module, or the stack that it joins."""
+        found, leaf = self.in_mlx(f"{module}.weight"), module.rpartition(".")[2]
+        if found and found.fate is Fate.STACKED:
+            return f"{found.name}.{next((name for name, other in NUMBERED.items() if other == leaf), leaf)}"
+        return found.name.removesuffix(".weight") if found and found.name else module
 
     def transformers_name(self, module: str) -> str | None:
         """What transformers calls this module, if it is known to build it as a linear layer."""
@@ -170,6 +188,11 @@ class Model:
     def required_stacking(self) -> Stacking | None:
         """The only form in which loaders take this architecture's dense experts, if there is one."""
         return stacking_named(self.expert_form)
+
+    @cached_property
+    def embeddings(self) -> list[str]:
+        names = (f"{module}.weight" for module in self._matrices if not BLOCK.search(module))
+        return [name for name in names if self.role(name) is Role.EMBEDDING]
 
     @cached_property
     def absent_heads(self) -> list[str]:

@@ -18,6 +18,9 @@ _OTHER_STACKS = re.compile(
 )
 # Step's experts have a stack for each projection. Apart, loaders take them as `moe.experts.N.gate_proj`.
 SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
+# So have those that mlx-lm saves.
+MLX_STACK = re.compile(r"(.*?)\.(?:switch_mlp|experts|experts\.switch_glu)\.((?:gate|up|down)_proj)\.weight")
+NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names for an expert's projections
 _FLATTENED = (".experts.mlp.w1", ".experts.mlp.v1", ".experts.mlp.w2")  # DBRX's, with the experts' rows end to end
 
 
@@ -36,10 +39,17 @@ def stacking_named(name: str) -> Stacking | None:
     return next((stacking for stacking in Stacking if stacking.value == name), None)
 
 
+def separate_stack(name: str) -> re.Match[str] | None:
+    """For the name of a stack of one projection: the module that holds the experts, and the projection."""
+    return SEPARATE_STACK.fullmatch(name) or MLX_STACK.fullmatch(name)
+
+
 def is_stack(name: str, shape: tuple[int, ...]) -> bool:
     if len(shape) == 2:
         return name.endswith(_FLATTENED)
-    return len(shape) == 3 and (name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name)))
+    return len(shape) == 3 and (
+        name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name) or separate_stack(name))
+    )
 
 
 def stacking_of(
@@ -50,6 +60,8 @@ def stacking_of(
         gate = shapes.get(f"{separate[1]}.gate_proj.weight", ())
         is_shown = len(gate) == 3 and gate[1] != gate[2] == hidden_size
         return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
+    if MLX_STACK.fullmatch(name):
+        return Stacking.SEPARATE if len(shapes.get(name, ())) == 3 else None
     for pair in _PAIRS:
         if name.endswith(pair):
             parent = name.removesuffix(pair[name.endswith(pair[1])])
@@ -66,5 +78,5 @@ def stacking_of(
 
 def experts_in_stack(stack: str) -> str:
     """The name of the list of experts that it holds a part of, which is equal for the stacks of one layer."""
-    separate = SEPARATE_STACK.fullmatch(stack)
+    separate = separate_stack(stack)
     return f"{separate[1]}.experts" if separate else stack.rpartition(".")[0]

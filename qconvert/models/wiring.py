@@ -39,7 +39,7 @@ def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
 def _gated(norm: str) -> Block:
     block: dict[str, Inlet] = {}
     for name in ("mlp", "feed_forward", "block_sparse_moe"):
-        inside = ("experts", "experts.*", "shared_expert", "shared_experts", "shared_experts.*")
+        inside = ("experts", "experts.*", "switch_mlp", "shared_expert", "shared_experts", "shared_experts.*")
         for holder in (name, *(f"{name}.{each}" for each in inside)):
             for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
                 block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
@@ -91,13 +91,23 @@ _GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in
 
 def wiring(model: Model, module: str, table: Mapping[str, tuple[Block, float]] = ARCHITECTURES) -> Wiring | None:
     """By names alone: the caller checks that the tensors exist, and that their shapes fit."""
-    inner = model.config.get("text_config")
-    known = table.get(str(inner.get("model_type")) if isinstance(inner, dict) else model.type)
-    layer = layer_in(module)
+    known, layer = table.get(_language_type(model)), layer_in(module)
     if not (known and layer and (inlet := known[0].get(in_any_expert(layer.inner)))):
         return None
     parent = module.rpartition(".")[0]
     return Wiring(f"{layer.prefix}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))
+
+
+def _language_type(model: Model) -> str:
+    inner = model.config.get("text_config")
+    return str(inner.get("model_type")) if isinstance(inner, dict) else model.type
+
+
+def final_norm(model: Model) -> tuple[str, float]:
+    """The name of the gain before the head, if it is known, and what to add to it."""
+    known, stems = ARCHITECTURES.get(_language_type(model)), {name.rsplit(".", 2)[0] for name in model.embeddings}
+    names = (f"{stem}.{last}.weight" for stem in sorted(stems) for last in ("norm", "final_layer_norm", "ln_f"))
+    return (next(filter(model.shapes.__contains__, names), ""), known[1]) if known else ("", 0.0)
 
 
 def rescalable(model: Model, module: str) -> Wiring | None:

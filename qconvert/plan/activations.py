@@ -8,8 +8,8 @@ from typing import TypeGuard
 from qconvert.errors import InputError
 from qconvert.layouts.weight import View, geometry_of, input_scale_of, weights_in
 from qconvert.models.model import Model
-from qconvert.models.roles import BY_DEFAULT
-from qconvert.models.wiring import wiring
+from qconvert.models.roles import BY_DEFAULT, Role
+from qconvert.models.wiring import final_norm, wiring
 from qconvert.plan.alike import Operations
 from qconvert.plan.operations import Importance, InScheme, Operation, Quantize
 from qconvert.plan.request import Request
@@ -68,9 +68,15 @@ def _searches(op: Operation) -> TypeGuard[Quantize]:
 
 def _inferred(op: Operation, source: StoredModel, views: Mapping[str, View]) -> Importance | None:
     model = source.model
+    role = model.role(weights_in(op.source)[0].name)
+    if op.target.parameters and ((role is Role.EMBEDDING and model.is_tied) or (role is Role.HEAD and op.is_affine)):
+        norm, offset = final_norm(model)
+        gain = source.reading.weights.get(norm)
+        fits = gain and not gain.scheme and gain.format in DENSE.values() and gain.shape == geometry_of(op.source)[2:]
+        return Importance(gain=gain if fits else None, gain_offset=offset, own_columns=True)
     found = wiring(model, op.target.module)
     # A tower's or a draft layer's blocks may have the language model's names and other norms.
-    if found is None or model.role(weights_in(op.source)[0].name) not in BY_DEFAULT:
+    if found is None or role not in BY_DEFAULT:
         return None
     gain, columns = source.reading.weights.get(found.norm), geometry_of(op.source)[2]
     if gain is None or gain.scheme or gain.format not in DENSE.values() or len(gain.shape) != 1 or not gain.parameters:

@@ -145,12 +145,14 @@ def _metadata(
     source: StoredModel, stamp: Stamp, description: Description, operations: Operations, homes: Iterable[str]
 ) -> dict[str, str]:
     held, names = {shard.file: shard.metadata for shard in source.checkpoint.shards}, source.model.shapes
-    kept = {key: value for home in homes for key, value in held[home].items() if not describes_encoding(key, names)}
+    kept = {
+        key: value for home in homes for key, value in held[home].items() if not describes_encoding(key, value, names)
+    }
     stamp = replace(
         stamp, quantization_config=description.quantization or {}, been_through=_history(source, operations)
     )
     tensors = sum(operations.each(lambda op: len(op.target.tensors)))
-    return {**kept, **description.metadata, "format": "pt", KEY: stamp.text(tensors)}
+    return {**kept, **description.metadata, "format": source.file_format, KEY: stamp.text(tensors)}
 
 
 def _history(source: StoredModel, operations: Operations) -> dict[str, list[str]]:

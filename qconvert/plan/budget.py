@@ -11,6 +11,7 @@ from typing import NamedTuple
 from qconvert.errors import InputError
 from qconvert.layouts.base import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
+from qconvert.layouts.mlx import MlxWriter
 from qconvert.layouts.weight import geometry_of, weights_in
 from qconvert.models.names import BLOCK, experts_of
 from qconvert.plan.activations import importance_of
@@ -20,7 +21,8 @@ from qconvert.plan.quantize import unsharded_quantize
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
-from qconvert.schemes.scheme import SCHEMES, Scheme
+from qconvert.schemes.formats import INT8
+from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES, Scheme
 
 # What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
 FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
@@ -81,7 +83,8 @@ def _lifting(recipe: Recipe, sets: Sequence[Sequence[Operation]], scheme: Scheme
 def _all_lifted(source: StoredModel, request: Request, free: Sets) -> tuple[Scheme, Sets]:
     """The finer scheme, and the operations of each set under it."""
     sets, refusal = list(free.values()), None
-    for scheme in FINER:
+    width = max(sets[0][0].scheme.block[1] or 0, 32)
+    for scheme in (*FINER, Scheme(INT8, (1, width), affine=True)):
         try:
             # A layout may hold either scheme and not their mixture.
             unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
@@ -112,8 +115,9 @@ def patterns_for(members: Sequence[Operation]) -> list[str]:
 
 def stored_bits(source: StoredModel, members: Iterable[InScheme]) -> int:
     """Scales included. The dense layout counts as the compressed-tensors file whose values it holds."""
-    writer, size = CompressedTensorsWriter(WriterOptions(source.model, None, ragged=False, experts=False)), 0
+    options, size = WriterOptions(source.model, None, ragged=False, experts=False), 0
     for op in members:
+        writer = (MlxWriter if op.scheme in MLX_SCHEMES.values() else CompressedTensorsWriter)(options)
         batch, rows, columns = geometry_of(op.source)
         if op.target.scheme:
             size += op.target.nbytes

@@ -1,13 +1,13 @@
 """Choosing what the user left open, so that the output loads: the layout, the activations, and layers to spare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.rules import RANKS
 from qconvert.errors import InputError
-from qconvert.layouts.registry import WRITERS
+from qconvert.layouts.mlx import NAME as MLX
 from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
 from qconvert.plan.decide import Layer, select
@@ -15,10 +15,12 @@ from qconvert.plan.in_layout import InLayout
 from qconvert.plan.plan import UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
-from qconvert.schemes.scheme import SCHEMES
+from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES
 
 DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
+TARGETED_LAYOUTS = (*DEFAULT_LAYOUTS, "modelopt", "comfyui")
+ENGINE_LAYOUTS = {"mlx": MLX, "diffusers": "torchao"}
 OWN_LAYOUTS = {"gpt_oss": ("gpt-oss",)}  # by model type: those that come first
 
 
@@ -48,7 +50,7 @@ def _candidates(
 ) -> Iterator[InLayout]:
     selection = select(source, request.recipe, request.layout)
     own = OWN_LAYOUTS.get(source.model.type, ())
-    usual = [name for name, writer in WRITERS.items() if not writer.only_stacks] if request.targets else DEFAULT_LAYOUTS
+    usual = _layouts(request)
     for layout in [request.layout] if request.layout else (*own, *usual):
         try:
             first = InLayout(source, request, layout, selection)
@@ -60,6 +62,15 @@ def _candidates(
         # No one form of int8 experts suits both engines. This one suits transformers.
         if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.deployment.cases):
             yield InLayout(source, replace(request, activations="none"), layout, first.selection)
+
+
+def _layouts(request: Request) -> Sequence[str]:
+    """An engine with a layout of its own gets that one, and so does a scheme."""
+    recipe = request.recipe
+    if any(each in MLX_SCHEMES.values() for each in (recipe.scheme, *(scheme for _, scheme in recipe.rules))):
+        return [MLX]
+    own = [layout for engine, layout in ENGINE_LAYOUTS.items() if engine in request.targets]
+    return own or (TARGETED_LAYOUTS if request.targets else DEFAULT_LAYOUTS)
 
 
 def _sparing(candidate: InLayout) -> InLayout:

@@ -35,8 +35,14 @@ def keep(source: StoredModel, weight: Weight, reason: str, decoded: Format | Non
 
 def keeps_codes(view: View, scheme: Scheme) -> bool:
     """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
+    if isinstance(view, Stack):
+        return all(len(members) == 1 and keeps_codes(members[0], scheme) for members in view.members)
     weight = view.weight if isinstance(view, Slice) else view
-    if isinstance(weight, Stack) or weight.scheme is None or weight.scheme.name != scheme.name or weight.update:
+    if weight.scheme is None or weight.update:
+        return False
+    # A zero point is a bias that happens to be a whole number of steps.
+    gains_bias = scheme.affine and (weight.scheme.element, weight.scheme.block) == (scheme.element, scheme.block)
+    if weight.scheme.name != scheme.name and not gains_bias:
         return False
     height = scheme.block[0] or 1
     on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
@@ -66,7 +72,7 @@ def dropped_note(source: StoredModel, operations: Operations) -> list[str]:
     kept = {held.name for view in carriers for held in held_in(view)}
     names = [tensor.name for tensor in source.reading.loose]
     for weight in source.reading.weights.quantized:
-        carried = ("constant", *INPUT_SCALES) if weight.name in kept else ("constant",)
+        carried = ("constant", "table", *(INPUT_SCALES if weight.name in kept else ()))
         names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
     kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
     note = f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."

@@ -29,6 +29,7 @@ class Layer(NamedTuple):
     held: Scheme | None  # in the source
     obstacle: str | None  # why it cannot be quantized at all
     copies: int  # how many it stands for: itself, and the experts that are like it
+    is_usual: bool = False  # the layout's engine quantizes it by default, whatever its role
 
 
 class Decision(NamedTuple):
@@ -46,6 +47,7 @@ class Selection:
     layers: Sequence[Layer]
     stand_ins: Sequence[str]  # for each weight of the source, the name of the one that stands for it
     matches: Callable[[str, bool], list[str]]  # the modules that a pattern takes, by whether it is a skip
+    stored: Callable[[Scheme], Scheme] = lambda scheme: scheme  # the layout's own form of each
 
     def agreed(self, cannot_shape: Callable[[Layer, Scheme], str | None] = lambda *_: None) -> dict[str, Decision]:
         """By module, once fused layers agree with each other, and with the shapes that a layout can hold."""
@@ -96,7 +98,7 @@ class Selection:
             matches = named(pattern, False)
             able = [layer for layer in matches if layer.obstacle is None]
             # A broad pattern must not sweep up the head; one that matches nothing else is there to name it.
-            chosen = [layer for layer in able if layer.role not in OPTIONAL or layer.held] or able
+            chosen = [layer for layer in able if layer.role not in OPTIONAL or layer.held or layer.is_usual] or able
             if scheme and not chosen:
                 raise InputError(f"--set {pattern}: {matches[0].module} cannot be quantized: {matches[0].obstacle}.")
             for layer in chosen if scheme else able:
@@ -104,7 +106,9 @@ class Selection:
         for pattern in recipe.skip:
             for layer in named(pattern, True):
                 skip(layer, pattern, True)
-        return decisions
+        return {
+            module: each._replace(scheme=each.scheme and self.stored(each.scheme)) for module, each in decisions.items()
+        }
 
 
 def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection:
@@ -157,7 +161,7 @@ def _layer(source: StoredModel, weight: Weight, module: str, layout: str | None,
 def _default(layer: Layer, scheme: Scheme | None) -> Decision:
     if layer.obstacle:
         return Decision(None, layer.obstacle)
-    if layer.role in OPTIONAL and not (layer.held and scheme is None):
+    if layer.role in OPTIONAL and not layer.is_usual and not (layer.held and scheme is None):
         return Decision(None, layer.role.value)
     if scheme:
         return Decision(scheme, layer.role.value)

@@ -3,13 +3,13 @@
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.settings import with_dtype, without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import Weight, dense, weights_in
-from qconvert.models.stacks import stacking_named
+from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, weights_in
+from qconvert.models.stacks import MLX_STACK, Stacking, stacking_named
 from qconvert.plan import experts
 from qconvert.plan.alike import Operations, stand_ins_of
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import dropped_note, keep
-from qconvert.plan.operations import Dequantize
+from qconvert.plan.operations import Dequantize, Operation
 from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.reading_back import judged
 from qconvert.plan.source import StoredModel
@@ -20,16 +20,7 @@ from qconvert.storage.header import Tensor
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-    stacks = experts.stacks(weights, stacking) if stacking and source.is_quantized else {}
-    restacked: dict[str, Operations] = {}
-    for name, stack in stacks.items():
-        members, transposed = weights_in(stack), bool(stacking and stacking.is_transposed)
-        target = dense(Tensor(name, str(format.dtype), experts.dense_shape(stack, transposed)), transposed)
-        restacked |= dict.fromkeys((member.name for member in members), Operations.of([]))
-        # A stack takes the place of its first member.
-        restacked[members[0].name] = Operations.of(
-            [Dequantize(stack, target, "experts, stacked again", members[0].scheme)]
-        )
+    restacked = _experts(source, stacking, format) if source.is_quantized and not source.is_in_mlx_form else {}
     stand_ins = stand_ins_of(source, {name: name for name in restacked})
     kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
     planned = {weight.name: keep(source, weight, _reason(weight), format) for weight in kept}
@@ -39,6 +30,28 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
     config = with_dtype(config, format.name) if source.is_quantized else config
     plan = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
     return assemble(source, judged(source, plan), max_shard_size)
+
+
+def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> dict[str, Operations]:
+    """For each weight whose experts change their arrangement, the operations that take its place."""
+    weights, model = source.reading.weights, source.model
+    apart: dict[str, Weight | Slice] = {}
+    for name, shape in model.shapes.items():
+        if len(shape) == 3 and MLX_STACK.fullmatch(name):
+            apart |= experts.split(weights[name], Stacking.SEPARATE, experts.is_numbered(model))
+    views: dict[str, View] = dict(experts.stacks({**weights, **apart}, stacking)) if stacking else {}
+    used = {member.name for view in views.values() for member in weights_in(view)}
+    views |= {name: view for name, view in apart.items() if weights_in(view)[0].name not in used}
+    planned: dict[str, list[Operation]] = {member.name: [] for view in views.values() for member in weights_in(view)}
+    for name, view in views.items():
+        is_stack, first = isinstance(view, Stack), weights_in(view)[0]
+        transposed = is_stack and bool(stacking and stacking.is_transposed)
+        target = dense(
+            Tensor(name, str(format.dtype), experts.dense_shape(view, transposed)[not is_stack :]), transposed
+        )
+        reason = "experts, stacked again" if is_stack else "experts, taken apart again"
+        planned[first.name].append(Dequantize(view, target, reason, first.scheme))  # in its first member's place
+    return {name: Operations.of(operations) for name, operations in planned.items()}
 
 
 def _reason(weight: Weight) -> str:

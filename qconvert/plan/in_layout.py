@@ -11,11 +11,11 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import WRITERS
 from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, dense, geometry_of, input_scale_of, oriented
+from qconvert.layouts.weight import View, Weight, batched, dense, geometry_of, input_scale_of, oriented
 from qconvert.models.names import is_routed
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
-from qconvert.models.stacks import Stacking, experts_in_stack
-from qconvert.plan import experts
+from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack
+from qconvert.plan import experts, for_mlx
 from qconvert.plan.alike import Operations
 from qconvert.plan.conversions import convert, keep, keeps_codes
 from qconvert.plan.decide import Layer, Selection
@@ -27,7 +27,7 @@ from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes import formats
 from qconvert.schemes.formats import Format
-from qconvert.schemes.scheme import Scheme
+from qconvert.schemes.scheme import MLX_SCHEMES, Scheme
 from qconvert.storage.header import Tensor
 
 
@@ -37,6 +37,7 @@ class InLayout:
     def __init__(self, source: StoredModel, request: Request, layout: str, selection: Selection) -> None:
         self.is_dense, writer = layout not in WRITERS, WRITERS.get(layout, CompressedTensorsWriter)
         selection = selection.of_stacks(layout) if writer.only_stacks else selection
+        selection = for_mlx.selecting(selection, source.model, writer.stored) if writer.for_mlx else selection
         self.source, self.request, self.layout, self.selection = source, request, layout, selection
         self.splits = not (self.is_dense or writer.only_stacks)  # whether stacked experts are taken apart
         cannot_shape = (lambda *_: None) if self.is_dense else cache(writer.cannot_shape)
@@ -47,7 +48,9 @@ class InLayout:
         chosen = [(layer, scheme) for layer in self.sample if (scheme := self.decisions[layer.module].scheme)]
         if not chosen:
             raise self._nothing_to_do()
-        if not self.is_dense and (problem := writer.cannot_hold([scheme for _, scheme in chosen])):
+        schemes = [scheme for _, scheme in chosen]
+        own = [f"only --layout mlx holds {each.name}" for each in schemes if each in MLX_SCHEMES.values()]
+        if not self.is_dense and (problem := own[0] if own and not writer.for_mlx else writer.cannot_hold(schemes)):
             raise InputError(f"--layout {layout} does not fit: {problem}.")
         for layer, decision in layers if writer.only_stacks else ():
             if layer.role is Role.STACKED_EXPERTS and not decision.scheme:
@@ -60,6 +63,7 @@ class InLayout:
             experts=any(layer.role is Role.STACKED_EXPERTS or layer.fused.endswith("experts") for layer, _ in chosen),
             powers_of_two=request.rule.name == "pow2",
             kv_cache=request.kv_cache,
+            dtype=source.model_format(chosen[0][0].weight),
         )
         self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
         planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
@@ -69,6 +73,9 @@ class InLayout:
         if request.kv_cache and self.is_dense:
             raise InputError("--layout dense has no place for --kv-cache. Use compressed-tensors or modelopt.")
         operations = with_cache_scales(operations, source, request, self.writer) if request.kv_cache else operations
+        self.metadata = self.writer.metadata(
+            (name, op.target) for name, op in zip(operations.names, operations.like, strict=True)
+        )
         forced = [layer for layer, decision in layers if decision.forced]
         self.forced = sum(layer.copies for layer in forced)  # unquantized only because the format cannot hold them
         self.parameters = sum(layer.copies * layer.weight.parameters for layer, each in layers if each.scheme)
@@ -77,6 +84,7 @@ class InLayout:
             f"such as {layer.module}: {self.decisions[layer.module].reason}."
             for layer in forced[:1]
         ]
+        notes += for_mlx.notes(selection, schemes) if writer.for_mlx else ()
         config = without_quantization(source.checkpoint.config) | self.writer.settings
         stamp, named = (
             self._stamp([layer for layer, _ in chosen]),
@@ -94,7 +102,8 @@ class InLayout:
         return leaf, is_expert, layer.role, layer.weight.shape, layer.held, decided, len(layer.weight.extras)
 
     def _stamp(self, chosen: Sequence[Layer]) -> Stamp:
-        split = [layer for layer in chosen if self.splits and layer.role is Role.STACKED_EXPERTS]
+        stacks = (layer for layer in chosen if self.splits and layer.role is Role.STACKED_EXPERTS)
+        split = [layer for layer in stacks if not MLX_STACK.fullmatch(layer.weight.name)]
         return Stamp(
             self.source.model_format(chosen[0].weight).name,
             stacked_experts=self._stacking(split[0]).value if split else self.source.reading.stamp.stacked_experts,
@@ -104,14 +113,15 @@ class InLayout:
     def _describe(self, operations: Operations) -> Description:
         model = self.source.model
         if not (kinds := [op.target for op in operations.kinds if op.target.scheme]):
-            return Description()
+            return Description(metadata=self.metadata)
         quantized = operations.where(lambda op: op.target.scheme)
         kept = operations.where(lambda op: not op.target.scheme and model.role(op.target.name) in LINEAR_TO_LOADERS)
-        return self.writer.describe(
+        own = self.writer.describe(
             kinds,
             ((name.removesuffix(".weight"), op.target) for name, op in quantized),
             [name.removesuffix(".weight") for name, _ in kept] + model.absent_heads,
         )
+        return replace(own, metadata={**own.metadata, **self.metadata}) if self.metadata else own
 
     def _stacking(self, layer: Layer) -> Stacking:
         return experts.known_stacking(self.source.model, layer.weight.name)
@@ -123,12 +133,18 @@ class InLayout:
         return oriented(layer.weight, True) if layer.role is Role.CONV1D else layer.weight
 
     def _operations(self, layer: Layer, scheme: Scheme | None, reason: str) -> Operation | Operations:
+        model = self.source.model
+        if self.writer.for_mlx and layer.role is Role.TIED_HEAD:
+            return Operations.of([])  # mlx-lm drops it
         if scheme is None:
             return keep(self.source, layer.weight, reason)
         weight = self._facing(layer)
+        if self.writer.for_mlx and (stacks := for_mlx.stacks_for(self.source, weight)) is not None:
+            return Operations.of([self._operation(name, weight, view, scheme, reason) for name, view in stacks.items()])
         if not self.splits or layer.role is not Role.STACKED_EXPERTS:
             return self._operation(weight.name, weight, weight, scheme, reason)
-        slices, kinds, like = experts.split(weight, self._stacking(layer)), dict[str, Operation](), []
+        slices = experts.split(weight, self._stacking(layer), experts.is_numbered(model))
+        kinds, like = dict[str, Operation](), []
         are_alike = is_routed(experts_in_stack(weight.name))  # then the first expert stands for the others
         for name, view in slices.items():
             if (key := name.rsplit(".", 2)[1] if are_alike else name) not in kinds:
@@ -143,6 +159,8 @@ class InLayout:
             target = dense(Tensor(name, str(format and format.dtype), weight.shape), weight.transposed)
         else:
             target = self.writer.weight(name.removesuffix(".weight"), geometry_of(view)[1:], scheme, scale_format)
+            if self.writer.for_mlx and MLX_STACK.fullmatch(name):
+                target = batched(target, geometry_of(view)[0])
         return convert(self.source, view, target, reason, scheme, scale_format, self.request.rule)
 
     def _scale_format(self, weight: Weight, view: View, scheme: Scheme) -> Format:

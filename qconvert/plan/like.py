@@ -154,7 +154,7 @@ def _described(
         # A vendor's config can be megabytes, too much to repeat in every shard of a folder.
         _skipping(catalog.quantization, skipped) if source.checkpoint.is_file else None,
         {name: _skipping(document, skipped) for name in names if (document := catalog.document(name))},
-        {key: value for key, value in catalog.metadata.items() if describes_encoding(key, shapes) and key != KEY},
+        {key: text for key, text in catalog.metadata.items() if describes_encoding(key, text, shapes) and key != KEY},
     )
 
 

@@ -6,7 +6,7 @@ They are never changed. They are not frozen, because that triples the cost of ma
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.layouts.weight import View, Weight, is_affine, weights_in
 from qconvert.methods import method_for
 from qconvert.methods.rtn import RoundToNearest
 from qconvert.schemes.formats import Format
@@ -26,6 +26,7 @@ class Importance(NamedTuple):
     gain_offset: float = 0.0  # for norms that store gain − 1
     feeders: tuple[View, ...] = ()  # the layers whose outputs, multiplied together, are this one's inputs
     head_size: int = 0  # if the feeder has fewer heads than this layer takes in
+    own_columns: bool = False  # a head's inputs are loud where its own columns are
 
 
 @dataclass(slots=True)
@@ -44,6 +45,11 @@ class Operation:
     def inputs(self) -> list[Weight]:
         """All that it reads of the source."""
         return weights_in(self.source)
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether its arithmetic meets a bias."""
+        return bool(self.scheme and self.scheme.affine) or is_affine(self.source)
 
     @property
     def roundings(self) -> tuple[str, ...]:
@@ -114,7 +120,7 @@ class Repack(InScheme):
         source, target = self.source, self.target
         if not isinstance(source, Weight) or source.data != target.data:
             return []
-        parts, held = ((w.data, w.scale, w.zero, w.global_scale, w.groups) for w in (target, source))
+        parts, held = target.places, source.places
         alike = (source.scale_divides, source.global_divides) == (target.scale_divides, target.global_divides)
         same = alike and all(part in (None, other) for part, other in zip(parts, held, strict=True))
         return [part.tensor for part in parts if part] if same else []

@@ -1,6 +1,7 @@
 """One request over a pipeline's denoisers: which patterns each one gets, and which of them stay as they are."""
 
 import glob
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -21,6 +22,17 @@ from qconvert.schemes.formats import INT8
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
 
+ENCODER = "text_encoder"
+
+
+def encoders_named(recipe: Recipe) -> list[str]:
+    """Globs for the text encoders that a rule names, as `text_encoder_2` or `text_encoder*/*.mlp.*` do."""
+    return [pattern.partition("/")[0] for pattern, scheme in recipe.rules if scheme and pattern.startswith(ENCODER)]
+
+
+def _is_encoder(part: StoredModel) -> bool:
+    return ENCODER in part.checkpoint.root and not part.model.is_diffusers
+
 
 def requests_for(parts: Sequence[StoredModel], request: Request) -> list[Request]:
     """A pattern needs a match in only one denoiser, and `NAME/PATTERN` is for the denoisers that NAME matches."""
@@ -32,8 +44,9 @@ def requests_for(parts: Sequence[StoredModel], request: Request) -> list[Request
     skips = [_spread(parts, pattern, True) for pattern in recipe.skip]
     spread = {pattern: _spread(parts, pattern, pattern in recipe.skip_rules) for pattern, _ in recipe.rules}
     requests = []
-    for number in range(len(parts)):
+    for number, part in enumerate(parts):
         own = replace(recipe, rules=(), skip=(), skip_rules=frozenset())
+        own = replace(own, scheme=None) if _is_encoder(part) else own
         for pattern, scheme in recipe.rules:
             if (inner := spread[pattern].get(number)) is not None:
                 is_skip = pattern in recipe.skip_rules
@@ -47,10 +60,14 @@ def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[i
     """The pattern as each part that it matches is to read it."""
     names = [part.checkpoint.root.rstrip("/") for part in parts]
     scope, slash, inner = pattern.partition("/")
-    scope, inner = (scope, inner or "*") if slash or scope in names else ("*", pattern)
+    scope, inner = (
+        (scope, inner or "*")
+        if slash or scope in names or re.fullmatch(rf"{ENCODER}[\w*?]*", scope)
+        else ("*", pattern)
+    )
     found, refusals = {}, []
     for number, (name, part) in enumerate(zip(names, parts, strict=True)):
-        if fnmatchcase(name, scope):
+        if fnmatchcase(name, scope) and (scope.startswith(ENCODER) or not _is_encoder(part)):
             try:
                 select(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),)), None).agreed()
                 found[number] = inner

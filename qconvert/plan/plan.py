@@ -35,7 +35,7 @@ class UnshardedPlan:
 
     @property
     def described_config(self) -> Json:
-        return self.config | ({"quantization_config": self.whole.quantization} if self.whole.quantization else {})
+        return self.config | {key: self.whole.quantization for key in self.whole.keys if self.whole.quantization}
 
 
 @dataclass(frozen=True)

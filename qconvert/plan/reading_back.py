@@ -37,10 +37,17 @@ def read_back(source: StoredModel, plan: UnshardedPlan, ranks: int = 1, one_file
     operations = [op for op in kinds if not is_later_expert(op.target.name)]
     if not any(op.target.scheme for op in operations):  # a shard that holds only later experts, or a dense model
         operations = kinds
-    config, metadata = plan.described_config, {**plan.whole.metadata, KEY: plan.stamp.text()}
+    config, metadata = (
+        plan.described_config,
+        {**plan.whole.metadata, KEY: plan.stamp.text(), "format": source.file_format},
+    )
     reading = reading_of(operations, config, plan.whole.documents, [metadata], plan.hints)
     return Deployment(
-        reading, Model(config if source.checkpoint.config else {}, reading.weights.shapes), ranks, one_file
+        reading,
+        Model(config if source.checkpoint.config else {}, reading.weights.shapes),
+        ranks,
+        one_file,
+        bool(source.checkpoint.root),
     )
 
 

@@ -1,8 +1,9 @@
 """A checkpoint with its weights read and its architecture known."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING
@@ -14,7 +15,9 @@ from qconvert.layouts.stamp import read_stamp
 from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.schemes.formats import BF16, BY_DTYPE, DENSE, F16, F32, Format
 from qconvert.storage.checkpoint import Checkpoint
+from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, open_checkpoint
+from qconvert.storage.opening import with_text_encoders
 from qconvert.storage.pickled import PickledFolder
 
 if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
@@ -48,6 +51,15 @@ class StoredModel:
     def is_quantized(self) -> bool:
         return bool(self.reading.weights.quantized)
 
+    @property
+    def is_in_mlx_form(self) -> bool:
+        return self.reading.saved_by_mlx and self.reading.is_in_mlx_form(self.model)
+
+    @property
+    def file_format(self) -> str:
+        """For the headers of what is made from it."""
+        return "mlx" if self.is_in_mlx_form else "pt"
+
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""
         own = weight.format if weight and not weight.scheme else None
@@ -78,10 +90,29 @@ class StoredModel:
         return replace(self, checkpoint=replace(self.checkpoint, config=config), cast=format)
 
 
-def open_parts(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
-    """The model, or each denoiser of a pipeline. The first part's checkpoint stands for the whole."""
-    parts = map(_tied_once, open_checkpoint(source, revision).parts)
+def open_parts(source: Source, revision: str | None, hints: Hints, named: Collection[str] = ()) -> list[StoredModel]:
+    """The model, or a pipeline's denoisers. The first part's checkpoint stands for the whole.
+
+    A text encoder is a part too if one of these globs matches its name, or if it is in torchao's layout.
+    """
+
+    def is_wanted(name: str, config: Json) -> bool:
+        section = config.get("quantization_config")
+        is_ours = isinstance(section, dict) and section.get("quant_method") == "torchao"
+        return is_ours or any(fnmatchcase(name, glob) for glob in named)
+
+    parts = map(_tied_once, with_text_encoders(open_checkpoint(source, revision), is_wanted).parts)
     return [StoredModel(part, read_checkpoint(part, hints)) for part in parts]
+
+
+def matching(parts: Sequence[StoredModel], others: Sequence[StoredModel]) -> list[StoredModel]:
+    """With the text encoders that are parts of the other pipeline too."""
+    lacking = {other.checkpoint.root for other in others} - {part.checkpoint.root for part in parts}
+    if not (parts and lacking):
+        return list(parts)
+    first, *rest = with_text_encoders(parts[0].checkpoint, lambda name, _: f"{name}/" in lacking).parts
+    more = [StoredModel(part, read_checkpoint(part)) for part in rest[len(parts) - 1 :]]
+    return [replace(parts[0], checkpoint=first), *parts[1:], *more]
 
 
 def open_candidate(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:

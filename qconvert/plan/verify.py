@@ -1,5 +1,6 @@
 """Planning a verification: which weights to scan, and what to hold each against."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from qconvert.errors import Finding
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
 from qconvert.models.wiring import rescalable
 from qconvert.plan.experts import Matcher
+from qconvert.plan.for_mlx import counterparts
 from qconvert.plan.sharding import batches, extents_of
 from qconvert.plan.source import StoredModel
 from qconvert.storage.store import Extent
@@ -133,8 +135,11 @@ def _for_any_method(checks: list[Check], candidate: StoredModel) -> list[Check]:
 
 
 def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:
-    matcher = Matcher(reference.reading.weights, reference.model, candidate.model)
-    checks, findings, covered = [], [], dict.fromkeys(reference.reading.weights, 0)
+    theirs = counterparts(candidate, reference)
+    matcher = Matcher(theirs, reference.model, candidate.model)
+    sizes = {name: weight.parameters for name, weight in theirs.items()}
+    names = {weight.name: name for name, weight in theirs.items() if weight.name != name}
+    checks, findings, covered = [], [], dict.fromkeys(theirs, 0)
     for weight in candidate.reading.weights.values():
         turned, view = matcher.match(weight)
         if view is None:
@@ -146,10 +151,11 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
                 Finding("extra-tensor", weight.name, problem, effect, "Check that it belongs here", "warning")
             )
         else:
-            for member in weights_in(view):
-                covered[member.name] += max(min(member.parameters, turned.parameters), 1)
+            members = [names.get(member.name, member.name) for member in weights_in(view)]
+            for name in members:
+                covered[name] += max(math.prod(geometry_of(view)) // len(members), 1)
             if view.shape != weight.shape if isinstance(view, Weight) else geometry_of(view) != turned.geometry:
-                covered |= {member.name: member.parameters + 1 for member in weights_in(view)}
+                covered |= {name: sizes[name] + 1 for name in members}
                 problem = f"its shape, {list(weight.shape)}, is not the source's"
                 findings.append(
                     Finding("shape-differs", weight.name, problem, "Loading fails", "Convert the model again")
@@ -158,7 +164,7 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
         settled = turned.scheme or turned.name in candidate.history or (view and weights_in(view)[0].update)
         checks.append(Check(turned, view, not settled and view is not None and bool(weights_in(view)[0].scheme)))
     for name, count in covered.items():
-        if count < max(reference.reading.weights[name].parameters, 1):
+        if count < max(sizes[name], 1):
             problem = f"{'part of it' if count else 'it'} is in the source but not in the checkpoint"
             findings.append(
                 Finding("missing-tensor", name, problem, "The layer is left uninitialised", "Convert the model again")

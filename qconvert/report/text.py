@@ -127,7 +127,9 @@ def _error(summary: Json) -> str:
 
 
 def _method(method: Json) -> str:
-    searched = f", and the search for {method['searched']:,} that no token reached" * bool(method["searched"])
+    searched = f", and the search for {method['searched']:,} outside the decoder layers or reached by no token" * bool(
+        method["searched"]
+    )
     return (
         f"GPTQ on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; "
         "median output error "

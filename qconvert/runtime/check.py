@@ -51,7 +51,7 @@ def check_batch(
         if result.errors is None and not result.identical:
             size = check.size if known is None else 0
             if _is_copy(check):
-                views = (tiles.as_bytes(weight.data.tensor),) * (1 + bool(check.reference))
+                views = tuple(tiles.as_bytes(side.data.tensor) for side in check[:2] if isinstance(side, Weight))
                 as_bytes.append((Work(check, views, (weight.format,), 8, size=size), result))
             elif _holds_numbers(check):
                 as_values.append((_values_work(check, size), result))
@@ -111,7 +111,7 @@ def _compare_values(backend: Backend, stores: Sequence[Store], check: Check, spa
     except BrokenCheckpointError:
         return backend.host.flag()
     if not isinstance(raw, FloatTile):
-        backend.host.scan_scales(raw.scales.values)
+        backend.host.scan_scales(raw.scales)
     if check.reference is None:
         return backend.measure(tile)
     other = backend.upload(tiles.read_tile(backend, stores[1], check.reference, span, "reference"))

@@ -50,7 +50,8 @@ def save_layer(path: Path, chosen: Chosen) -> None:
     arrays = {
         f"{name}/{matrix}/{part}": np.ascontiguousarray(array)
         for (name, matrix), tile in chosen.tiles.items()
-        for part, array in (("codes", tile.codes), ("scales", tile.scales.values.bits), ("zeros", tile.scales.zeros))
+        for zeros in (tile.scales.biases.bits if tile.scales.biases else tile.scales.zeros,)
+        for part, array in (("codes", tile.codes), ("scales", tile.scales.values.bits), ("zeros", zeros))
         if array is not None
     }
     facts = {
@@ -86,12 +87,13 @@ def read_chosen(op: Quantize, span: Span, shared: Array | None) -> QuantizedTile
         if f"{key}/codes" not in file.keys():  # noqa: SIM118
             return None
         codes, scales = file.get_slice(f"{key}/codes")[span.start : span.stop], file.get_slice(f"{key}/scales")[bands]
-        zeros = file.get_slice(f"{key}/zeros")[bands] if scheme.zero_point else None
+        zeros = file.get_slice(f"{key}/zeros")[bands] if scheme.is_asymmetric else None
     held = Scales(
         block,
         FloatTile(scales, scaling.scale_format),
-        zeros,
+        zeros if scheme.zero_point else None,
         shared if scheme.global_scale else None,
         scaling.global_divides,
+        FloatTile(zeros, scaling.scale_format) if scheme.affine and zeros is not None else None,
     )
     return QuantizedTile(scheme.element, op.target.geometry[2], codes, held)

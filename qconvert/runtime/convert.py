@@ -53,7 +53,7 @@ def convert_tile(backend: Backend, stores: Sequence[Store], prepared: Prepared, 
             tile = backend.download(operation.apply(backend, backend.upload(tile), shared, importance))
         digest_tile(backend, operation.target, span, tile)
         if not isinstance(tile, FloatTile):
-            backend.host.scan_scales(tile.scales.values)
+            backend.host.scan_scales(tile.scales)
     tiles.write_tile(backend, output, operation.target, span, tile)
 
 
@@ -92,7 +92,7 @@ def convert_batch(
             is_chosen = isinstance(op, Quantize) and op.chosen
             variant = None if op.keeps_codes or is_chosen else (type(op), method, len(arrays))
             block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
-            works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size))
+            works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size, op.is_affine))
     tallies = run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)
     kept = {op.target.name for op in operations if isinstance(op, Copy)}
     made = {

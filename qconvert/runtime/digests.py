@@ -54,7 +54,8 @@ def digest_tile(backend: Backend, weight: Weight, span: Span, tile: Tile) -> Non
         return
     height, scales = weight.scheme.block[0], tile.scales
     grids = (weight.scale, scales.values.bits, SCALE), (weight.zero, scales.zeros, ZERO)
-    for part, grid, factor in (*grids, (weight.global_scale, scales.global_scale, GLOBAL)):
+    biases = weight.bias, scales.biases.bits if scales.biases else None, ZERO
+    for part, grid, factor in (*grids, biases, (weight.global_scale, scales.global_scale, GLOBAL)):
         if part is None or grid is None:
             continue
         if height and factor != GLOBAL:
@@ -68,7 +69,7 @@ def digest_tile(backend: Backend, weight: Weight, span: Span, tile: Tile) -> Non
 def digest_of_tiles(weight: Weight, stored: Mapping[str, int]) -> int | None:
     """What `digest_tile` would sum to, from the digests of its tensors. None if their rows are rearranged."""
     total, by_bands = 0, weight.scheme and weight.scheme.block[0]
-    for part, factor in ((weight.data, 1), (weight.scale, SCALE), (weight.zero, ZERO), (weight.global_scale, GLOBAL)):
+    for part, factor in zip(weight.places, (1, SCALE, ZERO, ZERO, GLOBAL), strict=False):
         if part is None:
             continue
         if part.packing is not PLAIN and part.packing not in (PLAIN, SIGNED):

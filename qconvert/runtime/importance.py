@@ -45,6 +45,16 @@ def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
             norms: Array = squares.sum(axis=1)
         return norms
 
+    def column_squares(backend: Backend, item: tuple[View, Span]) -> Array:
+        x = values.to_float32(backend.aside, read_tile(backend, store, *item))
+        with np.errstate(all="ignore"):
+            squares: Array = np.square(x).sum(axis=0, dtype=np.float64)
+        return squares
+
+    for number, (op, each) in enumerate(zip(operations, sources, strict=True)):
+        if each and each.own_columns:
+            squares = np.sum([*pool.map(column_squares, [(op.source, s) for s in spans(op.source, TILE_VALUES)])], 0)
+            gains[number] = _floored(squares) * (1 if (gain := gains[number]) is None else _floored(gain))
     pieces: dict[int, dict[int, list[Array]]] = {}
     for (number, place, *_), norms in zip(work, pool.map(row_norms, work), strict=True):
         pieces.setdefault(number, {}).setdefault(place, []).append(norms)
@@ -72,7 +82,11 @@ def _raw(op: Operation, source: Importance, gain: Array | None, feeders: list[li
         estimate = product.reshape(-1, source.head_size or len(product)).repeat(repeats, axis=0).reshape(-1)
     if estimate is None or not np.isfinite(estimate).all():  # a NaN is reported by the check of its own tensor
         return None
-    # A model often gives its largest activations small gains, so a low estimate is no sign of a quiet column.
+    return _floored(estimate)
+
+
+def _floored(estimate: Array) -> Array:
+    """A model often gives its largest activations small gains, so a low estimate is no sign of a quiet column."""
     floored: Array = np.maximum(estimate, np.median(estimate))
     return floored
 

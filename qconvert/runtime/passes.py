@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from qconvert.backends.base import Array, Backend, Tally
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cpu.program import Program, Slot, replay, word
-from qconvert.layouts.weight import View, geometry_of, weights_in
+from qconvert.layouts.weight import View, geometry_of, is_affine, weights_in
 from qconvert.plan.sharding import batches
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.tiles import Span, form_of, plain_rows, spans
@@ -37,6 +37,7 @@ class Work(NamedTuple, Generic[T]):
     block_rows: int = 1  # tiles start on multiples of this
     arrays: tuple[Array, ...] = ()  # of its own, which it gives to kernels
     size: int = 0  # what it counts for in progress
+    affine: bool = False  # it works in an affine scheme, even if none of its views is stored in one
 
 
 @dataclass(eq=False)
@@ -64,6 +65,8 @@ def run_pass(
     did: Callable[[int], None] = lambda values: None,
 ) -> list[Tally]:
     """`on_host` has the CPU do it, whatever the pool's device."""
+    if not pool.backend.takes_biases:
+        on_host = on_host or any(work.affine or any(map(is_affine, work.views)) for work in works)
     model = pool.backend.host if on_host else pool.backend
 
     def run(backend: Backend, items: list[tuple[int, _Run]]) -> list[Tally]:

@@ -9,7 +9,7 @@ import numpy as np
 from qconvert.backends.base import Backend, FloatTile, QuantizedTile, Tile, carrier
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS
-from qconvert.layouts.weight import View, Weight, weights_in
+from qconvert.layouts.weight import INPUT_SCALES, View, Weight, weights_in
 from qconvert.runtime import values
 from qconvert.runtime.packing import ROW_ALIGNMENT
 from qconvert.runtime.tiles import (
@@ -73,7 +73,7 @@ def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
         return Finding(
             "bad-scale", name, "a scale is negative", "Its block changes sign, or kernels ignore the sign", AGAIN
         )
-    if (scales == 0).any():
+    if (scales == 0).any() and not weight.bias:  # a constant block is all bias
         # An all-zero block may honestly have no scale. Under codes that are not zero, one was lost.
         unscaled = values.decode(
             replace(tile, scales=replace(tile.scales, values=values.as_tile(scales == 0), global_scale=None))
@@ -142,9 +142,9 @@ def scan_companions(store: Store, weight: Weight) -> tuple[list[Finding], float 
             numbers = read_numbers(store, tensor)
             if tensor.name.endswith(CACHE_SCALES) and numbers.min() <= 0:
                 findings.append(_bad_cache_scale(tensor.name, numbers.min()))
-            elif not np.isfinite(numbers).all() or (kind != "other" and numbers[0] <= 0):
+            elif not np.isfinite(numbers).all() or (kind in INPUT_SCALES and numbers[0] <= 0):
                 effect, mend = "The layer's inputs become NaN or zero", "Calibrate the model again"
                 findings.append(Finding("bad-scale", tensor.name, f"it is {numbers.min()}", effect, mend))
-            elif kind != "other":
+            elif kind in INPUT_SCALES:
                 input_scale = float(numbers[0])
     return findings, shared_scale, input_scale

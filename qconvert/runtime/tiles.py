@@ -12,9 +12,10 @@ from qconvert.layouts.base import misfit
 from qconvert.layouts.packing import PLAIN, SIGNED, Part
 from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
 from qconvert.runtime import values
+from qconvert.runtime.lookup import look_up
 from qconvert.runtime.merging import merged
 from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
-from qconvert.schemes.formats import BY_DTYPE, E8M0, F32
+from qconvert.schemes.formats import BY_DTYPE, E8M0, F32, Format
 from qconvert.storage.header import Tensor
 from qconvert.storage.store import Store
 
@@ -40,13 +41,19 @@ def form_of(view: View) -> Hashable | None:
     if not isinstance(view, Weight):
         inner = isinstance(view, Slice) and view.step == 1 and form_of(view.weight)
         return (inner, view.index, view.first, view.rows) if inner and isinstance(view, Slice) else None
-    scheme = view.scheme and (view.scheme.element, view.scheme.block, view.scheme.scale_format, view.zero is None)
+    scheme = view.scheme and (
+        view.scheme.element,
+        view.scheme.block,
+        view.scheme.scale_format,
+        view.scheme.affine,
+        view.zero is None,
+    )
     form: list[Hashable] = [view.shape, scheme, view.scale is None, view.global_divides]
     for part in view.parts:
         if part.packing not in (PLAIN, SIGNED):
             return None
         form += (part.tensor.dtype, part.tensor.shape, part.packing.signed)
-    return None if view.scale_divides or view.groups or view.transposed or view.update else tuple(form)
+    return None if view.scale_divides or view.groups or view.transposed or view.update or view.lookup else tuple(form)
 
 
 def plain_rows(view: View) -> int:
@@ -57,7 +64,7 @@ def plain_rows(view: View) -> int:
     height, format = weight.scheme.block[0] or 1, weight.scale_format
     if not (weight.scale and format and weight.is_regular and ROW_ALIGNMENT % height == 0):
         return 0
-    matrices = [_data(weight), _grid(weight, weight.scale, format.bits)]
+    matrices = [_data(weight), *(_grid(weight, part, format.bits) for part in (weight.scale, weight.bias) if part)]
     matrices += [_grid(weight, weight.zero, weight.scheme.element.bits)] if weight.zero else []
     narrow_global = weight.global_scale and weight.global_scale.tensor.dtype != F32.dtype
     off_grid = isinstance(view, Slice) and view.first % height
@@ -90,9 +97,9 @@ def position(view: View, span: Span, row: int, column: int) -> str:
     weight, matrix, row = weights_in(view)[0], span.matrix, span.start + row
     if isinstance(view, Stack):
         members = view.members[matrix]
-        place, row = divmod(row, len(members))[::-1] if view.interleaved else divmod(row, members[0].geometry[1])
-        weight, matrix = members[place], 0
-    elif isinstance(view, Slice):
+        place, row = divmod(row, len(members))[::-1] if view.interleaved else divmod(row, geometry_of(members[0])[1])
+        return position(members[place], Span(0, row, row + 1), 0, column)
+    if isinstance(view, Slice):
         matrix, row = view.index, view.first + row * view.step
     _, rows, columns = weight.geometry
     flat = matrix * rows * columns + (column * rows + row if weight.transposed else row * columns + column)
@@ -107,11 +114,14 @@ def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str 
         tile = _read_weight(backend, store, view.weight, Span(view.index, first, last + 1), slot)
         return tile if view.step == 1 else _every(tile, view.step)
     members, rows = view.members[span.matrix], np.arange(span.start, span.stop)
-    places, inner = np.divmod(rows, len(members))[::-1] if view.interleaved else np.divmod(rows, members[0].geometry[1])
-    gathered = np.empty((len(rows), members[0].geometry[2]), np.float32)
+    if len(members) == 1:
+        return read_tile(backend, store, members[0], span._replace(matrix=0), slot)
+    _, height, columns = geometry_of(members[0])
+    places, inner = np.divmod(rows, len(members))[::-1] if view.interleaved else np.divmod(rows, height)
+    gathered = np.empty((len(rows), columns), np.float32)
     for place, member in enumerate(members):
         if len(wanted := inner[places == place]):
-            tile = _read_weight(backend, store, member, Span(0, int(wanted[0]), int(wanted[-1]) + 1), slot)
+            tile = read_tile(backend, store, member, Span(0, int(wanted[0]), int(wanted[-1]) + 1), slot)
             gathered[places == place] = values.to_float32(backend.host, tile)
     return values.as_tile(gathered)
 
@@ -173,6 +183,8 @@ def _write(backend: Backend, store: Store, matrix: Matrix, index: int, start: in
 
 def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
     """The tile as it is stored. If the weight is not regular, `regular` must follow."""
+    if weight.lookup:
+        return values.as_tile(look_up(store, weight, span.matrix, span.start, span.stop))
     scheme, data = weight.scheme, _read(backend, store, _data(weight), span, slot)
     if scheme is None:
         assert weight.format
@@ -184,15 +196,19 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
             scheme.element, columns, data, Scales((len(data), columns), values.as_tile(np.ones((1, 1))))
         )
     bands = Span(span.matrix, span.start // block[0], -(-span.stop // block[0]))
-    scales = _read(backend, store, _grid(weight, weight.scale, format.bits), bands, f"{slot}.scales").view(
-        carrier(format)
+
+    def grid(part: Part, bits: int, name: str) -> Array:
+        """If the tile starts inside a block, each row gets its own."""
+        held = _read(backend, store, _grid(weight, part, bits), bands, f"{slot}.{name}")
+        return held[np.arange(span.start, span.stop) // block[0] - bands.start] if is_off_grid else held
+
+    is_off_grid = bands.stop - bands.start > 1 and span.start % block[0] > 0
+    scales, biases = (
+        FloatTile(grid(part, format.bits, name).view(carrier(format)), format) if part else None
+        for name, part in (("scales", weight.scale), ("biases", weight.bias))
     )
-    zeros = None
-    if weight.zero:
-        zeros = _read(backend, store, _grid(weight, weight.zero, scheme.element.bits), bands, f"{slot}.zeros")
-    if len(scales) > 1 and span.start % block[0]:  # the tile starts inside a block, so give each row its own
-        each = np.arange(span.start, span.stop) // block[0] - bands.start
-        scales, zeros, block = scales[each], None if zeros is None else zeros[each], (1, block[1])
+    assert scales
+    zeros = grid(weight.zero, scheme.element.bits, "zeros") if weight.zero else None
     overall = None
     if part := weight.global_scale:
         index = 0 if is_single(part) else span.matrix
@@ -201,7 +217,7 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
         else:
             overall = read_numbers(store, part.tensor)[index : index + 1]
         overall = overall.view(np.float32)
-    held = Scales(block, FloatTile(scales, format), zeros, overall, weight.global_divides)
+    held = Scales((1, block[1]) if is_off_grid else block, scales, zeros, overall, weight.global_divides, biases)
     return QuantizedTile(scheme.element, columns, data, held)
 
 
@@ -236,7 +252,8 @@ def _every(tile: Tile, step: int) -> Tile:
         replace(scales.values, bits=scales.values.bits[bands]),
         None if scales.zeros is None else scales.zeros[bands],
     )
-    scales = replace(scales, block=(1, scales.block[1]), values=each, zeros=zeros)
+    biases = scales.biases and replace(scales.biases, bits=scales.biases.bits[bands])
+    scales = replace(scales, block=(1, scales.block[1]), values=each, zeros=zeros, biases=biases)
     return replace(tile, codes=tile.codes[::step].copy(), scales=scales)
 
 
@@ -254,8 +271,13 @@ def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, sca
     assert scheme and format and weight.scale and format in (scales.values.format, F32)  # kept, or widened
     if weight.scale.tensor.nbytes:
         first, count = (span.start // scheme.block[0], None) if scheme.block[0] else (0, 1)
-        stored = scales.values.bits if scales.values.format == format else values.widen(scales.values)
-        _write(backend, store, _grid(weight, weight.scale, format.bits), span.matrix, first, stored[:count])
+        biases = scales.biases or (
+            _as_biases(backend, scales, scheme.element.midpoint, format) if weight.bias else None
+        )
+        for part, grid in ((weight.scale, scales.values), (weight.bias, biases)):
+            if part and grid:
+                stored = grid.bits if grid.format == format else values.widen(grid)
+                _write(backend, store, _grid(weight, part, format.bits), span.matrix, first, stored[:count])
         if weight.zero and scales.zeros is not None:
             matrix = _grid(weight, weight.zero, scheme.element.bits)
             _write(backend, store, matrix, span.matrix, first, scales.zeros[:count])
@@ -263,3 +285,9 @@ def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, sca
         value = value if scales.global_divides == weight.global_divides else np.reciprocal(value)
         offset = 0 if is_single(weight.global_scale) else 4 * span.matrix
         store.write(weight.global_scale.tensor.name, offset, value.view(np.uint8))
+
+
+def _as_biases(backend: Backend, scales: Scales, midpoint: int, format: Format) -> FloatTile:
+    """Those that stand for the zero points."""
+    zeros = np.float32(midpoint) if scales.zeros is None else scales.zeros
+    return backend.aside.decode(values.as_tile(-values.widen(scales.values) * zeros), format, False)

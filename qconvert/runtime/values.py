@@ -37,11 +37,13 @@ def decode(tile: Tile, groups: Array | None = None, divides: bool = False) -> Ar
     values = _table(tile.element).take(codes)
     if (held := tile.scales).zeros is not None:
         values -= _spread(tile, held.zeros.astype(np.float32) - tile.element.midpoint, groups)
+    if held.biases:
+        values += tile.element.midpoint
     with np.errstate(all="ignore"):
         scales, overall = widen(held.values), np.float32(1) if held.global_scale is None else held.global_scale
         scales = _spread(tile, scales / overall if held.global_divides else scales * overall, groups)
         decoded: Array = values / scales if divides else values * scales
-    return decoded
+        return decoded + _spread(tile, widen(held.biases), groups) if held.biases else decoded
 
 
 def to_float32(backend: Backend, tile: Tile) -> Array:

@@ -21,6 +21,7 @@ class Format:
     reserved: Literal["none", "top", "ieee", "negative-zero"] = "none"
     signed: bool = True
     dtype: str | None = None  # its safetensors name
+    listed: bool = False  # each file lists its values, and the other facts only say how coarse they are
 
     def __repr__(self) -> str:
         return self.name
@@ -104,6 +105,7 @@ E8M0 = Format("e8m0", 8, 8, 127, "top", signed=False, dtype="F8_E8M0")
 E2M3 = Format("e2m3", 6, 2, 1)
 E3M2 = Format("e3m2", 6, 3, 3)
 E2M1 = Format("e2m1", 4, 2, 1, dtype="F4")
+NF4, FP4 = (Format(name, 4, 2, 1, listed=True) for name in ("nf4", "fp4"))  # bitsandbytes' two
 
 
 @cache

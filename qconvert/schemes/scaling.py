@@ -46,3 +46,6 @@ class Candidates:
 
     offsets: tuple[int, ...]  # from the block's own scale, in FP32 bits. 0 comes first, and the earlier wins a tie
     cost_gain: float
+    shifts: tuple[
+        float, ...
+    ] = ()  # with biases, one for each offset: codes' worth of the scale's change that they take up

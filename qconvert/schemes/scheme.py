@@ -1,10 +1,11 @@
 """Schemes: what is stored for a weight, whichever layout names it and whichever rule chose it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from qconvert.errors import InputError
-from qconvert.schemes.formats import E2M1, E4M3, E5M2, E8M0, INT4, INT8, Format
+from qconvert.schemes.formats import E2M1, E4M3, E5M2, E8M0, INT4, INT8, Format, integer
 
 Block = tuple[int | None, int | None]  # rows and columns under one scale; None is the whole axis
 
@@ -20,6 +21,7 @@ class Scheme:
     scale_format: Format | None = None  # None leaves the scale's dtype to the layout
     global_scale: bool = False
     zero_point: bool = False
+    affine: bool = False  # value = scale × code + bias, with a real bias for each block
 
     def __repr__(self) -> str:
         return self.name
@@ -30,13 +32,18 @@ class Scheme:
         element, (rows, columns) = self.element, self.block
         if self.global_scale and (element, self.block) == (E2M1, (1, 16)):
             return "nvfp4"
-        family = element.name if element.is_integer else f"fp{element.bits}"
-        variant = "" if element.is_integer or element in (E4M3, E2M1) else f"-{element.name}"
+        family = element.name if element.is_integer or element.listed else f"fp{element.bits}"
+        variant = "" if family == element.name or element in (E4M3, E2M1) else f"-{element.name}"
         if self.scale_format == E8M0 and self.block == (1, 32):
             return f"mx{family}{variant}"
         shapes = {TENSOR: "tensor", COLUMN: "column", ROW: "token" if family == "fp8" else "row"}
         blocked = f"group{columns}" if rows == 1 else f"block{rows}" if rows == columns else f"block{rows}x{columns}"
-        return f"{family}{variant}-{shapes.get(self.block, blocked)}{'-asym' if self.zero_point else ''}"
+        offset = "-affine" if self.affine else "-asym" if self.zero_point else ""
+        return f"{family}{variant}-{shapes.get(self.block, blocked)}{offset}"
+
+    @property
+    def is_asymmetric(self) -> bool:
+        return self.zero_point or self.affine
 
     @cached_property
     def shares_scale(self) -> bool:
@@ -72,6 +79,9 @@ SCHEMES = {
         MXFP8,
     )
 }
+FP4_GROUP16 = Scheme(E2M1, (1, 16), E4M3)  # NVFP4 with no global scale
+_AFFINE = (Scheme(integer(bits), (1, size), affine=True) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128))
+MLX_SCHEMES = {scheme.name: scheme for scheme in (*_AFFINE, FP4_GROUP16)}  # no other layout holds them
 ALIASES = {
     "fp8-row": "fp8-token",
     "fp8-e5m2-row": "fp8-e5m2-token",
@@ -80,9 +90,9 @@ ALIASES = {
 }
 
 
-def scheme_named(name: str) -> Scheme:
+def scheme_named(name: str, among: Mapping[str, Scheme] = SCHEMES | MLX_SCHEMES) -> Scheme:
     key = name.strip().lower()
     try:
-        return SCHEMES[ALIASES.get(key, key)]
+        return among[ALIASES.get(key, key)]
     except KeyError:
         raise InputError(f"There is no scheme {name!r}. Choose from {', '.join(SCHEMES)}.") from None

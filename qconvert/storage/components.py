@@ -1,10 +1,11 @@
 """The subfolders that a diffusers or sentence-transformers pipeline loads, as its own listing names them."""
 
 import re
+from collections.abc import Callable
 
 from qconvert.storage import limits
 from qconvert.storage.checkpoint import folder_of, is_weights, read_document
-from qconvert.storage.documents import parse_json
+from qconvert.storage.documents import Json, parse_json
 from qconvert.storage.origin import Origin
 from qconvert.storage.shards import missing
 
@@ -47,6 +48,13 @@ def denoisers(origin: Origin) -> list[str]:
         if origin.size(f"{root}config.json") is None:
             raise missing(origin, f"{root}config.json", "this denoiser's config is missing")
     return roots
+
+
+def text_encoders(origin: Origin, wanted: Callable[[str, Json], bool]) -> list[str]:
+    """The subfolders of those that are converted too. `wanted` takes a component's name and its config."""
+    names = (name for name in sorted(listed_components(origin)) if "text_encoder" in name)
+    configs = ((name, read_document(origin, f"{name}/config.json")) for name in names)
+    return [f"{name}/" for name, config in configs if config and wanted(name, config)]
 
 
 def component_folders(origin: Origin) -> set[str]:

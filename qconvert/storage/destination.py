@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from qconvert.errors import InputError
+from qconvert.storage import gguf
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, Checkpoint, has_loader_name
 from qconvert.storage.earlier import CONFIGS, added_files
 from qconvert.storage.locate import Source, path_of
@@ -19,6 +20,8 @@ def output_for(source: Checkpoint, asked: Source | None, suffix: str) -> Path:
     if asked is None:
         return _default_output(source, suffix)
     output = path_of(asked)
+    if gguf.is_gguf(output.name):
+        raise gguf.unwritten(str(output))
     if output.suffix == SUFFIX and not source.is_file:
         raise InputError(f"{source.label} is a whole model, so the output is a folder. Drop {SUFFIX} from -o {output}.")
     into_folder = source.is_file and (os.fspath(asked).endswith("/") or output.is_dir())

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from qconvert.errors import InputError
+from qconvert.storage import gguf
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.opening import open_file, open_folder
 from qconvert.storage.origin import Folder
@@ -38,6 +39,8 @@ def on_hub(source: Source) -> tuple[str, str] | None:
 
 def open_checkpoint(source: Source, revision: str | None = None) -> Checkpoint:
     path = path_of(source)
+    if gguf.is_gguf(path.name) and (path.is_file() or str(source).count("/") > 1) and not path.is_dir():
+        raise gguf.unread(str(source))
     if place := on_hub(source):
         from qconvert.storage.hub import open_repository
 

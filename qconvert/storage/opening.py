@@ -1,10 +1,11 @@
 """Finding a checkpoint's parts, shards and config, from headers alone."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from qconvert.errors import Finding, InputError
+from qconvert.storage import gguf
 from qconvert.storage.belonging import duplicate_folders, names_a_part, sort_neighbours
 from qconvert.storage.checkpoint import (
     INDEX_SUFFIX,
@@ -18,7 +19,7 @@ from qconvert.storage.checkpoint import (
     has_loader_name,
     read_document,
 )
-from qconvert.storage.components import denoisers
+from qconvert.storage.components import denoisers, text_encoders
 from qconvert.storage.documents import Json, broken_file
 from qconvert.storage.origin import Origin
 from qconvert.storage.shards import (
@@ -47,6 +48,13 @@ def open_folder(origin: Origin, index_file: str | None = None) -> Checkpoint:
             raise broken_file(origin.label(file), "it is a link to a file that is not there")
     whole = replace(first, others=others)
     return replace(whole, duplicates=duplicate_folders(whole))
+
+
+def with_text_encoders(pipeline: Checkpoint, wanted: Callable[[str, Json], bool]) -> Checkpoint:
+    """With these as further parts. They are otherwise carried along as they are."""
+    roots = text_encoders(pipeline.origin, wanted) if pipeline.root else []
+    more = [_open_model(pipeline.origin, root, None) for root in roots]
+    return replace(pipeline, others=[*pipeline.others, *more]) if more else pipeline
 
 
 def _open_model(origin: Origin, root: str, index_file: str | None) -> Checkpoint:
@@ -122,6 +130,8 @@ def _find_index(origin: Origin, root: str, present: list[str]) -> str | None:
 
 
 def _unindexed(origin: Origin, root: str, candidates: list[str]) -> list[str]:
+    if found := next(filter(gguf.is_gguf, () if candidates else origin.files), None):
+        raise gguf.unread(origin.label(found))
     if not candidates:
         raise InputError(f"{origin.label(root)} holds no .safetensors file. Name a model folder, a file or a Hub id.")
     for stem in STEMS:

@@ -125,6 +125,9 @@ def assert_same_tile(got, expected):
         assert (getattr(ours, field) is None) == (getattr(theirs, field) is None), field
         if getattr(theirs, field) is not None:
             assert_same_bytes(getattr(ours, field), getattr(theirs, field), field)
+    assert (ours.biases is None) == (theirs.biases is None)
+    if theirs.biases:
+        assert_same_bytes(ours.biases.bits, theirs.biases.bits, "biases")
     assert_same_bytes(got.codes, expected.codes, "codes")
 
 

@@ -20,7 +20,8 @@ def read_back(writer, weights):
     tensors = {tensor.name: tensor for weight in weights for tensor in weight.tensors}
     constants = {extra.tensor.name: extra.content for weight in weights for extra in weight.extras}
     quantization = description.quantization or {}
-    catalog = Catalog(tensors, quantization, {}, description.metadata, description.documents.get, constants.get)
+    metadata = {**description.metadata, **writer.metadata((weight.name, weight) for weight in weights)}
+    catalog = Catalog(tensors, quantization, {}, metadata, description.documents.get, constants.get)
     return read_catalog(catalog).whole()
 
 
@@ -28,9 +29,13 @@ def read_back(writer, weights):
 @pytest.mark.parametrize("activations", [None, "none", "dynamic", "static"])
 def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activations):
     kind, count = WRITERS[layout], 0
-    for schemes, shape in itertools.product(itertools.combinations_with_replacement(SCHEMES.values(), 2), SHAPES):
+    for schemes, shape in itertools.product(
+        itertools.combinations_with_replacement(map(kind.stored, SCHEMES.values()), 2), SHAPES
+    ):
         if kind.cannot_hold(schemes) or any(kind.cannot_shape(scheme, *shape) for scheme in schemes):
             continue
+        if layout == "torchao" and any(scheme.block[1] == shape[1] for scheme in schemes):
+            continue  # its header cannot tell one group from a whole row
         ragged = any(scheme.is_ragged(shape[1]) for scheme in schemes)
         writer = kind(WriterOptions(Model({}, {}), activations, ragged, experts=False))
         try:
@@ -45,7 +50,8 @@ def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activation
         reading = read_back(writer, weights)
         assert (reading.layout, list(reading.weights.values())) == (layout, weights)
         assert not list(reading.reader.findings(weights))
-        assert all(reading.reader.declares(weight.module) for weight in weights)
+        goes_by_tensors = layout in ("mlx", "torchao")
+        assert goes_by_tensors or all(reading.reader.declares(weight.module) for weight in weights)
         assert not reading.reader.declares("lm_head")
         count += 1
     assert count > 10

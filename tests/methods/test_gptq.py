@@ -7,7 +7,7 @@ from qconvert.backends import reference
 from qconvert.methods import gptq, method_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, integer
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.schemes.scheme import scheme_named
+from qconvert.schemes.scheme import ROW, Scheme, scheme_named
 
 SCHEMES = ["nvfp4", "mxfp4", "int4-group32", "int4-group128-asym", "int8-row", "fp8-tensor", "fp8-block128"]
 
@@ -41,7 +41,7 @@ def test_outputs_are_far_nearer_than_by_rounding_to_nearest(name):
 def test_the_quick_rounding_is_the_references(element):
     t = torch.randn(20000, generator=torch.Generator().manual_seed(1)) * torch.logspace(-4, 5, 20000)
     t, zeros = torch.cat([t, torch.arange(-64, 64) / 8]), torch.tensor(float(element.midpoint * element.is_integer))
-    assert torch.equal(gptq.to_grid(t.clone(), element, zeros), reference.to_grid(t, element, zeros))
+    assert torch.equal(gptq.to_grid(t.clone(), Scheme(element, ROW), zeros), reference.to_grid(t, element, zeros))
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "int4-group32", "int8-row"])

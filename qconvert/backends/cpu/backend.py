@@ -91,16 +91,24 @@ class CpuBackend(Backend):
             self.call("kernels.maxima", (kind, mask, flip), *operand, *x.shape, *block, out)
             return out
 
-        highs = extremes("highs", -1 if scheme.zero_point else MAGNITUDE, 0) if given is None else None
-        lows = extremes("lows", -1, SIGN) if scheme.zero_point else None
+        highs = extremes("highs", -1 if scheme.is_asymmetric else MAGNITUDE, 0) if given is None else None
+        lows = extremes("lows", -1, SIGN) if scheme.is_asymmetric else None
         values = self._floats("scales", grid, scaling.scale_format)
         zeros = self.buffer("zeros", values.bits.size).reshape(grid) if scheme.zero_point else None
-        scales = Scales(block, values, zeros, overall, scaling.global_divides)
+        biases = self._floats("biases", grid, scaling.scale_format) if scheme.affine else None
+        scales = Scales(block, values, zeros, overall, scaling.global_divides, biases)
         self.call(
             "kernels.choose_scales",
-            (scaling.scale_format, scheme.zero_point),
-            *(highs, lows, values.bits.size, values.bits, zeros, given, *self._overall(scales), scaling.power_carry),
-            *(scaling.boost, scaling.divisor, scaling.floor, scheme.element.top_code),
+            (scaling.scale_format, scheme.zero_point, scheme.affine),
+            *(highs, lows, values.bits.size, values.bits, biases.bits if biases else zeros, given),
+            *(
+                *self._overall(scales),
+                scaling.power_carry,
+                scaling.boost,
+                scaling.divisor,
+                scaling.floor,
+                scheme.element.top_code,
+            ),
         )
         return scales
 
@@ -112,14 +120,16 @@ class CpuBackend(Backend):
         if importance is not None and kind.ragged:
             importance = self._own("importance", importance)
         best = self._floats("searched", scales.values.shape, scales.values.format)
+        biases = scales.biases and self._floats("searched.biases", best.shape, best.format)
         self.call(
             "kernels.search_scales",
-            (scaling.scheme.element, best.format, candidates.offsets),
+            (scaling.scheme.element, best.format, candidates.offsets, candidates.shifts),
             *(*operand, *x.shape, height, width, importance, self.buffer("turned", 2 * size), size),
             *(candidates.cost_gain, 0, kernel("kernels.gather_blocks", kind).address, best.bits.size),
-            *(scales.values.bits, scales.zeros, *self._overall(scales), best.bits),
+            *(scales.values.bits, scales.biases.bits if scales.biases else scales.zeros, *self._overall(scales)),
+            *(best.bits, biases.bits if biases else None),
         )
-        return Scales(scales.block, best, scales.zeros, scales.global_scale, scales.global_divides)
+        return Scales(scales.block, best, scales.zeros, scales.global_scale, scales.global_divides, biases)
 
     def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
         rows, columns = x.shape
@@ -134,9 +144,10 @@ class CpuBackend(Backend):
     def compare(self, reference: Tile, candidate: Tile, gain: float = 1.0) -> None:
         self._transcode(reference, candidate, False, True, gain)
 
-    def scan_scales(self, scales: FloatTile) -> None:
-        """Flags any that is not a positive number."""
-        self.call("kernels.scan_scales", (scales.format,), self._own("scanned", scales.bits), scales.bits.size)
+    def scan_scales(self, scales: Scales) -> None:
+        """Flags any that is not a positive number. Beside a bias it may be negative: MLX turns many blocks round."""
+        values, signed = scales.values, scales.biases is not None
+        self.call("kernels.scan_scales", (values.format, signed), self._own("scanned", values.bits), values.bits.size)
 
     def compare_bytes(self, first: Bytes, second: Bytes) -> None:
         """Flags a difference."""
@@ -181,9 +192,14 @@ class CpuBackend(Backend):
         if isinstance(tile, FloatTile):
             return Kind(tile.format, ragged=ragged), (data, stride, None, None, 1, 0, 0)
         scales, (height, width) = tile.scales, tile.scales.block
-        stored = self._own(f"{slot}.scales", scales.values.bits)
-        steps = self.buffer(f"{slot}.steps", 4 * stored.size)
-        self.call("kernels.widen_scales", (scales.values.format,), stored, stored.size, steps, *self._overall(scales))
+        steps = self._widened(f"{slot}.steps", scales.values, *self._overall(scales))
         zeros = None if scales.zeros is None else self._own(f"{slot}.zeros", scales.zeros)
-        kind = Kind(tile.element, True, width < columns, zeros is not None, ragged)
+        kind = Kind(tile.element, True, width < columns, zeros is not None, ragged, scales.biases is not None)
+        zeros = self._widened(f"{slot}.biases", scales.biases, self._one, False) if scales.biases else zeros
         return kind, (data, stride, steps, zeros, height, width.bit_length() - 1, -(-columns // width))
+
+    def _widened(self, slot: str, grid: FloatTile, overall: Array, divides: bool) -> Bytes:
+        stored = self._own(f"{slot}.stored", grid.bits)
+        wide = self.buffer(slot, 4 * stored.size)
+        self.call("kernels.widen_scales", (grid.format,), stored, stored.size, wide, overall, divides)
+        return wide

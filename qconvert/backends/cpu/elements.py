@@ -88,7 +88,17 @@ def first_block(form: Form, tile: Operand, row: int) -> int:
 
 @v.inlined
 def zero_of(form: Form, tile: Operand, block: int) -> Lanes:
+    if form.biased:
+        return v.floats(0)
     return v.floats(v.byte(tile.zeros + block)) if form.zero_point else v.floats(form.grid.sign_bit)
+
+
+@v.inlined
+def biased(form: Form, tile: Operand, block: int, x: Lanes, sign: float, left: int) -> Lanes:
+    """With its block's bias added or taken away, as far as the row goes."""
+    if form.biased:
+        return v.from_bits(inside(form, v.bits_of(x + v.floats(v.item(tile.zeros + 4 * block)) * sign), left))
+    return x
 
 
 @v.inlined
@@ -126,7 +136,8 @@ def load(grid: Grid, at: int, zero: Lanes) -> Lanes:
 def read(form: Form, tile: Operand, row: int, column: int, columns: int, first: int) -> Lanes:
     block = block_of(form, tile, first, column)
     held = load(form.grid, address_of(form, tile, row, column), zero_of(form, tile, block))
-    return v.from_bits(inside(form, v.bits_of(held), columns - column)) * step_of(form, tile, block)
+    x = v.from_bits(inside(form, v.bits_of(held), columns - column)) * step_of(form, tile, block)
+    return biased(form, tile, block, x, 1.0, columns - column)
 
 
 @v.inlined
@@ -145,6 +156,11 @@ def nearest_scale(scale: Lanes, grid: Grid) -> Lanes:
     stored = round_to(scale, grid)
     # FP16's subnormals are coarse, and rounding far down would clip the block.
     return v.where(stored < scale * (1 - 2.0**-8), stored + grid.smallest, stored) if grid.width == 16 else stored
+
+
+@v.inlined
+def bias_below(depth: Lanes, grid: Grid) -> Lanes:
+    return v.where(depth > 0.0, 0.0 - nearest_scale(depth, grid), v.floats(0))
 
 
 @v.inlined

@@ -55,8 +55,8 @@ def maxima(kind: Kind, mask: int, flip: int) -> Kernel:
     return kernel
 
 
-def choose_scales(scale_format: Format, zero_point: bool) -> Kernel:
-    """From each block's greatest value, and with zero points its least, to its stored scale and zero point."""
+def choose_scales(scale_format: Format, zero_point: bool, affine: bool) -> Kernel:
+    """From each block's greatest value, and if asymmetric its least, to its stored scale and zero point or bias."""
     grid = grid_of(scale_format)
 
     def kernel(a: int, tally: int) -> None:
@@ -65,7 +65,7 @@ def choose_scales(scale_format: Format, zero_point: bool) -> Kernel:
         boost, divisor, floor, top_code = v.number(a + 72), v.number(a + 80), v.number(a + 88), v.word(a + 96)
         for at in range(0, count, LANES):
             extent = v.floats(v.item(shared)) if shared else v.load_floats(highs + 4 * at)
-            if zero_point:
+            if zero_point or affine:
                 extent = extent + v.load_floats(lows + 4 * at)
             ideal = extent * boost / divisor
             ideal = ideal * overall if divides else ideal / overall
@@ -77,6 +77,9 @@ def choose_scales(scale_format: Format, zero_point: bool) -> Kernel:
             e.store(grid, scales + (at >> 3) * grid.width, e.code_of(scale, grid, scale))
             if zero_point:
                 v.store8(zeros + at, v.bits_of(v.minimum(v.load_floats(lows + 4 * at) / scale, top_code) + e.WHOLE))
+            if affine:
+                bias = e.bias_below(v.load_floats(lows + 4 * at) * boost, grid)
+                e.store(grid, zeros + (at >> 3) * grid.width, e.code_of(bias, grid, bias))
 
     return kernel
 
@@ -95,14 +98,14 @@ def widen_scales(scale_format: Format) -> Kernel:
     return kernel
 
 
-def scan_scales(scale_format: Format) -> Kernel:
-    """Flags a scale that is not a positive number."""
-    grid = grid_of(scale_format)
+def scan_scales(scale_format: Format, signed: bool) -> Kernel:
+    """Flags a scale that is not a positive number, whatever its sign if that is allowed."""
+    grid, mask = grid_of(scale_format), o.MAGNITUDE if signed else -1
 
     def kernel(a: int, tally: int) -> None:
         scales, count, bad = v.word(a), v.word(a + 8), v.ints(0)
         for at in range(0, count, LANES):
-            bits = v.bits_of(e.load(grid, scales + (at >> 3) * grid.width, v.floats(0)))
+            bits = v.bits_of(e.load(grid, scales + (at >> 3) * grid.width, v.floats(0))) & mask
             bad = bad | (((bits < 1) | (bits > e.EXPONENT_BITS - 1)) & (v.lane_numbers() < min(count - at, LANES)))
         _raise(tally + o.FLAGGED, v.greatest(bad & 1))
 
@@ -132,10 +135,11 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
                 x = e.read(source_form, source, row, column, columns, source_first)
                 block, at = e.block_of(form, target, first, column), e.address_of(form, target, row, column)
                 step, zero = e.step_of(form, target, block), e.zero_of(form, target, block)
+                t = e.biased(form, target, block, x, -1.0, columns - column)
                 if writes or not form.quantized:
-                    t = x / step
+                    t = t / step
                 else:  # a stranger's scale may be zero
-                    t = x / v.from_bits(v.bits_of(v.maximum(v.absolute(step), tiny)) | (v.bits_of(step) & o.SIGN))
+                    t = t / v.from_bits(v.bits_of(v.maximum(v.absolute(step), tiny)) | (v.bits_of(step) & o.SIGN))
                 if writes:
                     e.store(grid, at, e.inside(form, e.code_of(t, grid, zero), columns - column))
                     if not form.quantized:
@@ -143,7 +147,8 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
                 if not compares:
                     continue
                 held = v.from_bits(e.inside(form, v.bits_of(e.load(grid, at, zero)), columns - column))
-                wanted, y = e.clamp(t, grid, zero) if form.quantized else t, held * step
+                wanted = e.clamp(t, grid, zero) if form.quantized else t
+                y = e.biased(form, target, block, held * step, 1.0, columns - column)
                 if grid.kind == o.INTEGER:
                     worst = v.raise_to_size(worst, wanted - held)
                     row_clipped = v.count_greater(row_clipped, v.absolute(t - wanted), v.floats(0.5))
@@ -206,36 +211,48 @@ def gather_blocks(kind: Kind) -> Kernel:
     return kernel
 
 
-def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...]) -> Kernel:
+def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...], shifts: tuple[float, ...]) -> Kernel:
     """Its arguments begin with those of `gather_blocks`, which it calls. The last of them is its own to count with."""
     grid, scale_grid, candidates = grid_of(element), grid_of(scale_format), np.array(offsets, np.int32)
+    affine, moves = bool(shifts), np.array(shifts or offsets, np.float32)
 
     def kernel(a: int, tally: int) -> None:
         terms_a_block, values, size = v.word(a + 72) * v.word(a + 80), v.word(a + 96), v.word(a + 104)
         gather, count, scales, zeros = v.word(a + 128), v.word(a + 136), v.word(a + 144), v.word(a + 152)
-        overall, divides, out = v.item(v.word(a + 160)), v.word(a + 168), v.word(a + 176)
+        overall, divides, out, biases = v.item(v.word(a + 160)), v.word(a + 168), v.word(a + 176), v.word(a + 184)
         for first in range(0, count, LANES):
             v.store(a + 120, first)
             v.call(gather, a, tally)
-            own = e.load(scale_grid, scales + (first >> 3) * scale_grid.width, v.floats(0))
-            zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
-            best, least = own, v.doubles(0)
-            for offset in candidates:
-                candidate = e.nearest_scale(v.from_bits(v.minimum(v.bits_of(own) + offset, 0x7F7FFFFF)), scale_grid)
+            place, own_bias, zero = (first >> 3) * scale_grid.width, v.floats(0), v.floats(0)
+            own = e.load(scale_grid, scales + place, zero)
+            if affine:
+                own_bias = e.load(scale_grid, zeros + place, zero)
+            else:
+                zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
+            best, best_bias, bias, least = own, own_bias, own_bias, v.doubles(0)
+            for number in range(len(candidates)):
+                moved = v.from_bits(v.minimum(v.bits_of(own) + candidates[number], 0x7F7FFFFF))
+                candidate = e.nearest_scale(moved, scale_grid)
+                if affine:
+                    bias = e.bias_below((candidate - own) * moves[number] - own_bias, scale_grid)
                 step = candidate / overall if divides else candidate * overall
                 inverse, ratio, cost = 1.0 / step, candidate / own, v.doubles(0)
                 for run in range(values, values + size, LANES * VECTOR):
                     terms = v.ints(0)
                     for term in range(LANES):
-                        t = v.load_floats(run + term * VECTOR) * inverse
+                        x = v.load_floats(run + term * VECTOR)
+                        t = (x - bias if affine else x) * inverse
                         error = (t - e.round_to(e.clamp(t, grid, zero), grid)) * ratio
                         weighted = error * error * v.load_floats(run + size + term * VECTOR)
                         terms = terms + v.truncate(v.minimum(weighted, COST_CAP))
                     cost = cost + v.to_doubles(terms)  # whole numbers, so still exact
-                if offset == 0:
+                if number == 0:
                     least = cost - terms_a_block
                 else:
-                    best, least = v.where(cost < least, candidate, best), v.minimum(cost, least)
-            e.store(scale_grid, out + (first >> 3) * scale_grid.width, e.code_of(best, scale_grid, best))
+                    best, best_bias = v.where(cost < least, candidate, best), v.where(cost < least, bias, best_bias)
+                    least = v.minimum(cost, least)
+            e.store(scale_grid, out + place, e.code_of(best, scale_grid, best))
+            if affine:
+                e.store(scale_grid, biases + place, e.code_of(best_bias, scale_grid, best_bias))
 
     return kernel

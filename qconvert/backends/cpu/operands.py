@@ -38,6 +38,7 @@ class Kind(NamedTuple):
     grouped: bool = False  # a row has several blocks
     zero_point: bool = False
     ragged: bool = False  # a row ends inside a run of lanes
+    biased: bool = False
 
     @property
     def form(self) -> "Form":
@@ -52,6 +53,7 @@ class Form(NamedTuple):
     grouped: bool
     zero_point: bool
     ragged: bool
+    biased: bool
 
 
 class Operand(NamedTuple):
@@ -60,7 +62,7 @@ class Operand(NamedTuple):
     data: int
     stride: int  # bytes a row
     steps: int  # the scales in FP32, with the global scale folded in
-    zeros: int
+    zeros: int  # or the biases, in FP32
     block_rows: int
     column_shift: int  # from a column to its block
     blocks_across: int

@@ -34,6 +34,7 @@ class CudaBackend(Backend):
     """Its tiles hold device tensors where the host's hold arrays."""
 
     tile_values = 1 << 24  # Python's share of a tile is the same at any size, and workers take turns at it
+    takes_biases = False
 
     def __init__(self, card: Card) -> None:
         super().__init__()

@@ -118,15 +118,16 @@ def _matrices(
     """By the parameter, and the expert within it, whose inputs they take."""
     found = defaultdict(list)
     for op, shared, _ in prepared:
-        if not isinstance(op, Quantize) or isinstance(view := op.source, Stack) or not op.target.parameters:
+        if not isinstance(op, Quantize) or not op.target.parameters:
             continue
-        weight = view.weight if isinstance(view, Slice) else view
-        held, parameter = tensors[weight.name], model.parameter_of[weight.name]
-        if held.ndim not in (2, 3):
-            continue
-        batch = (held.mT if weight.transposed else held).view(weight.geometry)
-        for index in range(geometry_of(view)[0]):
-            place = view.index if isinstance(view, Slice) else index
+        for index in range(geometry_of(op.source)[0]):
+            view, *others = op.source.members[index] if isinstance(op.source, Stack) else (op.source,)
+            weight = view.weight if isinstance(view, Slice) else view
+            held, parameter = tensors[weight.name], model.parameter_of[weight.name]
+            if others or held.ndim not in (2, 3):
+                continue
+            batch = (held.mT if weight.transposed else held).view(weight.geometry)
+            place = view.index if isinstance(view, Slice) else index % len(batch)
             values = batch[place, view.first :: view.step][: view.rows] if isinstance(view, Slice) else batch[place]
             expert = expert_in(weight.name)
             is_stacked = model.model.get_parameter(parameter).ndim == 3

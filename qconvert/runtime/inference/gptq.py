@@ -26,6 +26,7 @@ from qconvert.plan.source import StoredModel
 from qconvert.runtime.chosen import Calibrated, Chosen, layer_path, read_facts, save_layer
 from qconvert.runtime.convert import prepare
 from qconvert.runtime.inference.compensation import compensate_layer
+from qconvert.runtime.inference.head import compensate_head, head_operation
 from qconvert.runtime.inference.layers import Carried, LayeredModel
 from qconvert.runtime.inference.loading import require_extra, running
 from qconvert.runtime.inference.samples import batches_for
@@ -67,6 +68,9 @@ def choose_codes(
         with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
             model = LayeredModel(source, place, asked.trust_remote_code, folder)
             state, resumed = _run(model, _by_layer(model, operations), asked, folder, machine.threads, start)
+            if (head := head_operation(model, operations)) and state.quantized and state.done == len(model.layers):
+                save_layer(layer_path(folder, state.done), compensate_head(model, head, state.batches, state.quantized))
+                state = _save(folder, State(state.done + 1, state.batches, None, None))
     except BrokenCheckpointError as error:
         raise InputError(
             f"--method gptq cannot run this model. {error.finding.problem}. Use --scale-rule search."
@@ -122,7 +126,7 @@ def _run(
     advance = start(sampling + sum(sizes), sampling + sum(sizes[: state.done]) if state else 0) or (lambda _: None)
     if state is None:
         state = _save(folder, State(0, batches_for(model, asked, sampling, advance), None, None))
-    resumed = state.done
+    resumed = min(state.done, len(sizes))  # the head counts as one more
     model.load_rest(with_head=False)
     with Pool(Device("cpu", "", threads)) as pool:
         for number in range(state.done, len(sizes)):

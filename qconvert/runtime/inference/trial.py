@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -14,9 +15,12 @@ from numpy.typing import NDArray
 from qconvert.backends.select import checked_name
 from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError, ResourceError
+from qconvert.models.mlx_config import additions
+from qconvert.models.model import Model
 from qconvert.runtime.inference.pretrained import has_tokenizer, pretrained
 from qconvert.runtime.inference.process import Attempt, attempt
 from qconvert.runtime.inference.runners import ENGINES
+from qconvert.schemes.formats import DENSE
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json, finite
 from qconvert.storage.locate import Source, path_of
@@ -154,6 +158,10 @@ def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, **settings: object
         "task": task,
         "pretrained": pretrained(checkpoint, trial.trust_remote_code, trial.title),
         "config": checkpoint.config,
+        "denoisers": {
+            p.root.rstrip("/"): p.config["_class_name"] for p in checkpoint.parts if "_class_name" in p.config
+        },
+        "dtype": _dtype(checkpoint),
         "has_tokenizer": has_tokenizer(checkpoint),
         "tensor_parallel": trial.tensor_parallel,
         "device": trial.device,
@@ -167,11 +175,19 @@ def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, **settings: object
     return attempt(trial.python, job, _seconds(trial, checkpoint), environment)
 
 
-def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None) -> Attempt:
+def _dtype(checkpoint: Checkpoint) -> str:
+    """That of most of its unquantized tensors, for an engine whose configs name none."""
+    counts = Counter(
+        tensor.dtype for tensor in checkpoint.tensors.values() if tensor.name.endswith(("bias", ".weight"))
+    )
+    return max(DENSE, key=lambda name: counts[str(DENSE[name].dtype)])
+
+
+def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None, **settings: object) -> Attempt:
     """Raises if the engine fails for a reason that is not the checkpoint's."""
-    ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=True)
+    ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=True, **settings)
     if ran.result.get("again"):
-        ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=False)
+        ran = _attempt(trial, checkpoint, "run", sequences=sequences, strict=False, **settings)
     blame, label = ran.result.get("blame"), checkpoint.label
     if ran.done:
         return ran
@@ -198,7 +214,8 @@ def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None
 
 
 def _baseline(trial: Trial, reference: Checkpoint) -> Attempt:
-    ran = _run(trial, reference, None)
+    # The source is run as it is meant, even if mlx-lm would misread its config.
+    ran = _run(trial, reference, None, mlx_additions=additions(Model(reference.config, {})))
     if ran.unexplained:
         _control(trial, reference)
     for finding in _judge(trial, reference, ran, ran):

@@ -4,7 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from qconvert.backends.base import FloatTile
+from qconvert.backends.base import FloatTile, Scales
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
 from tests.backends import parity
@@ -49,11 +49,11 @@ def test_signs_are_flipped_and_nothing_past_them(size):
 @pytest.mark.parametrize("format", [BF16, F16, F32, E4M3], ids=str)
 @pytest.mark.parametrize("last", [1.0, 0.0, -1.0, np.nan])
 def test_only_positive_scales_pass_the_scan(format, last):
-    CPU.scan_scales(parity.dense([[2.0] * 18 + [last]], format))
+    CPU.scan_scales(Scales((1, 16), parity.dense([[2.0] * 18 + [last]], format)))
     assert CPU.collect().flagged == (last != 1)
 
 
 def test_every_exponent_but_the_reserved_one_is_a_scale():
     for count in (255, 256):
-        CPU.scan_scales(FloatTile(np.arange(count, dtype=np.uint8)[None], E8M0))
+        CPU.scan_scales(Scales((1, 32), FloatTile(np.arange(count, dtype=np.uint8)[None], E8M0)))
         assert CPU.collect().flagged == (count == 256)

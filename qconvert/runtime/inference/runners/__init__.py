@@ -11,4 +11,5 @@
 - `control(job)`, which runs a small sound model, and so raises if the fault is the machine's.
 """
 
-ENGINES = {"transformers": "transformers", "vllm": "vLLM"}  # by the flag's value, the name in a sentence
+# By the flag's value, the name in a sentence.
+ENGINES = {"transformers": "transformers", "vllm": "vLLM", "mlx": "mlx-lm", "diffusers": "diffusers"}

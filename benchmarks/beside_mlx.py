@@ -1,0 +1,82 @@
+"""`--target mlx` beside `mlx_lm.convert`, at 4 bits in groups of 64: the tables in docs/mlx.md.
+
+    python -m benchmarks.beside_mlx WORK [--model ID] [--checkpoint FOLDER]
+
+KL is measured in mlx-lm itself. With --checkpoint, only time and memory are measured, on that folder.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm import utils
+
+from benchmarks import accuracy
+from benchmarks.gptq import MODELS, Bench
+
+OURS = [sys.executable, "-m", "qconvert", "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
+TOOLS = {
+    "`mlx_lm.convert -q`": [sys.executable, "-m", "mlx_lm", "convert", "-q", "--mlx-path", "OUT", "--hf-path"],
+    "qconvert": [*OURS, "-o", "OUT"],
+    "qconvert `--scale-rule search`": [*OURS, "--scale-rule", "search", "-o", "OUT"],
+    "qconvert `--method gptq`": [*OURS, "--method", "gptq", "-o", "OUT"],
+}
+# Linux starts a child's peak at its parent's size, so each tool is started by a small process that reports on it.
+METER = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+
+
+def run(command, source, output):
+    """Seconds, with the output synced, and peak bytes."""
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()
+    arguments, started = [str(output) if word == "OUT" else word for word in command], time.monotonic()
+    said = subprocess.run([sys.executable, "-c", METER, *arguments, str(source)], check=True, stdout=subprocess.PIPE)
+    os.sync()
+    return time.monotonic() - started, 1024 * int(said.stdout.split()[-1])
+
+
+def predictions(folder, batches):
+    """With mlx-lm's own decoding, and in FP32, so that only the weights differ."""
+    model = utils.load_model(folder)[0]
+    model.set_dtype(mx.float32)
+    model = utils.dequantize_model(model)
+    found = [nn.log_softmax(model(mx.array(batch)[None])[0]) for batch in batches]
+    for each in found:
+        mx.eval(each)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--model", default=MODELS[0])
+    parser.add_argument("--checkpoint", type=Path)
+    arguments = parser.parse_args()
+    source, output = arguments.checkpoint or Bench(arguments.model, arguments.work).source, arguments.work / "output"
+    if not arguments.checkpoint:
+        ids = utils.load_tokenizer(source).encode(accuracy.HELD_OUT)[: accuracy.TOKENS]
+        batches = [ids[start : start + 512] for start in range(0, len(ids), 512)]
+        wanted = predictions(source, batches)
+    print("| Tool | Seconds | Peak, MB | Weights, bytes | KL | Ratio |\n|---|--:|--:|--:|--:|--:|")
+    theirs = None
+    for tool, command in list(TOOLS.items())[: 3 if arguments.checkpoint else None]:
+        rounds = [run(command, source, output) for _ in range(1 if "gptq" in tool else 3)]
+        seconds, peak = sorted(rounds)[len(rounds) // 2]
+        cells = [tool, f"{seconds:.1f}", f"{peak / 1e6:,.0f}"]
+        cells.append(f"{sum(file.stat().st_size for file in output.glob('*.safetensors')):,}")
+        if not arguments.checkpoint:
+            pairs = zip(wanted, predictions(output, batches), strict=True)
+            kl = mx.concatenate([(mx.exp(p) * (p - q)).sum(-1) for p, q in pairs]).mean().item()
+            theirs = theirs or kl
+            cells += f"{kl:.4f}", f"{kl / theirs:.2f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

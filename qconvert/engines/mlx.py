@@ -1,0 +1,74 @@
+"""What mlx-lm loads. It ran on MLX's CPU build, which has the same loader as a Mac's."""
+
+import re
+from functools import partial
+
+from qconvert.engines.case import Deployment
+from qconvert.engines.measured import OTHERS, record_of, signature_of, version_of
+from qconvert.engines.rules import DEPARTS, EVERY, NO_CONFIG, NOT_RUN, ONE_FILE, Engine, Rule, Verdict
+from qconvert.layouts.mlx import NAME
+from qconvert.layouts.registry import DENSE
+from qconvert.models.layer_table import rows_of
+from qconvert.models.mlx_config import missed_key
+from qconvert.models.mlx_names import Fate
+from qconvert.storage.checkpoint import WEIGHTS_KEY
+
+_verdict = partial(Verdict, NAME)
+RAN, READ = (f"{how} mlx-lm {version_of(NAME)}" for how in ("ran with", "read in"))
+UNTRIED = _verdict(None, "It has not been tried on this architecture in this form; use verify --run mlx.", NOT_RUN)
+
+
+def _support(deployment: Deployment) -> Verdict:
+    own, record = signature_of(deployment), record_of(NAME, deployment.model.type)
+    if record is None:
+        return UNTRIED
+    if own.layout == DENSE:
+        return _verdict(True, "It is not quantized, so it loads if the original does.", RAN)
+    for run in record.failures_like(own):
+        if own.layout != NAME:
+            return _verdict(False, "It does not run this layout; use --target mlx.", RAN)
+        return _verdict(False, f"It fails on this architecture in this form ({run.problem}).", RAN)
+    # Of another layout it assumes one bit width and group size, so there a kindred form shows nothing.
+    is_shown = (
+        record.supports(own, record.places) if own.layout == NAME else any(r.signature == own for r in record.runs)
+    )
+    return _verdict(True, "It loads.", RAN) if is_shown else UNTRIED
+
+
+def _layer_that_is(deployment: Deployment, *fates: Fate | None) -> str | None:
+    model = deployment.model
+    for weight, _ in deployment.weights if model.mlx and not deployment.reading.is_in_mlx_form(model) else ():
+        if weight.scheme and ((found := model.in_mlx(weight.name)) and found.fate) in fates:
+            return weight.module
+    return None
+
+
+def _lacks_code(deployment: Deployment) -> bool:
+    model = deployment.model
+    return model.type not in rows_of(OTHERS)["mlx types"].split() and "model_file" not in model.config
+
+
+# fmt: off
+MLX = Engine(
+    name=NAME,
+    weights=(),
+    models=(
+        Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
+        Rule(EVERY, lambda s: not s.model.type, False, NO_CONFIG, READ),
+        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
+        Rule(EVERY, _lacks_code, False, "It has no code for this architecture, quantized or not.", RAN),
+        Rule(EVERY, lambda s: not re.search("^$|CausalLM|Generation|LMHead", s.model.class_name), None,
+             "It has been tried only with models that generate text.", NOT_RUN),
+        Rule(EVERY, lambda s: missed_key(s.model), False,
+             "It needs {layer} in the config, which --target mlx adds if the config says it otherwise.", RAN),
+        Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
+             "It reads only the files named model*.safetensors, whatever the config says.", READ),
+        Rule((NAME,), lambda s: _layer_that_is(s, Fate.KEPT, Fate.ALTERED), False,
+             "It cannot take {layer} quantized; keep that with --skip.", RAN),
+        Rule((NAME,), lambda s: _layer_that_is(s, None), None,
+             "It has not been tried with a layer such as {layer}; use verify --run mlx.", NOT_RUN),
+        DEPARTS,
+    ),
+    support=_support,
+)
+# fmt: on

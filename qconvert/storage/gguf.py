@@ -1,0 +1,17 @@
+"""GGUF is neither read nor written: llama.cpp's own converter knows each model's tokenizer."""
+
+from qconvert.errors import InputError
+
+ROUTE = "docs/llama-cpp.md has the route to llama.cpp"
+
+
+def is_gguf(name: str) -> bool:
+    return name.rstrip("/").lower().endswith(".gguf")
+
+
+def unread(label: str) -> InputError:
+    return InputError(f"{label} is GGUF, which qconvert does not read. Start from the safetensors model; {ROUTE}.")
+
+
+def unwritten(label: str) -> InputError:
+    return InputError(f"-o {label}: qconvert does not write GGUF. Give a folder, and convert that; {ROUTE}.")
