@@ -2,7 +2,8 @@
 
     python -m benchmarks.beside_mlx WORK [--model ID] [--checkpoint FOLDER]
 
-KL is measured in mlx-lm itself. With --checkpoint, only time and memory are measured, on that folder.
+MLX decodes each output, and transformers runs the result, since MLX's CPU build is slow.
+With --checkpoint, only time and memory are measured, on that folder.
 """
 
 import argparse
@@ -14,10 +15,8 @@ import time
 from pathlib import Path
 
 import mlx.core as mx
-from mlx import nn
 from mlx_lm import utils
 
-from benchmarks import accuracy
 from benchmarks.gptq import MODELS, Bench
 
 OURS = [sys.executable, "-m", "qconvert", "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
@@ -41,15 +40,15 @@ def run(command, source, output):
     return time.monotonic() - started, 1024 * int(said.stdout.split()[-1])
 
 
-def predictions(folder, batches):
-    """With mlx-lm's own decoding, and in FP32, so that only the weights differ."""
-    model = utils.load_model(folder)[0]
+def decoded(folder, output):
+    """By MLX, in FP32. The architecture must be one whose tensors mlx-lm does not rename."""
+    model, config = utils.load_model(folder)
     model.set_dtype(mx.float32)
-    model = utils.dequantize_model(model)
-    found = [nn.log_softmax(model(mx.array(batch)[None])[0]) for batch in batches]
-    for each in found:
-        mx.eval(each)
-    return found
+    utils.save_model(output, utils.dequantize_model(model))
+    utils.save_config(
+        {key: value for key, value in config.items() if "quantization" not in key}, output / "config.json"
+    )
+    return output
 
 
 def main():
@@ -58,11 +57,8 @@ def main():
     parser.add_argument("--model", default=MODELS[0])
     parser.add_argument("--checkpoint", type=Path)
     arguments = parser.parse_args()
-    source, output = arguments.checkpoint or Bench(arguments.model, arguments.work).source, arguments.work / "output"
-    if not arguments.checkpoint:
-        ids = utils.load_tokenizer(source).encode(accuracy.HELD_OUT)[: accuracy.TOKENS]
-        batches = [ids[start : start + 512] for start in range(0, len(ids), 512)]
-        wanted = predictions(source, batches)
+    bench = None if arguments.checkpoint else Bench(arguments.model, arguments.work)
+    source, output = arguments.checkpoint or bench.source, arguments.work / "output"
     print("| Tool | Seconds | Peak, MB | Weights, bytes | KL | Ratio |\n|---|--:|--:|--:|--:|--:|")
     theirs = None
     for tool, command in list(TOOLS.items())[: 3 if arguments.checkpoint else None]:
@@ -70,9 +66,8 @@ def main():
         seconds, peak = sorted(rounds)[len(rounds) // 2]
         cells = [tool, f"{seconds:.1f}", f"{peak / 1e6:,.0f}"]
         cells.append(f"{sum(file.stat().st_size for file in output.glob('*.safetensors')):,}")
-        if not arguments.checkpoint:
-            pairs = zip(wanted, predictions(output, batches), strict=True)
-            kl = mx.concatenate([(mx.exp(p) * (p - q)).sum(-1) for p, q in pairs]).mean().item()
+        if bench:
+            kl = bench.kl(decoded(output, arguments.work / "decoded"))
             theirs = theirs or kl
             cells += f"{kl:.4f}", f"{kl / theirs:.2f}"
         print(f"| {' | '.join(cells)} |", flush=True)

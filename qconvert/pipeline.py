@@ -65,7 +65,7 @@ def convert(plan: Callable[[], Conversion], options: WriteOptions, kl: KlGate | 
         record = _run_check_publish(conversion, output, gates, kl, options, run)
     if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
         inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]
-        record["notes"] += [f"{path} lies in the unpublished output, so it is not written." for path in inside]
+        record["notes"] += [f"{path} lies in the output, which was not written, so it is left out." for path in inside]
         reports = [path for path in reports if path not in inside]
     return finish(record, run, started, reports)
 

@@ -15,8 +15,9 @@ from qconvert.methods import method_for
 from qconvert.methods.rtn import RoundToNearest
 from qconvert.methods.search import Search
 from qconvert.schemes.formats import DENSE, E4M3, E5M2, F32, Format
+from qconvert.schemes.presets import scheme_named
 from qconvert.schemes.scaling import RuleName, ScaleRule
-from qconvert.schemes.scheme import SCHEMES, TENSOR, Scheme, scheme_named
+from qconvert.schemes.scheme import SCHEMES, TENSOR, Scheme
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
 from qconvert.plan.request import TOKENS, Calibrating, KvCache, Method, Request
 from qconvert.plan.source import matching
 from qconvert.schemes.formats import DENSE, Format
+from qconvert.schemes.presets import preset_named
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
@@ -66,6 +67,7 @@ def quantize(
     with guarded():
         saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
         chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
+        activations = _activations(chosen, activations, layout)
         # GPTQ's output is not judged on the text that it was fitted to.
         fitted, judged = (None, text) if max_kl is not None and method == "rtn" else (text, None)
         calibrating = _calibrating(
@@ -135,6 +137,15 @@ def quantize(
             return _noting(conversion, adapter, dtype)
 
         return pipeline.convert(plan, options, None if max_kl is None else pipeline.KlGate(max_kl, run_source))
+
+
+def _activations(recipe: Recipe, asked: str | None, layout: str | None) -> str | None:
+    """A name such as W8A8 settles them. An unquantized layout has none to settle."""
+    implied = preset_named(recipe.typed).activations
+    if implied and asked not in (None, implied):
+        name = recipe.scheme and recipe.scheme.name
+        raise InputError(f"{recipe.typed} means --activations {implied}. For {asked}, use --scheme {name}.")
+    return asked or (None if layout == "dense" else implied)
 
 
 def _dense(dtype: str | None) -> Format | None:

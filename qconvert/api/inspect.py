@@ -1,16 +1,20 @@
 """inspect and devices."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.errors import Finding
-from qconvert.layouts.weight import dense
+from qconvert.layouts.lone import lost_config
+from qconvert.layouts.settings import quantization_of
+from qconvert.layouts.weight import dense, precision_of
 from qconvert.options import ReadOptions, advancing, hints_of
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
 from qconvert.report.record import identity, make_record, totals, weight_row
+from qconvert.report.text import UNRESOLVED
 from qconvert.storage.documents import Json, finite
 from qconvert.storage.locate import Source
 
@@ -26,12 +30,25 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
         rows, findings = list[Json](), list[Finding]()
         for prefix, part, own in zip(prefixes(whole), parts, each, strict=True):
             rows += [named_row(prefix, row) for row in own]
-            faults = (replace(fault, severity="warning") for fault in part.reading.faults)
+            lost = _lost_config(part)
+            faults = [lost] if lost else [replace(fault, severity="warning") for fault in part.reading.faults]
             findings += named_findings(prefix, (*part.checkpoint.findings, *faults))
-        resolved, described = (row for row in rows if row["scheme"] != "unresolved"), identity(whole)
-        layout = joined_layout(part.reading.layout for part in parts)
+        resolved, described = (row for row in rows if row["scheme"] != UNRESOLVED), identity(whole)
+        layout = joined_layout(UNRESOLVED if _lost_config(part) else part.reading.layout for part in parts)
         summary = totals(resolved, layout, described["bytes"], described["files"])
+        precisions = Counter(precision_of(weight) for part in parts for weight in part.reading.weights.quantized)
+        summary["precisions"] = [name for name, _ in precisions.most_common()]
         return make_record("inspect", summary, rows, findings, checkpoint=described)
+
+
+def _lost_config(part: StoredModel) -> Finding | None:
+    """One finding in place of one for each tensor, where none of a packed checkpoint can be read."""
+    checkpoint, reading = part.checkpoint, part.reading
+    if not reading.faults or reading.weights.quantized or quantization_of(checkpoint.config):
+        return None
+    if any(fault.code == "needs-flag" for fault in reading.faults):
+        return None
+    return lost_config(checkpoint.label, {name.rpartition(".")[2] for name in checkpoint.tensors})
 
 
 def _rows(part: StoredModel) -> list[Json]:
@@ -42,7 +59,7 @@ def _rows(part: StoredModel) -> list[Json]:
         claimed.update(stored)
     # Parts of weights that cannot be decoded, as in a shard whose scales lie in the next, are still shown.
     rows += [
-        weight_row(dense(tensor)) | {"scheme": "unresolved", "parts": {}}
+        weight_row(dense(tensor)) | {"scheme": UNRESOLVED, "parts": {}}
         for name, tensor in part.checkpoint.tensors.items()
         if name not in claimed and part.reading.faults
     ]

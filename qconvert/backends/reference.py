@@ -42,9 +42,12 @@ def choose_scales(x: Tensor, scaling: Scaling, shared: float | None) -> tuple[Te
     extent = high - low if scheme.is_asymmetric else torch.maximum(high.abs(), low.abs())
     if shared is not None and not scheme.global_scale and not scheme.zero_point:
         extent = torch.full_like(extent, shared)
+    if scheme.affine:  # zero lies on the grid, and so does the end of the range that is further from it
+        points = (low.abs() / extent.clamp(min=F32.smallest) * element.top_code).round()
+        below, above = low.abs() / points.clamp(min=1), high / (element.top_code - points).clamp(min=1)
+        scales = scale_by_rule(torch.where(low.abs() < high, above, below) * element.top_code, scaling)
+        return scales, bias_below(points * scales, scaling.scale_format)
     scales = scale_by_rule(extent, scaling, shared if shared is not None and scheme.global_scale else 1.0)
-    if scheme.affine:
-        return scales, bias_below(low.abs() * scaling.boost, scaling.scale_format)
     if scheme.zero_point:
         return scales, (low.abs() / scales).round().clamp(max=element.top_code)
     return scales, torch.full_like(scales, element.midpoint if element.is_integer else 0)

@@ -18,6 +18,7 @@ from qconvert.layouts.stamp import Stamp
 from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
 from qconvert.plan.source import StoredModel
 from qconvert.plan.verify import CheckBatch, plan_verify
+from qconvert.report.coverage import amount_of, coverage
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import identity, totals
 from qconvert.runtime.check import Measurement
@@ -96,6 +97,11 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     }
     described, layout = identity(checkpoint), joined_layout(part.reading.layout for part in verification.candidates)
     summary = totals(rows, layout, described["bytes"], described["files"]) | results.summary(rows) | tried.summary
+    summary |= coverage(
+        amount_of(weight, part.model.role(name), bool(weight.scheme))
+        for part in verification.candidates
+        for name, weight in part.reading.weights.items()
+    )
     if source:
         summary["source_bytes"] = sum(pair.reference.checkpoint.size for pair in pairs if pair.reference)
     ranks, targets = verification.settings["tensor_parallel"], verification.settings["target"]

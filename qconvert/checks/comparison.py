@@ -9,7 +9,16 @@ from qconvert.plan.source import StoredModel
 from qconvert.report.record import identity, make_record, versions
 from qconvert.storage.documents import Json
 
-KEPT = ("layout", "schemes", "bytes", "bits_per_weight", "quantized_share", "relative_error", "max_relative_error")
+KEPT = (
+    "layout",
+    "schemes",
+    "precisions",
+    "bytes",
+    "bits_per_weight",
+    "quantized_share",
+    "relative_error",
+    "max_relative_error",
+)
 
 
 def joined_record(records: Mapping[str, Json], references: Sequence[StoredModel], gates: Gates) -> Json:

@@ -49,7 +49,7 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
             is_ignored = reading.reader.declares(weight.module) is False and not is_excused(weight)
             yield from _quantized(weight, role, reading.reader, is_ignored)
         elif role in EXCLUDED and reading.reader.declares(weight.module) and not is_excused(weight):
-            yield _not_ignored(weight.module, f"it is dense ({role.value})", role in UNCERTAIN)
+            yield _not_ignored(weight.module, f"it is unquantized ({role.value})", role in UNCERTAIN)
         if weight.scheme or role is Role.LINEAR:
             linear.append(weight)
     for module in model.needed_heads if whole else ():
@@ -80,9 +80,9 @@ def _quantized(weight: Weight, role: Role, reader: Reader, is_ignored: bool) -> 
     dropped = "A loader drops its scales and casts the bare codes"
     if role is Role.EMBEDDING and not reader.takes_embeddings:
         problem, effect = "an embedding is quantized", "Few loaders run that"
-        yield Finding("quantized-embedding", weight.name, problem, effect, "Keep it dense", "warning")
+        yield Finding("quantized-embedding", weight.name, problem, effect, "Leave it unquantized", "warning")
     elif role is Role.CONV1D and reader.name == "compressed-tensors":
-        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Keep it dense")
+        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Leave it unquantized")
     elif is_ignored:
         problem = "it is quantized, but the config ignores it"
         yield Finding("not-declared", weight.name, problem, dropped, "Take it out of the ignore list")

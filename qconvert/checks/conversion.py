@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -14,11 +14,14 @@ from qconvert.checks.waivers import fails
 from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
+from qconvert.layouts.weight import weights_in
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
+from qconvert.plan.operations import InScheme, Operation
 from qconvert.plan.parts import advice
 from qconvert.plan.plan import Plan
 from qconvert.plan.schedule import Job
+from qconvert.report.coverage import Amount, amount_of, coverage
 from qconvert.report.parts import joined_layout, joined_verdicts, prefixes
 from qconvert.report.record import identity, planned_rows, totals
 from qconvert.storage.documents import Json
@@ -127,6 +130,14 @@ def _rows(conversion: Conversion) -> list[Json]:
     return [row for prefix, plan in parts for row in planned_rows(plan, prefix)]
 
 
+def _amounts(plan: Plan) -> Iterator[Amount]:
+    def amount(op: Operation) -> Amount:
+        role = plan.model.role(weights_in(op.source)[0].name)
+        return amount_of(op.target, role, isinstance(op, InScheme), op.reason)
+
+    return chain.from_iterable(shard.contents.each(amount) for shard in plan.shards)
+
+
 def _record(
     conversion: Conversion,
     gates: Gates,
@@ -137,6 +148,7 @@ def _record(
 ) -> Json:
     plans, parts = conversion.plans, list(zip(prefixes(conversion.source), conversion.plans, strict=True))
     summary = totals(rows, joined_layout(p.layout for p in plans), sum(p.size for p in plans), len(conversion.shards))
+    summary |= coverage(chain.from_iterable(map(_amounts, plans)))
     summary |= {"source_bytes": sum(plan.source.size for plan in plans), **(measured or {})}
     notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in parts for note in plan.notes]
     return conclude(

@@ -122,7 +122,7 @@ def judge_row(
         return
     if error is None or not error <= limit:
         shown = "not finite" if error is None else f"{error:.4g}"
-        mend = "Give it a finer scheme with --set, keep it dense with --skip, or raise --max-error"
+        mend = "Give it a finer scheme with --set, leave it unquantized with --skip, or raise --max-error"
         yield Finding("max-error", name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend)
     if error is None:
         return
@@ -167,7 +167,7 @@ def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
     share, size = summary["quantized_share"], summary["bytes"]
     if gates.min_quantized is not None and not share >= gates.min_quantized:
         problem = f"{share:.1%} of its parameters are quantized, under the limit of {gates.min_quantized:.1%}"
-        effect, mend = "It loads, larger and slower than planned", "See which layers stay dense with --dry-run"
+        effect, mend = "It loads, larger and slower than planned", "See which layers stay unquantized with --dry-run"
         yield Finding("min-quantized", "checkpoint", problem, effect, mend)
     if gates.max_size is not None and size > gates.max_size:
         problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"

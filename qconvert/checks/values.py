@@ -68,6 +68,9 @@ class Results:
     explained: set[str] = field(default_factory=set)
     total: ErrorSums | None = None
     worst: tuple[float, str] | None = None
+    limits: dict[tuple[str, float, float | None], list[float]] = field(
+        default_factory=dict
+    )  # with the worst under each
     _rounded: int = 0
     _doubts: list[Finding] = field(default_factory=list)  # they stand unless other weights were compensated too
     _shared: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
@@ -101,7 +104,7 @@ class Results:
         altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
         if measurement.errors is None or (is_copy and altered):
             if all(finding.code in ("dead-layer", "digest") for finding in measurement.findings):
-                problem, effect = "it is stored dense, yet differs from the source", "The model runs with it, altered"
+                problem, effect = "it is unquantized, yet differs from the source", "The model runs with it, altered"
                 self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
             return
         # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
@@ -120,6 +123,7 @@ class Results:
             limit = math.inf
         if not any(finding.code == "non-finite" for finding in measurement.findings):
             self.findings += judge_row(row, measurement.errors, self.gates, limit, tolerance, on_grid)
+            self._note_limits(row, limit, tolerance)
         if measurement.is_doubtful and not self.stamp.method:
             self._doubts += judge_row(row, measurement.errors, self.gates, limit, NEAREST, on_grid)
         self._rounded += weight.scheme is not None
@@ -135,6 +139,14 @@ class Results:
             self.total = self.total + errors if self.total else errors
             if row["relative_error"] is not None and (self.worst is None or row["relative_error"] > self.worst[0]):
                 self.worst = row["relative_error"], weight.name
+
+    def _note_limits(self, row: Json, limit: float, tolerance: Tolerance) -> None:
+        limit = limit if self.gates.max_error is None else self.gates.max_error
+        steps = tolerance.steps if self.gates.max_block_error is None else self.gates.max_block_error
+        if math.isfinite(limit):
+            key = row["scheme"], limit, None if row["block_error"] is None else finite(steps)
+            worst = self.limits.setdefault(key, [0.0, 0.0])
+            worst[:] = max(worst[0], row["relative_error"] or 0), max(worst[1], row["block_error"] or 0)
 
     def _tolerance(self, weight: Weight, measurement: Measurement, is_direct: bool) -> Tolerance:
         """Our stamp says how codes were chosen. Of another tool's, the values themselves tell."""
@@ -175,6 +187,17 @@ class Results:
             **_statistics(self.total or (ErrorSums() if compared else None)),
             "max_relative_error": worst[0],
             "worst_tensor": worst[1],
+            "limits": [
+                {
+                    "scheme": scheme,
+                    "max_error": limit,
+                    "max_block_error": most,
+                    "relative_error": error,
+                    "block_error": steps,
+                }
+                for (scheme, limit, most), (error, steps) in self.limits.items()
+            ],
+            **({"rounding": self.stamp.method} if self.stamp.method else {}),
             **({"recognised": dict(self.recognised)} if self.recognised else {}),
         }
 
@@ -187,7 +210,7 @@ class Results:
             first, leader = self._shared.setdefault((kind, self.model.scale_set(weight.module)), (value, weight.name))
             if math.isclose(first, value, rel_tol=1e-6):
                 continue
-            problem = f"its {kind} is {value:.7g}, but its fused partner {leader} has {first:.7g}"
+            problem = f"its {kind} is {value:.7g}, but {leader}, which vLLM fuses with it, has {first:.7g}"
             mend = "Quantize them with one shared scale"
             if (
                 kind == "global scale"
@@ -206,6 +229,11 @@ def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
         each[0],
         findings=[finding for prefix, part in pairs for finding in named_findings(prefix, part.unexplained)],
         recognised=sum((part.recognised for part in each), Counter()),
+        limits={
+            key: [max(part.limits.get(key, (0, 0))[n] for part in each) for n in (0, 1)]
+            for part in each
+            for key in part.limits
+        },
         total=sum(totals[1:], totals[0]) if totals else None,
         worst=max(worst, key=lambda pair: pair[0], default=None),
     )

@@ -7,6 +7,12 @@ import sys
 import traceback
 from typing import NoReturn
 
+from qconvert.errors import unsupported_system
+
+if problem := unsupported_system():  # before the imports that would fail there
+    print(f"qconvert: error: {problem}", file=sys.stderr)
+    sys.exit(3)
+
 import click
 
 from qconvert.cli.commands import cli
@@ -39,7 +45,9 @@ def run(arguments: list[str]) -> int:
             sys.stderr.writelines(map(_printable_entry, traceback.format_exception(error)))
         status, message = _explain(error)
         message = unsigned(message)
-        print(f"qconvert: {printable(message)}", file=sys.stderr)
+        from qconvert.cli.screen import Screen
+
+        Screen(sys.stderr).say(message, "qconvert: ", indent="  ")
     if "--json" in arguments:
         failure = {"error": {"status": status, "message": message}, "summary": {}, "tensors": []}
         print(json.dumps({"schema_version": SCHEMA_VERSION, "passed": False, **failure}, indent=2))

@@ -6,11 +6,19 @@ from typing import Any
 import click
 
 from qconvert.cli import options as flags
+from qconvert.cli.help import Group
 from qconvert.cli.options import PATH, Registered, offering
-from qconvert.schemes.scheme import ALIASES, SCHEMES
+from qconvert.schemes.presets import ALIASES, PRESETS
+from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES
 
-_SCHEME_LIST = textwrap.fill(
-    ", ".join(SCHEMES), 76, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+_SCHEME_LISTS = {
+    "Schemes": ", ".join(SCHEMES),
+    "llm-compressor's names, in any case": ", ".join(PRESETS),
+    "Also for MLX": "intB-groupG-affine, where B is 2, 3, 4, 5, 6 or 8 and G is 32, 64 or 128",
+}
+_EPILOG = "\n\n".join(
+    f"\b\n{title}:\n{textwrap.indent(textwrap.fill(names, 74, break_on_hyphens=False), '  ')}"
+    for title, names in _SCHEME_LISTS.items()
 )
 
 
@@ -21,7 +29,7 @@ def _run(command: str, as_json: bool, quiet: bool = False, **arguments: Any) -> 
     return run_command(command, given, as_json, quiet)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="qconvert")
 @click.option("--debug", is_flag=True, expose_value=False, hidden=True)
 def cli() -> None:
@@ -29,27 +37,29 @@ def cli() -> None:
 
     \b
     Examples:
-      qconvert quantize model/ --scheme fp8-block128
-      qconvert verify model-fp8-block128/ --against model/
-      qconvert inspect model-fp8-block128/
+      qconvert quantize model/ --scheme fp8-token --target vllm
+      qconvert verify model-fp8-token/ --against model/
+      qconvert inspect model-fp8-token/
 
     Exit status: 0 done and verified, 1 a gate failed, 2 bad usage or input, 3 disk, network or device failure,
     130 interrupted.
     """
 
 
-@cli.command(epilog=f"\b\nSchemes:\n{_SCHEME_LIST}")
+@cli.command(epilog=_EPILOG)
 @click.argument("source", default=".", type=PATH)
 @click.option(
     "-s",
     "--scheme",
     metavar="SCHEME",
-    shell_complete=offering((*SCHEMES, *ALIASES)),
-    help="For every linear layer; listed below.",
+    shell_complete=offering((*SCHEMES, *ALIASES, *PRESETS, *MLX_SCHEMES)),
+    help="For every linear layer, such as fp8-token (W8A8) or nvfp4 (W4A16). All are listed below.",
 )
 @flags.write_flags
 @flags.source_flags
-@click.option("--skip", multiple=True, metavar="PATTERN", help="Keep matching modules dense: a glob. Repeatable.")
+@click.option(
+    "--skip", multiple=True, metavar="PATTERN", help="Leave the modules that match this glob unquantized. Repeatable."
+)
 @click.option(
     "--set",
     "rules",
@@ -71,7 +81,8 @@ def cli() -> None:
 @click.option(
     "--layout",
     type=Registered("layouts.registry:WRITERS", "dense"),
-    help="Default: one that vLLM and transformers both load, or else vLLM.",
+    help="How the tensors are named and packed. dense stores the rounded values unquantized. "
+    "Default: what the --target loads, or else vLLM and transformers.",
 )
 @flags.target_flags
 @click.option(
@@ -105,24 +116,23 @@ def cli() -> None:
 @click.option(
     "--kv-cache", type=Registered("plan.request:KvCache"), help="Store scales for the KV cache, from --calibration."
 )
-@click.option(
-    "--max-kl", type=float, metavar="X", help="Run the model before publishing, and fail past this KL divergence."
-)
+@click.option("--max-kl", type=float, metavar="X", help="Run the model too, and fail past this KL divergence.")
 @flags.gate_flags
 @flags.bare_pair_flags
 @flags.machine_flags
 @flags.output_flags
 def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
-    """Quantize a checkpoint, verify it and publish it.
+    """Quantize a checkpoint, and verify the result.
 
     SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id. It may be quantized
-    already. Embeddings, heads, norms and routers are recognised and kept.
+    already. Embeddings, heads, norms and routers are recognised and left unquantized.
 
     \b
     Examples:
-      qconvert quantize --scheme fp8-block128
-      qconvert quantize org/model --scheme nvfp4 --method gptq -o model-nvfp4
-      qconvert quantize model/ --scheme nvfp4 --set '*.down_proj=fp8-token' --dry-run
+      qconvert quantize model/ --scheme fp8-token --target vllm
+      qconvert quantize org/model --scheme nvfp4 --method gptq -o best-4-bit
+      qconvert quantize model/ --scheme int4-group64 --target mlx
+      qconvert quantize model/ -s nvfp4 --set '*.down_proj=fp8-token' --dry-run
       qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
     """
     schemes: dict[str, str] = {}
@@ -145,13 +155,13 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
 @flags.machine_flags
 @flags.output_flags
 def dequantize(**arguments: Any) -> int:
-    """Decode a quantized checkpoint exactly, whichever tool made it.
+    """Decode any tool's quantized checkpoint exactly, to BF16 or another dtype.
 
     SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id.
 
     \b
     Examples:
-      qconvert dequantize model/
+      qconvert dequantize vendor-fp8/ --dtype bfloat16 -o model-bf16
       qconvert dequantize pairs.safetensors --block-size 128 --dtype float32
     """
     return _run("dequantize", **arguments)
@@ -166,7 +176,7 @@ def dequantize(**arguments: Any) -> int:
 @flags.machine_flags
 @flags.output_flags
 def convert(**arguments: Any) -> int:
-    """Cast a checkpoint, merge a LoRA adapter into it or reshard it, as dense safetensors.
+    """Merge a LoRA adapter, cast or reshard, without quantizing.
 
     SOURCE is a model folder (by default this one), a .safetensors file, an index or a Hub id. A folder may hold
     pytorch_model.bin, and a quantized source is decoded.
@@ -174,7 +184,7 @@ def convert(**arguments: Any) -> int:
     \b
     Examples:
       qconvert convert model/ --dtype bfloat16 --max-shard-size 5GB
-      qconvert convert org/base --adapter run/adapter -o merged
+      qconvert convert org/base --adapter run/adapter --card org/base -o merged
     """
     return _run("convert", **arguments)
 
@@ -238,9 +248,9 @@ def verify(**arguments: Any) -> int:
     \b
     Examples:
       qconvert verify model-nvfp4/ --target vllm
-      qconvert verify model-nvfp4/ --against model/ --report report.html --report junit.xml
+      qconvert verify model-nvfp4/ --against model/ --report report.html
       qconvert verify model-nvfp4/ --against model/ --logits --max-kl 0.2
-      qconvert verify model-nvfp4/ --run vllm --engine-python vllm-venv/bin/python
+      qconvert verify model-nvfp4/ --run vllm --engine-python venv/bin/python
     """
     return _run("verify", **arguments)
 
@@ -259,7 +269,7 @@ def compare(**arguments: Any) -> int:
 
     \b
     Example:
-      qconvert compare model-fp8-token/ model-nvfp4/ --against model/ --logits --report variants.html
+      qconvert compare fp8/ nvfp4/ --against model/ --logits --report all.html
     """
     return _run("compare", **arguments)
 
@@ -281,7 +291,7 @@ def calibrate(**arguments: Any) -> int:
     \b
     Examples:
       qconvert calibrate model/ -o stats.safetensors
-      qconvert quantize model/ --scheme nvfp4 --scale-rule search --calibration stats.safetensors
+      qconvert quantize model/ --scheme FP8 --calibration stats.safetensors
     """
     return _run("calibrate", **arguments)
 

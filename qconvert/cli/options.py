@@ -35,6 +35,14 @@ class Registered(click.Choice[str]):
         registry = resolve_name(f"qconvert.{self._registry}")
         return *(get_args(registry) or registry), *self._more
 
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        """A list that would run past a narrow terminal's edge goes into the flag's help, which is folded."""
+        return f"[{'|'.join(self.choices)}]" if self.is_short else "NAME"
+
+    @property
+    def is_short(self) -> bool:
+        return len("|".join(self.choices)) < 30
+
 
 def share(text: str) -> float:
     try:
@@ -112,7 +120,10 @@ gate_flags = together(
         help="Fail a tensor past this relative error: 0.05 or 5%. Default: by scheme.",
     ),
     click.option(
-        "--max-block-error", type=float, metavar="STEPS", help="Fail a value this far off its grid. Default: 1.5."
+        "--max-block-error",
+        type=float,
+        metavar="STEPS",
+        help="Fail a value that is off by more quantization steps. Rounding gives 0.5. Default: by method.",
     ),
     click.option(
         "--min-quantized", type=share, metavar="SHARE", help="Fail under this share of parameters: 0.8 or 80%."
@@ -136,7 +147,7 @@ write_flags = together(
 )
 source_flags = together(
     click.option("--adapter", type=PATH, metavar="DIR", help="Merge this PEFT LoRA adapter: a folder or a Hub id."),
-    click.option("--dtype", type=Registered("schemes.formats:DENSE"), help="Cast the tensors that stay dense."),
+    click.option("--dtype", type=Registered("schemes.formats:DENSE"), help="Cast the tensors that stay unquantized."),
 )
 against_flags = together(
     click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id."),
@@ -148,7 +159,7 @@ target_flags = together(
         "--target",
         multiple=True,
         type=Registered("engines:ENGINES"),
-        help="Require that this engine loads it. Repeatable.",
+        help="The engine that must load it. Repeatable.",
     ),
     click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),
 )

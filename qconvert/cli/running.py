@@ -3,12 +3,10 @@
 import io
 import os
 import sys
-import threading
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from contextlib import redirect_stderr, redirect_stdout
 
 import qconvert
+from qconvert.cli.progress import progress_of
 from qconvert.errors import ResourceError
 from qconvert.report import json_file
 from qconvert.storage.documents import Json
@@ -22,7 +20,7 @@ def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> in
         share_one_heap()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our workers are the threads, and NumPy's idle ones would spin
     aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result
-    with _progress_bar(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
+    with progress_of(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
         if command != "devices" and not quiet:
             arguments["progress"] = progress
         record = getattr(qconvert, command)(**arguments)
@@ -47,28 +45,3 @@ def _show(record: Json, as_json: bool, quiet: bool) -> None:
         summary.show_findings(record, errors_only=quiet)
         if not as_json and (not quiet or record["command"] in ("inspect", "devices")):
             summary.show(record)
-
-
-@contextmanager
-def _progress_bar(command: str) -> Generator[Callable[[int, int], None]]:
-    """The bar appears with the first progress, so a command that only reads headers shows none."""
-    bar: Any = None
-
-    def update(done: int, total: int) -> None:
-        nonlocal bar
-        if bar is None:
-            from tqdm import tqdm
-
-            tqdm.set_lock(threading.RLock())  # its own would import multiprocessing
-            unit = "tok" if command == "calibrate" else "B"
-            interval = 0.1 if sys.stderr.isatty() else 10  # a CI log keeps every update
-            bar = stack.enter_context(
-                tqdm(desc=command, total=total, initial=done, unit=unit, unit_scale=True, mininterval=interval)
-            )
-        if done < bar.n:  # a new phase, as after GPTQ's pass
-            bar.reset(total)
-        bar.total = total
-        bar.update(done - bar.n)
-
-    with ExitStack() as stack:
-        yield update

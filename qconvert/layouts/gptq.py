@@ -174,7 +174,7 @@ class GptqReader(WordReader):
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and self.catalog.config and not self.catalog.quantization:
-            problem, effect = f"it is only in {self.side_file}", "transformers takes the model for a dense one"
+            problem, effect = f"it is only in {self.side_file}", "transformers takes the model for an unquantized one"
             yield config_fault(problem, effect, "Copy it into config.json", "warning")
 
 

@@ -157,7 +157,7 @@ def read_catalog(catalog: Catalog, expected: Mapping[str, Weight] | None = None)
         elif isinstance(owner, Weight) and owner.data.tensor.name != name:
             continue
         if weights.setdefault(owner.name, owner) is not owner:
-            problem = "it is stored both dense and quantized"
+            problem = "it is stored both unquantized and quantized"
             faults.append(
                 Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
             )

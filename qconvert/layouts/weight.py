@@ -189,6 +189,15 @@ def is_affine(view: View | None) -> bool:
     return view is not None and any(weight.bias for weight in weights_in(view))
 
 
+def precision_of(weight: Weight) -> str:
+    """As the field writes it, such as W4A16. Only FP4 has activations of 4 bits."""
+    if weight.scheme is None:
+        return ""
+    element = weight.scheme.element
+    inputs = 16 if weight.activations == "none" else 4 if element.bits == 4 and not element.is_integer else 8
+    return f"W{element.bits}A{inputs}"
+
+
 def input_scale_of(weight: Weight) -> Extra | None:
     return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
 

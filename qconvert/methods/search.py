@@ -38,8 +38,8 @@ class Search(RoundToNearest):
     def _affine_candidates(self) -> Candidates:
         """A narrower range is tried against the block's least value, against its greatest, and between them."""
         element = self.scaling.scheme.element
-        low, shift = (-6, 16) if element.bits == 8 else (-6, 22 - max(element.bits, 3) + (element.bits == 2))
-        steps = [step for step in sorted(range(low, 3), key=abs) if step]
+        shift = max(22 - element.bits, 16)  # a step is about a third of a code at the range's end, if BF16 allows
+        steps = [step for step in sorted(range(-6, 3), key=abs) if step]
         pairs = [(0, 0.0), *((step << shift, share * element.top_code) for step in steps for share in AFFINE_SHARES)]
         offsets, shifts = zip(*pairs, strict=True)
         return Candidates(offsets, COST_CAP / 8**2, shifts)

@@ -144,7 +144,7 @@ def with_input_scales(
                 op = replace(op, input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))
             elif not (input_scale_of(held) and held.format == scheme.element):
                 lack = (
-                    f"{calibration.label} has no inputs of {op.target.module}. Keep it dense with --skip, or run"
+                    f"{calibration.label} has no inputs of {op.target.module}. Leave it out with --skip, or run"
                     if calibration
                     else "there is no --calibration. Run"
                 )

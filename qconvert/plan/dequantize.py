@@ -55,4 +55,4 @@ def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> 
 
 
 def _reason(weight: Weight) -> str:
-    return "changed by the adapter" if weight.update else "quantized" if weight.scheme else "dense"
+    return "changed by the adapter" if weight.update else "quantized" if weight.scheme else "unquantized"

@@ -19,7 +19,7 @@ def known_stacking(model: Model, name: str) -> Stacking:
     if stacking is None:
         raise InputError(
             f"{name} {list(model.shapes[name])} looks like stacked experts, but nothing tells which axis holds their "
-            f"inputs. Keep it dense with --skip '{glob_of(name)}'."
+            f"inputs. Leave it unquantized with --skip '{glob_of(name)}'."
         )
     return stacking
 

@@ -54,7 +54,9 @@ class InLayout:
             raise InputError(f"--layout {layout} does not fit: {problem}.")
         for layer, decision in layers if writer.only_stacks else ():
             if layer.role is Role.STACKED_EXPERTS and not decision.scheme:
-                raise InputError(f"--layout {layout} takes all experts or none, and {layer.module} would stay dense.")
+                raise InputError(
+                    f"--layout {layout} takes all experts or none, and {layer.module} would stay unquantized."
+                )
         keeps_inputs = all(input_scale_of(self._facing(layer)) and layer.held == scheme for layer, scheme in chosen)
         options = WriterOptions(
             source.model,
@@ -80,7 +82,7 @@ class InLayout:
         self.forced = sum(layer.copies for layer in forced)  # unquantized only because the format cannot hold them
         self.parameters = sum(layer.copies * layer.weight.parameters for layer, each in layers if each.scheme)
         notes = [
-            f"{self.forced} layers stay dense because the format cannot hold them or a fused partner, "
+            f"{self.forced} layers stay unquantized because the format cannot hold them, or a layer fused with them, "
             f"such as {layer.module}: {self.decisions[layer.module].reason}."
             for layer in forced[:1]
         ]
@@ -178,5 +180,5 @@ class InLayout:
         why = "it has no linear layer's weight, which is a matrix whose name ends in .weight"
         if telling:
             module = telling[0].module
-            why = f"every layer would stay dense, as {module} does ({self.decisions[module].reason})"
+            why = f"every layer would stay unquantized, as {module} does ({self.decisions[module].reason})"
         return InputError(f"Nothing in {self.source.checkpoint.label} would be quantized: {why}.")

@@ -63,9 +63,9 @@ def unsharded_like(source: StoredModel, template: StoredModel, request: Request)
     if borrowed and template is not source:
         notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
     if spare:
-        notes.append(f"{len(spare)} tensors that {label} lacks are kept dense, such as {spare[0].name}.")
+        notes.append(f"{len(spare)} tensors that {label} lacks stay unquantized, such as {spare[0].name}.")
     if lacking:
-        notes.append(f"{len(lacking)} dense tensors of {label} are not in the source, such as {lacking[0]}.")
+        notes.append(f"{len(lacking)} unquantized tensors of {label} are not in the source, such as {lacking[0]}.")
     skipped = [weight.module for weight in spare if source.model.role(weight.name) in LINEAR_TO_LOADERS]
     catalog, dtype = reading.reader.catalog, source.model_format().name
     config, description = _described(source, template, catalog, skipped)
@@ -110,7 +110,7 @@ def _quantized(source: StoredModel, view: View, target: Weight, template: Stored
 
 
 def _dense(source: StoredModel, view: View, target: Weight) -> Operation:
-    reason = "dense in --like"
+    reason = "unquantized in --like"
     if isinstance(view, Weight):
         return keep(source, view, reason)
     first = weights_in(view)[0]

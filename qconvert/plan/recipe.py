@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.errors import InputError
-from qconvert.schemes.scheme import Scheme, scheme_named
+from qconvert.schemes.presets import preset_named, scheme_named
+from qconvert.schemes.scheme import Scheme
 from qconvert.storage import limits
 
 VERSION = 1
@@ -24,6 +25,7 @@ class Recipe:
     margin: int | None = None
     skip_rules: frozenset[str] = frozenset()  # dense rules that stand for a skip, which later rules override
     from_file: bool = field(default=False, compare=False)
+    typed: str = field(default="", compare=False)  # the scheme's name, if that says how activations are treated too
 
     def then(self, other: "Recipe") -> "Recipe":
         """This recipe, overridden by another. Each pattern stands once, as it must in a file."""
@@ -40,13 +42,14 @@ class Recipe:
             self.scale_rule if other.scale_rule is None else other.scale_rule,
             self.margin if other.margin is None else other.margin,
             self.skip_rules.union(yielding).difference(dict(other.rules)) | other.skip_rules,
+            typed=other.typed if other.scheme else self.typed,
         )
 
     def toml(self) -> str:
         def text(value: object) -> str:
             return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
-        top = {"version": VERSION, "scheme": self.scheme and self.scheme.name, "skip": self.skip}
+        top = {"version": VERSION, "scheme": self.typed or (self.scheme and self.scheme.name), "skip": self.skip}
         top |= {"scale_rule": self.scale_rule, "margin": self.margin}
         lines = [f"{key} = {text(value)}" for key, value in top.items() if value]
         rules = {pattern: scheme.name if scheme else "dense" for pattern, scheme in self.rules}
@@ -70,6 +73,7 @@ def make_recipe(
         ),
         scale_rule and scale_rule.strip().lower(),
         margin,
+        typed=scheme.strip() if scheme and preset_named(scheme).activations else "",
     )
 
 

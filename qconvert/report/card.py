@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from qconvert.errors import InputError
-from qconvert.report import text
+from qconvert.report import text, verdicts
 from qconvert.report.markdown import plain
 from qconvert.storage.documents import Json
 
@@ -38,7 +38,7 @@ def updated_card(content: bytes, base: str, record: Json, repository: str | None
     link, version = f"[{plain(base)}](https://huggingface.co/{base})", record["versions"]["qconvert"]
     lines += [f"It is {link}{merged}, {made} by qconvert {version}."]
     lines += ["The figures compare it with its source, and `qconvert-report.json` has them for every tensor.", ""]
-    lines += [f"- **{label}**: {plain(fact)}" for label, fact in (*text.facts(record), *text.loads(record))]
+    lines += [f"- **{label}**: {plain(fact)}" for label, fact in (*text.facts(record), *verdicts.loads(record))]
     kept = _SECTION.sub("", card.text).strip("\n")
     lines += _serving(record, repository or "MODEL", class_name)
     card.text = "\n".join([*([kept, ""] if kept else ()), *lines, END, ""])
@@ -54,5 +54,7 @@ def _serving(record: Json, model: str, class_name: str) -> list[str]:
     if "transformers" in engines and class_name.isidentifier():
         loading = f'model = {class_name}.from_pretrained("{model}")'
         lines += ["", "```python", f"from transformers import {class_name}", "", loading, "```"]
+    if "mlx" in engines and record["summary"]["layout"] == "mlx":
+        lines += ["", "```sh", f"mlx_lm.chat --model {shlex.quote(model)}", "```"]
     said = "; MODEL stands for this repository or its folder" * (model == "MODEL")
     return ["", "### Serving it", "", f"Use an engine that loads it{said}.", *lines] if lines else []

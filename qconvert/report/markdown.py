@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from qconvert.report import text, variants
+from qconvert.report import text, variants, verdicts
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
@@ -23,9 +23,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -
 
 
 def render(record: Json) -> str:
-    verdict, detail = text.headline(record)
+    verdict, detail = verdicts.headline(record)
     lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {plain(detail)}", ""]
-    lines += [f"- **{label}**: {plain(fact)}" for label, fact in text.overview(record)]
+    facts = *text.facts(record), *verdicts.loads(record), *text.checks(record), *(("note", n) for n in record["notes"])
+    lines += [f"- **{label}**: {plain(fact)}" for label, fact in facts]
     if record["command"] == "compare":
         lines += _table(*variants.table(record), variants.WORDS)
     if findings := record["findings"]:

@@ -6,12 +6,16 @@ from operator import itemgetter
 
 from qconvert.storage.documents import Json
 
-FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "mend")
+FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "fix")
 RECOGNISED = {
     "rescaling": "rescaled channels, as from SmoothQuant or AWQ",
     "compensation": "error compensation, as from GPTQ",
     "tuning": "tuned rounding, as from auto-round",
 }
+UNRESOLVED = "unresolved"  # the scheme of a tensor, or the layout, that cannot be told
+MOST_REASONS = 6
+BF16_ERROR = 0.002
+_REASONS = {"not a matrix of a linear layer": "norms, biases and the like"}
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
 
 
@@ -41,6 +45,10 @@ def shape(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes)) or "scalar"
 
 
+def scheme_name(name: str) -> str:
+    return "unquantized" if name == "dense" else name
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -63,42 +71,22 @@ def checks(record: Json) -> Iterator[tuple[str, str]]:
         yield "waived", ", ".join(f"{each['waiver']} ({counted(each['findings'], 'finding')})" for each in waivers)
 
 
-def loads(record: Json) -> Iterator[tuple[str, str]]:
-    """ComfyUI is left out for a layout that was never meant for it; the record has its verdict all the same."""
-    for entry in record["loads"]:
-        if entry["engine"] != "comfyui" or entry["loads"] or record["summary"]["layout"] == "comfyui":
-            verdict = {True: "loads", False: "does not load", None: "not known to load"}[entry["loads"]]
-            yield entry["engine"], f"{verdict} ({entry['evidence']}). {entry['reason']}"
-
-
-def headline(record: Json) -> tuple[str, str]:
-    run, errors = record.get("run", {}), sum(entry["severity"] == "error" for entry in record["findings"])
-    if not record["passed"]:
-        return "Failed", counted(errors, "error") + "; nothing was published" * ("output" in run)
-    if run.get("dry_run"):
-        return "Dry run", f"would write {run['output']}"
-    if "output" in run:
-        return "Verified", run["output"]
-    if record["command"] == "compare":
-        return "Passed", counted(len(record["summary"]["variants"]), "variant")
-    return "Passed", (record.get("checkpoint") or record["source"])["name"]
-
-
 def facts(record: Json) -> Iterator[tuple[str, str]]:
     summary, run = record["summary"], record.get("run", {})
     if "variants" in summary:
         yield "source", f"{record['source']['name']}, {size(summary['source_bytes'])}"
     if not summary.get("files"):
         return
-    yield "layout", summary["layout"]
-    tensors = f"{summary['tensors']:,} with {summary['parameters']:,} parameters"
-    if schemes := ", ".join(f"{count:,} {name}" for name, count in summary["schemes"].items()):
-        tensors += f"; {'' if summary['quantized_tensors'] else 'decoded from '}{schemes}"
-        tensors += f" ({percent(summary['quantized_share'])} of parameters)"
-    yield "tensors", tensors
+    if not summary["tensors"]:
+        yield "size", f"{size(summary['bytes'])} in {counted(summary['files'], 'file')}"
+        return
+    yield "format", _format(summary, record["command"])
+    yield from _coverage(summary, record["command"])
     before = f"{size(summary['source_bytes'])} → " if "source_bytes" in summary else ""
     files = counted(summary["files"], "file")
-    yield "size", f"{before}{size(summary['bytes'])} in {files}, {summary['bits_per_weight']:.2f} bits per weight"
+    is_whole = summary["layout"] != UNRESOLVED
+    bits = f", {summary['bits_per_weight']:.2f} bits per weight" * is_whole
+    yield "size", f"{before}{size(summary['bytes'])} in {files}{bits}"
     if summary.get("relative_error") is not None:
         yield "error", _error(summary)
     if adapter := record.get("options", {}).get("adapter"):
@@ -108,22 +96,73 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
     if found := summary.get("recognised"):
         yield "recognised", "; ".join(f"{RECOGNISED[kind]}, in {counted(n, 'weight')}" for kind, n in found.items())
     if logits := summary.get("logits"):
-        yield "logits", _logits(logits)
-    if engine := summary.get("engine"):
-        yield "engine", engine_result(engine)
+        yield "logits", _logits(logits, summary)
     if "device" in run:
         resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
-        yield "ran", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
+        yield "took", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
     if pushed := run.get("pushed"):
         yield "pushed", f"{pushed['repository']} at {pushed['commit']}"
 
 
-def _error(summary: Json) -> str:
-    return (
-        f"{percent(summary['relative_error'])}, SNR {number(summary['snr_db'], '.1f')} dB, "
-        f"cosine {number(summary['cosine'], '.5f')}, max abs {number(summary['max_abs_error'])}, "
-        f"{percent(summary['clipped_share'])} clipped, {percent(summary['flushed_share'])} flushed to zero"
+def _format(summary: Json, command: str) -> str:
+    layout, schemes = summary["layout"], ", ".join(summary["schemes"])
+    if layout == UNRESOLVED:
+        return "packed, in a way that only its missing config can tell"
+    if not summary["quantized_tensors"]:
+        return (
+            f"unquantized, {'rounded to' if command == 'quantize' else 'decoded from'} {schemes}"
+            if schemes
+            else "unquantized"
+        )
+    precisions = " and ".join(summary.get("precisions", ()))
+    return f"{f'{precisions} ({schemes})' if precisions else schemes}, in the {layout} layout"
+
+
+def _coverage(summary: Json, command: str) -> Iterator[tuple[str, str]]:
+    if summary["layout"] == UNRESOLVED:
+        return
+    whole = f"{counted(summary['tensors'], 'tensor')} with {summary['parameters']:,} parameters"
+    if not (summary["quantized_tensors"] or command == "quantize"):
+        yield "tensors", whole
+        return
+    linear = summary.get("linear_share")
+    shares = [f"{percent(linear)} of the linear layers"] * (linear is not None)
+    shares.append(f"{percent(summary['quantized_share'])} of all {summary['parameters']:,} parameters")
+    yield (
+        "quantized",
+        f"{sum(summary['schemes'].values()):,} of {summary['tensors']:,} tensors: {', and '.join(shares)}",
     )
+    if kept := summary.get("unquantized"):
+        reasons = [
+            f"{_REASONS.get(each['reason'], each['reason'])} ({counted(each['tensors'], 'tensor')}, "
+            f"{percent(each['parameters'] / max(summary['parameters'], 1))})"
+            for each in kept[:MOST_REASONS]
+        ]
+        yield "unquantized", "; ".join(reasons) + "; and more" * (len(kept) > MOST_REASONS)
+
+
+def _error(summary: Json) -> str:
+    """Beside what is usual, if each of its schemes has been measured."""
+    from qconvert.report.usual import error_range
+
+    error, words = summary["relative_error"], percent(summary["relative_error"])
+    if not error:
+        return "none: the values are the source's"
+    ranges = [found for found in map(error_range, summary["schemes"]) if found]
+    if summary.get("rounding") == "gptq" or summary.get("recognised"):
+        words += " in the weights, which its method moves on purpose to bring the outputs closer"
+    elif summary["quantized_tensors"] and len(ranges) == len(summary["schemes"]):
+        low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
+        words += f", {_against(error, low, high)} {'this scheme' if len(ranges) == 1 else 'these schemes'}"
+        words += f" ({percent(low)} to {percent(high)})"
+    elif not summary["quantized_tensors"] and error <= BF16_ERROR:
+        words += f", as usual for rounding to 16 bits (up to {percent(BF16_ERROR)})"
+    return f"{words}; SNR {number(summary['snr_db'], '.1f')} dB, cosine {number(summary['cosine'], '.5f')}"
+
+
+def _against(value: float, low: float, high: float) -> str:
+    """The ranges come from a few models, so a tenth beyond them is still usual."""
+    return f"{'below the usual' if value < low / 1.1 else 'ABOVE the usual' if value > high * 1.1 else 'as usual'} for"
 
 
 def _method(method: Json) -> str:
@@ -137,11 +176,17 @@ def _method(method: Json) -> str:
     )
 
 
-def _logits(logits: Json) -> str:
+def _logits(logits: Json, summary: Json) -> str:
+    from qconvert.report.usual import kl_range
+
     if "cosine" in logits:
         cosines = (number(logits[key], ".5f") for key in ("cosine", "min_cosine"))
         return "cosine of embeddings {}, and at worst {}, on {:,} inputs".format(*cosines, logits["tokens"])
-    words = f"KL {number(logits['kl'])}, top-1 agreement {percent(logits['top1_agreement'])}, "
+    words, usual = f"KL {number(logits['kl'])}", kl_range(summary)
+    if usual and logits["kl"] is not None and logits["source_perplexity"] is not None:
+        bits, low, high = usual
+        words += f", {_against(logits['kl'], low, high)} a small model in {bits} bits ({low:g} to {high:g})"
+    words += f"; top-1 agreement {percent(logits['top1_agreement'])}, "
     if logits["source_perplexity"] is None:
         return f"{words}on {logits['tokens']:,} predictions"
     before, after = (number(logits[key], ".4g") for key in ("source_perplexity", "perplexity"))
@@ -150,18 +195,13 @@ def _logits(logits: Json) -> str:
 
 def engine_result(engine: Json) -> str:
     words = (
-        f"{'passed' if engine['passed'] else 'failed'} in {engine['name']} {engine['version']} on {engine['device']}"
+        f"ran with version {engine['version']} on {engine['device']}, and {'passed' if engine['passed'] else 'failed'}"
     )
     if engine["model"]:
         words += f", as {engine['model']}; outputs {'finite' if engine['finite'] else 'not finite'}"
     if engine["output_error"] is not None:
         words += f", {number(engine['output_error'])} from the source's (limit {engine['max_output_error']:g})"
     return words
-
-
-def overview(record: Json) -> list[tuple[str, str]]:
-    """What a report opens with."""
-    return [*facts(record), *checks(record), *loads(record), *(("note", note) for note in record["notes"])]
 
 
 def worst(record: Json, count: int) -> list[Json]:
@@ -174,13 +214,13 @@ def worst(record: Json, count: int) -> list[Json]:
 
 
 def finding_row(entry: Json) -> list[str]:
-    return [entry[key] for key in FINDING_HEADINGS]
+    return [entry[key] for key in (*FINDING_HEADINGS[:-1], "mend")]
 
 
 def statistics_row(row: Json) -> list[str]:
     return [
         row["name"],
-        row["scheme"],
+        scheme_name(row["scheme"]),
         percent(row["relative_error"]),
         number(row["snr_db"], ".1f"),
         number(row["cosine"], ".5f"),

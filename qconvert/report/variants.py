@@ -3,7 +3,7 @@
 import html
 from collections.abc import Sequence
 
-from qconvert.report import text
+from qconvert.report import text, verdicts
 from qconvert.storage.documents import Json
 
 WORDS = 4  # the first columns hold text
@@ -11,7 +11,12 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 720, 360, 70, 44, 16
 
 
 def engines_of(variant: Json) -> str:
-    return ", ".join(each["engine"] for each in variant["loads"] if each["loads"]) or "none known"
+    shown = verdicts.relevant(variant["loads"], variant["layout"], [])
+    return ", ".join(each["engine"] for each in shown if each["loads"]) or "none known"
+
+
+def _format(variant: Json) -> str:
+    return " ".join((*variant.get("precisions", ()), ", ".join(variant["schemes"]) or "unquantized"))
 
 
 def _quality(variants: Sequence[Json]) -> tuple[str, str] | None:
@@ -24,11 +29,20 @@ def table(record: Json) -> tuple[list[str], list[list[str]]]:
     variants = record["summary"]["variants"]
     quality, rows = _quality(variants), []
     for each in variants:
-        words = [each["name"], "passed" if each["passed"] else "failed", ", ".join(each["schemes"]) or "dense"]
+        words = [each["name"], "passed" if each["passed"] else "failed", _format(each)]
         numbers = [text.size(each["bytes"]), f"{each['bits_per_weight']:.2f}", text.percent(each["relative_error"])]
         figure = [text.number(each.get("logits", {}).get(quality[0]), ".4g")] if quality else []
         rows.append([*words, engines_of(each), *numbers, *figure])
-    return ["variant", "gate", "schemes", "loads in", "size", "bits", "error", *(quality[1:] if quality else ())], rows
+    return [
+        "variant",
+        "gate",
+        "format",
+        "should load in",
+        "size",
+        "bits",
+        "error",
+        *(quality[1:] if quality else ()),
+    ], rows
 
 
 def plot(record: Json) -> str:

@@ -1,10 +1,8 @@
 """Schemes: what is stored for a weight, whichever layout names it and whichever rule chose it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.errors import InputError
 from qconvert.schemes.formats import E2M1, E4M3, E5M2, E8M0, INT4, INT8, Format, integer
 
 Block = tuple[int | None, int | None]  # rows and columns under one scale; None is the whole axis
@@ -82,17 +80,3 @@ SCHEMES = {
 FP4_GROUP16 = Scheme(E2M1, (1, 16), E4M3)  # NVFP4 with no global scale
 _AFFINE = (Scheme(integer(bits), (1, size), affine=True) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128))
 MLX_SCHEMES = {scheme.name: scheme for scheme in (*_AFFINE, FP4_GROUP16)}  # no other layout holds them
-ALIASES = {
-    "fp8-row": "fp8-token",
-    "fp8-e5m2-row": "fp8-e5m2-token",
-    "int8-token": "int8-row",
-    "int8-token-asym": "int8-row-asym",
-}
-
-
-def scheme_named(name: str, among: Mapping[str, Scheme] = SCHEMES | MLX_SCHEMES) -> Scheme:
-    key = name.strip().lower()
-    try:
-        return among[ALIASES.get(key, key)]
-    except KeyError:
-        raise InputError(f"There is no scheme {name!r}. Choose from {', '.join(SCHEMES)}.") from None

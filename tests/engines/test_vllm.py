@@ -166,7 +166,7 @@ def test_a_gate_that_may_not_be_fused_fails_no_release(convert, class_name, find
 
 def test_comfyui_takes_its_own_layout_and_only_float32_scales(model, tmp_path):
     record = qconvert.quantize(model, "fp8-tensor", layout="comfyui", output=tmp_path / "out", device="cpu")
-    assert [entry["loads"] for entry in record["loads"]] == [False, False, True]
+    assert [entry["loads"] for entry in record["loads"][:3]] == [False, False, True]
     with editing(tmp_path / "out") as tensors:
         tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items() if name.endswith("_scale")}
     assert codes_of(qconvert.verify(tmp_path / "out", target="comfyui", device="cpu")) == {"target"}
@@ -184,7 +184,7 @@ def test_a_broken_checkpoint_is_not_said_to_load(convert):
     output, _ = convert("LlamaForCausalLM", "fp8-token")
     with editing(output) as tensors:
         del tensors["model.layers.0.mlp.down_proj.weight_scale"]
-    assert [entry["loads"] for entry in qconvert.verify(output, device="cpu")["loads"]] == [None, None, False]
+    assert [entry["loads"] for entry in qconvert.verify(output, device="cpu")["loads"][:3]] == [None, None, False]
 
 
 @pytest.mark.parametrize("name", ["model.layers.#.self_attn.q_proj", "model.layers.{1}.mlp.up_proj", "layers.0|"])

@@ -71,7 +71,7 @@ def test_a_qlora_base_and_its_adapter_become_a_release_in_one_pass(tmp_path):
     base = saved_by_transformers(LLAMA, tmp_path / "base", **QLORA).dequantize(torch.bfloat16)
     base.save_pretrained(tmp_path / "decoded")
     adapters.save_adapter(LLAMA, adapter := tmp_path / "adapter", r=4, target_modules="all-linear")
-    expected = adapters.merged(tmp_path / "decoded", adapter)
+    expected = adapters.merged(tmp_path / "decoded", adapter).state_dict()
     assert qconvert.convert(tmp_path / "base", adapter=adapter, output=tmp_path / "bf16")["passed"]
     quantize(tmp_path / "base", tmp_path / "fp8", scheme="fp8-token", adapter=adapter)
     for found, limit in ((load(tmp_path / "bf16"), 0.004), (decode(tmp_path / "fp8"), 0.035)):

@@ -44,7 +44,6 @@ JUNK = [
     ("name", "parts"),
     [
         ("bitsandbytes", {"weight": raw(16, 1), "weight.absmax": scales(1), "weight.quant_map": scales(16)}),
-        ("bitsandbytes", {"weight": raw(4, 8).view(torch.int8), "SCB": scales(4)}),
         ("MLX", {"weight": WORDS.view(torch.uint32), "scales": scales(8, 1), "biases": scales(8, 1)}),
         ("EXL2", {"q_weight": WORDS, "q_scale": WORDS}),
         ("EXL3", {"trellis": WORDS.view(torch.int16), "suh": scales(8)}),
@@ -69,8 +68,8 @@ def test_other_encodings_are_refused_by_name_with_no_config(name, parts, tmp_pat
 @pytest.mark.parametrize(
     ("name", "quantization"),
     [
-        *((method, {"quant_method": method}) for method in ("bitsandbytes", "hqq", "exl3", "bitnet", "auto-round")),
-        ("MLX", {"group_size": 64, "bits": 4}),
+        *((method, {"quant_method": method}) for method in ("hqq", "exl3", "bitnet", "auto-round")),
+        ("does not name", {"group_size": 64}),
         ("marlin", {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}),
         ("5-bit", {"quant_method": "gptq", "bits": 5}),
         ("gemv", {"quant_method": "awq", "version": "GEMV"}),

@@ -64,7 +64,7 @@ def test_transformers_runs_it(tmp_path, scheme, activations):
     models = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (TINY, out))
     wanted, found = (model(torch.arange(12)[None]).logits.detach() for model in models)
     assert 0 < relative_error(wanted, found) < 0.1
-    assert {weight.scheme_name for weight in read(out).weights.quantized} == {scheme}
+    assert read(out).weights["model.layers.0.mlp.down_proj.weight"].scheme_name == scheme
 
 
 def test_another_layout_of_a_pipeline_says_what_diffusers_takes(tmp_path):

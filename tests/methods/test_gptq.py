@@ -6,8 +6,9 @@ import torch
 from qconvert.backends import reference
 from qconvert.methods import gptq, method_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, integer
+from qconvert.schemes.presets import scheme_named
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.schemes.scheme import ROW, Scheme, scheme_named
+from qconvert.schemes.scheme import ROW, Scheme
 
 SCHEMES = ["nvfp4", "mxfp4", "int4-group32", "int4-group128-asym", "int8-row", "fp8-tensor", "fp8-block128"]
 

@@ -169,7 +169,7 @@ def test_a_diffusers_pipeline_has_its_denoiser_rounded_and_the_rest_copied(tmp_p
         save_file(tensors, source / part / "diffusion_pytorch_model.safetensors")
     (source / "model_index.json").write_text(json.dumps({"transformer": [], "vae": []}))
     planned = qconvert.quantize(source, "fp8-token", output=out, dry_run=True)["loads"][0]
-    assert (planned["loads"], "--layout dense" in planned["reason"]) == (False, True)
+    assert (planned["loads"], "--target diffusers" in planned["reason"]) == (False, True)
     assert qconvert.quantize(source, "fp8-token", output=out, layout="dense", device="cpu")["loads"][0]["loads"]
     for part, changed in (("transformer", [True, False]), ("vae", [False, False])):
         stored = load_file(out / part / "diffusion_pytorch_model.safetensors")

@@ -57,7 +57,7 @@ def maxima(kind: Kind, mask: int, flip: int) -> Kernel:
 
 def choose_scales(scale_format: Format, zero_point: bool, affine: bool) -> Kernel:
     """From each block's greatest value, and if asymmetric its least, to its stored scale and zero point or bias."""
-    grid = grid_of(scale_format)
+    grid, tiny = grid_of(scale_format), F32.smallest
 
     def kernel(a: int, tally: int) -> None:
         highs, lows, count, scales, zeros = v.word(a), v.word(a + 8), v.word(a + 16), v.word(a + 24), v.word(a + 32)
@@ -67,6 +67,11 @@ def choose_scales(scale_format: Format, zero_point: bool, affine: bool) -> Kerne
             extent = v.floats(v.item(shared)) if shared else v.load_floats(highs + 4 * at)
             if zero_point or affine:
                 extent = extent + v.load_floats(lows + 4 * at)
+            if affine:
+                high, low = v.load_floats(highs + 4 * at), v.load_floats(lows + 4 * at)
+                point = (low / v.maximum(extent, tiny) * top_code + e.WHOLE) - e.WHOLE
+                step = v.where(low < high, high / v.maximum(top_code - point, 1.0), low / v.maximum(point, 1.0))
+                extent = step * top_code
             ideal = extent * boost / divisor
             ideal = ideal * overall if divides else ideal / overall
             ideal = v.where(extent == 0.0, v.floats(ZERO_BLOCK_SCALE), ideal)
@@ -78,7 +83,7 @@ def choose_scales(scale_format: Format, zero_point: bool, affine: bool) -> Kerne
             if zero_point:
                 v.store8(zeros + at, v.bits_of(v.minimum(v.load_floats(lows + 4 * at) / scale, top_code) + e.WHOLE))
             if affine:
-                bias = e.bias_below(v.load_floats(lows + 4 * at) * boost, grid)
+                bias = e.bias_below(point * scale, grid)
                 e.store(grid, zeros + (at >> 3) * grid.width, e.code_of(bias, grid, bias))
 
     return kernel

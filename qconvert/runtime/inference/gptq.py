@@ -105,7 +105,7 @@ def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int,
         elif (scale := input_scale_of(op.target)) and scale.content is None:
             raise InputError(
                 f"Static activations need the inputs of {op.target.module}, which is in no decoder layer. "
-                "Keep it dense with --skip."
+                "Leave it unquantized with --skip."
             )
     if not layers:
         raise InputError("--method gptq works on decoder layers, and no weight of those is to be quantized.")
