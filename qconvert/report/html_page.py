@@ -18,6 +18,7 @@ dt, p, th { color: var(--soft); } dd { margin: 0; } dd, li { overflow-wrap: anyw
 div { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top; }
 td { overflow-wrap: break-word; max-width: 30rem; } .number { text-align: right; white-space: nowrap; }
+table { font-size: .9rem; } td:nth-child(2) { white-space: nowrap; }
 """
 LEGEND = (
     ("W8A8, W4A16", "The bits of the weights, and of the activations that an engine multiplies them by."),

@@ -1,0 +1,38 @@
+"""The page that is attached to a release."""
+
+import html
+import re
+import shlex
+
+import qconvert
+from qconvert.report import html_page, provenance
+from tests.checkpoints import TINY_LLAMA, shard_bytes
+
+
+def test_it_says_how_it_was_made_and_the_command_makes_it_again(cli, tmp_path, monkeypatch):
+    options = {"set": {"*.down_proj": "fp8-token"}, "min_quantized": 0.5, "max_size": "1GB", "scale_rule": "search"}
+    record = qconvert.quantize(TINY_LLAMA, "NVFP4", output=tmp_path / "out", report=tmp_path / "r.html", **options)
+    page = html.unescape((tmp_path / "r.html").read_text())
+    assert all(words in page for words in ("tiny-llama, 1.35 MB", "numba", "Legend", "at least 50%", "at most 1 GB"))
+    limits = {gate: limit for gate, result, _, limit in provenance.gates(record) if result == "within"}
+    assert limits["The worst tensor's error, nvfp4"] == "at most 30%"
+    (again := tmp_path / "again").mkdir()
+    (again / "tiny-llama").symlink_to(TINY_LLAMA)
+    monkeypatch.chdir(again)
+    assert provenance.command(record) in page and cli(*shlex.split(provenance.command(record))[1:])[0] == 0
+    assert shard_bytes(again / "out") == shard_bytes(tmp_path / "out")
+
+
+def test_one_expert_stands_out_among_60_layers_of_256(tmp_path):
+    record = qconvert.quantize(TINY_LLAMA, "nvfp4", output=tmp_path / "out")
+    row = next(row for row in record["tensors"] if row["quantized"])
+    record["tensors"] = [
+        row | {"name": f"model.layers.{layer}.mlp.experts.{n}.up_proj.weight", "relative_error": 0.09 + n / 1e5}
+        for layer in range(60)
+        for n in range(256)
+    ]
+    record["tensors"][41 * 256 + 137]["relative_error"] = 0.19
+    page = html_page.render(record)
+    cells = re.findall(r'<td class="(h\d)"[^>]*>([^<]*)', page)
+    assert len(cells) == 60 and [cell for cell in cells if cell[0] != "h0"] == [("h4", "19% #137")]
+    assert len(page) < 50_000 and "layers.41.mlp.experts.137.up_proj.weight</code>" in page
