@@ -74,7 +74,8 @@ def _key(medians: dict[str, float], outliers: list[Cell]) -> Iterator[str]:
     if not outliers:
         yield f"<p>No tensor is at {RATIOS[1]} times its median or more.</p>"
         return
-    yield f"<p>{text.counted(len(outliers), 'tensor')} failed, or reached {RATIOS[1]} times the median. The worst are:</p><ul>"
+    yield f"<p>{text.counted(len(outliers), 'tensor')} failed, or reached {RATIOS[1]} times the median."
+    yield "The worst are:</p><ul>"
     for cell in outliers[:MOST_NAMED]:
         yield f"<li><code>{escaped(cell.name)}</code>: {text.percent(cell.error)}, which is {cell.ratio:.2f}×</li>"
     yield "</ul>"
