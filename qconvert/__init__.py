@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qconvert import errors
 from qconvert.errors import InputError, QconvertError, ResourceError
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
-    if name in _HOMES and (problem := errors.unsupported_system()):
+    if name in _HOMES and (problem := import_module("qconvert.storage.system").unsupported()):
         raise ResourceError(problem)
     return getattr(import_module(f"qconvert.{_HOMES.get(name, 'training')}"), name)
 

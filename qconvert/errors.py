@@ -1,6 +1,5 @@
 """The closed set of errors, and findings: what is wrong with a checkpoint."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,10 +14,6 @@ class InputError(QconvertError):
 
 class ResourceError(QconvertError):
     """A disk, network or device failure (exit status 3)."""
-
-
-def unsupported_system() -> str | None:
-    return "qconvert does not run on Windows. Use Linux, or WSL 2." if sys.platform in ("win32", "cygwin") else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,10 @@ REMOTE = re.compile(r"(?<!--card )HuggingFaceTB/|\borg/|--ray|--push-to-hub")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, cli):
     shutil.copytree(TINY_LLAMA, tmp_path / "model")
+    if " pipeline/" in page.read_text():
+        from benchmarks.tiny_pipelines import save_pipeline
+
+        save_pipeline("flux", tmp_path / "pipeline")
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if language == "python":

@@ -7,9 +7,9 @@ import sys
 import traceback
 from typing import NoReturn
 
-from qconvert.errors import unsupported_system
+from qconvert.storage import system
 
-if problem := unsupported_system():  # before the imports that would fail there
+if problem := system.unsupported():  # before the imports that would fail there
     print(f"qconvert: error: {problem}", file=sys.stderr)
     sys.exit(3)
 

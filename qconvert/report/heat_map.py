@@ -77,7 +77,7 @@ def _key(medians: dict[str, float], outliers: list[Cell]) -> Iterator[str]:
     yield f"<p>{text.counted(len(outliers), 'tensor')} failed, or reached {RATIOS[1]} times the median."
     yield "The worst are:</p><ul>"
     for cell in outliers[:MOST_NAMED]:
-        yield f"<li><code>{escaped(cell.name)}</code>: {text.percent(cell.error)}, which is {cell.ratio:.2f}×</li>"
+        yield f"<li>{escaped(cell.name)}: {text.percent(cell.error)}, which is {cell.ratio:.2f}×</li>"
     yield "</ul>"
 
 

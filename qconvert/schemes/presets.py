@@ -49,7 +49,9 @@ def scheme_named(name: str, among: Mapping[str, Scheme] = SCHEMES | MLX_SCHEMES)
     from difflib import get_close_matches
 
     spellings = {_key(each): each for each in (*among, *PRESETS)}
-    near = " or ".join(spellings[key] for key in get_close_matches(_key(name)[:60], spellings, 2, 0.7))
+    typed = _key(name)[:60]
+    longer = [key for key in spellings if key.startswith(f"{typed}-")]
+    near = " or ".join(spellings[key] for key in longer[:4] or get_close_matches(typed, spellings, 2, 0.7))
     hint = (
         f"Did you mean {near}? `qconvert quantize --help` lists them all."
         if near

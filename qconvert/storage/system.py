@@ -5,9 +5,9 @@ import errno
 import math
 import os
 import re
-import resource
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +18,10 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _M_ARENA_MAX = -8
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MOUNTS = Path("/proc/self/mountinfo")
+
+
+def unsupported() -> str | None:
+    return "qconvert does not run on Windows. Use Linux, or WSL 2." if sys.platform in ("win32", "cygwin") else None
 
 
 def read_into(descriptor: int, buffer: Any, position: int) -> int:
@@ -66,6 +70,8 @@ def hold_standard_descriptors() -> None:
 
 
 def descriptor_limit() -> int:
+    import resource  # Windows lacks it, and must reach `unsupported`
+
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 

@@ -108,7 +108,7 @@ def test_a_layer_that_the_format_cannot_hold_stays_dense_with_its_partner(tmp_pa
         f"{UP}.weight": "dense",
         f"{DOWN}.weight": "nvfp4",
     }
-    assert any("2 layers stay dense" in note and "divide by 16" in note for note in record["notes"])
+    assert any("2 layers stay unquantized" in note and "divide by 16" in note for note in record["notes"])
     ignored = json.loads((tmp_path / "model-nvfp4/config.json").read_text())["quantization_config"]["ignore"]
     assert {GATE, UP, "lm_head"} <= set(ignored)
 

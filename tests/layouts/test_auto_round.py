@@ -32,4 +32,4 @@ def test_extra_config_names_a_layer_by_a_pattern_or_by_the_end_of_its_name(tmp_p
     assert read(path).whole().weights == read(FOREIGN / "auto-round-mixed").weights
     assert not problems(path)
     del config["extra_config"]["o_proj"]
-    assert "o_proj: it is dense" in problems(save(tmp_path, tensors, quantization=config))
+    assert "o_proj: it is unquantized" in problems(save(tmp_path, tensors, quantization=config))

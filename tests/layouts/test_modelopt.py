@@ -40,7 +40,7 @@ def test_the_side_file_alone_describes_a_mixed_checkpoint(tmp_path):
     [
         ("mixed", {"quant_algo": "NVFP4", "quantized_layers": {}}, "stored as fp8-tensor, but the config says nvfp4"),
         ("nvfp4", {"quant_algo": "W4A16_NVFP4"}, "hf_quant_config.json: its quant_algo is NVFP4"),
-        ("nvfp4", {"ignore": []}, "lm_head: it is dense"),
+        ("nvfp4", {"ignore": []}, "lm_head: it is unquantized"),
         ("nvfp4", {"ignore": ["lm_head", "model.layers.0.mlp*"]}, "up_proj.weight: it is quantized, but"),
     ],
 )

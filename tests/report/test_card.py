@@ -32,7 +32,7 @@ def test_it_keeps_the_authors_part_and_its_example_runs(source, tmp_path):
         "base_model": "org/tiny",
         "base_model_relation": "quantized",
     }
-    assert card.text.strip().startswith(TEXT) and re.search(r"21 fp8-token.*error\*\*: 2\.\d+%", card.text, re.DOTALL)
+    assert card.text.strip().startswith(TEXT) and re.search(r"fp8-token.*21 of 29.*error\*\*: 2\.\d+%", card.text, re.S)
     assert "vllm serve MODEL" in card.text and str(tmp_path) not in card.content
     exec(re.search("```python(.*?)```", card.text, re.DOTALL)[1].replace('"MODEL"', repr(str(tmp_path / "out"))), {})
     again = carded(tmp_path / "out", "again", "nvfp4", layout="modelopt")

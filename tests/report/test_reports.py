@@ -92,7 +92,7 @@ def test_reports_agree_on_a_failed_gate(tmp_path):
     cells = [
         attributes for tag, attributes in Page(paths["html"].read_text()).tags if tag == "td" and "title" in attributes
     ]
-    assert len(cells) == 21 and [cell["title"] for cell in cells if cell.get("class") == "failed"] == failed
+    assert len(cells) == 21 and [cell["title"] for cell in cells if "failed" in cell["class"]] == failed
 
 
 def test_names_from_a_checkpoint_stay_text(tmp_path, cli, monkeypatch):

@@ -2,8 +2,8 @@ import pytest
 
 from qconvert.errors import InputError
 from qconvert.schemes.formats import E4M3, E4M3FNUZ, INT8
-from qconvert.schemes.presets import scheme_named
-from qconvert.schemes.scheme import ALIASES, COLUMN, SCHEMES, Scheme
+from qconvert.schemes.presets import ALIASES, scheme_named
+from qconvert.schemes.scheme import COLUMN, SCHEMES, Scheme
 
 
 def test_the_published_names_stay():

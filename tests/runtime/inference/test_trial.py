@@ -79,7 +79,8 @@ def test_what_ran_replaces_the_prediction_and_is_in_every_report(acting, model, 
     jsonschema.validate(record, SCHEMA)
     assert status == 0 and record["summary"]["engine"]["output_error"] == pytest.approx(0.2, abs=0.03)
     assert verdict(record)["loads"] and verdict(record)["evidence"] == "ran here with vLLM 9.9 on cpu"
-    assert all("passed in vllm 9.9 on cpu" in text for text in (shown, *(path.read_text() for path in reports[1:])))
+    said = "ran with version 9.9 on cpu, and passed"
+    assert all(said in text for text in (shown, *(path.read_text() for path in reports[1:])))
     settings = json.loads((notes / "settings").read_text())
     assert [settings[key] for key in ("tensor_parallel_size", "threads", "trust_remote_code")] == [2, "3", True]
 
