@@ -1,9 +1,9 @@
 """`--target mlx` beside `mlx_lm.convert`, at 4 bits in groups of 64: the tables in docs/mlx.md.
 
-    python -m benchmarks.beside_mlx WORK [--model ID] [--checkpoint FOLDER]
+    python -m benchmarks.beside_mlx WORK [--model ID] [--gigabytes SIZE]
 
 MLX decodes each output, and transformers runs the result, since MLX's CPU build is slow.
-With --checkpoint, only time and memory are measured, on that folder.
+With --gigabytes, only time and memory are measured, on the speed benchmark's checkpoint of that size.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm import utils
 
+from benchmarks.checkpoints import llama
 from benchmarks.gptq import MODELS, Bench
 
 OURS = [sys.executable, "-m", "qconvert", "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
@@ -27,7 +28,9 @@ TOOLS = {
     "qconvert `--method gptq`": [*OURS, "--method", "gptq", "-o", "OUT"],
 }
 # Linux starts a child's peak at its parent's size, so each tool is started by a small process that reports on it.
-METER = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+METER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def run(command, source, output):
@@ -38,6 +41,14 @@ def run(command, source, output):
     said = subprocess.run([sys.executable, "-c", METER, *arguments, str(source)], check=True, stdout=subprocess.PIPE)
     os.sync()
     return time.monotonic() - started, 1024 * int(said.stdout.split()[-1])
+
+
+def generated(folder, gigabytes):
+    """With a tokenizer, since mlx-lm converts nothing without one."""
+    llama(folder, gigabytes)
+    for file in (Path(__file__).parent.parent / "fixtures/tiny-llama").glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return folder
 
 
 def decoded(folder, output):
@@ -55,13 +66,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default=MODELS[0])
-    parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--gigabytes", type=float)
     arguments = parser.parse_args()
-    bench = None if arguments.checkpoint else Bench(arguments.model, arguments.work)
-    source, output = arguments.checkpoint or bench.source, arguments.work / "output"
-    print("| Tool | Seconds | Peak, MB | Weights, bytes | KL | Ratio |\n|---|--:|--:|--:|--:|--:|")
+    bench = None if arguments.gigabytes else Bench(arguments.model, arguments.work)
+    source = bench.source if bench else generated(arguments.work / "source", arguments.gigabytes)
+    output = arguments.work / "output"
+    columns = ["Seconds", "Peak, MB", "Weights, bytes", *(["KL", "Ratio"] if bench else [])]
+    print(f"| Tool | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     theirs = None
-    for tool, command in list(TOOLS.items())[: 3 if arguments.checkpoint else None]:
+    for tool, command in list(TOOLS.items())[: None if bench else 3]:
         rounds = [run(command, source, output) for _ in range(1 if "gptq" in tool else 3)]
         seconds, peak = sorted(rounds)[len(rounds) // 2]
         cells = [tool, f"{seconds:.1f}", f"{peak / 1e6:,.0f}"]

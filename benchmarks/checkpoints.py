@@ -87,7 +87,7 @@ def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8, narrow: bool
     return write(
         folder,
         _decoder(layers, hidden, vocabulary, mlp),
-        _config("llama", "LlamaForCausalLM", layers, hidden, inner, vocabulary),
+        _config("llama", "LlamaForCausalLM", layers, hidden, inner, vocabulary) | {"rms_norm_eps": 1e-5},
         shard_bytes,
     )
 
