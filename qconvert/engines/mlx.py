@@ -60,7 +60,7 @@ MLX = Engine(
         Rule(EVERY, lambda s: not re.search("^$|CausalLM|Generation|LMHead", s.model.class_name), None,
              "It has been tried only with models that generate text.", NOT_RUN),
         Rule(EVERY, lambda s: missed_key(s.model), False,
-             "It needs {layer} in the config, which --target mlx adds only from a newer key that gives its value.", RAN),
+             "It needs {layer} in the config, which --target mlx adds only from a newer key with its value.", RAN),
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It reads only the files named model*.safetensors, whatever the config says.", READ),
         Rule((NAME,), lambda s: _layer_that_is(s, Fate.KEPT, Fate.ALTERED), False,
