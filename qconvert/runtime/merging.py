@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qconvert.backends.base import Array, Backend, FloatTile, Tile, carrier
+from qconvert.backends.cpu.backend import in_panels
 from qconvert.layouts.weight import LowRank, Weight
 from qconvert.runtime import values
 from qconvert.schemes.formats import BY_DTYPE, F32
@@ -23,7 +24,7 @@ def merged(backend: Backend, store: Store, weight: Weight, read: Rows, start: in
         """With the first `count` terms."""
         x = values.to_float32(backend.aside, read(first, last))
         for number, term in enumerate(terms[:count]):
-            x = _sum(store, weight, term, x, first, out)
+            x = _sum(backend, store, weight, term, x, first, out)
             if term.magnitude and term.turned == weight.transposed:
                 x *= (_numbers(store, term.magnitude).ravel()[first:last] / _norms(x, 1))[:, None]
             elif term.magnitude:
@@ -37,7 +38,7 @@ def merged(backend: Backend, store: Store, weight: Weight, read: Rows, start: in
             squares, count = np.zeros(columns), weight.geometry[1]
             for first in range(0, count, height):
                 out = np.empty((min(height, count - first), columns), np.float32)
-                x = _sum(store, weight, term, rows(first, first + len(out), number, out), first, out)
+                x = _sum(backend, store, weight, term, rows(first, first + len(out), number, out), first, out)
                 squares += np.square(_norms(x, 0), dtype=np.float64)
             store.derived[key] = _numbers(store, term.magnitude).ravel() / np.sqrt(squares).astype(np.float32)
         found: Array = store.derived[key]
@@ -54,17 +55,13 @@ def merged(backend: Backend, store: Store, weight: Weight, read: Rows, start: in
     return FloatTile(out.view(np.uint32), F32)
 
 
-def _sum(store: Store, weight: Weight, term: LowRank, x: Array, first: int, out: Array) -> Array:
+def _sum(backend: Backend, store: Store, weight: Weight, term: LowRank, x: Array, first: int, out: Array) -> Array:
     if (key := (term, weight.transposed)) not in store.derived:
         a, b = _numbers(store, term.a), _numbers(store, term.b) * np.float32(term.scale)
-        store.derived[key] = (b, a) if term.turned == weight.transposed else (a.T.copy(), b.T.copy())
-    left, right = store.derived[key]
-    # BLAS sums a lone row in another order, and the bytes must not depend on how a weight is cut.
-    band = left[first : first + len(x)].repeat(1 + (len(x) == 1), 0)
-    if len(x) > 1 and not np.may_share_memory(x, out):
-        np.add(np.matmul(band, right, out=out), x, out=out)
-    else:
-        np.add((band @ right)[: len(x)], x, out=out)
+        left, right = (b, a) if term.turned == weight.transposed else (a.T.copy(), b.T)
+        store.derived[key] = left, in_panels(right)
+    left, panels = store.derived[key]
+    np.add(backend.aside.multiply(left[first : first + len(x)], panels)[:, : x.shape[1]], x, out=out)
     return out
 
 

@@ -35,4 +35,4 @@ def test_one_expert_stands_out_among_60_layers_of_256(tmp_path):
     page = html_page.render(record)
     cells = re.findall(r'<td class="(h\d)"[^>]*>([^<]*)', page)
     assert len(cells) == 60 and [cell for cell in cells if cell[0] != "h0"] == [("h4", "19% #137")]
-    assert len(page) < 50_000 and "layers.41.mlp.experts.137.up_proj.weight</code>" in page
+    assert len(page) < 50_000 and "<li>model.layers.41.mlp.experts.137.up_proj.weight: 19%" in page

@@ -20,9 +20,12 @@ def test_a_name_as_typed_finds_its_scheme(typed, name):
     assert scheme_named(typed) is SCHEMES[name]
 
 
-def test_an_unknown_name_lists_the_choices():
-    with pytest.raises(InputError, match=r"'fp8'.*fp8-block128"):
-        scheme_named("fp8")
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("int4", "Did you mean int4-group32"), ("zzz", "Choose from .*fp8-block128")]
+)
+def test_an_unknown_name_lists_the_choices(typed, hint):
+    with pytest.raises(InputError, match=f"'{typed}'. {hint}"):
+        scheme_named(typed)
 
 
 def test_schemes_from_other_tools_are_named_like_ours():

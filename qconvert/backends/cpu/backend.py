@@ -30,6 +30,12 @@ READ_BYTES = 1 << 18  # it stays in a core's own cache
 DIGEST_KEYS = np.frombuffer(hashlib.shake_128(b"qconvert").digest(4096), "<u4") | np.uint32(1)
 
 
+def in_panels(matrix: Array) -> Array:
+    """Each run of lanes' columns together, with zeros to fill the last."""
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LANES)))
+    return np.ascontiguousarray(padded.reshape(len(matrix), -1, LANES).swapaxes(0, 1), np.float32)
+
+
 class CpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
@@ -167,6 +173,13 @@ class CpuBackend(Backend):
     def flip_signs(self, codes: Bytes, out: Bytes) -> Bytes:
         """Between offset binary and two's complement."""
         self.call("byte_kernels.flip_signs", (), codes, codes.size, out)
+        return out
+
+    def multiply(self, left: Array, panels: Array) -> Array:
+        """FP32 rows, times a matrix from `in_panels`. The result has the panels' padding."""
+        left = np.ascontiguousarray(left, np.float32)
+        out = self.buffer("product", 4 * len(left) * len(panels) * LANES).view(np.float32).reshape(len(left), -1)
+        self.call("product_kernels.multiply", (), left, panels, out, *left.shape, out[0].nbytes)
         return out
 
     def flag(self) -> None:

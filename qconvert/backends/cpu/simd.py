@@ -207,7 +207,7 @@ def count_zeroed(builder: Any, counts: Any, before: Any, after: Any) -> Any:
 
 @_primitive(FLOATS, 3, spread=FLOATS)
 def multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
-    """For exact products, which give the same result whether the processor rounds once or twice."""
+    """Rounded once, or twice on a processor without FMA. An exact product gives the same result either way."""
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, x, y, z)
 
 
