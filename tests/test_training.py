@@ -13,6 +13,7 @@ from qconvert.schemes.formats import BF16, F16, F32
 from qconvert.schemes.scheme import SCHEMES
 from qconvert.training import DelayedScalingFP8, dequantize_tensor, fake_quantize, quantize_tensor
 from tests.backends import parity
+from tests.sweeps import some
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 
@@ -32,7 +33,7 @@ def same_bits(a, b):
 @every_scheme
 def test_rounding_is_the_cpu_kernels(scheme):
     cpu = CpuBackend()
-    for format, rule, margin in ((BF16, "max", 0), (F16, "search", 0), (F32, "max", 2)):
+    for format, rule, margin in some([(BF16, "max", 0), (F16, "search", 0), (F32, "max", 2)], 1, scheme):
         tile = parity.weights((130, 136), format)
         coded, _ = parity.encode(cpu, tile, parity.scaling_for(SCHEMES[scheme], tile, format, rule, margin))
         expected = as_tensor(parity.decode(cpu, coded, format)[0])

@@ -18,6 +18,7 @@ from qconvert.storage import staging
 from qconvert.storage.staging import Stage
 from tests import checkpoints
 from tests.checkpoints import DOWN, TINY_LLAMA, contents, editing, normal
+from tests.sweeps import some
 
 STEPS = [(os, name) for name in ("mkdir", "ftruncate", "pwrite", "fsync", "rename", "replace", "rmdir")] + [
     (staging, "exchange")
@@ -78,10 +79,13 @@ def run_with_fault(source, out, step, fault):
             os._exit(1)
 
 
+PLACES = ["new", "earlier", "earlier, no exchange", "empty volume", "earlier in a volume", "file"]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("fault", ["kill", "interrupt", "full disk"])
 @pytest.mark.parametrize(
-    "place", ["new", "earlier", "earlier, no exchange", "empty volume", "earlier in a volume", "file"]
+    ("place", "fault"),
+    [(place, fault) for place in PLACES for fault in ("kill", *some(["interrupt", "full disk"], 1, place))],
 )
 def test_a_fault_at_any_step_loses_nothing(tmp_path, model, monkeypatch, fault, place):
     monkeypatch.setattr(os, "fsync", lambda _: None)

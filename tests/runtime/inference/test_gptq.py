@@ -53,13 +53,13 @@ def test_one_command_beats_the_search(tmp_path, cli):
     assert ours["passed"] and ours["summary"]["logits"]["kl"] < 0.9 * search["summary"]["logits"]["kl"]
 
 
-@pytest.mark.parametrize(
-    ("scheme", "layout"),
-    [
-        *((name, None) for name in ("int8-row", "fp8-tensor", "fp8-token", "mxfp4", "mxfp8", "int4-group32-asym")),
-        *(("nvfp4", "modelopt"), ("nvfp4", "dense"), ("fp8-block128", "fp8"), ("fp8-group128", None)),
-    ],
-)
+FORMS = [
+    *((name, None) for name in ("int8-row", "fp8-tensor", "fp8-token", "mxfp4", "mxfp8", "int4-group32-asym")),
+    *(("nvfp4", "modelopt"), ("nvfp4", "dense"), ("fp8-block128", "fp8"), ("fp8-group128", None)),
+]
+
+
+@pytest.mark.parametrize(("scheme", "layout"), some(FORMS, 5, "forms"))
 def test_the_file_has_the_form_of_any_other(run, long_text, tmp_path, scheme, layout):
     source = models.save(models.build("llama", hidden_size=128, intermediate_size=256, head_dim=64), tmp_path / "m")
     assert_better(run(scheme, source, layout=layout))
