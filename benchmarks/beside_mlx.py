@@ -9,46 +9,30 @@ With --gigabytes, only time and memory are measured, on the speed benchmark's ch
 import argparse
 import os
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import mlx.core as mx
 from mlx_lm import utils
 
-from benchmarks.checkpoints import llama
+from benchmarks.checkpoints import llama, with_tokenizer
 from benchmarks.gptq import MODELS, Bench
+from benchmarks.timing import QCONVERT, timed
 
-OURS = [sys.executable, "-m", "qconvert", "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
+OURS = [*QCONVERT, "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
 TOOLS = {
     "`mlx_lm.convert -q`": [sys.executable, "-m", "mlx_lm", "convert", "-q", "--mlx-path", "OUT", "--hf-path"],
     "qconvert": [*OURS, "-o", "OUT"],
     "qconvert `--scale-rule search`": [*OURS, "--scale-rule", "search", "-o", "OUT"],
     "qconvert `--method gptq`": [*OURS, "--method", "gptq", "-o", "OUT"],
 }
-# Linux starts a child's peak at its parent's size, so each tool is started by a small process that reports on it.
-METER = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def run(command, source, output):
-    """Seconds, with the output synced, and peak bytes."""
+    """With the output synced."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
-    arguments, started = [str(output) if word == "OUT" else word for word in command], time.monotonic()
-    said = subprocess.run([sys.executable, "-c", METER, *arguments, str(source)], check=True, stdout=subprocess.PIPE)
-    os.sync()
-    return time.monotonic() - started, 1024 * int(said.stdout.split()[-1])
-
-
-def generated(folder, gigabytes):
-    """With a tokenizer, since mlx-lm converts nothing without one."""
-    llama(folder, gigabytes)
-    for file in (Path(__file__).parent.parent / "fixtures/tiny-llama").glob("tokenizer*"):
-        shutil.copy(file, folder)
-    return folder
+    return timed(["sh", "-c", '"$@" && sync', "sh", *(output if word == "OUT" else word for word in command), source])
 
 
 def decoded(folder, output):
@@ -69,15 +53,16 @@ def main():
     parser.add_argument("--gigabytes", type=float)
     arguments = parser.parse_args()
     bench = None if arguments.gigabytes else Bench(arguments.model, arguments.work)
-    source = bench.source if bench else generated(arguments.work / "source", arguments.gigabytes)
+    # mlx-lm converts nothing without a tokenizer.
+    source = bench.source if bench else with_tokenizer(llama(arguments.work / "source", arguments.gigabytes))
     output = arguments.work / "output"
     columns = ["Seconds", "Peak, MB", "Weights, bytes", *(["KL", "Ratio"] if bench else [])]
     print(f"| Tool | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     theirs = None
     for tool, command in list(TOOLS.items())[: None if bench else 3]:
         rounds = [run(command, source, output) for _ in range(1 if "gptq" in tool else 3)]
-        seconds, peak = sorted(rounds)[len(rounds) // 2]
-        cells = [tool, f"{seconds:.1f}", f"{peak / 1e6:,.0f}"]
+        seconds, megabytes = sorted(rounds)[len(rounds) // 2]
+        cells = [tool, f"{seconds:.1f}", f"{megabytes:,.0f}"]
         cells.append(f"{sum(file.stat().st_size for file in output.glob('*.safetensors')):,}")
         if bench:
             kl = bench.kl(decoded(output, arguments.work / "decoded"))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +103,12 @@ def moe(folder: Path, layers: int, experts: int, hidden: int, inner: int, vocabu
         _decoder(layers, hidden, vocabulary, mlp),
         config | {"num_experts": experts, "moe_intermediate_size": inner},
     )
+
+
+def with_tokenizer(folder: Path) -> Path:
+    for file in (Path(__file__).parent.parent / "fixtures" / "tiny-llama").glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return folder
 
 
 def adapter(folder: Path, base: Path, rank: int) -> Path:

@@ -17,10 +17,10 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import qconvert
+from benchmarks.checkpoints import with_tokenizer
 from benchmarks.mutations import MUTATIONS
 from benchmarks.tiny_models import save_tiny
 
-TOKENIZER = Path(__file__).parent.parent / "fixtures" / "tiny-llama"
 SCHEMES = ("fp8-token", "nvfp4", "int8-row", "int4-group32", "fp8-block128")
 TRAINED = ("EleutherAI/pythia-70m", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2")
 TRAINED += ("openai/whisper-base", "facebook/dinov2-small")
@@ -31,9 +31,7 @@ SMALL += " starcoder2 glm4 deepseek_v3 opt bloom falcon gptj roberta bart llava"
 def small(model_type, folder):
     """With random weights, and a tokenizer."""
     save_tiny(model_type, folder)
-    for file in TOKENIZER.glob("tokenizer*"):
-        shutil.copy(file, folder)
-    return folder
+    return with_tokenizer(folder)
 
 
 def ours(work):

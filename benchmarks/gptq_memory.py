@@ -26,9 +26,7 @@ def main() -> None:
     flags = ["-s", "nvfp4", "--method", "gptq", "--text", text, "--tokens", "1024", "--device", "cpu"]
     print(f"{machine()}; one run each\n\n| Model, GB | Seconds | Peak MB |\n|--:|--:|--:|")
     for size in options.sizes:
-        checkpoints.llama(source, size, narrow=True)
-        for tokenizer in (ROOT / "fixtures" / "tiny-llama").glob("tok*"):
-            shutil.copy(tokenizer, source)
+        checkpoints.with_tokenizer(checkpoints.llama(source, size, narrow=True))
         seconds, megabytes = timed([*QCONVERT, "quantize", source, *flags, "-o", output])
         print(f"| {gigabytes(source):.2f} | {seconds:.0f} | {megabytes:.0f} |", flush=True)
         for folder in (source, output):
