@@ -15,10 +15,10 @@ h1 span { color: #fff; background: #b3261e; border-radius: .3rem; padding: .15re
 h1 span.passed { background: #1a7f37; } h1 span.qualified { background: #8a5a00; }
 dl { display: grid; grid-template-columns: minmax(6rem, 9.5rem) 1fr; gap: .2rem 1.2rem; }
 dt, p, th { color: var(--soft); } dd { margin: 0; } dd, li { overflow-wrap: anywhere; }
-div { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+div { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem; }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top; }
 td { overflow-wrap: break-word; max-width: 30rem; } .number { text-align: right; white-space: nowrap; }
-table { font-size: .9rem; } td:nth-child(2) { white-space: nowrap; }
+td:nth-child(2) { white-space: nowrap; }
 """
 LEGEND = (
     ("W8A8, W4A16", "The bits of the weights, and of the activations that an engine multiplies them by."),

@@ -54,7 +54,8 @@ def _non_finite_float(weight: Weight, tile: FloatTile, offset: int) -> Finding:
     is_nan = np.isnan(found)
     first = int((is_nan if is_nan.any() else np.isinf(found)).argmax()) + offset * 8 // tile.format.bits
     place = [int(index) for index in np.unravel_index(first, weight.shape)]
-    problem = f"{f'the value at {place}' if place else 'its value'} is {'NaN' if is_nan.any() else 'infinite'}"
+    which = f"the value at {place}" if place else "its value"
+    problem = f"{which} is {'NaN' if is_nan.any() else 'infinite'}"
     # Masks and biases hold infinities on purpose; a layer's weight never does.
     if is_nan.any() or weight.name.endswith(".weight"):
         return Finding("non-finite", weight.name, problem, "It spreads to the model's every output", AGAIN)
