@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from qconvert.layouts.packing import PLAIN, TRANSPOSED, Part
+from qconvert.layouts.terms import Update
 from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
 from qconvert.schemes.scheme import Scheme
 from qconvert.storage.header import Tensor
@@ -25,23 +26,6 @@ class Extra(NamedTuple):
     tensor: Tensor
     kind: Literal["input_scale", "input_scale_inverse", "constant", "table", "other"]
     content: bytes | None = None
-
-
-class LowRank(NamedTuple):
-    """An adapter's term, scale · B · A. With a magnitude, each output is then rescaled to that norm (DoRA)."""
-
-    a: Tensor
-    b: Tensor
-    magnitude: Tensor | None
-    scale: float
-    turned: bool  # the dense tensor is [inputs, outputs]
-
-
-class Update(NamedTuple):
-    """It marks a source's weight that an adapter has replaced or adds to. Its values are then in no stored form."""
-
-    dtype: str  # of the base model's tensor, unless that is quantized
-    terms: tuple[LowRank, ...] = ()
 
 
 class Lookup(NamedTuple):
@@ -100,7 +84,7 @@ class Weight(NamedTuple):
     def tensors(self) -> list[Tensor]:
         parts = (*self.places, *self.extras)
         own = [part.tensor for part in parts if part is not None]
-        return [*own, *(t for term in self.update.terms for t in term[:3] if t)] if self.update else own
+        return [*own, *self.update.tensors] if self.update else own
 
     @property
     def places(self) -> tuple[Part | None, ...]:
@@ -120,7 +104,8 @@ class Weight(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        total = sum(tensor.nbytes for tensor in self.tensors)
+        return total - self.update.shared_bytes if self.update else total
 
     @property
     def format(self) -> Format | None:

@@ -8,7 +8,8 @@ from itertools import chain
 from qconvert.errors import InputError
 from qconvert.layouts.peft import Lora, read_lora
 from qconvert.layouts.settings import NESTED
-from qconvert.layouts.weight import LowRank, Update, Weight, Weights, dense
+from qconvert.layouts.terms import LowRank, Update
+from qconvert.layouts.weight import Weight, Weights, dense
 from qconvert.models.expected import common_name
 from qconvert.models.roles import LM_HEAD, Role
 from qconvert.plan.source import StoredModel

@@ -55,7 +55,7 @@ def _member(rest: str) -> Member | None:
 def _form(weight: Weight) -> tuple[object, ...]:
     """All that a plan may depend on, but its names."""
     bare = weight.shape, weight.scheme, weight.transposed, weight.scale_divides, weight.groups is None
-    update = weight.update and (weight.update.dtype, *(term.scale for term in weight.update.terms))
+    update = weight.update and weight.update.form
     return *bare, update, *[tensor[1:] for tensor in weight.tensors], *[extra.kind for extra in weight.extras]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend
 from qconvert.errors import Finding
+from qconvert.layouts.terms import Gain, Resize
 from qconvert.layouts.weight import Weight
 from qconvert.plan.verify import Check
 from qconvert.runtime import tiles, values
@@ -31,7 +32,7 @@ def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], 
                 tile = backend.host.decode(tiles.read_tile(backend.host, store, view, span), own.format, False)
                 return values.widen(tile).flatten()
 
-            base = rounded(stores[1], other._replace(update=None))
+            base = rounded(stores[1], _untrained(other))
             wanted, found = rounded(stores[1], other) - base, rounded(stores[0], own) - base
             pairs = (wanted, wanted), (wanted, found), (found, found)
             return np.array([*(np.einsum("i,i", *pair) for pair in pairs), np.count_nonzero(wanted)], np.float64)
@@ -46,3 +47,10 @@ def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], 
                 "The model is not the one that was trained",
             )
             result.add(Finding("adapter-differs", weight.name, problem, effect, "Merge the adapter again"))
+
+
+def _untrained(weight: Weight) -> Weight:
+    """The weight without the terms that training made."""
+    assert weight.update
+    terms = tuple(term for term in weight.update.terms if isinstance(term, Resize | Gain))
+    return weight._replace(update=weight.update._replace(terms=terms))
