@@ -2,9 +2,12 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 import traceback
+from itertools import pairwise
+from pathlib import Path
 from typing import NoReturn
 
 from qconvert.storage import system
@@ -16,12 +19,12 @@ if problem := system.unsupported():  # before the imports that would fail there
 import click
 
 from qconvert.cli.commands import cli
-from qconvert.cli.streams import forgiving_streams, unsigned
-from qconvert.errors import InputError, QconvertError
+from qconvert.cli.streams import forgiving_streams
 from qconvert.report import SCHEMA_VERSION
+from qconvert.report.refusal import BAD_INPUT, explain, refusal_record
 from qconvert.report.text import printable
 
-BAD_INPUT, FAILURE, INTERRUPTED = 2, 3, 130
+REPORTING_COMMANDS = ("quantize", "dequantize", "convert", "verify", "compare")
 
 
 def main() -> NoReturn:
@@ -40,11 +43,11 @@ def run(arguments: list[str]) -> int:
     except click.ClickException as error:
         error.show(sys.stderr)
         status, message = BAD_INPUT, error.format_message()
+        _report_bad_usage(arguments, message)
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments:
             sys.stderr.writelines(map(_printable_entry, traceback.format_exception(error)))
-        status, message = _explain(error)
-        message = unsigned(message)
+        status, message = explain(KeyboardInterrupt() if isinstance(error, click.Abort) else error)
         from qconvert.cli.screen import Screen
 
         Screen(sys.stderr).say(message, "qconvert: ", indent="  ")
@@ -60,11 +63,20 @@ def _printable_entry(entry: str) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _explain(error: BaseException) -> tuple[int, str]:
-    if isinstance(error, click.Abort | KeyboardInterrupt):
-        return INTERRUPTED, "interrupted. A conversion resumes if the same command is run again."
-    if isinstance(error, QconvertError):
-        return BAD_INPUT if isinstance(error, InputError) else FAILURE, f"error: {error}"
-    if isinstance(error, MemoryError):
-        return FAILURE, "error: out of memory. Try fewer --threads."
-    return FAILURE, f"unexpected error: {type(error).__name__}: {error}. Run again with --debug, and report it."
+def _report_bad_usage(arguments: list[str], message: str) -> None:
+    """Writes the reports that a command line asks for, though click could not parse it.
+
+    Any other word may name an input, and is protected as one.
+    """
+    from qconvert.report.files import write_refusal
+
+    words = []
+    for argument in arguments:
+        words += argument.split("=", 1) if argument.startswith("--") else [argument]
+    reports, outputs, others = list[Path](), list[Path](), list[Path]()
+    for flag, word in pairwise(words):
+        paths = {"--report": reports, "-o": outputs, "--output": outputs}.get(flag, others)
+        if word.strip():
+            paths.append(Path(os.path.expanduser(word)))
+    if reports and words[0] in REPORTING_COMMANDS:
+        write_refusal(refusal_record(words[0], BAD_INPUT, message, 0.0), reports, [Path(), *others], outputs)

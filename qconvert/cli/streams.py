@@ -1,20 +1,13 @@
 """stdout and stderr as the command line uses them: a log that cannot be written does not stop a job."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from qconvert.report.refusal import unsigned
 from qconvert.storage.system import hold_standard_descriptors
-
-_QUERY = re.compile(r"""((?:https?://|url: /)[^\s'"?]*)\?[^\s'"]*""")
-
-
-def unsigned(text: str) -> str:
-    """Without the query of any URL. That of a download is a signature, which lets anyone fetch the file."""
-    return _QUERY.sub(r"\1?...", text)
 
 
 class Stream:

@@ -27,6 +27,9 @@ def _cell(value: object) -> object:
 
 
 def render(record: Json) -> str:
+    if refusal := record.get("error"):
+        row = {"name": "checkpoint", "passed": False, "findings": refusal["message"]}
+        return _text(COLUMNS, [row])
     if record["command"] == "compare":
         return _text(VARIANT_COLUMNS, map(_variant, record["summary"]["variants"]))
     rows = {row["name"]: row | {"shape": text.shape(row["shape"]).replace("×", "x")} for row in record["tensors"]}
@@ -36,8 +39,10 @@ def render(record: Json) -> str:
         row = rows.setdefault(finding["subject"], {"name": finding["subject"]})
         said = f"{finding['severity']}: {finding['problem']}. {finding['mend']} [{finding['code']}]."
         row["findings"] = f"{row.get('findings', '')} {said}".lstrip()
-        row["passed"] = row.get("passed", True) and finding["severity"] != "error"
-    return _text(COLUMNS, ({"passed": True} | row for row in rows.values()))
+        if finding["severity"] == "error":
+            row["passed"] = False
+    passed = True if text.why_unread(record) is None else None  # a tensor that was never read has not passed
+    return _text(COLUMNS, ({"passed": passed} | row for row in rows.values()))
 
 
 def _variant(variant: Json) -> Json:

@@ -51,6 +51,8 @@ def _list(title: str, facts: Iterable[tuple[str, str]]) -> str:
 
 
 def _sections(record: Json) -> Iterator[str]:
+    if "error" in record:
+        return
     if findings := record["findings"]:
         yield "<h2>Findings</h2>"
         yield _table(text.FINDING_HEADINGS, map(text.finding_row, findings[:MOST_FINDINGS]), 6)

@@ -27,7 +27,7 @@ def render(record: Json) -> str:
     lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {plain(detail)}", ""]
     facts = *text.facts(record), *verdicts.loads(record), *text.checks(record), *(("note", n) for n in record["notes"])
     lines += [f"- **{label}**: {plain(fact)}" for label, fact in facts]
-    if record["command"] == "compare":
+    if "variants" in record["summary"]:
         lines += _table(*variants.table(record), variants.WORDS)
     if findings := record["findings"]:
         rows = map(text.finding_row, findings[:MOST_FINDINGS])

@@ -54,7 +54,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def finding(entry: Json) -> str:
-    return f"{entry['subject']}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
+    # A baseline's `error` is a figure, which would read as a second severity.
+    subject = "relative error" if entry["subject"] == "error" else entry["subject"]
+    return f"{subject}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
 
 
 def checks(record: Json) -> Iterator[tuple[str, str]]:
@@ -69,6 +71,14 @@ def checks(record: Json) -> Iterator[tuple[str, str]]:
         yield "not checked", "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
     if waivers := record.get("waivers"):
         yield "waived", ", ".join(f"{each['waiver']} ({counted(each['findings'], 'finding')})" for each in waivers)
+
+
+def why_unread(record: Json) -> str | None:
+    """Why the tensors' values were not read, or None if they were."""
+    for check in record.get("checks", ()):
+        if check["name"] == "values" and not check["ran"]:
+            return str(check["note"])
+    return None
 
 
 def facts(record: Json) -> Iterator[tuple[str, str]]:

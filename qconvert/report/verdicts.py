@@ -12,7 +12,10 @@ NO_ENGINE = ", but no engine is known to load it"
 
 def headline(record: Json) -> tuple[str, str]:
     """The verdict, and what it rests on."""
-    run, errors = record.get("run", {}), sum(entry["severity"] == "error" for entry in record["findings"])
+    if refusal := record.get("error"):
+        return "Stopped", refusal["message"].removeprefix("error: ")
+    run = record.get("run", {})
+    errors = sum(entry["severity"] == "error" for entry in record["findings"])
     if not record["passed"]:
         return "Failed", counted(errors, "error") + "; nothing was written" * ("output" in run)
     if record["command"] == "compare":
