@@ -30,6 +30,7 @@ engines: install .engines/vllm/libcuda.so.1
 tables: install
 	$(BIN)/python -m benchmarks.census
 	$(BIN)/python -m benchmarks.expected
+	$(BIN)/python -m benchmarks.task_heads
 	$(BIN)/python -m benchmarks.config_defaults $(TRANSFORMERS_4)
 
 gate: install

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
 from qconvert import pipeline
 from qconvert.api.budget import within_budget
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.reporting import reported
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
 from qconvert.options import WriteOptions, adapter_name, check_tokens, one_of, size_of, targets_of
@@ -19,7 +20,7 @@ from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
 from qconvert.plan.request import TOKENS, Calibrating, KvCache, Method, Request
 from qconvert.plan.source import matching
 from qconvert.schemes.formats import DENSE, Format
-from qconvert.schemes.presets import preset_named
+from qconvert.schemes.presets import W8A8, preset_named
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.calibration import read_calibration
 from qconvert.storage.documents import Json
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from qconvert.runtime.inference.trial import Tried
 
 
+@reported
 def quantize(
     source: Source = ".",
     scheme: str | None = None,
@@ -67,6 +69,7 @@ def quantize(
     with guarded():
         saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
         chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
+        int8_activations = _int8_activations(chosen, activations)
         activations = _activations(chosen, activations, layout)
         # GPTQ's output is not judged on the text that it was fitted to.
         fitted, judged = (None, text) if max_kl is not None and method == "rtn" else (text, None)
@@ -86,6 +89,8 @@ def quantize(
             tensor_parallel=tensor_parallel,
             max_shard_size=size_of("--max-shard-size", options.get("max_shard_size")),
             kv_cache=kv_cache is not None and bool(one_of("--kv-cache", kv_cache, get_args(KvCache))),
+            int8_activations=int8_activations,
+            picks_rule=chosen.scale_rule is None and not calibrating,
         )
         others = (
             chosen.scheme or chosen.skip or chosen.rules or layout or budget or scale_dtype or activations or kv_cache
@@ -128,9 +133,15 @@ def quantize(
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
             parts, templates = matching(parts, templates), matching(templates, parts)
             spend = None if budget is None else partial(within_budget, bits=budget, options=options)
+            conversion = quantization(parts, request, templates, spend)
+            rules = (each.rule.name for each in conversion.plans if each.rule.name != "max")
+            planned = {
+                "like": templates[0].checkpoint.origin.name if templates else None,
+                "scale_rule": next(rules, "max"),
+            }
             conversion = replace(
-                quantization(parts, request, templates, spend),
-                settings=settings | {"like": templates[0].checkpoint.origin.name if templates else None},
+                conversion,
+                settings=settings | planned,
                 input_files=[path_of(path).resolve() for path in (recipe, calibration, text) if path],
                 gptq=(parts[0], calibrating) if calibrating else None,
             )
@@ -146,6 +157,19 @@ def _activations(recipe: Recipe, asked: str | None, layout: str | None) -> str |
         name = recipe.scheme and recipe.scheme.name
         raise InputError(f"{recipe.typed} means --activations {implied}. For {asked}, use --scheme {name}.")
     return asked or (None if layout == "dense" else implied)
+
+
+def _int8_activations(recipe: Recipe, flag: str | None) -> Activations | None:
+    """How engines are to treat the inputs of int8 layers, where that differs from the other layers'.
+
+    They are rounded only if `--activations` or the name W8A8 asks for it. A name such as FP8_DYNAMIC does not.
+    """
+    preset = preset_named(recipe.typed)
+    if flag or preset == W8A8:
+        return None
+    if recipe.sets_w8a8:
+        return "dynamic"
+    return "none" if preset.activations else None
 
 
 def _dense(dtype: str | None) -> Format | None:
@@ -171,6 +195,7 @@ def _calibrating(
     return Calibrating(None if text is None else read_text(text, tokens), tokens, seed or 0, trust_remote_code)
 
 
+@reported
 def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unpack[WriteOptions]) -> Json:
     """Decode a quantized checkpoint exactly, into `dtype` or else the model's own, verify it and publish it."""
     refuse_unknown("dequantize", options, WriteOptions)
@@ -180,6 +205,7 @@ def dequantize(source: Source = ".", *, dtype: str | None = None, **options: Unp
         return pipeline.convert(lambda: dequantization(pipeline.read(source, options), asked, max_shard_size), options)
 
 
+@reported
 def convert(
     source: Source = ".", *, dtype: str | None = None, adapter: Source | None = None, **options: Unpack[WriteOptions]
 ) -> Json:

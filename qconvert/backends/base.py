@@ -114,6 +114,7 @@ class Backend(ABC):
 
     tile_values = 1 << 21
     takes_biases = True
+    is_remote = False  # it computes on copies in another device's memory
 
     def __init__(self) -> None:
         self._buffers: dict[str, Bytes] = {}

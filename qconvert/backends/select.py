@@ -1,12 +1,13 @@
 """Choosing where a job runs. Nothing here imports torch until the driver has shown a GPU."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.backends.cuda import driver
 from qconvert.errors import InputError, ResourceError
+from qconvert.schemes.scaling import Encoding
 from qconvert.storage.system import usable_cores
 
 if TYPE_CHECKING:
@@ -62,13 +63,16 @@ def checked_name(device: str, threads: int | None) -> str:
     return name
 
 
-def choose(device: str, threads: int | None, job_bytes: int) -> Device:
-    """`device` is what the user asked for, and `job_bytes` the job's `workload`."""
+def choose(device: str, threads: int | None, job_bytes: int, encodings: Collection[Encoding] = ()) -> Device:
+    """`device` is what the user asked for, and `job_bytes` the job's `workload`.
+
+    A GPU is used only once it has given the CPU's bytes in each of the job's `encodings`.
+    """
     name, cpu_threads = checked_name(device, threads), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
     if name in ("cpu", "reference"):
         return Device(name, "as asked", cpu_threads)
     if name == "auto":
-        working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()))
+        working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()), encodings)
         return _cuda(working, reason, threads) if working else Device("cpu", reason, cpu_threads)
     asked = _indices(name)
     visible, absent = visible_gpus()
@@ -77,19 +81,19 @@ def choose(device: str, threads: int | None, job_bytes: int) -> Device:
     if missing := [index for index in asked if index not in visible]:
         raise ResourceError(f"--device {name}: there is no cuda:{missing[0]}. Choose from {_name(visible)}.")
     for index in asked or visible:
-        if failure := _failure(index):
+        if failure := _failure(index, encodings):
             raise ResourceError(f"--device {name}: {failure}. Use --device cpu, or see `qconvert devices`.")
     return _cuda(asked or list(visible), "as asked", threads)
 
 
-def _worth_using(job_bytes: int, cpu_threads: int) -> tuple[list[int], str]:
+def _worth_using(job_bytes: int, cpu_threads: int, encodings: Collection[Encoding]) -> tuple[list[int], str]:
     """The GPUs that `auto` takes, and why. Each check is dearer than the one before."""
     if driver.load() is None:
         return [], driver.NONE_FOUND
     if job_bytes < AUTO_CUDA_BYTES_PER_THREAD * cpu_threads:
         return [], "the job or its tensors are too small to repay starting CUDA"
     visible, absent = visible_gpus()
-    failures = {index: _failure(index) for index in visible}
+    failures = {index: _failure(index, encodings) for index in visible}
     working = [index for index in visible if failures[index] is None]
     reasons = [f"{_name(working)} passed the parity probe"] if working else []
     return working, "; ".join(dict.fromkeys([*reasons, *filter(None, failures.values())])) or absent
@@ -103,10 +107,10 @@ def visible_gpus() -> tuple[dict[int, driver.Gpu], str]:
         return {}, str(error)
 
 
-def _failure(index: int) -> str | None:
+def _failure(index: int, encodings: Collection[Encoding]) -> str | None:
     from qconvert.backends.cuda import probe
 
-    return probe.failure(index)
+    return probe.failure(index, encodings)
 
 
 def _cuda(indices: Sequence[int], reason: str, threads: int | None) -> Device:

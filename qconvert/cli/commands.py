@@ -99,7 +99,7 @@ def cli() -> None:
 @click.option(
     "--scale-rule",
     type=Registered("schemes.scaling:RULES"),
-    help="How scales are chosen. Default: max, or search with gptq.",
+    help="How scales are chosen. Default: search below 8 bits or with gptq, and else max.",
 )
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(
@@ -110,7 +110,7 @@ def cli() -> None:
 @click.option(
     "--activations",
     type=Registered("layouts.weight:Activations"),
-    help="How engines treat inputs. Default: what most engines load.",
+    help="How engines treat inputs. Default: dynamic for FP8 weights, and else none.",
 )
 @click.option("--calibration", type=PATH, metavar="FILE", help="Statistics from `qconvert calibrate`.")
 @click.option(

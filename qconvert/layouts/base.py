@@ -13,7 +13,7 @@ from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.packing import PLAIN, Packing, Part
 from qconvert.layouts.settings import setting
 from qconvert.layouts.weight import Activations, Extra, Weight
-from qconvert.schemes.formats import BF16, F32, Format
+from qconvert.schemes.formats import BF16, F32, INT8, Format
 from qconvert.schemes.scheme import Block, Scheme
 from qconvert.storage.documents import Json, parse_object
 from qconvert.storage.header import Tensor
@@ -207,6 +207,21 @@ class WriterOptions:
     powers_of_two: bool = False  # every scale is one, whatever dtype holds it
     kv_cache: bool = False
     dtype: Format = BF16  # in which loaders hold the model
+    int8_activations: Activations | None = None  # for int8 layers, in place of `activations`
+
+    def activations_for(self, scheme: Scheme) -> Activations | None:
+        """How engines are to treat the inputs of layers in this scheme. None leaves it to the layout.
+
+        Only FP8 layers are left to it. Rounding inputs to int8 or to 4 bits can ruin a model whose activations have
+        outliers, so that happens only on request.
+        """
+        element = scheme.element
+        if element == INT8 and self.int8_activations:
+            return self.int8_activations
+        if self.activations:
+            return self.activations
+        is_fp8 = element.bits == 8 and not element.is_integer
+        return None if is_fp8 else "none"
 
 
 Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is stored as its own is

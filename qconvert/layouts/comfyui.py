@@ -190,7 +190,7 @@ class ComfyWriter(Writer):
         return None
 
     def _activations(self, scheme: Scheme) -> Activations:
-        asked = self.options.activations
+        asked = self.options.activations_for(scheme)
         if asked == "static" and scheme.shares_scale:
             return "static"
         # With no input scale, ComfyUI would cast an FP8 layer's inputs unscaled.

@@ -270,17 +270,17 @@ class CompressedTensorsWriter(Writer):
         return Tensor(f"{attention}.k_scale", "F32", (1,)), Tensor(f"{attention}.v_scale", "F32", (1,))
 
     def _activations(self, scheme: Scheme) -> Activations:
-        asked, ragged = self.options.activations, self.options.ragged
+        asked = self.options.activations_for(scheme)
         fp8 = scheme.element.bits == 8 and not scheme.element.is_integer and scheme != MXFP8
         int8 = scheme.element.bits == 8 and scheme.element.is_integer and scheme.block == ROW and not scheme.zero_point
         if asked == "static" and (scheme == NVFP4 or int8 or (fp8 and scheme.block[1] is None)):
             return "static"
         # transformers cannot round activations in groups that do not divide the row.
-        groupable = not (ragged and scheme.block[1])
+        groupable = not (self.options.ragged and scheme.block[1])
         if asked in ("dynamic", "static"):
             return "dynamic" if (fp8 or int8 or scheme.scale_format == E8M0) and groupable else "none"
-        # vLLM takes block FP8 only with activations, and on Hopper int8 experts too.
-        wanted = (fp8 and groupable and scheme.block != (1, 128)) or int8
+        # vLLM takes FP8 blocks and FP8 experts only with activations.
+        wanted = fp8 and groupable and scheme.block != (1, 128)
         return "dynamic" if wanted and asked is None else "none"
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:

@@ -157,7 +157,7 @@ class TorchaoWriter(Writer):
         part, is_int = parts_of(module), scheme.element.is_integer
         data = part("_weight_qdata", "I8" if is_int else E4M3.dtype, *shape, packing=SIGNED if is_int else PLAIN)
         scale = part("_weight_scale", scale_format.dtype, *scheme.grid(*shape))
-        is_dynamic = self.options.activations == "dynamic" and scheme.block == ROW
+        is_dynamic = self.options.activations_for(scheme) == "dynamic" and scheme.block == ROW
         return Weight(f"{module}.weight", shape, data, scheme, scale, activations="dynamic" if is_dynamic else "none")
 
     def metadata(self, weights: Layers) -> Mapping[str, str]:

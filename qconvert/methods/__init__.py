@@ -11,7 +11,7 @@ from qconvert.schemes.scheme import Scheme
 
 @cache
 def method_for(scheme: Scheme, scale_format: Format, rule: ScaleRule, global_divides: bool = False) -> RoundToNearest:
-    """Raises InputError for a rule that the scheme cannot follow."""
+    """The method that chooses this scheme's scales by this rule."""
     # Floats round relative to magnitude, so one scale for a whole tensor leaves nothing to search for.
     kind = Search if rule.name == "search" and scheme.block[0] is not None else RoundToNearest
     return kind(scheme, scale_format, rule, global_divides)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.methods.rtn import RoundToNearest
 from qconvert.schemes.formats import E4M3, E8M0
-from qconvert.schemes.scaling import COST_CAP, Candidates
+from qconvert.schemes.scaling import COST_CAP, Candidates, Encoding
 
 if TYPE_CHECKING:
     from qconvert.backends.base import Array, Backend, Scales, Tile
@@ -15,6 +15,10 @@ AFFINE_SHARES = (0.5, 0.0, 1.0)
 
 class Search(RoundToNearest):
     headroom = 2  # exactly half the range: room above the max rule's scale, on the same grid
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.scaling, self.candidates)
 
     @cached_property
     def candidates(self) -> Candidates:

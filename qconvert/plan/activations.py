@@ -63,7 +63,7 @@ def importance_of(
 
 
 def _searches(op: Operation) -> TypeGuard[Quantize]:
-    return isinstance(op, Quantize) and op.scheme.block[0] is not None
+    return isinstance(op, Quantize) and op.rule.name == "search" and op.scheme.block[0] is not None
 
 
 def _inferred(op: Operation, source: StoredModel, views: Mapping[str, View]) -> Importance | None:

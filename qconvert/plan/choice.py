@@ -1,21 +1,22 @@
-"""Choosing what the user left open, so that the output loads: the layout, the activations, and layers to spare."""
+"""Choosing what the user left open, so that the output loads: the layout, and layers to spare."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.rules import RANKS
 from qconvert.errors import InputError
 from qconvert.layouts.mlx import NAME as MLX
+from qconvert.layouts.registry import WRITERS
 from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
-from qconvert.plan.decide import Layer, select
+from qconvert.plan.decide import Layer, Selection, select
 from qconvert.plan.in_layout import InLayout
 from qconvert.plan.plan import UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
-from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES
+from qconvert.schemes.scheme import MLX_SCHEMES
 
 DEFAULT_ENGINES = ("vllm", "transformers")  # where no file suits both, the first prevails
 DEFAULT_LAYOUTS = ("compressed-tensors", "fp8")
@@ -25,52 +26,88 @@ OWN_LAYOUTS = {"gpt_oss": ("gpt-oss",)}  # by model type: those that come first
 
 
 def choose_layout(source: StoredModel, request: Request) -> UnshardedPlan:
-    """The first that most of the wanted engines load. A lone shard gets the choice of a whole model."""
-    engines, refusals = request.targets or DEFAULT_ENGINES, list[InputError]()
-    judged: list[tuple[tuple[int, ...], InLayout, list[Verdict]]] = []
-    for candidate in _candidates(source, request, "vllm" in engines, refusals):
-        # An engine is no reason to quantize less than was asked for.
-        if judged and candidate.forced > judged[0][1].forced:
-            continue
-        found = {verdict.engine: verdict for verdict in verdicts(candidate.deployment)}
-        points = [found[engine].rank for engine in engines]
-        judged.append(((sum(points), *points), candidate, list(found.values())))
-        if min(points) >= RANKS[True if request.targets else None]:
-            break
-    if not judged:
-        raise refusals[0]
-    _, best, own = max(judged, key=lambda each: each[0])
-    return replace(
-        best.plan, verdicts=verdicts(replace(best.deployment, one_file=True)) if source.checkpoint.is_file else own
-    )
+    """The plan in the first layout that most of the wanted engines load.
 
-
-def _candidates(
-    source: StoredModel, request: Request, for_vllm: bool, refusals: list[InputError]
-) -> Iterator[InLayout]:
+    A lone shard gets the choice that the whole model would.
+    """
     selection = select(source, request.recipe, request.layout)
-    own = OWN_LAYOUTS.get(source.model.type, ())
-    usual = _layouts(request)
-    for layout in [request.layout] if request.layout else (*own, *usual):
+    best = _best_usual(source, request, selection)
+    if not best.meets(request.targets):
+        others = _other_candidates(source, request, selection)
+        # An engine is no reason to quantize less than was asked for.
+        fitting = (each for each in others if each.planned.forced <= best.planned.forced)
+        best = next((each for each in fitting if each.meets(request.targets)), best)
+    if source.checkpoint.is_file:
+        return replace(best.planned.plan, verdicts=verdicts(replace(best.planned.deployment, one_file=True)))
+    return replace(best.planned.plan, verdicts=list(best.verdicts.values()))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The conversion in one layout, and each engine's verdict on it."""
+
+    planned: InLayout
+    verdicts: Mapping[str, Verdict]
+
+    def meets(self, targets: Sequence[str]) -> bool:
+        return all(self.verdicts[engine].loads for engine in targets)
+
+    def ranks(self, engines: Sequence[str]) -> list[int]:
+        return [self.verdicts[engine].rank for engine in engines]
+
+
+def _candidate(source: StoredModel, request: Request, layout: str, selection: Selection) -> Candidate:
+    """Raises InputError if the layout cannot hold what is asked."""
+    planned = InLayout(source, request, layout, selection)
+    if "vllm" in (request.targets or DEFAULT_ENGINES):
+        planned = _sparing(planned)
+    return Candidate(planned, {verdict.engine: verdict for verdict in verdicts(planned.deployment)})
+
+
+def _best_usual(source: StoredModel, request: Request, selection: Selection) -> Candidate:
+    """The best among the layouts that these engines are usually given. Its verdicts explain an unmet target."""
+    engines = request.targets or DEFAULT_ENGINES
+    good_enough = RANKS[True if request.targets else None]
+    own = () if request.layout else OWN_LAYOUTS.get(source.model.type, ())
+    candidates: list[Candidate] = []
+    refusals = []
+    for layout in (*own, *_usual_layouts(request)):
         try:
-            first = InLayout(source, request, layout, selection)
+            candidate = _candidate(source, request, layout, selection)
         except InputError as error:
-            refusals += [error] * (layout == request.layout or layout not in own)
+            if layout not in own:
+                refusals.append(error)
             continue
-        first = _sparing(first) if for_vllm else first
-        yield first
-        # No one form of int8 experts suits both engines. This one suits transformers.
-        if request.activations is None and any(case.scheme == SCHEMES["int8-row"] for case in first.deployment.cases):
-            yield InLayout(source, replace(request, activations="none"), layout, first.selection)
+        if candidates and candidate.planned.forced > candidates[0].planned.forced:
+            continue
+        candidates.append(candidate)
+        if min(candidate.ranks(engines)) >= good_enough:
+            break
+    if not candidates:
+        raise refusals[0]
+    return max(candidates, key=lambda each: (sum(each.ranks(engines)), each.ranks(engines)))
 
 
-def _layouts(request: Request) -> Sequence[str]:
+def _usual_layouts(request: Request) -> Sequence[str]:
     """An engine with a layout of its own gets that one, and so does a scheme."""
+    if request.layout:
+        return [request.layout]
     recipe = request.recipe
     if any(each in MLX_SCHEMES.values() for each in (recipe.scheme, *(scheme for _, scheme in recipe.rules))):
         return [MLX]
     own = [layout for engine, layout in ENGINE_LAYOUTS.items() if engine in request.targets]
     return own or (TARGETED_LAYOUTS if request.targets else DEFAULT_LAYOUTS)
+
+
+def _other_candidates(source: StoredModel, request: Request, selection: Selection) -> Iterator[Candidate]:
+    """The conversion in each remaining layout that can hold it, unless the user named a layout."""
+    if request.layout:
+        return
+    usual = _usual_layouts(request)
+    for layout, writer in WRITERS.items():
+        if layout not in usual and not writer.only_stacks:
+            with suppress(InputError):
+                yield _candidate(source, request, layout, selection)
 
 
 def _sparing(candidate: InLayout) -> InLayout:

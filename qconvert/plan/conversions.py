@@ -34,34 +34,41 @@ def keep(source: StoredModel, weight: Weight, reason: str, decoded: Format | Non
 
 
 def keeps_codes(view: View, scheme: Scheme) -> bool:
-    """Whether the view is in this scheme already, in a form whose codes and scales can be moved as they are."""
+    """Whether the view's own codes and scales can be stored in this scheme, with no rounding."""
     if isinstance(view, Stack):
         return all(len(members) == 1 and keeps_codes(members[0], scheme) for members in view.members)
     weight = view.weight if isinstance(view, Slice) else view
-    if weight.scheme is None or weight.update:
-        return False
-    # A zero point is a bias that happens to be a whole number of steps.
-    gains_bias = scheme.affine and (weight.scheme.element, weight.scheme.block) == (scheme.element, scheme.block)
-    if weight.scheme.name != scheme.name and not gains_bias:
+    if weight.scheme is None or weight.update or not scheme.includes(weight.scheme):
         return False
     height = scheme.block[0] or 1
     on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
-    return on_grid and weight.is_aligned and weight.scheme.global_scale == scheme.global_scale
+    return on_grid and weight.is_aligned
 
 
 def convert(
     source: StoredModel, view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, rule: ScaleRule
 ) -> Operation:
-    """Any rule but the default has scales chosen anew, even where the source's could be kept."""
+    """The operation that stores a view in a scheme. Any rule but `max` has scales chosen anew, even ones that fit."""
     if geometry_of(view)[2] > limits.COLUMNS:
         raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
     held = weights_in(view)[0]
-    # A scale that divides is turned over, and only FP32 holds the result closely enough.
-    holds_scales = scale_format == F32 or (scale_format == held.scale_format and not held.scale_divides)
-    if rule == ScaleRule() and keeps_codes(view, scheme) and holds_scales:
-        return Repack(view, target, reason, scheme=scheme, scale_format=scale_format)
-    kind, scale_set = Quantize if target.scheme else FakeQuantize, source.model.scale_set(target.module)
+    if rule == ScaleRule() and keeps_codes(view, scheme):
+        if _holds_scales(scale_format, held):
+            return Repack(view, target, reason, scheme=scheme, scale_format=scale_format)
+        if held.scheme_name == scheme.name:
+            raise InputError(
+                f"{held.name} is in {scheme.name} already, and {scale_format.name} cannot hold its scales, so its "
+                "values would be rounded a second time. To keep them, choose the form with --layout alone, and not "
+                "with --scale-dtype or --like. To round them again, add --scale-rule search."
+            )
+    kind = Quantize if target.scheme else FakeQuantize
+    scale_set = source.model.scale_set(target.module)
     return kind(view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set)
+
+
+def _holds_scales(scale_format: Format, weight: Weight) -> bool:
+    """A scale that divides is turned over, and only FP32 holds the result closely enough."""
+    return scale_format == F32 or (scale_format == weight.scale_format and not weight.scale_divides)
 
 
 def dropped_note(source: StoredModel, operations: Operations) -> list[str]:

@@ -13,7 +13,7 @@ from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import keep
 from qconvert.plan.decide import select
 from qconvert.plan.like import plan_like
-from qconvert.plan.operations import InScheme, Quantize
+from qconvert.plan.operations import InScheme
 from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
@@ -126,10 +126,10 @@ def result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None
 
 def advice(plans: Sequence[Plan]) -> list[str]:
     """Notes on the flags that would give a closer model."""
-    kinds, notes = [op for plan in plans for op in plan.kinds], []
-    narrow = any(isinstance(op, Quantize) and op.scheme.element.bits == 4 for op in kinds)
-    if narrow and all(plan.rule.name == "max" for plan in plans):
-        notes.append("At 4 bits, --scale-rule search gives a closer model in the same format.")
-    if any(op.target.activations != "none" and op.target.format == INT8 for op in kinds):
-        notes.append("Engines will round activations to int8 too. --activations none is closer, and often slower.")
-    return notes
+    targets = (op.target for plan in plans for op in plan.kinds)
+    if any(target.activations != "none" and target.format == INT8 for target in targets):
+        return [
+            "Engines will round activations to int8, which ruins some models that have outliers. "
+            "Measure it with --max-kl, or keep them unrounded with --scheme int8-row alone."
+        ]
+    return []

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
+from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import weights_in
-from qconvert.methods import method_for
 from qconvert.plan.activations import with_activations
 from qconvert.plan.assemble import assemble
 from qconvert.plan.choice import choose_layout
@@ -13,7 +13,9 @@ from qconvert.plan.conversions import dropped_note
 from qconvert.plan.operations import Copy, Operation, Quantize, Repack
 from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.request import Request
+from qconvert.plan.scale_rules import with_best_rule
 from qconvert.plan.source import StoredModel
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.storage.checkpoint import SHARD_NUMBER
 
 
@@ -36,9 +38,13 @@ def unsharded_quantize(source: StoredModel, request: Request) -> UnshardedPlan:
 
 
 def _only_moves(op: Operation, request: Request) -> bool:
-    if isinstance(op, Repack) and op.target.scheme:
-        return not request.scale_format or op.scale_format == weights_in(op.source)[0].scale_format
-    return isinstance(op, Copy)
+    """Whether the operation leaves its weight in the scheme, and with the scales, that it has."""
+    if not (isinstance(op, Repack) and op.target.scheme):
+        return isinstance(op, Copy)
+    held = weights_in(op.source)[0]
+    if held.scheme_name != op.target.scheme_name:
+        return False
+    return not request.scale_format or op.scale_format == held.scale_format
 
 
 def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> UnshardedPlan:
@@ -47,16 +53,30 @@ def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> Unshar
     for verdict in plan.verdicts:
         if verdict.engine in request.targets and not verdict.loads:
             raise InputError(f"--target {verdict.engine} is not met by the {plan.layout} layout. {verdict.reason}")
-    for scheme, scale_format in {(op.scheme, op.scale_format) for op in kinds if isinstance(op, Quantize)}:
-        method_for(scheme, scale_format, request.rule)  # refuses a rule that the scheme cannot follow
-    operations, notes = with_activations(plan.operations, source, request)
-    # Codes that are only moved have the error of the rule that chose them, and `verify` sets its limit by the stamp.
-    moved, earlier = any(isinstance(op, Repack) for op in kinds), source.reading.stamp
-    name, margin = (earlier.scale_rule, earlier.margin) if moved else (request.rule.name, request.rule.margin)
-    method = earlier.method if moved and request.method == "rtn" else request.method
-    stamp = replace(plan.stamp, scale_rule=name, margin=margin, method=method)
+    operations, rule = plan.operations, request.rule
+    # A search would give up the headroom that a margin asks for.
+    if request.picks_rule and not rule.margin:
+        operations, rule = with_best_rule(operations, source)
+    operations, notes = with_activations(operations, source, replace(request, rule=rule))
+    stamp = _stamped(plan, source, rule, request.method)
     notes = [*plan.notes, *notes, *source.model.notes]
     lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
     if lone_shard and any(isinstance(op, Quantize) and op.scheme.shares_scale for op in kinds):
         notes.append("This is one shard. Fused layers in other shards will not share its scales: convert the folder.")
-    return replace(plan, operations=operations, stamp=stamp, notes=notes, rule=request.rule)
+    return replace(plan, operations=operations, stamp=stamp, notes=notes, rule=rule)
+
+
+def _stamped(plan: UnshardedPlan, source: StoredModel, rule: ScaleRule, method: str) -> Stamp:
+    """The plan's stamp, with how its codes were chosen. `verify` sets its limits by that.
+
+    Codes that are only moved have the error of the rule and the method that first chose them.
+    """
+    if not any(isinstance(op, Repack) for op in plan.operations.kinds):
+        return replace(plan.stamp, scale_rule=rule.name, margin=rule.margin, method=method)
+    earlier = source.reading.stamp
+    return replace(
+        plan.stamp,
+        scale_rule=rule.name if earlier.scale_rule == "max" else earlier.scale_rule,
+        margin=earlier.margin,
+        method=earlier.method if method == "rtn" else method,
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.errors import InputError
-from qconvert.schemes.presets import preset_named, scheme_named
+from qconvert.schemes.presets import W8A8, preset_named, scheme_named
 from qconvert.schemes.scheme import Scheme
 from qconvert.storage import limits
 
@@ -26,6 +26,7 @@ class Recipe:
     skip_rules: frozenset[str] = frozenset()  # dense rules that stand for a skip, which later rules override
     from_file: bool = field(default=False, compare=False)
     typed: str = field(default="", compare=False)  # the scheme's name, if that says how activations are treated too
+    sets_w8a8: bool = field(default=False, compare=False)  # a rule calls int8-row W8A8, and so asks for int8 inputs
 
     def then(self, other: "Recipe") -> "Recipe":
         """This recipe, overridden by another. Each pattern stands once, as it must in a file."""
@@ -43,6 +44,7 @@ class Recipe:
             self.margin if other.margin is None else other.margin,
             self.skip_rules.union(yielding).difference(dict(other.rules)) | other.skip_rules,
             typed=other.typed if other.scheme else self.typed,
+            sets_w8a8=self.sets_w8a8 or other.sets_w8a8,
         )
 
     def toml(self) -> str:
@@ -53,6 +55,8 @@ class Recipe:
         top |= {"scale_rule": self.scale_rule, "margin": self.margin}
         lines = [f"{key} = {text(value)}" for key, value in top.items() if value]
         rules = {pattern: scheme.name if scheme else "dense" for pattern, scheme in self.rules}
+        if self.sets_w8a8:
+            rules |= {pattern: "W8A8" for pattern, name in rules.items() if name == W8A8.scheme}
         rules |= dict.fromkeys(self.skip_rules, SKIP)
         return "\n".join([*lines, "", "[set]", *(f"{text(key)} = {text(name)}" for key, name in rules.items()), ""])
 
@@ -74,6 +78,7 @@ def make_recipe(
         scale_rule and scale_rule.strip().lower(),
         margin,
         typed=scheme.strip() if scheme and preset_named(scheme).activations else "",
+        sets_w8a8=any(preset_named(name) == W8A8 for name in (set or {}).values()),
     )
 
 

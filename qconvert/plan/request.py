@@ -1,7 +1,7 @@
 """What the user asks of a quantization."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -40,6 +40,9 @@ class Request:
     max_shard_size: int | None = None
     method: Method = "rtn"
     kv_cache: bool = False
+    int8_activations: Activations | None = None  # for int8 layers, in place of `activations`
+    # With no rule named, `rule` stands until the operations are known, and `plan/scale_rules.py` then picks the best.
+    picks_rule: bool = field(default=False, compare=False)
 
     @cached_property
     def fresh(self) -> bool:

@@ -16,6 +16,7 @@ from qconvert.runtime import tiles, values
 from qconvert.runtime.check import Measurement
 from qconvert.runtime.chosen import read_chosen
 from qconvert.runtime.digests import digest_of_tiles, digest_tensors, digest_tile
+from qconvert.runtime.host_check import check_on_host
 from qconvert.runtime.importance import importances
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
@@ -41,19 +42,25 @@ class Prepared(NamedTuple):
 
 
 def convert_tile(backend: Backend, stores: Sequence[Store], prepared: Prepared, span: Span) -> None:
-    """The whole way of a weight's values. Their errors, and the digest of what they become, go to the tally."""
-    (source, output), operation = stores, prepared.operation
-    read = tiles.read_to_keep if operation.keeps_codes else tiles.read_tile
-    tile = read(backend, source, operation.source, span)
-    if not operation.keeps_codes:
-        shared, importance = prepared.arguments(span)
-        if isinstance(operation, Quantize) and (chosen := read_chosen(operation, span, shared)):
-            tile = operation.adopt(backend.host, tile, chosen)
-        else:
-            tile = backend.download(operation.apply(backend, backend.upload(tile), shared, importance))
-        digest_tile(backend, operation.target, span, tile)
-        if not isinstance(tile, FloatTile):
-            backend.host.scan_scales(tile.scales)
+    """Reads one tile of a weight, converts it and writes it. Its errors and its digest go to the backend's tally."""
+    source, output = stores
+    operation = prepared.operation
+    if operation.keeps_codes:
+        assert operation.scheme
+        kept = tiles.read_to_keep(backend, source, operation.source, span, operation.scheme)
+        tiles.write_tile(backend, output, operation.target, span, kept)
+        return
+    original = tiles.read_tile(backend, source, operation.source, span)
+    shared, importance = prepared.arguments(span)
+    if isinstance(operation, Quantize) and (chosen := read_chosen(operation, span, shared)):
+        tile = operation.adopt(backend.host, original, chosen)
+    else:
+        tile = backend.download(operation.apply(backend, backend.upload(original), shared, importance))
+        if backend.is_remote:
+            check_on_host(backend, operation, span, original, tile, shared, importance)
+    digest_tile(backend, operation.target, span, tile)
+    if not isinstance(tile, FloatTile):
+        backend.host.scan_scales(tile.scales)
     tiles.write_tile(backend, output, operation.target, span, tile)
 
 

@@ -13,9 +13,10 @@ from qconvert.layouts.packing import PLAIN, SIGNED, Part
 from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
 from qconvert.runtime import values
 from qconvert.runtime.lookup import look_up
-from qconvert.runtime.merging import merged
+from qconvert.runtime.merging import merged_rows
 from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
 from qconvert.schemes.formats import BY_DTYPE, E8M0, F32, Format
+from qconvert.schemes.scheme import Scheme
 from qconvert.storage.header import Tensor
 from qconvert.storage.store import Store
 
@@ -126,17 +127,35 @@ def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str 
     return values.as_tile(gathered)
 
 
-def read_to_keep(backend: Backend, store: Store, view: View, span: Span) -> Tile:
-    """The stored codes, with scales that multiply."""
+def read_to_keep(backend: Backend, store: Store, view: View, span: Span, scheme: Scheme) -> QuantizedTile:
+    """The stored codes as a tile of `scheme`, which includes the view's own. Its scales multiply."""
     weight = weights_in(view)[0]
-    if not weight.scale_divides:
-        return read_tile(backend, store, view, span)
-    plain = weight._replace(scale_divides=False)
-    tile = read_tile(backend, store, replace(view, weight=plain) if isinstance(view, Slice) else plain, span)
+    if weight.scale_divides:
+        plain = weight._replace(scale_divides=False)
+        view = replace(view, weight=plain) if isinstance(view, Slice) else plain
+    tile = read_tile(backend, store, view, span)
     assert isinstance(tile, QuantizedTile)
-    with np.errstate(all="ignore"):  # verification names a scale that is not finite
-        turned = values.as_tile(np.reciprocal(values.widen(tile.scales.values)))
-    return replace(tile, scales=replace(tile.scales, values=turned))
+    if weight.scale_divides:
+        with np.errstate(all="ignore"):  # verification names a scale that is not finite
+            turned = values.as_tile(np.reciprocal(values.widen(tile.scales.values)))
+        tile = replace(tile, scales=replace(tile.scales, values=turned))
+    return tile if weight.scheme_name == scheme.name else _in_smaller_blocks(tile, scheme)
+
+
+def _in_smaller_blocks(tile: QuantizedTile, scheme: Scheme) -> QuantizedTile:
+    """The same values, with each scale repeated for every block of the scheme that lies inside its own."""
+    scales, block = tile.scales, scheme.block_shape(*tile.shape)
+    rows = np.arange(0, tile.shape[0], block[0]) // scales.block[0]
+    columns = np.arange(0, tile.shape[1], block[1]) // scales.block[1]
+    repeated = np.ix_(rows, columns)
+    steps = replace(scales.values, bits=scales.values.bits[repeated])
+    biases = scales.biases and replace(scales.biases, bits=scales.biases.bits[repeated])
+    zeros = None
+    if scales.zeros is not None:
+        zeros = scales.zeros[repeated]
+    elif scheme.zero_point:
+        zeros = np.full(steps.shape, scheme.element.midpoint, np.uint8)
+    return replace(tile, scales=replace(scales, block=block, values=steps, zeros=zeros, biases=biases))
 
 
 def read_numbers(store: Store, tensor: Tensor) -> Array:
@@ -235,12 +254,12 @@ def regular(store: Store, weight: Weight, tile: Tile) -> Tile:
 
 
 def _read_weight(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
-    def read(start: int, stop: int) -> Tile:
-        return regular(store, weight, read_stored(backend, store, weight, Span(span.matrix, start, stop), slot))
+    def read(stored: Weight, start: int, stop: int) -> Tile:
+        return regular(store, stored, read_stored(backend, store, stored, Span(span.matrix, start, stop), slot))
 
     if weight.update and weight.update.terms:
-        return merged(backend, store, weight, read, span.start, span.stop, slot)
-    return read(span.start, span.stop)
+        return merged_rows(backend, store, weight, read, span, slot)
+    return read(weight, span.start, span.stop)
 
 
 def _every(tile: Tile, step: int) -> Tile:

@@ -32,8 +32,10 @@ def workers_for(
     size = _size(batches)
     if ray is None:
         operations = (op for batch in batches if isinstance(batch, Batch) for op in batch.operations.kinds)
-        search = any(isinstance(op, Quantize) and op.rule.name == "search" for op in operations)
-        yield Workers(choose(device, threads, workload(size, sum(b.count for b in batches), search)), size)
+        encodings = {op.method.encoding for op in operations if isinstance(op, Quantize)}
+        search = any(encoding.candidates for encoding in encodings)
+        load = workload(size, sum(batch.count for batch in batches), search)
+        yield Workers(choose(device, threads, load, encodings), size)
     else:
         from qconvert.runtime.cluster import connect
 

@@ -12,13 +12,15 @@ class Preset(NamedTuple):
     activations: Literal["none", "dynamic", "static"] | None = None
 
 
+W8A8 = Preset("int8-row", "dynamic")
+
 # Its NVFP4, MXFP4 and MXFP8 are our own names too, and those leave the activations open.
 PRESETS = {
     "FP8_DYNAMIC": Preset("fp8-token", "dynamic"),
     "FP8_BLOCK": Preset("fp8-block128", "dynamic"),
     "FP8": Preset("fp8-tensor", "static"),
-    "W8A8": Preset("int8-row", "dynamic"),
-    "INT8": Preset("int8-row", "dynamic"),
+    "W8A8": W8A8,
+    "INT8": W8A8,
     "W8A16": Preset("int8-group128", "none"),
     "W4A16": Preset("int4-group128", "none"),
     "W4A16_ASYM": Preset("int4-group128-asym", "none"),

@@ -1,7 +1,7 @@
 """Scale rules, and the constants through which a method has a backend apply them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from qconvert.errors import InputError
 from qconvert.schemes.formats import Format
@@ -49,3 +49,10 @@ class Candidates:
     shifts: tuple[
         float, ...
     ] = ()  # with biases, one for each offset: codes' worth of the scale's change that they take up
+
+
+class Encoding(NamedTuple):
+    """All that decides which kernels quantize a tile."""
+
+    scaling: Scaling
+    candidates: Candidates | None = None  # if the scales are searched

@@ -48,6 +48,21 @@ class Scheme:
         """Whether one number covers the whole weight, and so must be measured first and shared with fused layers."""
         return self.global_scale or self.block == TENSOR
 
+    def includes(self, other: "Scheme") -> bool:
+        """Whether any weight in the other scheme is one in this scheme too, with the same codes.
+
+        It is if each block here lies inside one block there, whose scale it can repeat. So `fp8-token` includes
+        `fp8-tensor`. A zero point can hold the symmetric one, and a bias can hold any zero point.
+        """
+        if self.element != other.element or self.global_scale != other.global_scale:
+            return False
+        if self.name == other.name:
+            return True
+        if self.scale_format or (other.affine and not self.affine) or (other.zero_point and not self.is_asymmetric):
+            return False
+        sides = zip(self.block, other.block, strict=True)
+        return all(outer is None or (inner is not None and outer % inner == 0) for inner, outer in sides)
+
     def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return self.block[0] or max(rows, 1), self.block[1] or max(columns, 1)
 

@@ -50,7 +50,7 @@ def machine(library, monkeypatch):
         monkeypatch.setenv("FAKE_STATUS", str(status or (0 if gpus else 100)))
         monkeypatch.setattr(select, "usable_cores", lambda: cores)
         monkeypatch.setattr(
-            probe, "failure", lambda i: probed.append(i) or (f"cuda:{i} is bad" if i in broken else None)
+            probe, "failure", lambda i, *_: probed.append(i) or (f"cuda:{i} is bad" if i in broken else None)
         )
         return probed
 

@@ -35,6 +35,7 @@ class CudaBackend(Backend):
 
     tile_values = 1 << 24  # Python's share of a tile is the same at any size, and workers take turns at it
     takes_biases = False
+    is_remote = True
 
     def __init__(self, card: Card) -> None:
         super().__init__()

@@ -13,7 +13,9 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import card, probe
 from qconvert.backends.reference import ReferenceBackend
 from qconvert.errors import ResourceError
-from qconvert.schemes.formats import E4M3, INT8
+from qconvert.methods import method_for
+from qconvert.schemes.formats import BF16, E4M3, INT8
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
 from tests.backends.cuda import interpreter
@@ -175,3 +177,37 @@ def test_the_matmul_probe_confirms_only_what_runs():
     assert probe.multiplies("cpu", "bf16")
     assert probe.multiplies("cpu", "fp8")
     assert not probe.multiplies("cuda:99", "fp8")
+
+
+class LosesZeroPoints(ReferenceBackend):
+    def choose_scales(self, x, scaling, shared):
+        scales = super().choose_scales(x, scaling, shared)
+        return scales if scales.zeros is None else replace(scales, zeros=scales.zeros * 0)
+
+
+class NeverSearches(ReferenceBackend):
+    def search_scales(self, x, scales, *_):
+        return scales
+
+
+class TurnsBlocks(ReferenceBackend):
+    def choose_scales(self, x, scaling, shared):
+        scales = super().choose_scales(x, scaling, shared)
+        if scales.block != (128, 128):
+            return scales
+        return replace(scales, values=replace(scales.values, bits=scales.values.bits.T.copy()))
+
+
+@pytest.mark.parametrize(
+    ("faulty", "scheme", "rule"),
+    [
+        (LosesZeroPoints, "int4-group32-asym", "max"),
+        (NeverSearches, "nvfp4", "search"),
+        (TurnsBlocks, "fp8-block128", "max"),
+    ],
+)
+def test_the_probe_covers_the_kernels_of_the_job(faulty, scheme, rule):
+    job = [method_for(SCHEMES[scheme], SCHEMES[scheme].scale_format or BF16, ScaleRule(rule)).encoding]
+    assert probe.mismatch(ReferenceBackend(), CpuBackend(), job) is None
+    assert probe.mismatch(faulty(), CpuBackend()) is None
+    assert probe.mismatch(faulty(), CpuBackend(), job) == f"{scheme} codes or scales"

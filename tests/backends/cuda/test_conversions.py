@@ -1,6 +1,7 @@
 """Whole conversions on a GPU, and what only real hardware can show."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,6 +45,28 @@ def test_the_runtime_on_interpreted_kernels_writes_the_cpus_bytes(tmp_path, monk
     monkeypatch.setattr(CudaBackend, "tile_values", 128 * 128)  # two tiles a weight
     monkeypatch.setattr(select.Device, "backend", lambda *_: interpreted())
     assert there_and_back(source, scheme, "cpu", "interpreted", scale_rule=rule) == expected
+
+
+@pytest.mark.parametrize("copy", ["upload", "download"])
+@pytest.mark.parametrize("patch_values", [65536], ids=["large"])
+def test_a_fault_in_a_copy_to_or_from_the_card_is_caught_by_the_host(tmp_path, monkeypatch, interpreted, copy):
+    sound = getattr(CudaBackend, copy)
+
+    def with_a_row_lost(tile):
+        field = "bits" if isinstance(tile, parity.FloatTile) else "codes"
+        damaged = getattr(tile, field).copy()
+        damaged[7] = damaged[6]
+        return replace(tile, **{field: damaged})
+
+    faults = {
+        "upload": lambda backend, tile: sound(backend, with_a_row_lost(tile)),
+        "download": lambda backend, tile: with_a_row_lost(sound(backend, tile)),
+    }
+    monkeypatch.setattr(CudaBackend, copy, faults[copy])
+    monkeypatch.setattr(select.Device, "backend", lambda *_: interpreted())
+    with pytest.raises(qconvert.ResourceError, match="differs from the CPU's"):
+        qconvert.quantize(checkpoint(tmp_path, (128, 128)), "fp8-block128", output=tmp_path / "out.safetensors")
+    assert not (tmp_path / "out.safetensors").exists()
 
 
 @pytest.mark.gpu
