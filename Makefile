@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweeps install lint engines tables gate
+.PHONY: demo test sweeps install lint engines tables gate granite
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -35,6 +35,9 @@ tables: install
 
 gate: install
 	$(BIN)/python -m benchmarks.gate .demo/gate $(RELEASES)
+
+granite: install .engines/vllm/libcuda.so.1
+	$(BIN)/python -m benchmarks.granite .engines/vllm/bin/python
 
 install: $(VENV)/.development
 

@@ -240,7 +240,8 @@ class CompressedTensorsReader(Reader):
             if dtype == "F8_E8M0":
                 effect = "transformers loads it and gives garbage"
                 yield Finding("misfit-part", name, "it is stored as F8_E8M0", effect, "Store the same bytes as U8")
-            if weight.scheme.block != TENSOR and shape != (grid := weight.scheme.grid(*weight.shape)):
+            grid = (*weight.shape[:-2], *weight.scheme.grid(*weight.geometry[1:]))
+            if weight.scheme.block != TENSOR and not weight.transposed and shape != grid:
                 problem = f"its shape is {list(shape)}"
                 yield Finding("misfit-part", name, problem, "Loading fails", f"Reshape it to {list(grid)}")
 
