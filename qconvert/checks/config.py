@@ -2,21 +2,15 @@
 
 import posixpath
 from collections.abc import Iterator
-from functools import partial
 
-from qconvert.engines import engines_agree
-from qconvert.engines.case import Deployment
+from qconvert.checks.layer_lists import DROPPED, audit_lists
 from qconvert.errors import Finding
 from qconvert.layouts.base import Reader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
-from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+from qconvert.models.roles import Role
 from qconvert.storage.checkpoint import STEMS, SUFFIX, Checkpoint
-
-EXCLUDED = LINEAR_TO_LOADERS - {Role.CONV1D}  # what a config has to list when it is not quantized
-# Roles that may not be linear layers to a given loader, so a config that forgets them may still work.
-UNCERTAIN = frozenset({Role.ROUTER, Role.DRAFT, Role.UNKNOWN, Role.SENSITIVE})
 
 
 def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
@@ -41,20 +35,10 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
         return
     quantized = [weight for weight in reading.weights.values() if weight.scheme]
     yield from reading.reader.findings(quantized)
-    # Loaders match a config against their own names, so a mismatch in the files' names can be harmless.
-    linear, is_excused = [], partial(engines_agree, Deployment(reading, model))
-    for weight in reading.weights.values():
-        role = model.role(weight.name)
-        if weight.scheme:
-            is_ignored = reading.reader.declares(weight.module) is False and not is_excused(weight)
-            yield from _quantized(weight, role, reading.reader, is_ignored)
-        elif role in EXCLUDED and reading.reader.declares(weight.module) and not is_excused(weight):
-            yield _not_ignored(weight.module, f"it is unquantized ({role.value})", role in UNCERTAIN)
-        if weight.scheme or role is Role.LINEAR:
-            linear.append(weight)
-    for module in model.needed_heads if whole else ():
-        if reading.reader.declares(module):
-            yield _not_ignored(module, "it is tied to the embedding", False)
+    yield from audit_lists(reading, model, whole)
+    for weight in quantized:
+        yield from _quantized(weight, model.role(weight.name), reading.reader)
+    linear = [weight for weight in reading.weights.values() if weight.scheme or model.role(weight.name) is Role.LINEAR]
     yield from _fused(linear, model) if reading.reader.is_fused else ()
     if whole and not reading.faults:
         yield from _stray_input_scales(reading)
@@ -68,24 +52,12 @@ def _stray_input_scales(reading: Reading) -> Iterator[Finding]:
             yield Finding("orphan-part", name, problem, effect, "Restore the layer, or remove the scale")
 
 
-def _not_ignored(module: str, why: str, uncertain: bool) -> Finding:
-    problem, mend = f"{why}, but the config declares it quantized", f"Add {module} to the config's ignore list"
-    if uncertain:
-        return Finding("not-ignored", module, problem, "A loader may look for its scale and fail", mend, "warning")
-    effect = "A loader leaves its scale uninitialised, and the logits are NaN"
-    return Finding("not-ignored", module, problem, effect, mend)
-
-
-def _quantized(weight: Weight, role: Role, reader: Reader, is_ignored: bool) -> Iterator[Finding]:
-    dropped = "A loader drops its scales and casts the bare codes"
+def _quantized(weight: Weight, role: Role, reader: Reader) -> Iterator[Finding]:
     if role is Role.EMBEDDING and not reader.takes_embeddings:
         problem, effect = "an embedding is quantized", "Few loaders run that"
         yield Finding("quantized-embedding", weight.name, problem, effect, "Leave it unquantized", "warning")
     elif role is Role.CONV1D and reader.name == "compressed-tensors":
-        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", dropped, "Leave it unquantized")
-    elif is_ignored:
-        problem = "it is quantized, but the config ignores it"
-        yield Finding("not-declared", weight.name, problem, dropped, "Take it out of the ignore list")
+        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", DROPPED, "Leave it unquantized")
     if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
         problem = "the config declares static activations, but it has no input scale"
         effect = "A loader quantizes its inputs with an uninitialised scale"

@@ -101,12 +101,12 @@ class AutoRoundReader(WordReader):
         size, symmetric = setting(config, "group_size", int, -1), setting(config, "sym", bool, True)
         return Spec(integer_scheme("auto-round", bits, size, widths, not symmetric), activations)
 
-    def _listed(self, module: str) -> list[Spec | None]:
-        """Its entries in `extra_config`, the best match first: its name or the end of it, then a pattern."""
-        words = module.split(".") if self.named else ()
-        ends = (".".join(words[start:]) for start in range(len(words)))
+    def listed(self, module: str) -> list[Spec | None]:
+        """Its entries in `extra_config`, the best match first: one of its names or the end of one, then a pattern."""
+        names = self.names.of(module) if self.named else []
+        ends = [name.split(".", count)[-1] for name in names for count in range(name.count(".") + 1)]
         named = [self.named[end] for end in ends if end in self.named]
-        return named or [spec for pattern, spec in self.patterns if pattern.search(module)]
+        return named or [spec for pattern, spec in self.patterns if any(map(pattern.search, names))]
 
     @cached_property
     def pairs(self) -> BareReader:
@@ -118,14 +118,14 @@ class AutoRoundReader(WordReader):
         return super().modules()
 
     def declares(self, module: str) -> bool | None:
-        if listed := self._listed(module):
+        if listed := self.listed(module):
             return listed[0] is not None
-        if self.blocks and not module.startswith(self.blocks):  # or the list has the loader's names for them
+        if self.blocks and not any(name.startswith(self.blocks) for name in self.names.of(module)):
             return None
         return self.in_quantized_stack(module) if self.default else False
 
     def weight(self, module: str) -> Weight:
-        spec = next(iter(self._listed(module)), None) or self.default
+        spec = next(iter(self.listed(module)), None) or self.default
         if spec is None:
             raise misfit(f"{module}.weight", "it is quantized, but the config gives it no scheme")
         if not spec.scheme.element.is_integer:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.packing import Part
 from qconvert.layouts.pairs import byte_codes, scheme_of, zeros
-from qconvert.layouts.settings import setting, size_setting
+from qconvert.layouts.patterns import SkipList
+from qconvert.layouts.settings import names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Lookup, Weight
 from qconvert.schemes.formats import FP4, INT8, NF4
@@ -28,6 +29,10 @@ class BitsAndBytesReader(Reader):
 
     name, is_fused, signs = "bitsandbytes", False, ("absmax", "SCB")
 
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self.skipped = SkipList(names_setting(catalog.quantization, "llm_int8_skip_modules"))
+
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
         if catalog.quantization:  # the oldest configs name no method
@@ -38,6 +43,12 @@ class BitsAndBytesReader(Reader):
     def modules(self) -> Iterable[str]:
         named = (name.removesuffix(end) for name in self.catalog.tensors for end in ENDINGS if name.endswith(end))
         return dict.fromkeys((*named, *self.catalog.modules_with((), ("I8", "U8"))))
+
+    def declares(self, module: str) -> bool | None:
+        if module in self.skipped:
+            return False
+        # transformers also keeps heads, and some layers of some models, unquantized by rules of its own.
+        return True if self.catalog.quantization and module.endswith("_proj") and "experts" not in module else None
 
     def weight(self, module: str) -> Weight:
         data = self.catalog.tensors.get(f"{module}.weight")

@@ -53,6 +53,7 @@ class Fp8Reader(Reader):
         # A table is looked up by row, so it may have the blocks' width and no height.
         self.likely_blocks = [(1, self.block[1])] if self.block else []
         self.skipped = SkipList(name for key in SKIP_KEYS for name in names_setting(config, key))
+        self.skipped_in_vllm = SkipList(names_setting(config, SKIP_KEYS[1]) or names_setting(config, SKIP_KEYS[0]))
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:

@@ -8,8 +8,10 @@ from typing import Generic, TypeVar
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit, words
 from qconvert.layouts.expressions import Pattern
+from qconvert.layouts.module_names import ModuleNames
 from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import scheme_of
+from qconvert.layouts.patterns import Globs
 from qconvert.layouts.settings import bad_config, config_fault, names_setting, setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Extra, Weight
@@ -44,7 +46,8 @@ def _equal_fields(value: int, bits: int, count: int, lines: int) -> bytes:
 class Overrides(Generic[T]):
     """GPTQModel's `dynamic`. The first pattern that matches decides; one that starts with "-:" keeps layers dense."""
 
-    def __init__(self, config: Json, parse: Callable[[Json], T]) -> None:
+    def __init__(self, config: Json, parse: Callable[[Json], T], names: ModuleNames) -> None:
+        self.names = names
         self.default, entries = parse(config), setting(config, "dynamic", dict, {})
         self.patterns = [
             (
@@ -55,7 +58,8 @@ class Overrides(Generic[T]):
         ]
 
     def of(self, module: str) -> T | None:
-        return next((settings for pattern, settings in self.patterns if pattern.match(module)), self.default)
+        names = self.names.of(module) if self.patterns else []
+        return next((settings for pattern, settings in self.patterns if any(map(pattern.match, names))), self.default)
 
 
 class WordReader(Reader):
@@ -67,6 +71,7 @@ class WordReader(Reader):
         super().__init__(catalog)
         self.config: Json = catalog.quantization or catalog.document(self.side_file) or {}
         self.model = Model(catalog.config, {})
+        self.names = ModuleNames(catalog.config)
 
     @classmethod
     def recognises(cls, catalog: Catalog) -> bool:
@@ -148,7 +153,7 @@ class GptqReader(WordReader):
         if config.get("rotation") or config.get("adapter"):
             raise unread("The config", "has GPTQ weights that are rotated, or that need an adapter")
         self.offset = int(format == "gptq")  # version 1 stores each zero point less one
-        self.settings = Overrides(config, self._settings)
+        self.settings = Overrides(config, self._settings, self.names)
         listed = setting(config, "modules_in_block_to_quantize", list, [])
         names = [name for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
         self.listed = tuple(names_setting({"modules_in_block_to_quantize": names}, "modules_in_block_to_quantize"))
@@ -195,6 +200,11 @@ class AwqReader(WordReader):
         self.scheme = integer_scheme("AWQ", bits, size, (4,), setting(config, "zero_point", bool, True))
         self.skipped = names_setting(config, "modules_to_not_convert")
         self.skipped_exactly = frozenset(self.skipped)
+        self.skipped_words = Globs(name.strip(".") for name in self.skipped)
+
+    def is_skipped(self, module: str) -> bool:
+        """Whether an entry is this module's name, a run of its words, or a glob for it."""
+        return module in self.skipped_words
 
     def declares(self, module: str) -> bool | None:
         if module in self.skipped_exactly:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader
 from qconvert.layouts.gptq import Overrides
+from qconvert.layouts.module_names import ModuleNames
 from qconvert.layouts.pairs import byte_codes, with_scale
 from qconvert.layouts.settings import bad_config, block_setting, setting
 from qconvert.layouts.unread import unread
@@ -44,7 +45,7 @@ class GptqModelFp8Reader(Reader):
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
-        self.blocks = Overrides(_config(catalog), _block)
+        self.blocks = Overrides(_config(catalog), _block, ModuleNames(catalog.config))
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:

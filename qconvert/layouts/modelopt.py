@@ -1,11 +1,13 @@
 """NVIDIA ModelOpt: described in config.json, in hf_quant_config.json, or in a file's own header."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding, InputError
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.modelopt_file import Rearranged, header_config
+from qconvert.layouts.module_names import ModuleNames
 from qconvert.layouts.packing import TRANSPOSED, Part
 from qconvert.layouts.pairs import (
     as_stacked,
@@ -90,6 +92,7 @@ class ModelOptReader(Reader):
         self.excluded = Globs(
             name for key in ("ignore", "exclude_modules") for name in names_setting(self.section, key)
         )
+        self.names = ModuleNames(catalog.config)
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
@@ -102,14 +105,31 @@ class ModelOptReader(Reader):
         stacks = [t.name for t in self.catalog.tensors.values() if t.name.endswith("_proj") and t.dtype in codes]
         return self.catalog.modules_with(("weight_scale", "weight_scale_2"), codes) + stacks
 
+    def by_side_file(self) -> "ModelOptReader | None":
+        """This reader with the side file's exclusions, if there is one beside the config and it has others."""
+        side = self.catalog.document(SIDE_FILE) if self.catalog.quantization else None
+        section = side.get("quantization") if side else None
+        if not isinstance(section, dict) or not isinstance(section.get("exclude_modules"), list):
+            return None
+        other = copy.copy(self)
+        other.excluded = Globs(map(str, section["exclude_modules"]))
+        return None if other.excluded.names == self.excluded.names else other
+
     def _declared(self, module: str) -> Algorithm | None:
+        if not self.layers:
+            return self.default
+        if found := self._listed(module):
+            return found
+        return next(filter(None, map(self._listed, self.names.of(module)[1:])), self.default)
+
+    def _listed(self, module: str) -> Algorithm | None:
         """A mixed config may name a layer's experts all at once."""
-        while self.layers and module:
+        while module:
             # A denoiser that was merged into one file with the rest of its pipeline has gained a prefix.
             if found := self.layers.get(module) or self.layers.get(module.removeprefix("model.diffusion_model.")):
                 return found
             module = module.rpartition(".")[0]
-        return self.default
+        return None
 
     def declares(self, module: str) -> bool | None:
         if self.rearranged and not self.catalog.quantization:  # the header speaks of one part of what a file may hold

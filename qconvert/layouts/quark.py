@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from qconvert.errors import Finding
 from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.expressions import Pattern
+from qconvert.layouts.module_names import ModuleNames
 from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.layouts.pairs import (
     byte_codes,
@@ -101,6 +102,7 @@ class QuarkReader(Reader):
         self.named = {key: _spec(setting(layers, key, dict, {})) for key in layers}
         self.globs = [(Pattern(fnmatch.translate(key)), spec) for key, spec in self.named.items() if "*" in key]
         self.excluded = Globs(names_setting(config, "exclude"))
+        self.names = ModuleNames(catalog.config)
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
@@ -110,9 +112,11 @@ class QuarkReader(Reader):
         return self.catalog.modules_with(("weight_scale",), (*FP8, "U8", "I8", "I32"))
 
     def _spec_of(self, module: str) -> Spec | None:
-        if module in self.named:
-            return self.named[module]
-        return next((spec for pattern, spec in self.globs if pattern.match(module)), self.default)
+        names = self.names.of(module) if self.named else []
+        for name in names:
+            if name in self.named:
+                return self.named[name]
+        return next((spec for pattern, spec in self.globs if any(map(pattern.match, names))), self.default)
 
     def declares(self, module: str) -> bool:
         return self._spec_of(module) is not None and module not in self.excluded
