@@ -1,6 +1,9 @@
 """The conformance run: puts qconvert's outputs through vLLM and transformers, and writes what the product says of them.
 
 python -m benchmarks.engines VLLM_PYTHON [--again] [SOURCE]...
+
+Named sources alone are built, surveyed and tried. With none named, a source is built only if it has an output with no
+result. The other sources are planned from their stored headers, and keep their results.
 """
 
 import argparse
@@ -17,7 +20,7 @@ import transformers
 
 from benchmarks.engines import clients, tables
 from benchmarks.engines.cases import Subject, checking, fingerprint, measuring, options_of
-from benchmarks.engines.headers import outline_of, write_outlines
+from benchmarks.engines.headers import outline_of, read_outlines, write_hollow, write_outlines
 from benchmarks.engines.results import FAILS, LOADS, NOT_TRIED, SOURCE, Row, read_results, write_results
 from benchmarks.engines.roster import HELD_OUT_NAMES, roster
 from benchmarks.engines.sources import save_source
@@ -33,6 +36,10 @@ def _row(source, case, use, mark, problems):
     outcomes = "".join(NOT_TRIED if each is None else FAILS if each else LOADS for each in problems)
     firsts = (next(filter(None, each), "")[:100] for each in (problems[1::-1], problems[2:]))
     return Row(source, case, use, mark, outcomes, *firsts)
+
+
+def class_of(source_name):
+    return source_name.partition("+")[0]
 
 
 def _saved(source, folder):
@@ -53,16 +60,37 @@ class Run:
         # A result stands for as long as the engines, and what they are shown, stay the same.
         rows = [row for row in rows if versions == self.versions and not (again and self._is_chosen(row.source))]
         self.known, self.rows = {row.fingerprint: row for row in rows}, {(row.source, row.case): row for row in rows}
-        self.again, self.outlines, self.deployments = again, {}, {}
+        self.again = again
+        self.outlines = read_outlines() if versions == self.versions else {}
+        self.deployments = {}
         self.sources = work / "sources" / "-".join(self.versions)
+        self.roster = {source.name: source for source in roster(self.classes["supported"])}
+        if unknown := self.only - self.roster.keys():
+            sys.exit(f"{min(unknown)} is not a source of the conformance run.")
+        if self.only and versions != self.versions:
+            sys.exit("The stored results are of other versions of the engines, so every source must run. Name none.")
 
     def _is_chosen(self, name):
         return not self.only or name in self.only
 
+    def _classes_to_survey(self):
+        """A class's row in the table of layers is made from all of its variants."""
+        names = self.only or (self.roster.keys() if self.again else self.roster.keys() - self.outlines.keys())
+        return {class_of(name) for name in names}
+
     def build(self):
-        """Saves each source, and has vLLM show how it builds it."""
+        """Saves each source that is named or new, and has vLLM show how it builds it."""
+        surveyed = self._classes_to_survey()
+        self.outlines = {
+            name: outline
+            for name, outline in self.outlines.items()
+            if name in self.roster and class_of(name) not in surveyed
+        }
+        kept = set(map(class_of, self.outlines))
         surveys = {}
-        for source in roster(self.classes["supported"]):
+        for source in self.roster.values():
+            if class_of(source.name) not in surveyed:
+                continue
             folder, noted = self.sources / source.name, self.sources / f"{source.name}.survey"
             if self.again and self._is_chosen(source.name):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -80,22 +108,34 @@ class Run:
             noted.write_text(
                 json.dumps(next(filter(None, (each.result()[0] for each in chain([survey], others))), None))
             )
-        found = {name: json.loads((self.sources / f"{name}.survey").read_text()) for name in self.outlines}
+        built = (name for name in self.outlines if class_of(name) in surveyed)
+        found = {name: json.loads((self.sources / f"{name}.survey").read_text()) for name in built}
         found = {name: survey for name, survey in found.items() if survey and name not in HELD_OUT_NAMES}
-        tables.write_layers(self.versions[2], self.classes, found, self.outlines)
+        tables.write_layers(self.versions[2], self.classes, found, self.outlines, kept)
         write_outlines(self.outlines)
 
     def try_all(self, use, cases_of):
         waiting = deque()
-        for name, outline in self.outlines.items():
+        for name, outline in sorted(self.outlines.items()):
+            # The table of results is made from every source's plans, but a held-out case bears only on its own source.
+            if use == "check" and not self._is_chosen(name):
+                continue
             scratch = Path(tempfile.mkdtemp(dir=self.work))
-            waiting.append(self._try(Subject(name, outline, self.sources / name, scratch), use, cases_of))
+            subject = Subject(name, outline, write_hollow(outline, scratch / "hollow"), scratch)
+            waiting.append(self._try(subject, use, cases_of))
             next(waiting[-1])
             while len(waiting) > AHEAD:
                 next(waiting.popleft(), None)
         for rest in waiting:
             next(rest, None)
         self._save()
+
+    def _whole(self, name):
+        """The folder of a source with its weights, which is saved at its first use."""
+        folder = self.sources / name
+        if not folder.exists():
+            save_source(self.roster[name], folder)
+        return folder
 
     def _save(self):
         write_results(self.versions, (row for row in self.rows.values() if row.source in self.outlines))
@@ -120,7 +160,7 @@ class Run:
             fresh = outputs[options.get("tensor_parallel", 1)]
             if is_chosen and mark not in self.known and mark not in fresh:
                 try:
-                    fresh[mark] = subject.convert(case, plan, subject.scratch / mark)
+                    fresh[mark] = subject.convert(self._whole(name), case, plan, subject.scratch / mark)
                 except InputError as error:  # nothing is written, so there is nothing to try
                     print(error, flush=True)
         asked = {
@@ -154,7 +194,7 @@ class Run:
         def ask(column, engine):
             if (column < 2 and ranks > 1) or (control and control.outcomes[column] != LOADS):
                 return None
-            return engine.ask(source=str(subject.folder), ranks=ranks, outputs=outputs)
+            return engine.ask(source=str(self._whole(subject.name)), ranks=ranks, outputs=outputs)
 
         return [ask(column, engine) for column, engine in enumerate(self.engines)]
 

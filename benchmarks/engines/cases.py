@@ -91,7 +91,7 @@ class Subject:
             plan = choose_layout(self.opened, request)
         return plan, read_back(self.opened, plan, request.tensor_parallel)
 
-    def convert(self, case, plan, output):
+    def convert(self, source, case, plan, output):
         """Returns what an engine's check needs: the folder, the limit of its error, and whether inputs have scales."""
         options, targets = options_of(case), [op.target for op in plan.operations if op.target.scheme]
         static = any(target.activations == "static" for target in targets)
@@ -103,7 +103,7 @@ class Subject:
             write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {}, self.cache)
             options["calibration"] = calibration
         options |= {"like": self._template(options["like"])} if "like" in options else {}
-        record = qconvert.quantize(self.folder, output=output, device="cpu", threads=1, **options)
+        record = qconvert.quantize(source, output=output, device="cpu", threads=1, **options)
         if not record["passed"]:
             raise InputError(f"{self.name} {case} fails qconvert's own checks: {record['findings'][0]['problem']}.")
         return str(output), limit, static

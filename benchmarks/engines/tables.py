@@ -12,7 +12,7 @@ from qconvert.engines.vllm_names import renamed
 from qconvert.models import layer_table, vllm_layers
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, experts_of
-from qconvert.models.stacks import SEPARATE_STACK, experts_in_stack
+from qconvert.models.stacks import experts_in_stack, is_stack
 from qconvert.models.vllm_layers import REMOVED, SUPPORTED, VllmLayer
 
 
@@ -46,7 +46,7 @@ def _layers(survey, outline, quantized):
             fused = layer["projections"] or [member.rpartition(".")[2] for member in members if len(members) > 1]
             built = VllmLayer(layer["class"], prefix, layer["split"], layer["parts"], fused, *looked_up)
         found |= dict.fromkeys(members, built)
-        if is_experts and SEPARATE_STACK.fullmatch(layer["members"][0]):
+        if is_experts and is_stack(layer["members"][0], shape):
             found[experts_in_stack(layer["members"][0])] = built  # the name that they have apart
     return {module: (layer.prefix or "", layer._replace(prefix=layer.prefix and "")) for module, layer in found.items()}
 
@@ -71,8 +71,11 @@ def _add_survey(methods, survey, outline):
                 methods[method] = own | methods.get(method, {})
 
 
-def write_layers(version, classes, surveys, outlines):
-    """`surveys` has those of the sources that vLLM loads. A class's variants add the layers that its first lacks."""
+def write_layers(version, classes, surveys, outlines, kept):
+    """Writes the table of vLLM's layers. The classes named in `kept` keep the rows that they have.
+
+    `surveys` has those of the sources that vLLM loads. A class's variants add the layers that its first lacks.
+    """
     built = {}
     for name, survey in sorted(surveys.items()):
         methods, rules = built.setdefault(name.partition("+")[0], ({}, survey["renames"]))
@@ -81,6 +84,7 @@ def write_layers(version, classes, surveys, outlines):
                 raise RuntimeError(f"{name}: vLLM renames {old} to {new}, and the table to {renamed(rules, old)}.")
         _add_survey(methods, survey, outlines[name])
     rows = dict.fromkeys(classes["supported"], SUPPORTED) | dict.fromkeys(classes["removed"], REMOVED)
+    rows |= {name: row for name, row in layer_table.rows_of(vllm_layers.TABLE).items() if name in kept}
     rows |= {name: "\t".join(map(_compact, fields)) for name, fields in built.items()}
     heading = [f"# Written by `make engines` with vLLM {version}.", "# class\tlayers, by method\trenames"]
     _write(vllm_layers.TABLE, heading + [f"{name}\t{row}" for name, row in sorted(rows.items())])

@@ -31,6 +31,7 @@ from qconvert.models.census import Trait
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
+from qconvert.models.stacks import Stacking
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2
 from qconvert.schemes.scheme import MXFP4, NVFP4, ROW, TENSOR, Scheme
 
@@ -60,7 +61,9 @@ LOADS = {
 
 def _merges_experts(model: Model) -> bool:
     """Whether transformers merges experts into stacks, by code that knows few formats. It usually does."""
-    return model.expert_form != "transposed" if model.expert_form else bool(model.type) and not model.architecture
+    if not model.expert_form:
+        return bool(model.type) and not model.architecture
+    return model.required_stacking not in (Stacking.TRANSPOSED, Stacking.ARIA)
 
 
 def _merged(case: Case) -> bool:

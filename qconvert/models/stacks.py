@@ -6,15 +6,17 @@ from enum import Enum
 
 # A stack's last name, and the per-expert projections that it holds.
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-# The stack of gate and up projections, and its down projections: the usual pair, Granite's and JetMoE's, and Aria's.
-_PAIRS = (
-    (".gate_up_proj", ".down_proj"),
-    (".input_linear.weight", ".output_linear.weight"),
-    (".fc1.weight", ".fc2.weight"),
-)
-# Stacks that have no agreed names apart: those just above and Inkling's; and Step's.
+GATE_AND_UP, DOWN = STACKS.values()
+# How the names of a layer's two stacks end: the one that takes the layer's inputs, and the one that gives its outputs.
+_USUAL_PAIR = (".gate_up_proj", ".down_proj")
+_GRANITE_PAIR = (".input_linear.weight", ".output_linear.weight")  # JetMoE's too
+_ARIA_PAIR = (".fc1.weight", ".fc2.weight")
+_INKLING_PAIR = ("w13_weight", "w2_weight")
+_UP_PAIR = (".up_proj", ".down_proj")
+_GATE_PAIR = (".gate_proj", ".down_proj")
 _OTHER_STACKS = re.compile(
-    r"(?:\.(?:in|out)put_linear\.weight|experts\.(?:fc\d\.weight|\w+_proj|\w*w\d+(?:_weight)?)|moe\.\w+_proj\.weight)$"
+    r"(?:\.(?:in|out)put_linear\.weight|\.(?:gate|up)_proj|experts\.(?:fc\d\.weight|\w+_proj|\w*w\d+(?:_weight)?))$"
+    r"|moe\.\w+_proj\.weight$"
 )
 # Step's experts have a stack for each projection. Apart, loaders take them as `moe.experts.N.gate_proj`.
 SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
@@ -25,14 +27,28 @@ _FLATTENED = (".experts.mlp.w1", ".experts.mlp.v1", ".experts.mlp.w2")  # DBRX's
 
 
 class Stacking(Enum):
+    """How a layer's stacks lie, and what they are called."""
+
     PLAIN = "plain"  # [experts, outputs, inputs], the gate's rows first
     TRANSPOSED = "transposed"  # [experts, inputs, outputs]
     INTERLEAVED = "interleaved"  # transposed, with the gate's and the up projection's outputs alternating
     SEPARATE = "separate"  # plain, with a stack for each projection
+    GRANITE = "granite"  # plain, as `input_linear` and `output_linear`
+    ARIA = "aria"  # transposed, as `fc1` and `fc2`
 
     @property
     def is_transposed(self) -> bool:
-        return self in (Stacking.TRANSPOSED, Stacking.INTERLEAVED)
+        return self in (Stacking.TRANSPOSED, Stacking.INTERLEAVED, Stacking.ARIA)
+
+    def stacks_of(self, experts: str) -> dict[str, tuple[str, ...]]:
+        """The names of the stacks that hold this list of experts, each with the projections that are in it."""
+        block = experts.removesuffix("experts")
+        if self is Stacking.SEPARATE:
+            return {f"{block}{projection}.weight": (projection,) for projection in (*GATE_AND_UP, *DOWN)}
+        if self is Stacking.GRANITE:
+            return {f"{block}input_linear.weight": GATE_AND_UP, f"{block}output_linear.weight": DOWN}
+        first, last = _ARIA_PAIR if self is Stacking.ARIA else _USUAL_PAIR
+        return {experts + first: GATE_AND_UP, experts + last: DOWN}
 
 
 def stacking_named(name: str) -> Stacking | None:
@@ -62,21 +78,49 @@ def stacking_of(
         return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
     if MLX_STACK.fullmatch(name):
         return Stacking.SEPARATE if len(shapes.get(name, ())) == 3 else None
-    for pair in _PAIRS:
-        if name.endswith(pair):
-            parent = name.removesuffix(pair[name.endswith(pair[1])])
-            gate_up, down = (shapes.get(parent + last, ()) for last in pair)
-            if len(gate_up) != 3 or len(down) != 3:
-                return None
-            if gate_up == (down[0], 2 * down[2], down[1]):
-                return Stacking.PLAIN
-            if gate_up == (down[0], down[2], 2 * down[1]):
-                interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
-                return Stacking.INTERLEAVED if interleaved else Stacking.TRANSPOSED
+    for pair in (_USUAL_PAIR, _GRANITE_PAIR, _ARIA_PAIR, _INKLING_PAIR, _UP_PAIR, _GATE_PAIR):
+        for ending in pair:
+            if not name.endswith(ending):
+                continue
+            parent = name.removesuffix(ending)
+            first, last = (shapes.get(parent + each, ()) for each in pair)
+            if len(first) == len(last) == 3:
+                is_interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
+                return _stacking_of_pair(pair, first, last, is_interleaved, hidden_size)
     return None
+
+
+def _stacking_of_pair(
+    pair: tuple[str, str], first: tuple[int, ...], last: tuple[int, ...], is_interleaved: bool, hidden_size: int | None
+) -> Stacking | None:
+    experts, height, width = last
+    if first == (experts, 2 * width, height):
+        return Stacking.GRANITE if pair == _GRANITE_PAIR else Stacking.PLAIN
+    if first == (experts, width, 2 * height):
+        if is_interleaved:
+            return Stacking.INTERLEAVED
+        return Stacking.ARIA if pair == _ARIA_PAIR else Stacking.TRANSPOSED
+    if first != (experts, width, height):
+        return None
+    # With no gate, each stack has the other's shape turned. JetMoE's attention has such stacks, and Ergo.
+    if pair == _GRANITE_PAIR or hidden_size == height != width:
+        return Stacking.PLAIN
+    return Stacking.TRANSPOSED if hidden_size == width != height else None
 
 
 def experts_in_stack(stack: str) -> str:
     """The name of the list of experts that it holds a part of, which is equal for the stacks of one layer."""
-    separate = separate_stack(stack)
-    return f"{separate[1]}.experts" if separate else stack.rpartition(".")[0]
+    if separate := separate_stack(stack):
+        return f"{separate[1]}.experts"
+    parent = stack.removesuffix(".weight").rpartition(".")[0]
+    if stack.endswith(_GRANITE_PAIR) and not parent.endswith(".experts"):
+        return f"{parent}.experts"
+    return parent
+
+
+def projections_in(stack: str, shapes: Mapping[str, tuple[int, ...]], stacking: Stacking) -> tuple[str, ...]:
+    """Those that each expert has in this stack. Empty if loaders have no names for these experts one by one."""
+    if separate := separate_stack(stack):
+        return (separate[2],)
+    stacks = stacking.stacks_of(experts_in_stack(stack))
+    return stacks.get(stack, ()) if all(name in shapes for name in stacks) else ()

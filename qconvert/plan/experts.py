@@ -2,7 +2,7 @@
 
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping
-from itertools import chain, count, takewhile
+from itertools import count, takewhile
 from typing import Any, cast
 
 from qconvert.errors import InputError
@@ -10,7 +10,7 @@ from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, ori
 from qconvert.models.model import Model
 from qconvert.models.names import expert_in, glob_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, NUMBERED, STACKS, Stacking, separate_stack
+from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, experts_in_stack, projections_in, separate_stack
 from qconvert.storage import limits
 
 
@@ -24,22 +24,33 @@ def known_stacking(model: Model, name: str) -> Stacking:
     return stacking
 
 
+def has_names_apart(model: Model, name: str) -> bool:
+    """Whether this is a stack whose experts loaders can take one by one."""
+    stacking = model.stacking(name)
+    return stacking is not None and bool(projections_in(name, model.shapes, stacking))
+
+
+def stack_led_by(model: Model, member: str) -> str | None:
+    """The module of the stack whose first projection this is. `member` has a star for its expert's number."""
+    parent, _, projection = member.rpartition(".*.")
+    for stacking in Stacking:
+        for stack, projections in stacking.stacks_of(parent).items():
+            if projection == projections[0] and stack in model.shapes:
+                return stack.removesuffix(".weight")
+    return None
+
+
 def split(weight: Weight, stacking: Stacking, numbered: bool = False) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be. `numbered` names them as Mixtral does."""
     weight = oriented(weight, stacking.is_transposed)
     experts, rows, _ = weight.geometry
     if experts > (most := limits.EXPERTS if weight.parameters else 0):
         raise InputError(f"{weight.name} {list(weight.shape)} stacks {experts:,} experts, past the limit of {most:,}.")
+    parent = experts_in_stack(weight.name)
     if separate := separate_stack(weight.name):
-        parent, projection = separate[1], NUMBERED[separate[2]] if numbered else separate[2]
-        return {f"{parent}.experts.{n}.{projection}.weight": Slice(weight, n, 0, 1, rows) for n in range(experts)}
-    parent, _, leaf = weight.name.rpartition(".")
-    if leaf not in STACKS:
-        raise InputError(
-            f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
-            f"--layout dense, or keep them with --skip '{glob_of(parent)}'."
-        )
-    projections = STACKS[leaf]
+        projection = NUMBERED[separate[2]] if numbered else separate[2]
+        return {f"{parent}.{n}.{projection}.weight": Slice(weight, n, 0, 1, rows) for n in range(experts)}
+    projections = stacking.stacks_of(parent)[weight.name]
     each, step = rows // len(projections), len(projections) if stacking is Stacking.INTERLEAVED else 1
     return {
         f"{parent}.{index}.{projection}.weight": Slice(weight, index, place if step > 1 else place * each, step, each)
@@ -56,10 +67,7 @@ def stacks(weights: Mapping[str, Weight | Slice], stacking: Stacking) -> dict[st
             counts[expert.parent] = max(counts[expert.parent], min(expert.number + 1, len(weights)))
     found = {}
     for parent, number in counts.items():
-        held = {f"{parent}.{leaf}": projections for leaf, projections in STACKS.items()}
-        if stacking is Stacking.SEPARATE:
-            held = {f"{parent.removesuffix('experts')}{each}.weight": (each,) for each in chain(*STACKS.values())}
-        for stack, projections in held.items():
+        for stack, projections in stacking.stacks_of(parent).items():
             names = [[f"{parent}.{index}.{projection}.weight" for projection in projections] for index in range(number)]
             shapes = {geometry_of(weights[name]) if name in weights else None for group in names for name in group}
             if len(shapes) == 1 and None not in shapes:
@@ -94,8 +102,10 @@ class Matcher:
         self.weights, self.other = weights, other
         self.slices: dict[str, Slice] = {}
         for name, weight in weights.items():
-            has_names = name.rpartition(".")[2] in STACKS or (len(weight.shape) == 3 and separate_stack(name))
-            if has_names and name not in other.shapes and (how := model.stacking(weight.name)):
+            if len(weight.shape) != 3 or name in other.shapes or not has_names_apart(model, weight.name):
+                continue
+            how = known_stacking(model, weight.name)
+            if separate_stack(name) or name in how.stacks_of(experts_in_stack(name)):
                 self.slices |= split(weight._replace(name=name), how, is_numbered(other))
         self.stacks: dict[Stacking, dict[str, Stack]] = {}
 

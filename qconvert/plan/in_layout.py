@@ -12,7 +12,7 @@ from qconvert.layouts.registry import WRITERS
 from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import View, Weight, batched, dense, geometry_of, input_scale_of, oriented
-from qconvert.models.names import is_routed
+from qconvert.models.names import glob_of, is_routed
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
 from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack
 from qconvert.plan import experts, for_mlx
@@ -66,6 +66,7 @@ class InLayout:
             powers_of_two=request.rule.name == "pow2",
             kv_cache=request.kv_cache,
             dtype=source.model_format(chosen[0][0].weight),
+            int8_activations=request.int8_activations,
         )
         self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
         planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
@@ -145,6 +146,11 @@ class InLayout:
             return Operations.of([self._operation(name, weight, view, scheme, reason) for name, view in stacks.items()])
         if not self.splits or layer.role is not Role.STACKED_EXPERTS:
             return self._operation(weight.name, weight, weight, scheme, reason)
+        if not experts.has_names_apart(model, weight.name):
+            raise InputError(
+                f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
+                f"--layout dense, or keep them with --skip '{glob_of(weight.module)}'."
+            )
         slices = experts.split(weight, self._stacking(layer), experts.is_numbered(model))
         kinds, like = dict[str, Operation](), []
         are_alike = is_routed(experts_in_stack(weight.name))  # then the first expert stands for the others
