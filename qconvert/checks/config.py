@@ -56,7 +56,7 @@ def _quantized(weight: Weight, role: Role, reader: Reader) -> Iterator[Finding]:
     if role is Role.EMBEDDING and not reader.takes_embeddings:
         problem, effect = "an embedding is quantized", "Few loaders run that"
         yield Finding("quantized-embedding", weight.name, problem, effect, "Leave it unquantized", "warning")
-    elif role is Role.CONV1D and reader.name == "compressed-tensors":
+    elif role is Role.CONV1D and reader.name == "compressed-tensors" and not weight.transposed:
         yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", DROPPED, "Leave it unquantized")
     if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
         problem = "the config declares static activations, but it has no input scale"
