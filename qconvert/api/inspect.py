@@ -12,6 +12,7 @@ from qconvert.layouts.weight import dense, precision_of
 from qconvert.options import ReadOptions, advancing, hints_of
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import SCHEMA_VERSION
+from qconvert.report.formats import stored_formats
 from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
 from qconvert.report.record import identity, make_record, totals, weight_row
 from qconvert.report.text import UNRESOLVED
@@ -38,6 +39,7 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
         summary = totals(resolved, layout, described["bytes"], described["files"])
         precisions = Counter(precision_of(weight) for part in parts for weight in part.reading.weights.quantized)
         summary["precisions"] = [name for name, _ in precisions.most_common()]
+        summary |= stored_formats(parts, summary)
         return make_record("inspect", summary, rows, findings, checkpoint=described)
 
 

@@ -19,6 +19,7 @@ from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
 from qconvert.plan.source import StoredModel
 from qconvert.plan.verify import CheckBatch, plan_verify
 from qconvert.report.coverage import amount_of, coverage
+from qconvert.report.formats import stored_formats
 from qconvert.report.parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
 from qconvert.report.record import identity, totals
 from qconvert.runtime.check import Measurement
@@ -102,6 +103,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
         for part in verification.candidates
         for name, weight in part.reading.weights.items()
     )
+    summary |= stored_formats(verification.candidates, summary, verification.references)
     if source:
         summary["source_bytes"] = sum(pair.reference.checkpoint.size for pair in pairs if pair.reference)
     ranks, targets = verification.settings["tensor_parallel"], verification.settings["target"]

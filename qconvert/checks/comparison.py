@@ -13,6 +13,8 @@ KEPT = (
     "layout",
     "schemes",
     "precisions",
+    "kv_cache",
+    "source_schemes",
     "bytes",
     "bits_per_weight",
     "quantized_share",

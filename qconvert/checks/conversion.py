@@ -22,6 +22,7 @@ from qconvert.plan.parts import advice
 from qconvert.plan.plan import Plan
 from qconvert.plan.schedule import Job
 from qconvert.report.coverage import Amount, amount_of, coverage
+from qconvert.report.formats import format_of, formats, is_mixed, kv_cache_of
 from qconvert.report.parts import joined_layout, joined_verdicts, prefixes
 from qconvert.report.record import identity, planned_rows, totals
 from qconvert.storage.documents import Json
@@ -138,6 +139,24 @@ def _amounts(plan: Plan) -> Iterator[Amount]:
     return chain.from_iterable(shard.contents.each(amount) for shard in plan.shards)
 
 
+def _formats(plans: Sequence[Plan], summary: Json) -> Json:
+    """The summary's entries on mixed formats, the KV cache, and the schemes that the source has been through."""
+    entries: Json = {}
+    if is_mixed(summary):
+        contents = (shard.contents for plan in plans for shard in plan.shards)
+        named = (zip(each.names, each.each(lambda op: format_of(op.target)), strict=True) for each in contents)
+        entries["formats"] = formats(chain.from_iterable(named))
+    in_source = set[str]()
+    for plan in plans:
+        if cache := kv_cache_of(plan.config):
+            entries["kv_cache"] = cache
+        in_source.update(weight.scheme_name for op in plan.kinds for weight in weights_in(op.source) if weight.scheme)
+        in_source.update(*(read_stamp(shard.metadata, shard.file).been_through for shard in plan.source.shards))
+    if in_source:
+        entries["source_schemes"] = sorted(in_source)
+    return entries
+
+
 def _record(
     conversion: Conversion,
     gates: Gates,
@@ -150,6 +169,7 @@ def _record(
     summary = totals(rows, joined_layout(p.layout for p in plans), sum(p.size for p in plans), len(conversion.shards))
     summary |= coverage(chain.from_iterable(map(_amounts, plans)))
     summary |= {"source_bytes": sum(plan.source.size for plan in plans), **(measured or {})}
+    summary |= _formats(plans, summary)
     notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in parts for note in plan.notes]
     return conclude(
         conversion.command,

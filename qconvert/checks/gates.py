@@ -180,5 +180,26 @@ def judge_kl(summary: Json, gates: Gates) -> Iterator[Finding]:
     if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
         shown = "unknown" if kl is None else f"{kl:.4g}"
         problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
-        mend = "Use --method gptq, --budget or a finer scheme"
-        yield Finding("max-kl", "checkpoint", problem, "It predicts other tokens than the source does", mend)
+        yield Finding(
+            "max-kl", "checkpoint", problem, "It predicts otherwise than the source does", _kl_advice(summary)
+        )
+
+
+def _kl_advice(summary: Json) -> str:
+    """Only the ways to a closer model that are still open to this one."""
+    logits = summary.get("logits", {})
+    if logits.get("kl") is None:
+        return "Mend what kept it from being measured, or drop --max-kl"
+    if not summary["schemes"]:
+        return "Check that this is its source"
+    is_calibrated = summary.get("rounding") == "gptq" or "compensation" in summary.get("recognised", ())
+    is_language_model = logits.get("source_perplexity") is not None
+    precisions = summary.get("precisions", ())
+    ways = []
+    if is_language_model and not is_calibrated and not summary.get("source_schemes"):
+        ways.append("--method gptq")
+    if any(not precision.endswith("A16") for precision in precisions):
+        ways.append("--activations none")
+    if any(not precision.startswith("W8") for precision in precisions):
+        ways.append("a finer scheme")
+    return f"Use {', '.join(ways)} or --skip" if ways else "Leave the worst layers unquantized with --skip"

@@ -8,7 +8,7 @@ from qconvert.report import text
 from qconvert.storage.documents import Json
 
 GATE_HEADINGS = ("gate", "result", "measured", "limit")
-_DEFAULTS = {"tensor_parallel": 1, "scale_rule": "max", "method": "rtn"}
+_DEFAULTS = {"tensor_parallel": 1, "method": "rtn"}
 
 
 def facts(record: Json) -> Iterator[tuple[str, str]]:
@@ -38,6 +38,8 @@ def command(record: Json) -> str:
         theirs = {"against": source.get("name"), "against_revision": source.get("revision"), "logits": logits}
         options = {"revision": checkpoint.get("revision"), **theirs, **options}
     options["calibration"] = options.get("calibration") and "FILE"
+    if _is_default_rule(options.get("scale_rule"), summary):
+        options["scale_rule"] = None
     options["dry_run"] = record.get("run", {}).get("dry_run")
     for name, value in options.items():
         if isinstance(value, dict):
@@ -46,6 +48,13 @@ def command(record: Json) -> str:
         for each in (value if isinstance(value, list) else [value]) if is_given and value is not None else ():
             words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
     return shlex.join(words)
+
+
+def _is_default_rule(rule: str | None, summary: Json) -> bool:
+    """Naming a rule where all values were kept would ask for them to be rounded again."""
+    if summary.get("source_schemes") and summary.get("relative_error") == 0:
+        return True
+    return rule == "max" and all(precision.startswith("W8") for precision in summary.get("precisions", ()))
 
 
 def gates(record: Json) -> Iterator[tuple[str, str, str, str]]:

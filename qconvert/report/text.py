@@ -55,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 def finding(entry: Json) -> str:
     # A baseline's `error` is a figure, which would read as a second severity.
-    subject = "relative error" if entry["subject"] == "error" else entry["subject"]
+    subject = "all weights" if entry["subject"] == "error" else entry["subject"]
     return f"{subject}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
 
 
@@ -85,12 +85,21 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
     summary, run = record["summary"], record.get("run", {})
     if "variants" in summary:
         yield "source", f"{record['source']['name']}, {size(summary['source_bytes'])}"
+        yield from _history(summary["variants"][0])
     if not summary.get("files"):
         return
     if not summary["tensors"]:
         yield "size", f"{size(summary['bytes'])} in {counted(summary['files'], 'file')}"
         return
     yield "format", _format(summary, record["command"])
+    for each in summary.get("formats", ()):
+        yield (
+            each["precision"],
+            f"{each['scheme']} in {counted(each['tensors'], 'tensor')}: {'; '.join(each['layers'])}",
+        )
+    if cache := summary.get("kv_cache"):
+        yield "KV cache", cache
+    yield from _history(summary)
     yield from _coverage(summary, record["command"])
     before = f"{size(summary['source_bytes'])} → " if "source_bytes" in summary else ""
     files = counted(summary["files"], "file")
@@ -124,8 +133,24 @@ def _format(summary: Json, command: str) -> str:
             if schemes
             else "unquantized"
         )
+    if mixed := summary.get("formats"):
+        pairs = " and ".join(f"{each['precision']} ({each['scheme']})" for each in mixed)
+        return f"{pairs}, in the {layout} layout"
     precisions = " and ".join(summary.get("precisions", ()))
     return f"{f'{precisions} ({schemes})' if precisions else schemes}, in the {layout} layout"
+
+
+def _history(summary: Json) -> Iterator[tuple[str, str]]:
+    """The roundings that came before this checkpoint's own."""
+    if schemes := summary.get("source_schemes"):
+        yield "source", f"rounded to {', '.join(schemes)} already; the figures are against it, not the original"
+    if schemes := summary.get("earlier_schemes"):
+        yield "made from", f"weights that had been rounded to {', '.join(schemes)}"
+
+
+def _is_rounded_once(summary: Json) -> bool:
+    """What is usual was measured on one rounding of an original, and says nothing of two."""
+    return not (summary.get("source_schemes") or summary.get("earlier_schemes"))
 
 
 def _coverage(summary: Json, command: str) -> Iterator[tuple[str, str]]:
@@ -159,7 +184,11 @@ def _error(summary: Json) -> str:
     if not error:
         return "none: the values are the source's"
     ranges = [found for found in map(error_range, summary["schemes"]) if found]
-    if summary.get("rounding") == "gptq" or summary.get("recognised"):
+    if schemes := summary.get("source_schemes"):
+        words += f" from its {', '.join(schemes)} source, whose own error is not counted"
+    elif schemes := summary.get("earlier_schemes"):
+        words += f", with that of its earlier rounding to {', '.join(schemes)}"
+    elif summary.get("rounding") == "gptq" or summary.get("recognised"):
         words += " in the weights, which its method moves on purpose to bring the outputs closer"
     elif summary["quantized_tensors"] and len(ranges) == len(summary["schemes"]):
         low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
@@ -193,7 +222,9 @@ def _logits(logits: Json, summary: Json) -> str:
         cosines = (number(logits[key], ".5f") for key in ("cosine", "min_cosine"))
         return "cosine of embeddings {}, and at worst {}, on {:,} inputs".format(*cosines, logits["tokens"])
     words, usual = f"KL {number(logits['kl'])}", kl_range(summary)
-    if usual and logits["kl"] is not None and logits["source_perplexity"] is not None:
+    if schemes := summary.get("source_schemes"):
+        words += f" from its {', '.join(schemes)} source"
+    if usual and _is_rounded_once(summary) and logits["kl"] is not None and logits["source_perplexity"] is not None:
         bits, low, high = usual
         words += f", {_against(logits['kl'], low, high)} a small model in {bits} bits ({low:g} to {high:g})"
     words += f"; top-1 agreement {percent(logits['top1_agreement'])}, "

@@ -16,7 +16,12 @@ def engines_of(variant: Json) -> str:
 
 
 def _format(variant: Json) -> str:
-    return " ".join((*variant.get("precisions", ()), ", ".join(variant["schemes"]) or "unquantized"))
+    words = ", ".join(variant["schemes"]) or "unquantized"
+    if len(variant["schemes"]) == 1:  # of several, the precisions would not say which is whose
+        words = " ".join((*variant.get("precisions", ()), words))
+    if cache := variant.get("kv_cache"):
+        words += f", {cache} KV cache"
+    return words
 
 
 def _quality(variants: Sequence[Json]) -> tuple[str, str] | None:
