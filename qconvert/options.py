@@ -57,6 +57,7 @@ class WriteOptions(GateOptions, total=False):
     max_shard_size: int | str | None
     push_to_hub: str | None
     exclude: str | Sequence[str]
+    include: str | Sequence[str]
     card: str | None
 
 
@@ -123,6 +124,10 @@ def check_tokens(tokens: int, seed: int) -> None:
 def reports_of(options: CompareOptions) -> list[Path]:
     report = options.get("report") or ()
     return [path_of(path) for path in ([report] if isinstance(report, str | os.PathLike) else report)]
+
+
+def globs_of(given: str | Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def adapter_name(adapter: Source | None) -> str | None:

@@ -19,6 +19,7 @@ from qconvert.options import (
     WriteOptions,
     advancing,
     gates_of,
+    globs_of,
     hints_of,
     machine_of,
     reports_of,
@@ -26,16 +27,17 @@ from qconvert.options import (
 from qconvert.plan.assemble import documents_of
 from qconvert.plan.conversion import Conversion, with_side_files
 from qconvert.plan.schedule import schedule
+from qconvert.plan.scrubbing import scrubbed
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import json_file
-from qconvert.report.card import parse_card, updated_card
 from qconvert.report.files import check_reports, write_reports
 from qconvert.report.parts import named_findings, prefixes
+from qconvert.report.public import stored_record
 from qconvert.schemes.formats import Format
 from qconvert.storage.checkpoint import SUFFIX
 from qconvert.storage.destination import output_for, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
-from qconvert.storage.earlier import FILES_KEY
+from qconvert.storage.earlier import manifest
 from qconvert.storage.locate import Source, is_hub_id
 from qconvert.storage.sides import CARD_FILE, REPORT_FILE
 from qconvert.storage.staging import Stage, part_path, receipt_path
@@ -125,17 +127,40 @@ def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, P
     machine_of(options)
     output, reports = output_for(conversion.source, options.get("output"), conversion.name), reports_of(options)
     refuse_overlap(output, conversion.inputs)
-    exclude = options.get("exclude") or ()
-    conversion = with_side_files(conversion, reports, [exclude] if isinstance(exclude, str) else exclude)
-    if (base := options.get("card")) is not None:
-        if not is_hub_id(base) or conversion.source.is_file:
-            raise InputError(
-                f"--card is {base!r}. It takes the base model's org/name, and needs a folder as the source."
-            )
-        parse_card(card := conversion.card or b"", conversion.source.origin.label(CARD_FILE))
-        conversion = replace(conversion, documents={**conversion.documents, CARD_FILE: card})
-    check_reports(reports, conversion.inputs, [*conversion.input_files, *(output / file for file in conversion.others)])
+    exclude, include = globs_of(options.get("exclude")), globs_of(options.get("include"))
+    asked = {"card": options.get("card"), "exclude": exclude, "include": include}
+    conversion = replace(with_side_files(conversion, exclude, include), settings=conversion.settings | asked)
+    if conversion.source.origin.is_local or not options.get("dry_run"):  # or else only headers and configs are fetched
+        conversion = _with_card(scrubbed(conversion), options.get("card"))
+    elif options.get("card") is not None:
+        conversion = _with_card(conversion, options.get("card"))
+    own = [output, *(output / file for file in conversion.others)]
+    if conversion.source.is_file:
+        for file in conversion.documents:
+            refuse_overlap(_beside(output, file), conversion.inputs)
+    copied = [Path(conversion.source.origin.label(file)) for file in conversion.sides.copies]
+    check_reports(reports, conversion.inputs, [*conversion.input_files, *own, *copied])
     return conversion, output
+
+
+def _with_card(conversion: Conversion, base: str | None) -> Conversion:
+    """With the card among its documents, less local paths. Its claims and figures wait for the record."""
+    source, content = conversion.source, conversion.card
+    if base is not None and (not is_hub_id(base) or source.is_file):
+        raise InputError(f"--card is {base!r}. It takes the base model's org/name, and needs a folder as the source.")
+    if base is None and content is None:
+        return conversion
+    from qconvert.report.card import check_card, public_card
+
+    if base is not None:
+        check_card(content or b"", source.origin.label(CARD_FILE))
+    card = public_card(content or b"", map(str, conversion.inputs), bool(source.origin.revision))
+    return replace(conversion, documents={**conversion.documents, CARD_FILE: card})
+
+
+def _beside(output: Path, file: str) -> Path:
+    """Where a document goes when the output is one file, and no folder holds it."""
+    return output.with_name(f"{output.name.removesuffix(SUFFIX)}.{file}")
 
 
 def _run_check_publish(
@@ -184,19 +209,22 @@ def _assemble(conversion: Conversion, stage: Stage) -> Path:
         documents |= documents_of(plan)
     shards = {shard.file: part_path(stage.parts, shard.file) for shard in conversion.shards}
     copies = {file: partial(source.origin.copy, file) for file in conversion.sides.copies if file not in documents}
-    return stage.assemble(shards, {} if source.is_file else documents, copies)
+    ready = stage.assemble(shards, {} if source.is_file else documents, copies)
+    if source.origin.is_local:
+        for file in conversion.sides.copies:
+            stage.narrow_mode(file, Path(source.origin.label(file)))
+    return ready
 
 
 def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, options: WriteOptions, run: Json) -> None:
     """Only now does any file get its name."""
     source, output, repository = conversion.source, stage.shown, options.get("push_to_hub")
-    if (base := options.get("card")) is not None:
-        class_name = conversion.plans[0].model.class_name
-        stage.add(CARD_FILE, [updated_card(conversion.documents[CARD_FILE], base, record, repository, class_name)])
+    if CARD_FILE in conversion.documents:
+        _add_card(conversion, record, stage, options)
     if not source.is_file:
-        record[FILES_KEY] = sorted({*stage.assembled, REPORT_FILE})  # so that --overwrite can spare all others
+        record |= manifest(stage.new, stage.assembled)  # so that --overwrite can tell what the user added or edited
         # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
-        stage.add(REPORT_FILE, map(str.encode, json_file.lines(record)))
+        stage.add(REPORT_FILE, map(str.encode, json_file.lines(stored_record(record, conversion.sides))))
     if repository is not None:  # first, so that after a failure the command resumes
         from qconvert.storage.upload import push
 
@@ -205,10 +233,20 @@ def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, op
         run["pushed"] = {"repository": repository, "commit": commit}
     stage.publish()
     run["published"] = True
-    for file, content in conversion.documents.items() if source.is_file else ():  # no folder holds them
-        beside = output.with_name(f"{output.name.removesuffix(SUFFIX)}.{file}")
+    for file, content in conversion.documents.items() if source.is_file else ():
+        beside = _beside(output, file)
         beside.write_bytes(content)
         record["notes"].append(f"{beside} is saved beside the output.")
+
+
+def _add_card(conversion: Conversion, record: Json, stage: Stage, options: WriteOptions) -> None:
+    from qconvert.report.card import updated_card
+
+    base, repository = options.get("card"), options.get("push_to_hub")
+    card = updated_card(conversion.documents[CARD_FILE], base, record, repository, conversion.plans[0].model.class_name)
+    stage.add(CARD_FILE, [card])
+    if base is None and card != replace(conversion, documents={}).card:
+        record["notes"].append(f"{CARD_FILE} is rewritten, without its local paths or claims that no longer hold.")
 
 
 def finish(record: Json, run: Json, started: float, reports: Sequence[Path]) -> Json:

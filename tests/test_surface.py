@@ -11,7 +11,7 @@ from qconvert.cli.commands import cli as group
 MACHINE = "revision device threads"
 READING = f"{MACHINE} block_size scale_axis scale_divides unscaled scale_order"
 GATING = f"{READING} max_error max_block_error min_quantized max_size waive report ray"
-WRITING = f"{GATING} output overwrite dry_run max_shard_size push_to_hub card exclude"
+WRITING = f"{GATING} output overwrite dry_run max_shard_size push_to_hub card exclude include"
 CHOOSING = "skip set recipe like budget layout scale_rule margin scale_dtype activations calibration"
 METHOD = "method text tokens seed trust_remote_code"
 TARGET, MODEL = "target tensor_parallel", "text trust_remote_code"

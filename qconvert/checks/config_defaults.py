@@ -16,6 +16,7 @@ from qconvert.layouts.settings import ENCODING_KEYS
 from qconvert.models.layer_table import rows_of
 from qconvert.storage.checkpoint import WEIGHTS_KEY
 from qconvert.storage.documents import Json
+from qconvert.storage.local_paths import public_config
 
 TABLE = Path(__file__).with_suffix(".tsv")
 COMMON = "*"  # the row of what all model types share
@@ -52,7 +53,12 @@ def defaults_of(name: str) -> Defaults:
 
 
 def leaves(level: Json, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every setting but those of quantization, dtype and version, and a library's private notes."""
+    """Every setting but those of quantization, dtype and version, and a library's private notes.
+
+    A local path counts only as far as a release keeps it.
+    """
+    if not prefix:
+        level = public_config({key: value for key, value in level.items() if key not in _STAMPS})
     for key, value in level.items():
         if key in _STAMPS or (key.startswith("_") and key != "_class_name"):
             continue

@@ -144,6 +144,9 @@ write_flags = together(
         "--card", metavar="BASE_REPO", help="Update the model card: its base model, figures and how to serve it."
     ),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave matching side files out. Repeatable."),
+    click.option(
+        "--include", multiple=True, metavar="GLOB", help="Also copy matching files that no loader uses. Repeatable."
+    ),
 )
 source_flags = together(
     click.option("--adapter", type=PATH, metavar="DIR", help="Merge this PEFT LoRA adapter: a folder or a Hub id."),

@@ -1,6 +1,6 @@
 """A whole conversion: a plan for each of the source's parts, and the files that go with them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +17,10 @@ from qconvert.plan.sides import SideFiles, plan_sides
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
+from qconvert.storage import limits
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.destination import inputs_of
 from qconvert.storage.documents import Json
-from qconvert.storage.origin import Folder
 from qconvert.storage.sides import CARD_FILE, RECIPE_FILE, REPORT_FILE
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -61,6 +61,11 @@ class Conversion:
         """The model card that goes into the output, as it is before any figures are added."""
         if CARD_FILE in self.documents or CARD_FILE not in self.sides.copies:
             return self.documents.get(CARD_FILE)
+        if self.source.origin.files[CARD_FILE] > limits.CONFIG_BYTES:
+            label = self.source.origin.label(CARD_FILE)
+            raise InputError(
+                f"{label} is past the limit of {limits.CONFIG_BYTES:,} bytes. Leave it out with --exclude."
+            )
         return self.source.origin.read(CARD_FILE, 0, self.source.origin.files[CARD_FILE])
 
     @property
@@ -73,12 +78,9 @@ class Conversion:
         return files
 
 
-def with_side_files(conversion: Conversion, leave_out: Iterable[Path], exclude: Sequence[str]) -> Conversion:
-    sides = plan_sides(conversion.source, {shard.file for shard in conversion.shards}, exclude)
-    if isinstance(origin := conversion.source.origin, Folder):  # an earlier run's report is no part of the model
-        stale = {path.resolve() for path in leave_out}
-        sides = replace(sides, copies=[file for file in sides.copies if origin.path / file not in stale])
-    return replace(conversion, sides=sides)
+def with_side_files(conversion: Conversion, exclude: Sequence[str], include: Sequence[str]) -> Conversion:
+    written = {shard.file for shard in conversion.shards}
+    return replace(conversion, sides=plan_sides(conversion.source, written, exclude, include))
 
 
 def quantization(

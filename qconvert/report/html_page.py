@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from qconvert.report import heat_map, provenance, text, variants, verdicts
 from qconvert.report.heat_map import escaped
+from qconvert.report.public import public_record
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS = 500
@@ -75,6 +76,7 @@ def _sections(record: Json) -> Iterator[str]:
 
 
 def render(record: Json) -> str:
+    record = public_record(record)
     verdict, detail = verdicts.headline(record)
     look = "qualified" if verdicts.is_qualified(verdict) else "passed" if record["passed"] else "failed"
     head = [

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from qconvert.report import text, variants, verdicts
+from qconvert.report.public import public_record
 from qconvert.storage.documents import Json
 
 MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
@@ -23,10 +24,11 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -
 
 
 def render(record: Json) -> str:
+    record = public_record(record)
     verdict, detail = verdicts.headline(record)
     lines = [f"## qconvert {record['command']}: {verdict.lower()}", "", f"Result: {plain(detail)}", ""]
     facts = *text.facts(record), *verdicts.loads(record), *text.checks(record), *(("note", n) for n in record["notes"])
-    lines += [f"- **{label}**: {plain(fact)}" for label, fact in facts]
+    lines += [f"- **{plain(label)}**: {plain(fact)}" for label, fact in facts]
     if "variants" in record["summary"]:
         lines += _table(*variants.table(record), variants.WORDS)
     if findings := record["findings"]:

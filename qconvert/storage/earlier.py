@@ -1,23 +1,28 @@
 """What --overwrite keeps of a folder: the files that are no part of the checkpoint in it, and its permissions."""
 
+import hashlib
 import json
 import math
 import os
 import posixpath
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from qconvert.errors import InputError
-from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, has_loader_name
+from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, has_loader_name, is_weights
+from qconvert.storage.documents import Json
 from qconvert.storage.sides import QUANTIZATION_FILES, REPORT_FILE
 from qconvert.storage.system import sync
 
 CONFIGS = ("config.json", "params.json", "model_index.json")  # what a loader opens first
-FILES_KEY = "output_files"  # in the stored report
+# In the stored report: the output's files, and the SHA-256 of each that holds no weights.
+FILES_KEY = "output_files"
+DIGESTS_KEY = "output_sha256"
+CLOCK_SLACK_NS = 2 * 10**9  # files of one copy or download get times this far apart
 # What loaders would pair with the new weights: tokenizers, templates, processors' configs and remote code.
 _SIDE_FILE = re.compile(
     r"(tokenizer|tekken|vocab|merges|added_tokens|special_tokens_map|chat_template|modules)\b.*|config_\w+\.json"
@@ -25,11 +30,55 @@ _SIDE_FILE = re.compile(
 )
 
 
+def manifest(folder: Path, files: Collection[str]) -> Json:
+    """The stored report's entries for an output that has these files so far."""
+    documents = sorted(file for file in files if _is_document(file))
+    return {
+        FILES_KEY: sorted({*files, REPORT_FILE}),
+        DIGESTS_KEY: {file: _sha256(folder / file) for file in documents},
+    }
+
+
+def _is_document(file: str) -> bool:
+    """Weights, their index and the report are what --overwrite is asked to replace, however they were changed."""
+    return not is_weights(file) and file != REPORT_FILE
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def added_files(folder: Path, new: Collection[str], stage: str) -> list[str]:
     """Its files, links and empty folders that stay when an output of the files `new` replaces its checkpoint."""
-    present, listed, new = list(_entries(folder, stage)), _listed(folder), set(new)
-    if listed is None:
-        return _added_by_name(folder, present, new)
+    present = list(_entries(folder, stage))
+    listed, digests = _read_manifest(folder)
+    added = (
+        _added_by_name(folder, present, set(new)) if listed is None else _unlisted(folder, present, listed, set(new))
+    )
+    for file in _edited(folder, sorted(set(present) - set(added)), digests):
+        raise InputError(
+            f"{folder / file} was edited after it was written, so --overwrite will not replace it. Move it away "
+            "(into the source, for the edits to travel), or choose another -o."
+        )
+    return added
+
+
+def _edited(folder: Path, files: Collection[str], digests: Mapping[str, str] | None) -> Iterator[str]:
+    """With no digests, as in another tool's checkpoint or an earlier version's, the files' times tell."""
+    regular = [file for file in files if (folder / file).is_file() and not (folder / file).is_symlink()]
+    times = {file: (folder / file).stat().st_mtime_ns for file in regular}
+    written = max((time for file, time in times.items() if not _is_document(file)), default=math.inf)
+    for file in filter(_is_document, regular):
+        if digests is None:
+            is_edited = times[file] > written + CLOCK_SLACK_NS
+        else:
+            is_edited = _sha256(folder / file) != digests.get(file)
+        if is_edited:
+            yield file
+
+
+def _unlisted(folder: Path, present: list[str], listed: set[str], new: set[str]) -> list[str]:
     added = [file for file in present if file not in listed]
     folders = {parent.as_posix() for file in new for parent in Path(file).parents}
     for file in added:
@@ -79,14 +128,15 @@ def _entries(folder: Path, stage: str) -> Iterator[str]:
             yield from [f"{path.name}/{name}" for name in inner] or [path.name]
 
 
-def _listed(folder: Path) -> set[str] | None:
-    """From the head of the report, whose rows may run to many megabytes."""
+def _read_manifest(folder: Path) -> tuple[set[str] | None, dict[str, str] | None]:
+    """The files and digests in the head of the report, whose rows may run to many megabytes."""
     try:
         with (folder / REPORT_FILE).open() as report:
-            head = "".join(takewhile(lambda line: not line.startswith('  "tensors": ['), report)).rstrip()
-        return set(json.loads(head[:-1] + "}")[FILES_KEY])
+            lines = "".join(takewhile(lambda line: not line.startswith('  "tensors": ['), report)).rstrip()
+        head = json.loads(lines[:-1] + "}")
+        return set(head[FILES_KEY]), dict(head[DIGESTS_KEY]) if DIGESTS_KEY in head else None
     except (FileNotFoundError, ValueError, LookupError, TypeError):
-        return None
+        return None, None
 
 
 def carry_over(folder: Path, files: Iterable[str], new: Path) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.storage import limits
+from qconvert.storage.allow_list import is_config
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json, broken_file, parse_json, parse_object
+from qconvert.storage.local_paths import public_config
 from qconvert.storage.sides import side_files
 
 VOCABULARY = re.compile(r"(?:tokenizer|tekken)\.json|.*vocab.*\.(?:json|txt)|.*\.(?:model(?:\.v\w+)?|tiktoken|spm)")
@@ -73,7 +75,10 @@ def _parse(file: str, content: bytes) -> Any:
     if not content and not name.endswith(".py"):
         raise broken_file(file, "it is empty", _RESTORE)
     if name.endswith(".json"):
-        return parse_json(content, file, None) if name in _LARGE else parse_object(content, file)
+        if name in _LARGE:
+            return parse_json(content, file, None)
+        document = parse_object(content, file)
+        return public_config(document) if is_config(name) else document  # a release need not keep its source's paths
     try:
         if name.endswith(".py"):
             with warnings.catch_warnings(action="ignore"):

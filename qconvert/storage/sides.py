@@ -4,11 +4,14 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
+from qconvert.storage.allow_list import is_data, is_used, lies_among_data, links_to_private_file
 from qconvert.storage.belonging import is_other_form, names_a_part, parameters
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
 from qconvert.storage.components import component_folders
 from qconvert.storage.leftovers import is_leftover
+from qconvert.storage.references import referenced
 
 REPORT_FILE = "qconvert-report.json"
 CARD_FILE = "README.md"
@@ -20,20 +23,79 @@ QUANTIZATION_FILES = (
 )
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _USUAL_NAME = re.compile(r"model|training_args|optimizer")  # what every library calls its own form of one model
+_CONFIG_NAME = re.compile(r"(?:config|params)\.(?:json|ya?ml)$")
+UNMENTIONED = (".gitattributes", ".gitignore", ".gitkeep", ".DS_Store")  # too common to be worth a mention
+
+
+class SortedFiles(NamedTuple):
+    """A folder's files, other than the model's own shards, index and config."""
+
+    copies: list[str]  # a link to nothing is listed like a file, so that weights which should travel are missed
+    left_out: list[str]
+    unused: list[str]  # those of `left_out` that are neither a trainer's files nor another form of the model
 
 
 def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
-    """The files to copy, and those left out: a trainer's, and weights in other forms with their subfolders.
+    """The files to copy, and those left out."""
+    copies, left_out, _ = sort_files(checkpoint)
+    return copies, left_out
 
-    A link to nothing is listed like a file, so that weights which should travel are missed.
-    """
+
+def sort_files(checkpoint: Checkpoint) -> SortedFiles:
+    """Only what loaders and readers of a model use is copied."""
     if checkpoint.is_file:
-        return [], []
-    origin, own = checkpoint.origin, {REPORT_FILE, RECIPE_FILE}
+        return SortedFiles([], [], [])
+    origin = checkpoint.origin
+    own = own_files(checkpoint)
+    listed = [file for file in (*origin.files, *origin.dangling) if file not in own]
+    visible = [file for file in listed if "/." not in f"/{file}"]
+    candidates = _candidates(checkpoint, visible, own)
+    linked = {file for file in visible if links_to_private_file(origin, file)}
+    used = _used_by_name(checkpoint, [file for file in candidates if file not in linked], own)
+    # Code may open a pickle that is no form of the model, such as a table of statistics.
+    pickles = [file for file in visible if file.endswith(_TORCH_SUFFIXES) and not _USUAL_NAME.search(file)]
+    others = {*candidates, *(file for file in pickles if not is_leftover(file))} - used - linked - checkpoint.excluded
+    configs = [part.config_file for part in checkpoint.parts if part.config_file]
+    used |= referenced(origin, [*configs, *sorted(used)], others)
+    present = [file for file in listed if file in origin.files and posixpath.basename(file) not in UNMENTIONED]
+    left_out = [file for file in present if file not in used]
+    hidden = set(listed) - set(visible)
+    unused = {*candidates, *linked, *hidden}
+    return SortedFiles(
+        [file for file in visible if file in used], left_out, [file for file in left_out if file in unused]
+    )
+
+
+def own_files(checkpoint: Checkpoint) -> set[str]:
+    """The files that a conversion writes anew, or that describe the source's encoding."""
+    own = {REPORT_FILE, RECIPE_FILE}
     for part in checkpoint.parts:
         own |= {file for file in (part.index_file, part.config_file) if file} | {shard.file for shard in part.shards}
         own |= {part.root + name for name in QUANTIZATION_FILES}
-    files = [file for file in (*origin.files, *origin.dangling) if file not in own and "/." not in f"/{file}"]
+    return own
+
+
+def _used_by_name(checkpoint: Checkpoint, files: Collection[str], own: Collection[str]) -> set[str]:
+    """The submodels' weights, and what the allow-list names in the folders of the model and its submodels."""
+    components = component_folders(checkpoint.origin)
+    configured = {folder_of(file) for file in files if _CONFIG_NAME.search(file)}
+
+    def is_submodel(file: str) -> bool:
+        name = posixpath.basename(file)
+        if _top(file) in components:
+            return True
+        if lies_among_data(file) or is_data(name):
+            return False
+        return not folder_of(file) or folder_of(file) in configured or names_a_part(file) or "model" in name
+
+    weights = {file for file in files if is_weights(file) and is_submodel(file)}
+    tops = {_top(file) for file in (*weights, *own)} | components | {""}
+    return weights | {file for file in files if not is_weights(file) and is_used(file, _top(file) in tops)}
+
+
+def _candidates(checkpoint: Checkpoint, files: Collection[str], own: Collection[str]) -> list[str]:
+    """All but a trainer's files, and weights in other forms with their subfolders."""
+    origin = checkpoint.origin
     folders = defaultdict[str, list[str]](list)
     for file in files:
         folders[folder_of(file)].append(posixpath.basename(file))
@@ -54,8 +116,7 @@ def side_files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
             return not is_weights(file) or SUFFIX in file or _top(file) not in with_safetensors
         return file in wanted if is_weights(file) else folder_of(file) in in_use or not file.startswith(dropped)
 
-    copies = {file: None for file in files if travels(file)}
-    return list(copies), [file for file in files if file not in copies and file in origin.files]
+    return list(filter(travels, files))
 
 
 def _wanted(checkpoint: Checkpoint, folder: str, names: Collection[str], roots: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ such as a Docker volume, holds the stage itself, and receives its files one by o
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -122,6 +123,12 @@ class Stage:
         with (self.new / file).open("wb") as handle:
             handle.writelines(content)
         sync(self.new / file)
+
+    def narrow_mode(self, file: str, source: Path) -> None:
+        """Let no one read the copy who may not read its source."""
+        mode = (self.new / file).stat().st_mode
+        with suppress(OSError):  # a filesystem without modes
+            (self.new / file).chmod(stat.S_IMODE(mode) & (source.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR))
 
     @property
     def assembled(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 
 import pytest
 
@@ -55,6 +56,33 @@ def test_an_added_file_that_clashes_is_refused_before_any_work(model, tmp_path, 
     with pytest.raises(qconvert.InputError, match=f"{file} was added"):
         quantize(model, tmp_path / "out", overwrite=True, progress=lambda *_: pytest.fail("it converted"))
     assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("file", ["README.md", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_an_edited_file_is_refused_before_any_work(model, tmp_path, file, has_digests):
+    add(model, {"README.md": b"the source's"})
+    quantize(model, out := tmp_path / "out")
+    with (out / file).open("a") as edited:
+        edited.write("\n")
+    if not has_digests:  # as an earlier version wrote it, and a minute ago
+        (out / REPORT_FILE).write_text((out / REPORT_FILE).read_text().replace("output_sha256", "other"))
+        os.utime(out / file, (time.time() + 60,) * 2)
+    before = contents(out)
+    with pytest.raises(qconvert.InputError, match=f"{file} was edited"):
+        quantize(model, out, overwrite=True, progress=lambda *_: pytest.fail("it converted"))
+    assert contents(out) == before
+    (out / file).unlink()
+    assert quantize(model, out, overwrite=True)["passed"]
+
+
+def test_a_touched_file_or_a_damaged_shard_is_replaced(model, tmp_path):
+    quantize(model, out := tmp_path / "out")
+    before = contents(out)
+    os.utime(out / "config.json", (time.time() + 60,) * 2)
+    next(out.glob("*.safetensors")).write_bytes(b"damaged")
+    quantize(model, out, overwrite=True)
+    assert contents(out) == before
 
 
 def test_a_file_keeps_its_mode(tmp_path):
