@@ -8,17 +8,18 @@ from typing import Unpack
 from qconvert import pipeline
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.predictions import predicting
+from qconvert.api.reporting import reported
 from qconvert.checks.checkpoint import Verification, unreadable
 from qconvert.checks.comparison import joined_record
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.options import CompareOptions, gates_of, hints_of, reports_of
+from qconvert.options import CompareOptions, adapter_name, gates_of, hints_of, reports_of
 from qconvert.plan.source import matching, open_candidate
-from qconvert.report.files import check_reports
 from qconvert.runtime.inference.trial import Tried
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
 
 
+@reported
 def compare(
     checkpoints: Sequence[Source],
     against: Source,
@@ -43,7 +44,6 @@ def compare(
             raise InputError("compare needs one checkpoint or more, each named once.")
         if text is not None and not logits:
             raise InputError("--text needs --logits.")
-        check_reports(reports, [path_of(each) for each in (*names, against)])
         references = pipeline.read(against, options | {"revision": against_revision}, adapter)
         settings: Json = {"target": [], "tensor_parallel": 1, "run": None}
         records, opened = dict[str, Json](), {}
@@ -58,4 +58,9 @@ def compare(
         run = dict[str, object]()
         records |= zip(opened, pipeline.compare(each, options, run), strict=True)
         record = joined_record({name: records[name] for name in names}, references, gates)
+        record["options"] = {
+            "adapter": adapter_name(adapter),
+            "text": None if text is None else path_of(text).name,
+            "waive": list(gates.waive),
+        }
         return pipeline.finish(record, run, started, reports)

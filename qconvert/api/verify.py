@@ -9,6 +9,7 @@ from typing import Unpack
 from qconvert import pipeline
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.predictions import predicting, runnable
+from qconvert.api.reporting import reported
 from qconvert.checks.baseline import read_baseline
 from qconvert.checks.checkpoint import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
@@ -21,13 +22,13 @@ from qconvert.options import (
     targets_of,
 )
 from qconvert.plan.source import matching, open_candidate
-from qconvert.report.files import check_reports
 from qconvert.runtime.inference.pretrained import pretrained
 from qconvert.runtime.inference.trial import Tried, run_trial, trial_of
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
 
 
+@reported
 def verify(
     checkpoint: Source,
     against: Source | None = None,
@@ -67,14 +68,23 @@ def verify(
         if baseline is None and tolerance is not None:
             raise InputError("--tolerance needs --baseline.")
         earlier = None if baseline is None else read_baseline(path_of(baseline), tolerance)
-        check_reports(reports, [path_of(source) for source in (checkpoint, against) if source is not None])
         machine = tensor_parallel, options.get("device", "auto"), options.get("threads")
         trial = trial_of(run, engine_python, run_timeout, max_output_error, trust_remote_code, *machine)
         references = (
             [] if against is None else pipeline.read(against, options | {"revision": against_revision}, adapter)
         )
         reference, ran = references[0] if references else None, dict[str, object]()
-        settings = {"target": targets, "tensor_parallel": tensor_parallel, "run": run, "adapter": adapter_name(adapter)}
+        settings = {
+            "target": targets,
+            "tensor_parallel": tensor_parallel,
+            "run": run,
+            "adapter": adapter_name(adapter),
+            "baseline": None if baseline is None else path_of(baseline).resolve().name,
+            "tolerance": tolerance,
+            "text": None if text is None else path_of(text).name,
+            "max_output_error": max_output_error,
+            "trust_remote_code": trust_remote_code,
+        }
         try:
             candidates = open_candidate(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
