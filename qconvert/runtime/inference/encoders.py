@@ -58,9 +58,11 @@ def probes_for(
 
 
 def _passages(text: Sequence[Document]) -> list[str]:
-    for document in (each for each in text if not isinstance(each.content, str)):
-        raise InputError(f"The {document.label} has messages, which only a chat model takes. Give `text` instead.")
-    return [line for document in text for line in str(document.content).splitlines() if line.strip()]
+    for document in text:
+        if document.needs_template:
+            problem = f"The row at {document.label} has messages, which only a chat model takes"
+            raise InputError(f"{problem}. Give `text` instead.")
+    return [line for document in text for line in document.plain.splitlines() if line.strip()]
 
 
 def outputs_of(model: Any, checkpoint: Checkpoint, probe: Probe) -> tuple[Tensor, bool]:
