@@ -183,13 +183,19 @@ def _run_check_publish(
         check_push(repository, source.origin, names, conversion.card, single, overwrite, converted)
     hold = kl.start() if kl else None  # first, so that a source that does not run costs no conversion
     calibrated, batches = None, [batch for job in jobs for batch in job.batches]
-    with workers_for(options.get("ray"), *machine_of(options), batches) as workers, stage:
+    device, threads = machine_of(options)
+    if conversion.gptq:
+        from qconvert.runtime.inference.gptq import choose_codes, choose_device
+
+        model_device = choose_device(device, threads)
+        if device != "reference":
+            device = "cpu"  # the jobs only write and check what was chosen, which needs none of our GPU kernels
+    with workers_for(options.get("ray"), device, threads, batches) as workers, stage:
         run |= workers.description
         if conversion.gptq:  # it chooses codes and scales, which the jobs then write and check like any others
-            from qconvert.runtime.inference.gptq import choose_codes
-
             counting = partial(advancing, options.get("progress"))
-            jobs, calibrated = choose_codes(*conversion.gptq, jobs, stage.layers, *machine_of(options), counting)
+            jobs, calibrated = choose_codes(*conversion.gptq, jobs, stage.layers, model_device, counting)
+            run |= {"device": model_device.name, "device_reason": model_device.reason}
             run["resumed_layers"] = calibrated.resumed
         start = partial(advancing, options.get("progress"), workers.size)
         measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)

@@ -3,10 +3,10 @@
 import gc
 import hashlib
 import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qconvert.backends.select import Device, choose
+from qconvert.backends.select import Device
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.layouts.weight import input_scale_of, weights_in
 from qconvert.plan.activations import with_input_scales
@@ -29,10 +29,14 @@ from qconvert.runtime.inference.compensation import compensate_layer
 from qconvert.runtime.inference.head import compensate_head, head_operation
 from qconvert.runtime.inference.layers import Carried, LayeredModel
 from qconvert.runtime.inference.loading import require_extra, running
+from qconvert.runtime.inference.model_device import choose_model_device
+from qconvert.runtime.inference.quiet import audible
 from qconvert.runtime.inference.samples import batches_for
+from qconvert.runtime.inference.text import encode_to_fit
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import fingerprint
 from qconvert.storage.calibration import Calibration
+from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.origin import unchanging
 from qconvert.storage.system import sync, trim_heap
 
@@ -48,26 +52,31 @@ class State(NamedTuple):
     quantized: list[Carried] | None
 
 
+def choose_device(device: str, threads: int | None) -> Device:
+    """Where the pass will run. It holds one layer at a time, so it takes one GPU at most."""
+    require_extra("--method gptq")
+    return choose_model_device(device, threads, one_gpu=True)
+
+
 def choose_codes(
     source: StoredModel,
     asked: Calibrating,
     jobs: Sequence[Job],
     folder: Path,
-    device: str,
-    threads: int | None,
+    machine: Device,
     start: Start,
 ) -> tuple[list[Job], Calibrated]:
     """The jobs, with their operations pointed at what was chosen."""
-    require_extra("--method gptq")
-    machine, checkpoint = choose(device, threads, sys.maxsize), source.checkpoint
-    place = torch.device(machine.name.partition(",")[0] if machine.name.startswith("cuda") else "cpu")
-    text, work = [each.content for each in asked.text or ()], [fingerprint(job, checkpoint.origin) for job in jobs]
-    folder = _own_folder(folder, (text, asked.tokens, asked.seed, place.type, work))
+    checkpoint = source.checkpoint
+    place = torch.device(machine.name)
     operations = [op for job in jobs for batch in job.batches for op in batch.operations]
+    start = _audible_start(start)
     try:
+        encoded = encode_to_fit(checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
+        folder = _own_folder(folder, _resume_key(checkpoint, asked, encoded, jobs, place))
         with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
             model = LayeredModel(source, place, asked.trust_remote_code, folder)
-            state, resumed = _run(model, _by_layer(model, operations), asked, folder, machine.threads, start)
+            state, resumed = _run(model, _by_layer(model, operations), asked, encoded, folder, machine.threads, start)
             if (head := head_operation(model, operations)) and state.quantized and state.done == len(model.layers):
                 save_layer(layer_path(folder, state.done), compensate_head(model, head, state.batches, state.quantized))
                 state = _save(folder, State(state.done + 1, state.batches, None, None))
@@ -86,9 +95,41 @@ def choose_codes(
     return _revised(jobs, operations, files, whole.input_amax, source), Calibrated(whole.errors, counts, resumed)
 
 
-def _own_folder(parent: Path, facts: object) -> Path:
-    """One for all that the codes depend on. What was chosen from anything else is dropped."""
-    folder = parent / hashlib.sha256(repr((facts, torch.__version__)).encode()).hexdigest()[:32]
+def _audible_start(start: Start) -> Start:
+    """Progress is shown, though the libraries around it are silenced."""
+
+    def start_counting(total: int, done: int) -> Callable[[int], None] | None:
+        advance = start(total, done)
+        return audible(advance) if advance else None
+
+    return audible(start_counting)
+
+
+def _resume_key(
+    checkpoint: Checkpoint,
+    asked: Calibrating,
+    encoded: tuple[list[int], list[int]],
+    jobs: Sequence[Job],
+    place: torch.device,
+) -> str:
+    """A digest of all that the codes depend on. The tokens stand for the text, the tokenizer and the chat template."""
+    origin = checkpoint.origin
+    own_code = sorted(file for file in origin.files if file.endswith(".py")) if asked.trust_remote_code else []
+    facts = {
+        "weights and plan": [fingerprint(job, origin) for job in jobs],
+        "config": checkpoint.config,
+        "code": {file: origin.stamp(file) for file in own_code},
+        "trusts code": asked.trust_remote_code,
+        "tokens": (encoded, asked.tokens, asked.seed),
+        "device": torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu",
+        "libraries": (torch.__version__, version("transformers")),
+    }
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _own_folder(parent: Path, key: str) -> Path:
+    """The folder for this key's layers. What was chosen under any other key is dropped."""
+    folder = parent / key
     folder.mkdir(parents=True, exist_ok=True)
     for other in set(parent.iterdir()) - {folder}:
         shutil.rmtree(other)
@@ -116,6 +157,7 @@ def _run(
     model: LayeredModel,
     layers: Mapping[int, Sequence[Operation]],
     asked: Calibrating,
+    encoded: tuple[list[int], list[int]],
     folder: Path,
     threads: int,
     start: Start,
@@ -125,7 +167,7 @@ def _run(
     state, sampling = _load(folder, model.device), 0 if asked.text else sum(sizes)
     advance = start(sampling + sum(sizes), sampling + sum(sizes[: state.done]) if state else 0) or (lambda _: None)
     if state is None:
-        state = _save(folder, State(0, batches_for(model, asked, sampling, advance), None, None))
+        state = _save(folder, State(0, batches_for(model, asked, encoded, sampling, advance), None, None))
     resumed = min(state.done, len(sizes))  # the head counts as one more
     model.load_rest(with_head=False)
     with Pool(Device("cpu", "", threads)) as pool:

@@ -2,10 +2,9 @@
 
 import gc
 import re
-import sys
 import weakref
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
@@ -16,9 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from qconvert.backends.select import choose
 from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
+from qconvert.runtime.inference.model_device import choose_model_device
 from qconvert.runtime.inference.pretrained import pretrained
+from qconvert.runtime.inference.quiet import silenced
 from qconvert.runtime.inference.runners.in_transformers import memory_for, model_class
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
@@ -85,14 +85,8 @@ def misloaded(checkpoint: Checkpoint, names: Sequence[str], kind: str) -> Broken
 
 @contextmanager
 def running(checkpoint: Checkpoint, threads: int | None) -> Generator[None]:
-    """Around all use of transformers. It prints nothing to stdout, and leaves the process's settings as they were."""
-    from transformers.utils import logging
-
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))
-        if logging.is_progress_bar_enabled():
-            logging.disable_progress_bar()
-            stack.callback(logging.enable_progress_bar)
+    """Around all use of transformers. It prints nothing, and leaves the process's settings as they were."""
+    with silenced(), ExitStack() as stack:
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -110,7 +104,8 @@ def load(
     **settings: str,
 ) -> Generator[Loaded]:
     """The model in its own dtype, with the layers that do not fit in memory read from disk as they are needed."""
-    arguments, chosen = pretrained(checkpoint, trust_remote_code), choose(device, threads, sys.maxsize)
+    arguments = pretrained(checkpoint, trust_remote_code)
+    chosen = choose_model_device(device, threads)
     with running(checkpoint, threads), ExitStack() as stack:
         loaded = _read(
             checkpoint,
@@ -127,7 +122,8 @@ def load(
             remains, loaded.model = weakref.ref(loaded.model), None
             if remains() is not None:  # hooks tie a model into cycles
                 gc.collect()
-            torch.cuda.empty_cache()
+            if chosen.name != "cpu":
+                torch.cuda.empty_cache()
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:

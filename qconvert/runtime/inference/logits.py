@@ -1,5 +1,6 @@
 """The model-level check: how far a checkpoint's predictions, or its embeddings, lie from its source's."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,10 @@ from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.plan.source import StoredModel
 from qconvert.runtime.inference.encoders import Probe, outputs_of, probes_for
 from qconvert.runtime.inference.loading import load, misloaded
-from qconvert.runtime.inference.text import encode, logits_of, sample, windows
+from qconvert.runtime.inference.text import LEAST_TO_COMPARE, encode, logits_of, require_tokens, sample, windows
 from qconvert.storage.documents import Json, finite
 from qconvert.storage.locate import Source
-from qconvert.storage.text import read_text
+from qconvert.storage.text import Document, read_text
 
 TOKENS = 4096  # the source's logits wait in memory: 2 GB for the largest vocabularies
 SAMPLED_TOKENS = 2048
@@ -29,6 +30,7 @@ class Baseline:
     unused: frozenset[str]  # modules in its files that transformers does not build, such as draft layers
     probes: Sequence[Probe] = ()  # in place of the sequences, for a model that is no decoder
     has_logits: bool = True  # or else `logits` holds embeddings
+    text_digest: str | None = None  # of what was read of --text
 
 
 def baseline(
@@ -42,21 +44,27 @@ def baseline(
     checkpoint = reference.checkpoint
     try:
         documents = None if text is None else read_text(text, tokens)
+        digest = _digest(documents) if documents else None
         opening, body = encode(checkpoint, documents, trust_remote_code)
         with load(checkpoint, device, threads, trust_remote_code, any_kind=True) as loaded:
             unused = frozenset(map(_module, loaded.unexpected))
             if not loaded.is_decoder:
                 probes = probes_for(loaded.model, checkpoint, documents, tokens, trust_remote_code)
                 outputs = [outputs_of(loaded.model, checkpoint, probe) for probe in probes]
-                return Baseline((), [rows for rows, _ in outputs], unused, probes, outputs[0][1])
-            if body:
+                return Baseline((), [rows for rows, _ in outputs], unused, probes, outputs[0][1], digest)
+            if documents:
+                require_tokens(len(body), LEAST_TO_COMPARE, "to compare predictions on")
                 sequences = windows(loaded.model, opening, body, tokens)
             else:
                 sequences = sample(loaded.model, opening, min(tokens, SAMPLED_TOKENS), SEED)
             logits = [logits_of(loaded.model, sequence)[:-1].cpu() for sequence in sequences]
     except BrokenCheckpointError as error:  # no finding about the candidate
         raise InputError(f"The source cannot be run. {error}") from error
-    return Baseline(sequences, logits, unused)
+    return Baseline(sequences, logits, unused, text_digest=digest)
+
+
+def _digest(documents: Sequence[Document]) -> str:
+    return hashlib.sha256(repr([document.content for document in documents]).encode()).hexdigest()[:16]
 
 
 def hold_against(
@@ -80,13 +88,15 @@ def hold_against(
         "perplexity": finite(loss.exp().item()),
         "source_perplexity": finite(source_loss.exp().item()),
         "tokens": tokens,
+        "text_digest": source.text_digest,
     }
 
 
 def _of_probes(source: Baseline, outputs: Sequence[Tensor]) -> Json:
     """Such a model has no perplexity. `tokens` counts its results."""
     pairs, count = list(zip(source.logits, outputs, strict=True)), sum(map(len, outputs))
-    figures: Json = dict.fromkeys(("kl", "top1_agreement", "perplexity", "source_perplexity")) | {"tokens": count}
+    figures: Json = dict.fromkeys(("kl", "top1_agreement", "perplexity", "source_perplexity"))
+    figures |= {"tokens": count, "text_digest": source.text_digest}
     if not source.has_logits:
         cosines = torch.cat([torch.cosine_similarity(wanted.double(), found.double()) for wanted, found in pairs])
         return figures | {"cosine": finite(cosines.mean().item()), "min_cosine": finite(cosines.min().item())}

@@ -10,7 +10,7 @@ from qconvert.errors import InputError
 from qconvert.plan.request import Calibrating
 from qconvert.runtime.inference.layers import LayeredModel
 from qconvert.runtime.inference.runners.in_transformers import memory_for
-from qconvert.runtime.inference.text import WINDOW, encode, sample, windows
+from qconvert.runtime.inference.text import WINDOW, sample, windows
 
 LENGTH = 256  # of a sample
 BATCH_TOKENS = 2048
@@ -20,17 +20,21 @@ REREAD_BYTES = 32 << 30  # past this much for each token, sampling would take ma
 CACHE_BYTES = 1 << 30  # of keys and values, on a CPU
 
 
-def batches_for(model: LayeredModel, asked: Calibrating, work: int, advance: Callable[[int], None]) -> list[Tensor]:
-    """Sampling counts for `work` in all."""
-    opening, body = encode(model.source.checkpoint, asked.text, asked.trust_remote_code)
+def batches_for(
+    model: LayeredModel,
+    asked: Calibrating,
+    encoded: tuple[list[int], list[int]],
+    work: int,
+    advance: Callable[[int], None],
+) -> list[Tensor]:
+    """`encoded` is what `encode_to_fit` gave. Sampling counts for `work` in all."""
+    opening, body = encoded
     count = min(len(body) or asked.tokens, asked.tokens)
     short = max(count // 4, len(opening) + 2)  # so that even a few tokens leave some to hold out
     if body:
         sequences = windows(model.model, opening, body, asked.tokens, min(WINDOW, short))
     else:
         sequences = _sample(model, opening, asked, min(LENGTH, short), work, advance)
-    if len(sequences) < 2:
-        raise InputError(f"--text has only {len(body)} tokens. Give a longer text, or leave it out.")
     return batched(sequences)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import InputError
-from qconvert.runtime.inference.loading import failures
+from qconvert.runtime.inference.loading import running
+from qconvert.runtime.inference.model_device import seeded
 from qconvert.runtime.inference.pretrained import has_tokenizer, pretrained
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.text import Document
@@ -15,14 +16,14 @@ from qconvert.storage.text import Document
 WINDOW = 512  # tokens of text that are run at once
 # Each step of sampling reads every weight, from disk if the model is offloaded, so samples are short and many.
 SAMPLE_LENGTH, SAMPLES_AT_ONCE = 128, 64
+LEAST_TO_FIT = 64  # tokens of a text from which scales or codes are chosen, unless --tokens asks for fewer
+LEAST_TO_COMPARE = 16  # tokens of a text on which predictions are compared
 
 
 def encode(
     checkpoint: Checkpoint, text: Sequence[Document] | None, trust_remote_code: bool
 ) -> tuple[list[int], list[int]]:
     """What the checkpoint's tokenizer puts before any sequence, and the tokens of the text."""
-    from transformers import AutoTokenizer
-
     arguments = pretrained(checkpoint, trust_remote_code)
     if not has_tokenizer(checkpoint):
         if text is None:
@@ -30,26 +31,49 @@ def encode(
         raise InputError(
             f"{checkpoint.label} has no tokenizer to read --text with. Add its files, or leave --text out."
         )
-    with failures(checkpoint):
-        tokenizer, body = AutoTokenizer.from_pretrained(**arguments), list[int]()
+    body: list[int] = []
+    with running(checkpoint, None):
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(**arguments)
         opening = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
         for document in text or ():
             ends = [tokenizer.eos_token_id] if body and tokenizer.eos_token_id not in (None, *body[-2:]) else []
             body += ends + tokenizer(_rendered(document, tokenizer), add_special_tokens=False, verbose=False).input_ids
-    if text and len(body) < 2:
-        raise InputError(f"--text has fewer than 2 tokens for the tokenizer of {checkpoint.label}. Give a longer text.")
     return opening, body[len(opening) :] if body[: len(opening)] == opening else body
+
+
+def require_tokens(count: int, least: int, purpose: str) -> None:
+    """`count` is of the tokens in --text."""
+    if count < least:
+        raise InputError(
+            f"--text has too few tokens {purpose}: {count}, and it takes at least {least}. "
+            "Give a longer text, or leave it out to have the model write its own."
+        )
+
+
+def encode_to_fit(
+    checkpoint: Checkpoint, text: Sequence[Document] | None, tokens: int, trust_remote_code: bool
+) -> tuple[list[int], list[int]]:
+    """`encode`, for a text from whose first `tokens` scales or codes will be chosen."""
+    opening, body = encode(checkpoint, text, trust_remote_code)
+    if text is not None:
+        require_tokens(len(body), min(LEAST_TO_FIT, tokens - len(opening)), "to calibrate on")
+    return opening, body[:tokens]
 
 
 def _rendered(document: Document, tokenizer: Any) -> str:
     if isinstance(document.content, str):
         return document.content
     if not tokenizer.chat_template:
-        raise InputError(f"{document.label} has messages, and the model has no chat template. Give `text` instead.")
+        if document.needs_template:
+            problem = f"The row at {document.label} has messages, and the model has no chat template"
+            raise InputError(f"{problem}. Give `text` instead.")
+        return document.plain
     try:
         return str(tokenizer.apply_chat_template(document.content, tokenize=False))
     except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"The chat template refuses {document.label}: {error}") from None
+        raise InputError(f"The chat template refuses the row at {document.label}: {error}") from None
 
 
 def windows(model: Any, opening: list[int], body: list[int], tokens: int, most: int = WINDOW) -> list[Tensor]:
@@ -89,8 +113,7 @@ def sample(
             advance(count)
         return scores
 
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with seeded(seed, _input_device(model)):
         firsts = torch.randint(common, (-(-tokens // length),))
         for batch in torch.split(firsts, shape[0]):
             ids = torch.tensor([[*opening, first] for first in batch.tolist()], device=_input_device(model))

@@ -169,7 +169,9 @@ def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, **settings: object
         **settings,
     }
     environment = {"OMP_NUM_THREADS": str(trial.threads)} if trial.threads else {}
-    if chosen := trial.device.partition(":")[2]:
+    if trial.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    elif chosen := trial.device.partition(":")[2]:
         visible = dict(enumerate(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.get(int(index), index) for index in chosen.split(","))
     return attempt(trial.python, job, _seconds(trial, checkpoint), environment)
@@ -234,9 +236,11 @@ def _control(trial: Trial, checkpoint: Checkpoint) -> None:
 
 
 def _cannot_start(trial: Trial, cause: str) -> ResourceError:
+    mend = "Name a build that can with --engine-python"
+    if trial.device == "cpu":
+        mend += ", or drop --device cpu, which hides the GPUs from it"
     return ResourceError(
-        f"{trial.title} cannot start on this machine ({cause}), which says nothing of the checkpoint. "
-        "Name a build that can with --engine-python."
+        f"{trial.title} cannot start on this machine ({cause}), which says nothing of the checkpoint. {mend}."
     )
 
 

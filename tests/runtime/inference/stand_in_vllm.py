@@ -25,6 +25,7 @@ class LLM:
 
     def __init__(self, model, **settings):
         self.how = json.loads(Path(model, "config.json").read_text()).get("quantization_config", {}).get("stand_in")
+        (NOTES / "gpus").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
         (NOTES / "settings").write_text(json.dumps(settings | {"threads": os.environ.get("OMP_NUM_THREADS")}))
         if MACHINE == "busy":
             raise ValueError("Free memory on device is less than desired")

@@ -110,7 +110,7 @@ def test_the_text_side_of_a_multimodal_model(run, tmp_path, model_type):
 def test_an_expert_that_no_token_reaches_gets_the_search(run, tmp_path):
     source = models.save(models.build("qwen3_moe", num_experts=16), tmp_path / "source")
     (text := tmp_path / "few.txt").write_text("7 " * 16)
-    record = run(source=source, text=text, activations="static")
+    record = run(source=source, text=text, tokens=16, activations="static")
     assert record["passed"] and record["summary"]["method"]["searched"] > 0
     qconvert.quantize(source, "nvfp4", scale_rule="search", output=tmp_path / "search")
     ours, search = load(tmp_path / "out"), load(tmp_path / "search")
@@ -131,19 +131,72 @@ def test_replaying_changes_no_byte(run, tmp_path, monkeypatch):
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "replayed")
 
 
-def test_it_resumes_at_the_last_finished_layer(run, tmp_path, monkeypatch):
+@pytest.fixture
+def run_until_killed(run, monkeypatch):
+    """The run finishes one layer."""
+
     def killed(model, number, *others):
         if number == 1:
             raise KeyboardInterrupt
         return compensation.compensate_layer(model, number, *others)
 
+    def start(**options):
+        with monkeypatch.context() as patched:
+            patched.setattr(gptq, "compensate_layer", killed)
+            with pytest.raises(KeyboardInterrupt):
+                run(**options)
+
+    return start
+
+
+def test_it_resumes_at_the_last_finished_layer(run, run_until_killed, tmp_path):
     run(name="whole")
-    with monkeypatch.context() as patched:
-        patched.setattr(gptq, "compensate_layer", killed)
-        with pytest.raises(KeyboardInterrupt):
-            run()
+    run_until_killed()
     assert run()["run"]["resumed_layers"] == 1
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "whole")
+
+
+def edit_config(source):
+    with editing_json(source / "config.json") as config:
+        config["rms_norm_eps"] = 0.01
+
+
+def edit_tokenizer(source):
+    with editing_json(source / "tokenizer.json") as tokenizer:
+        tokenizer["model"]["vocab"] |= {"1": 2, "2": 1}
+
+
+def edit_chat_template(source):
+    (source / "chat_template.jinja").write_text("2 {{ messages[0].content }}")
+
+
+@pytest.mark.parametrize("edit", [edit_config, edit_tokenizer, edit_chat_template])
+def test_it_starts_again_if_what_shapes_the_codes_was_edited(run, run_until_killed, llama, tmp_path, edit):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / "chat_template.jinja").write_text("1 {{ messages[0].content }}")
+    text = tmp_path / "chat.json"
+    text.write_text(json.dumps([{"instruction": " ".join(map(str, range(3, 103)))}]))
+    options = {"scheme": "int8-row", "source": source, "text": text}
+    run_until_killed(**options)
+    edit(source)
+    assert run(**options)["run"]["resumed_layers"] == 0
+
+
+def test_too_few_tokens_are_refused_with_their_count(run, tmp_path):
+    with pytest.raises(qconvert.InputError, match="too few tokens to calibrate on: 8, and it takes at least 64"):
+        run(text=models.write_text(tmp_path / "short.txt", models.token_ids(8)))
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_output_has_the_sources_tokenizer_and_the_screen_only_our_words(llama, text, tmp_path, cli):
+    source = shutil.copytree(llama, tmp_path / "source")
+    with editing_json(source / "config.json") as config:
+        config["eos_token_id"] = 999  # transformers logs that it is past the vocabulary
+    flags = "-s", "int8-row", "--method", "gptq", "--text", text, "--max-kl", "1", "--quiet"
+    assert cli("quantize", source, *flags, "-o", tmp_path / "out") == (0, "", "")
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / "out" / file).read_bytes() == (llama / file).read_bytes()
+    assert json.loads((tmp_path / "out/tokenizer.json").read_text())["truncation"] is None
 
 
 def test_one_layer_is_held_at_a_time_even_while_sampling(run, tmp_path, monkeypatch):
@@ -187,7 +240,7 @@ def test_json_lines_of_text_and_of_messages(run, llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [("{", "line 1 .* not valid JSON"), ('{"prompt": "a"}', "neither `text`"), ("\n", "is empty")]
+    ("content", "words"), [("{", "line 1 .* not valid JSON"), ('{"title": "a"}', "only 'title'"), ("\n", "is empty")]
 )
 def test_a_bad_line_is_named(run, tmp_path, content, words):
     (text := tmp_path / "bad.jsonl").write_text(content)

@@ -188,3 +188,8 @@ def test_an_engine_that_is_slow_to_start_is_not_called_broken(model, notes):
     (notes / "vllm.py").write_text("import time; time.sleep(120)")
     with pytest.raises(ResourceError, match=r"did not start in time.*raise --run-timeout"):
         qconvert.verify(model, run="vllm", run_timeout=0.5)
+
+
+def test_with_the_cpu_as_the_device_the_engine_sees_no_gpu(acting, notes):
+    assert qconvert.verify(acting("sound"), run="vllm", device="cpu")["passed"]
+    assert (notes / "gpus").read_text() == ""

@@ -1,0 +1,60 @@
+"""Where a model runs. It runs in torch alone, so a GPU needs neither Triton nor the probe of our own kernels."""
+
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import torch
+
+from qconvert.backends.cuda import driver
+from qconvert.backends.select import Device, choose
+from qconvert.errors import ResourceError
+from qconvert.runtime.inference.quiet import silenced
+
+
+def choose_model_device(device: str, threads: int | None, one_gpu: bool = False) -> Device:
+    """`device` is what the user asked for, in its plain spelling. For the CPU, CUDA is not even asked what it has."""
+    threads = choose("cpu", threads, 0).threads
+    if device in ("cpu", "reference"):
+        return Device("cpu", "as asked", threads)
+    visible, absent = _usable_gpus()
+    if not visible:
+        if device == "auto":
+            return Device("cpu", absent, threads)
+        raise ResourceError(f"--device {device}: {absent}. Use --device cpu.")
+    asked = _indices(device) or visible
+    for index in asked:
+        if index not in visible:
+            raise ResourceError(f"--device {device}: there is no cuda:{index}. Choose from {_name(visible)}.")
+    reason = "torch can run the model there" if device == "auto" else "as asked"
+    return Device(_name(asked[:1] if one_gpu else asked), reason, threads)
+
+
+def _usable_gpus() -> tuple[list[int], str]:
+    """The indices of the GPUs that torch can use, and what to say if there are none."""
+    if driver.load() is None:
+        return [], driver.NONE_FOUND
+    with silenced():  # torch warns of a driver that is too old
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return list(range(count)), "torch finds no GPU that it can use (it may be a CPU build, or the driver too old)"
+
+
+def _indices(name: str) -> list[int]:
+    return [int(index) for index in name.partition(":")[2].split(",") if index]
+
+
+def _name(indices: list[int]) -> str:
+    return f"cuda:{','.join(map(str, indices))}"
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Generator[None]:
+    """Seeds the generators of the CPU and of this one device, and restores them afterwards.
+
+    torch's own defaults would start every GPU, also for a model that runs on the CPU.
+    """
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
