@@ -3,20 +3,38 @@
 import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from qconvert import pipeline
 from qconvert.api.guard import guarded
+from qconvert.api.predictions import runnable
 from qconvert.errors import Finding, InputError
-from qconvert.options import Progress, advancing, check_tokens
+from qconvert.options import Progress, ReadOptions, adapter_name, advancing, check_tokens, machine_of
+from qconvert.plan.request import Calibrating
+from qconvert.plan.source import StoredModel
 from qconvert.report.record import identity, make_record, versions
 from qconvert.storage.calibration import is_calibration, write_calibration
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint
 from qconvert.storage.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, path_of
+from qconvert.storage.origin import unchanging
 from qconvert.storage.text import read_text
 
+if TYPE_CHECKING:
+    from qconvert.runtime.inference.attention import Maxima
+    from qconvert.runtime.inference.statistics import Gathered
+
 TOKENS = 8192
+
+
+class Measured(NamedTuple):
+    """What one run of a model showed."""
+
+    linear: "Gathered"
+    cache: "Maxima"
+    tokens: int
+    is_short: bool  # the text ended before the tokens that were asked for
 
 
 def calibrate(
@@ -26,6 +44,7 @@ def calibrate(
     text: Source | None = None,
     tokens: int = TOKENS,
     seed: int = 0,
+    adapter: Source | None = None,
     revision: str | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -38,55 +57,88 @@ def calibrate(
     `progress` counts tokens; a sampled one counts twice, as it is drawn and as it is recorded.
     """
     with guarded():
-        started, path = time.monotonic(), path_of(output)
+        started = time.monotonic()
+        path = path_of(output)
         check_tokens(tokens, seed)
-        opened = pipeline.read(source, {"revision": revision})[0]
+        options: ReadOptions = {"revision": revision, "device": device, "threads": threads}
+        device, threads = machine_of(options)
+        opened = pipeline.read(source, options, adapter)[0]
         checkpoint = opened.checkpoint
         _check_output(path, checkpoint, text, overwrite)
+        asked = Calibrating(None if text is None else read_text(text, tokens), tokens, seed, trust_remote_code)
         # Imported here, so that a refusal does not wait for torch.
-        from qconvert.runtime.inference.attention import as_stored, watching_caches
-        from qconvert.runtime.inference.loading import load, require_extra
-        from qconvert.runtime.inference.recording import record
-        from qconvert.runtime.inference.statistics import statistics
-        from qconvert.runtime.inference.text import encode, sample, windows
+        from qconvert.runtime.inference.loading import require_extra
+        from qconvert.runtime.inference.model_device import choose_model_device
+        from qconvert.runtime.weight_samples import sample_weights
 
         require_extra("calibrate")
-        opening, body = encode(checkpoint, None if text is None else read_text(text, tokens), trust_remote_code)
-        # Only the eager experts multiply by one expert's matrix at a time.
-        with load(checkpoint, device, threads, trust_remote_code, experts_implementation="eager") as loaded:
-            if body:
-                sequences = windows(loaded.model, opening, body, tokens)
-            else:
-                sequences = sample(loaded.model, opening, tokens, seed, advancing(progress, 2 * tokens))
-            count, drawn = sum(map(len, sequences)), 0 if body else tokens
-            with watching_caches(loaded.model) as cached:
-                seen = record(loaded.model, sequences, advancing(progress, drawn + count, drawn))
-            gathered, cache = statistics(opened, loaded.model, seen), as_stored(opened, loaded.model, cached)
+        machine = choose_model_device(device, threads)
+        with unchanging(checkpoint.origin):
+            with runnable(opened, options) as ready:
+                measured = _measure(ready, asked, machine.name, threads, progress)
+            weights = sample_weights(opened)
+        gathered = measured.linear
         if not gathered.modules:
             raise InputError(f"The text reached no linear layer of {checkpoint.label}, so there is nothing to record.")
-        settings = {"text": text and Path(text).name, "tokens": count, "seed": None if body else seed}
+        settings = {"text": text and Path(text).name, "tokens": measured.tokens, "seed": None if text else seed}
+        settings["adapter"] = adapter_name(adapter)
         vectors = {module: (squares.numpy(), maxima.numpy()) for module, (squares, maxima) in gathered.modules.items()}
-        write_calibration(path, vectors, settings | {"source": identity(checkpoint)}, cache)
-        notes = []
-        if count < tokens - len(opening):
-            notes.append(f"The text has only {count:,} of the {tokens:,} tokens asked for.")
-        if gathered.idle:
-            notes.append(
-                f"No token was routed to {len(gathered.idle)} experts' layers, such as {gathered.idle[0]}. "
-                "They have the statistics of the experts beside them."
-            )
+        write_calibration(path, vectors, settings | {"source": identity(checkpoint)}, measured.cache, weights)
         findings = [_unseen(gathered.unseen)] if gathered.unseen else []
-        summary = {"modules": len(vectors), "tokens": count}
+        summary = {"modules": len(vectors), "tokens": measured.tokens}
         sections = {"options": settings, "versions": versions(), "source": identity(checkpoint)}
-        result = make_record("calibrate", summary, [], findings, (), notes, **sections)
-        return result | {"run": {"output": str(path), "seconds": round(time.monotonic() - started, 3)}}
+        record = make_record("calibrate", summary, [], findings, (), _notes(measured, tokens), **sections)
+        run = {"output": str(path), "device": machine.name, "device_reason": machine.reason}
+        return record | {"run": run | {"seconds": round(time.monotonic() - started, 3)}}
+
+
+def _measure(
+    source: StoredModel, asked: Calibrating, device: str, threads: int | None, progress: Progress | None
+) -> Measured:
+    from qconvert.runtime.inference.attention import as_stored, watching_caches
+    from qconvert.runtime.inference.loading import load
+    from qconvert.runtime.inference.quiet import audible
+    from qconvert.runtime.inference.recording import record
+    from qconvert.runtime.inference.statistics import statistics
+    from qconvert.runtime.inference.text import encode_to_fit, sample, windows
+
+    progress = audible(progress) if progress else None
+    opening, body = encode_to_fit(source.checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
+    # Only the eager experts multiply by one expert's matrix at a time.
+    with load(source.checkpoint, device, threads, asked.trust_remote_code, experts_implementation="eager") as loaded:
+        if body:
+            sequences = windows(loaded.model, opening, body, asked.tokens)
+        else:
+            sequences = sample(loaded.model, opening, asked.tokens, asked.seed, advancing(progress, 2 * asked.tokens))
+        count = sum(map(len, sequences))
+        drawn = 0 if body else asked.tokens
+        with watching_caches(loaded.model) as cached:
+            seen = record(loaded.model, sequences, advancing(progress, drawn + count, drawn))
+        linear = statistics(source, loaded.model, seen)
+        cache = as_stored(source, loaded.model, cached)
+    return Measured(linear, cache, count, is_short=count < asked.tokens - len(opening))
+
+
+def _notes(measured: Measured, asked_tokens: int) -> list[str]:
+    notes = []
+    if measured.is_short:
+        notes.append(f"The text has only {measured.tokens:,} of the {asked_tokens:,} tokens asked for.")
+    if idle := measured.linear.idle:
+        notes.append(
+            f"No token was routed to {len(idle)} experts' layers, such as {idle[0]}. "
+            "They have the statistics of the experts beside them."
+        )
+    return notes
 
 
 def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overwrite: bool) -> None:
     if path.suffix != SUFFIX:
         raise InputError(f"The output {path} will be a safetensors file. Give it a name that ends in {SUFFIX}.")
     # In the model's folder, loaders that read every safetensors file would take it for a shard.
-    refuse_overlap(path, inputs_of(checkpoint) | ({path_of(text).resolve()} if text else set()))
+    inputs = inputs_of(checkpoint)
+    if text:
+        inputs.add(path_of(text).resolve())
+    refuse_overlap(path, inputs)
     refuse_occupied(path, True, overwrite)
     if path.exists() and not is_calibration(path):
         raise InputError(f"{path} is not a calibration file, so --overwrite will not replace it. Choose another -o.")

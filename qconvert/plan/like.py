@@ -19,6 +19,7 @@ from qconvert.plan.alike import Operations
 from qconvert.plan.assemble import assemble
 from qconvert.plan.conversions import convert, dropped_note, keep
 from qconvert.plan.experts import Matcher
+from qconvert.plan.kv_cache import measured_cache_scale
 from qconvert.plan.operations import Dequantize, Operation, Repack
 from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.quantize import finish
@@ -58,8 +59,8 @@ def unsharded_like(source: StoredModel, template: StoredModel, request: Request)
     operations += [keep(source, weight, "not in --like") for weight in spare]
     notes = [] if template is source else dropped_note(source, Operations.of(operations))
     operations = _storing_once(operations)
-    _carry_loose(operations, template)
-    borrowed = sum(e.kind != "constant" and e.content is not None for op in operations for e in op.target.extras)
+    _carry_loose(operations, template, request)
+    borrowed = len(borrowed_scales(template, request))
     if borrowed and template is not source:
         notes.append(f"{borrowed} activation or cache scales are copied from {label}; --calibration measures new ones.")
     if spare:
@@ -94,19 +95,35 @@ def _quantized(source: StoredModel, view: View, target: Weight, template: Stored
     narrow_global = target.global_scale is not None and target.global_scale.tensor.dtype != "F32"
     if not moves and (scale_format is None or by_column or narrow_global or target.inherits or not target.is_regular):
         raise InputError(f"{subject}: {target.name} has scales that qconvert reads but does not choose.")
-    # What only calibration can give is borrowed, unless there is one.
-    extras = tuple(
-        extra
-        if extra.content is not None or (request.calibration and extra.kind in INPUT_SCALES)
-        else extra._replace(content=template.checkpoint.read(extra.tensor.name))
-        for extra in target.extras
-    )
+    extras = tuple(_filled(extra, template, request) for extra in target.extras)
     if moves:
         return Repack(
             view, target._replace(extras=extras), "as in --like", scheme=scheme, scale_format=scale_format or F32
         )
     assert scale_format
     return convert(source, view, target._replace(extras=extras), "as in --like", scheme, scale_format, request.rule)
+
+
+def borrowed_scales(template: StoredModel, request: Request) -> list[str]:
+    """The names of the template's activation and cache scales that this run does not measure, and so would copy."""
+    extras = [extra for weight in template.reading.weights.quantized for extra in weight.extras]
+    extras += [Extra(tensor, "other") for tensor in template.reading.loose]
+    return [extra.tensor.name for extra in extras if _is_borrowed(extra, request)]
+
+
+def _is_borrowed(extra: Extra, request: Request) -> bool:
+    if extra.kind in INPUT_SCALES:
+        return request.calibration is None and request.method == "rtn"
+    is_scale = extra.kind == "other" and extra.tensor.name.endswith("scale")
+    return is_scale and measured_cache_scale(extra.tensor, request) is None
+
+
+def _filled(extra: Extra, template: StoredModel, request: Request) -> Extra:
+    """With its content, measured or else the template's. An input scale that is measured gets its content later."""
+    if extra.content is not None or (extra.kind in INPUT_SCALES and not _is_borrowed(extra, request)):
+        return extra
+    measured = measured_cache_scale(extra.tensor, request)
+    return extra._replace(content=measured or template.checkpoint.read(extra.tensor.name))
 
 
 def _dense(source: StoredModel, view: View, target: Weight) -> Operation:
@@ -134,9 +151,9 @@ def _storing_once(operations: list[Operation]) -> list[Operation]:
     return result
 
 
-def _carry_loose(operations: list[Operation], template: StoredModel) -> None:
+def _carry_loose(operations: list[Operation], template: StoredModel, request: Request) -> None:
     """The template's cache scales ride along with the first quantized weight."""
-    loose = tuple(Extra(tensor, "other", template.checkpoint.read(tensor.name)) for tensor in template.reading.loose)
+    loose = tuple(_filled(Extra(tensor, "other"), template, request) for tensor in template.reading.loose)
     place, op = next((place, op) for place, op in enumerate(operations) if op.target.scheme)
     operations[place] = replace(op, target=op.target._replace(extras=op.target.extras + loose))
 

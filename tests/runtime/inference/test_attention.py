@@ -1,12 +1,16 @@
 import json
+import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import qconvert
 from qconvert import InputError
+from qconvert.storage.calibration import KEY
 from tests.checkpoints import TINY_LLAMA, load
+from tests.runtime.inference import models
 
 TEXT = "Keys are measured after the rotary embedding, and values as they are."
 NAMES = {"compressed-tensors": ("k_scale", "v_scale"), "modelopt": ("k_proj.k_scale", "v_proj.v_scale")}
@@ -50,3 +54,45 @@ def test_refusals(calibration):
         qconvert.quantize(
             TINY_LLAMA, "fp8-block128", layout="fp8", kv_cache="fp8", calibration=calibration, dry_run=True
         )
+
+
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 16,
+    "vocab_size": 320,
+    "vocab_size_per_layer_input": 320,
+    "hidden_size": 64,
+    "hidden_size_per_layer_input": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+SHARING_MODELS = {
+    "gemma4_text": {"global_head_dim": 32},
+    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 32},
+}
+
+
+@pytest.mark.parametrize("model_type", SHARING_MODELS)
+def test_layers_that_share_a_cache_get_the_scales_of_the_layer_that_they_read(model_type, text, tmp_path):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SHARING, **SHARING_MODELS[model_type])
+    source = models.save(AutoModelForCausalLM.from_config(config).bfloat16(), tmp_path / "model")
+    stats = tmp_path / "stats.safetensors"
+    qconvert.calibrate(source, stats, text=text)
+    assert qconvert.quantize(source, "fp8-token", kv_cache="fp8", calibration=stats, output=tmp_path / "out")["passed"]
+    tensors = load(tmp_path / "out")
+    for name in ("k_scale", "v_scale"):
+        scales = [tensors[f"model.layers.{number}.self_attn.{name}"].item() for number in range(4)]
+        assert scales[2:] == scales[:2] and scales[0] != scales[1]
+
+    # The first release measured only the layers that write to the cache.
+    measured = {
+        name: vector for name, vector in load_file(stats).items() if not re.search(r"\.[23]\.self_attn.[kv]", name)
+    }
+    save_file(measured, tmp_path / "old.safetensors", {KEY: '{"version": 1}'})
+    with pytest.raises(InputError, match="shares another layer's KV cache"):
+        qconvert.quantize(source, "fp8-token", kv_cache="fp8", calibration=tmp_path / "old.safetensors", dry_run=True)

@@ -123,7 +123,8 @@ def test_text_saved_with_a_byte_order_mark_and_crlf_gives_the_same_file(llama, t
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "cannot be read"), (b" \n", "empty"), (b"\xff\xfe5", "UTF-8"), (b"5", "fewer than 2")]
+    ("content", "cause"),
+    [(None, "cannot be read"), (b" \n", "empty"), (b"\xff\xfe5", "UTF-8"), (b"5", "too few tokens")],
 )
 def test_unusable_text_is_refused(content, cause, llama, tmp_path):
     if content:
@@ -186,6 +187,5 @@ def test_a_file_that_does_not_fit_is_refused(tensors, version, cause, llama, tmp
 
 
 def test_a_calibration_that_nothing_uses_is_pointed_out(llama, stats):
-    assert any(
-        "no effect" in note for note in qconvert.quantize(llama, "nvfp4", calibration=stats, dry_run=True)["notes"]
-    )
+    record = qconvert.quantize(llama, "fp8-token", calibration=stats, dry_run=True)
+    assert any("no effect" in note for note in record["notes"])
