@@ -10,11 +10,13 @@ from qconvert.checks.gates import Gates
 from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
 from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
+from qconvert.storage.documents import Json
 from qconvert.storage.locate import Source, on_hub, path_of
 
 T = TypeVar("T")
 MIN_TOKENS, MAX_TOKENS = 16, 1 << 22
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
+_HINT_OPTIONS = ("block_size", "scale_axis", "scale_divides", "unscaled", "scale_order")
 
 
 class ReadOptions(TypedDict, total=False):
@@ -128,6 +130,19 @@ def reports_of(options: CompareOptions) -> list[Path]:
 
 def globs_of(given: str | Sequence[str] | None) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
+
+
+def file_name(path: Source | None) -> str | None:
+    """For a record, which names no local folder."""
+    return None if path is None else path_of(path).name
+
+
+def hint_settings(options: ReadOptions) -> Json:
+    """For a record: the options that were given to say how bare scales are read."""
+    settings: Json = dict(options)
+    if isinstance(block := options.get("block_size"), tuple | list):
+        settings["block_size"] = "x".join(map(str, block))
+    return {name: settings[name] for name in _HINT_OPTIONS if settings.get(name)}
 
 
 def adapter_name(adapter: Source | None) -> str | None:

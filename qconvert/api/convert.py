@@ -13,7 +13,7 @@ from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.reporting import reported
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
-from qconvert.options import WriteOptions, adapter_name, check_tokens, one_of, size_of, targets_of
+from qconvert.options import WriteOptions, adapter_name, check_tokens, file_name, one_of, size_of, targets_of
 from qconvert.plan.conversion import Conversion, dense_conversion, dequantization, quantization
 from qconvert.plan.parts import encoders_named
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
@@ -68,7 +68,21 @@ def quantize(
     refuse_unknown("quantize", options, WriteOptions)
     with guarded():
         saved = Recipe() if recipe is None else read_recipe(path_of(recipe))
-        chosen = saved.then(make_recipe(scheme, skip, set, scale_rule, margin))
+        flagged = make_recipe(scheme, skip, set, scale_rule, margin)
+        chosen = saved.then(flagged)
+        # The settings below are resolved. As flags some would ask for more than was asked, so a report shows these.
+        as_given = {
+            "scheme": scheme,
+            "skip": list(flagged.skip),
+            "set": dict(set or {}),
+            "recipe": file_name(recipe),
+            "scale_rule": scale_rule,
+            "margin": margin,
+            "activations": activations,
+            "calibration": file_name(calibration),
+            "text": file_name(text),
+            "trust_remote_code": trust_remote_code,
+        }
         int8_activations = _int8_activations(chosen, activations)
         activations = _activations(chosen, activations, layout)
         # GPTQ's output is not judged on the text that it was fitted to.
@@ -116,6 +130,7 @@ def quantize(
             "max_shard_size": request.max_shard_size,
             "method": method,
             "kv_cache": kv_cache,
+            "as_given": as_given,
         }
         if calibrating:
             named = path_of(text).name if text else None

@@ -24,37 +24,41 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
 
 
 def command(record: Json) -> str:
-    """With the options that bear on the result, and with no more of a local path than its last name."""
-    source, summary, options = record.get("source") or {}, record["summary"], dict(record.get("options", {}))
-    words, output = ["qconvert", record["command"]], record.get("run", {}).get("output")
-    if output:
-        words.append(source["name"])
-        options = {"revision": source["revision"], **options, "output": PurePath(output).name}
+    """The command that gives this result again, with no more of a local path than its last name."""
+    options = dict(record.get("options", {}))
+    options |= options.pop("as_given", {})
+    run = record.get("run", {})
+    source = record.get("source") or {}
+    if run.get("output"):
+        arguments = [source["name"]]
+        options = {"revision": source["revision"], **options, "output": PurePath(run["output"]).name}
+        options["dry_run"] = run["dry_run"]
     else:
         checkpoint = record.get("checkpoint") or {"name": "CHECKPOINT", "revision": None}
-        variants = summary.get("variants", [checkpoint])
-        words += [PurePath(each["name"]).name if "variants" in summary else each["name"] for each in variants]
-        logits = any("logits" in each for each in (summary, *variants))
-        theirs = {"against": source.get("name"), "against_revision": source.get("revision"), "logits": logits}
-        options = {"revision": checkpoint.get("revision"), **theirs, **options}
-    options["calibration"] = options.get("calibration") and "FILE"
-    if _is_default_rule(options.get("scale_rule"), summary):
-        options["scale_rule"] = None
-    options["dry_run"] = record.get("run", {}).get("dry_run")
-    for name, value in options.items():
-        if isinstance(value, dict):
-            value = [f"{pattern}={scheme}" for pattern, scheme in value.items()]
-        is_given = value not in (None, False, _DEFAULTS.get(name)) or (value == 0 and name.startswith("max"))
-        for each in (value if isinstance(value, list) else [value]) if is_given and value is not None else ():
-            words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
-    return shlex.join(words)
+        variants = record["summary"].get("variants", ())
+        arguments = [each["name"] for each in variants or [checkpoint]]
+        implied = {
+            "revision": checkpoint["revision"],
+            "against": source.get("name"),
+            "against_revision": source.get("revision"),
+            "logits": any("logits" in each for each in (record["summary"], *variants)),
+        }
+        options = implied | options
+    flags = [word for name, value in options.items() for word in _flag(name, value)]
+    return shlex.join(["qconvert", record["command"], *arguments, *flags])
 
 
-def _is_default_rule(rule: str | None, summary: Json) -> bool:
-    """Naming a rule where all values were kept would ask for them to be rounded again."""
-    if summary.get("source_schemes") and summary.get("relative_error") == 0:
-        return True
-    return rule == "max" and all(precision.startswith("W8") for precision in summary.get("precisions", ()))
+def _flag(name: str, value: object) -> list[str]:
+    """An option as words of a command line. One that is unset or has its default value gives none."""
+    flag = f"--{name.replace('_', '-')}"
+    if value is None or value is False or value == _DEFAULTS.get(name):
+        return []
+    if value is True:
+        return [flag]
+    if isinstance(value, dict):
+        value = [f"{pattern}={scheme}" for pattern, scheme in value.items()]
+    values = value if isinstance(value, list) else [value]
+    return [word for each in values for word in (flag, str(each))]
 
 
 def gates(record: Json) -> Iterator[tuple[str, str, str, str]]:

@@ -1,12 +1,15 @@
 """The page that is attached to a release."""
 
 import html
+import json
 import re
 import shlex
 
+import pytest
+
 import qconvert
 from qconvert.report import html_page, provenance
-from tests.checkpoints import TINY_LLAMA, shard_bytes
+from tests.checkpoints import TINY_LLAMA, contents, shard_bytes
 
 
 def test_it_says_how_it_was_made_and_the_command_makes_it_again(cli, tmp_path, monkeypatch):
@@ -21,6 +24,31 @@ def test_it_says_how_it_was_made_and_the_command_makes_it_again(cli, tmp_path, m
     monkeypatch.chdir(again)
     assert provenance.command(record) in page and cli(*shlex.split(provenance.command(record))[1:])[0] == 0
     assert shard_bytes(again / "out") == shard_bytes(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "tiny-llama -s nvfp4",
+        "tiny-llama -s nvfp4 --scale-rule max",
+        "tiny-llama -s int4-group32 --scale-rule max --layout dense",
+        "tiny-llama -s FP8_DYNAMIC --set *.mlp.*=int8-row",
+        "tiny-llama -s W4A16 --set *.mlp.*=W8A8",
+        "tiny-llama --recipe recipe.toml --set *.0.mlp.*=fp8-token --margin 0",
+        "mx -s fp8-token",
+        "mx -s fp8-token --scale-rule max",
+    ],
+)
+def test_the_command_asks_for_what_the_run_asked_for(cli, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny-llama").symlink_to(TINY_LLAMA)
+    (tmp_path / "recipe.toml").write_text('scheme = "nvfp4"\nskip = ["*.0.*"]\nmargin = 1')
+    if flags.startswith("mx"):
+        qconvert.quantize(TINY_LLAMA, "mxfp4", output="mx")
+    status, out, _ = cli("quantize", *flags.split(), "-o", "out", "--json")
+    first = (tmp_path / "out").rename(tmp_path / "first")
+    assert status == 0 and cli(*shlex.split(provenance.command(json.loads(out)))[1:])[0] == 0
+    assert contents(tmp_path / "out") == contents(first)
 
 
 def test_one_expert_stands_out_among_60_layers_of_256(tmp_path):
