@@ -177,22 +177,23 @@ def _coverage(summary: Json, command: str) -> Iterator[tuple[str, str]]:
 
 
 def _error(summary: Json) -> str:
-    """Beside what is usual, if each of its schemes has been measured."""
-    from qconvert.report.usual import error_range
+    """The weights' error, with what it is against or beside what is usual."""
+    from qconvert.report.usual import ERROR_SLACK, error_range, has_coarse_inputs
 
     error, words = summary["relative_error"], percent(summary["relative_error"])
     if not error:
         return "none: the values are the source's"
-    ranges = [found for found in map(error_range, summary["schemes"]) if found]
     if schemes := summary.get("source_schemes"):
         words += f" from its {', '.join(schemes)} source, whose own error is not counted"
     elif schemes := summary.get("earlier_schemes"):
         words += f", with that of its earlier rounding to {', '.join(schemes)}"
     elif summary.get("rounding") == "gptq" or summary.get("recognised"):
         words += " in the weights, which its method moves on purpose to bring the outputs closer"
-    elif summary["quantized_tensors"] and len(ranges) == len(summary["schemes"]):
-        low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
-        words += f", {_against(error, low, high)} {'this scheme' if len(ranges) == 1 else 'these schemes'}"
+    elif has_coarse_inputs(summary):
+        words += " in the weights alone. Rounding the inputs can do far more harm, which only a KL divergence shows"
+    elif summary["quantized_tensors"] and (usual := error_range(summary)):
+        low, high = usual
+        words += f", {_against(error, low / ERROR_SLACK, high * ERROR_SLACK)} this scheme"
         words += f" ({percent(low)} to {percent(high)})"
     elif not summary["quantized_tensors"] and error <= BF16_ERROR:
         words += f", as usual for rounding to 16 bits (up to {percent(BF16_ERROR)})"
@@ -200,8 +201,9 @@ def _error(summary: Json) -> str:
 
 
 def _against(value: float, low: float, high: float) -> str:
-    """The ranges come from a few models, so a tenth beyond them is still usual."""
-    return f"{'below the usual' if value < low / 1.1 else 'ABOVE the usual' if value > high * 1.1 else 'as usual'} for"
+    if value < low:
+        return "below the usual for"
+    return "as usual for" if value <= high else "ABOVE the usual for"
 
 
 def _method(method: Json) -> str:
@@ -221,10 +223,10 @@ def _logits(logits: Json, summary: Json) -> str:
     if "cosine" in logits:
         cosines = (number(logits[key], ".5f") for key in ("cosine", "min_cosine"))
         return "cosine of embeddings {}, and at worst {}, on {:,} inputs".format(*cosines, logits["tokens"])
-    words, usual = f"KL {number(logits['kl'])}", kl_range(summary)
+    words = f"KL {number(logits['kl'])}"
     if schemes := summary.get("source_schemes"):
         words += f" from its {', '.join(schemes)} source"
-    if usual and _is_rounded_once(summary) and logits["kl"] is not None and logits["source_perplexity"] is not None:
+    if _is_rounded_once(summary) and (usual := kl_range(summary, logits)):
         bits, low, high = usual
         words += f", {_against(logits['kl'], low, high)} a small model in {bits} bits ({low:g} to {high:g})"
     words += f"; top-1 agreement {percent(logits['top1_agreement'])}, "

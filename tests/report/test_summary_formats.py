@@ -61,3 +61,24 @@ def test_advice_on_kl_is_of_ways_that_are_still_open(rounding, perplexity, preci
     logits = {"kl": 1.0, "source_perplexity": perplexity}
     summary = {"schemes": {"any": 1}, "precisions": [precision], "rounding": rounding, "logits": logits}
     assert [finding.mend for finding in judge_kl(summary, Gates(max_kl=0.1))] == [advice]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rules", "is_usual"),
+    [("int8-row", {}, True), ("W8A8", {}, False), ("fp8-token", {"*.0.mlp.*": "nvfp4"}, False)],
+)
+def test_the_weights_error_is_called_usual_only_where_it_tells(tmp_path, scheme, rules, is_usual):
+    error = dict(text.facts(qconvert.quantize(TINY_LLAMA, scheme, set=rules, output=tmp_path / "q")))["error"]
+    assert ("usual" in error) == is_usual and ("weights alone" in error) == (scheme == "W8A8")
+
+
+@pytest.mark.parametrize(
+    ("kl", "agreement", "words"),
+    [(0.1, 0.8, "as usual"), (0.41, 0.8, "ABOVE the usual"), (9.0, 0.1, "ABOVE the usual"), (0.1, 0.004, None)],
+)
+def test_a_ruined_models_kl_is_not_called_usual(tmp_path, kl, agreement, words):
+    record = qconvert.quantize(TINY_LLAMA, "nvfp4", dry_run=True)
+    logits = {"kl": kl, "top1_agreement": agreement, "perplexity": 9.0, "source_perplexity": 8.0, "tokens": 64}
+    record["summary"]["logits"] = logits
+    line = dict(text.facts(record))["logits"]
+    assert words in line if words else "usual" not in line
