@@ -22,17 +22,18 @@ _EPILOG = "\n\n".join(
 )
 
 
-def _run(command: str, as_json: bool, quiet: bool = False, **arguments: Any) -> int:
+def _run(command: str, as_json: bool, quiet: bool = False, debug: bool = False, **arguments: Any) -> int:
     from qconvert.cli.running import run_command
 
     given = {name: value for name, value in arguments.items() if value is not None}  # defaults are the function's
-    return run_command(command, given, as_json, quiet)
+    debug = debug or click.get_current_context().find_root().params["debug"]
+    return run_command(command, given, as_json, quiet, debug)
 
 
 @click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="qconvert")
-@click.option("--debug", is_flag=True, expose_value=False, hidden=True)
-def cli() -> None:
+@click.option("--debug", is_flag=True, hidden=True)
+def cli(**_: Any) -> None:
     """Quantize, dequantize and verify safetensors checkpoints.
 
     \b

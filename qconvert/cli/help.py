@@ -12,7 +12,7 @@ FLAGS = {
     "Accuracy and calibration": "scale_rule text tokens seed calibration margin trust_remote_code",
     "Format": "layout activations kv_cache scale_dtype tensor_parallel max_shard_size",
     "Gates": "max_error max_block_error max_kl min_quantized max_size baseline tolerance waive",
-    "Releasing": "card push_to_hub exclude",
+    "Releasing": "card push_to_hub include exclude",
     "Sources": "revision against_revision block_size scale_axis scale_divides unscaled scale_order",
     "Machine": "device threads ray",
     "Messages": "as_json quiet debug help",

@@ -70,7 +70,7 @@ PATH = click.Path(readable=False)
 output_flags = together(
     click.option("--json", "as_json", is_flag=True, help="Print the record as one JSON document."),
     click.option("-q", "--quiet", is_flag=True, help="Print no progress, warnings or summary of a run."),
-    click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on an error."),
+    click.option("--debug", is_flag=True, help="Show what libraries print, and a traceback on an error."),
 )
 machine_flags = together(
     click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub id."),

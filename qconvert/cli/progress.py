@@ -27,6 +27,7 @@ def progress_of(command: str) -> Generator[Update]:
 
 def _bar(command: str, stack: ExitStack) -> Update:
     bar: Any = None
+    stream = sys.stderr
 
     def update(done: int, total: int) -> None:
         nonlocal bar
@@ -35,7 +36,7 @@ def _bar(command: str, stack: ExitStack) -> Update:
 
             tqdm.set_lock(threading.RLock())  # its own would import multiprocessing
             unit = "tok" if command == "calibrate" else "B"
-            options = {"unit_scale": True, "leave": False, "dynamic_ncols": True}
+            options = {"unit_scale": True, "leave": False, "dynamic_ncols": True, "file": stream}
             bar = stack.enter_context(tqdm(None, command, total, initial=done, unit=unit, **options))  # type: ignore[call-overload]
         if done < bar.n:  # a new phase, as after GPTQ's pass
             bar.reset(total)

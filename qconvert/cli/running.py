@@ -1,26 +1,27 @@
 """One command's run: progress on stderr while it works, then its result on stdout."""
 
-import io
 import os
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stdout
 
 import qconvert
 from qconvert.cli.progress import progress_of
 from qconvert.errors import ResourceError
 from qconvert.report import json_file
+from qconvert.storage.console import silenced
 from qconvert.storage.documents import Json
 from qconvert.storage.system import share_one_heap
 
 GATE_FAILED = 1
 
 
-def run_command(command: str, arguments: Json, as_json: bool, quiet: bool) -> int:
+def run_command(command: str, arguments: Json, as_json: bool, quiet: bool, debug: bool) -> int:
     if command in ("quantize", "dequantize", "convert"):
         share_one_heap()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # our workers are the threads, and NumPy's idle ones would spin
-    aside = io.StringIO() if quiet else sys.stderr  # for whatever a library prints, which is not a result
-    with progress_of(command) as progress, redirect_stdout(aside), redirect_stderr(aside):
+    # What a library prints is never a result, and is of use only to someone who looks for a fault.
+    libraries = redirect_stdout(sys.stderr) if debug else silenced(keep_own_log=not quiet)
+    with progress_of(command) as progress, libraries:
         if command != "devices" and not quiet:
             arguments["progress"] = progress
         record = getattr(qconvert, command)(**arguments)

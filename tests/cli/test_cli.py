@@ -31,7 +31,7 @@ def test_the_three_commands_as_typed(tmp_path, model, cli, monkeypatch):
 def test_repeated_layers_fold_into_one_row(cli):
     out = cli("quantize", TINY_LLAMA, "-s", "nvfp4", "--skip", "*.1.self_attn.o_proj", "--dry-run")[1]
     assert "model.layers.{0..2}.mlp.up_proj.weight" in out and "model.layers.{0,2}.self_attn.o_proj.weight" in out
-    assert "skipped by *.1.self_attn.o_proj" in out and "--scale-rule search" in out
+    assert "skipped by *.1.self_attn.o_proj" in out
 
 
 def test_stats_count_ranges_zeros_and_non_finite_values(tmp_path, cli):

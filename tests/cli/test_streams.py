@@ -1,5 +1,6 @@
 """Logs that cannot be written, and what they must not hold."""
 
+import logging
 import shlex
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import pytest
 
 import qconvert
 from qconvert.api import convert
-from tests.checkpoints import normal, save_folder
+from qconvert.storage.console import audible
+from tests.checkpoints import TINY_LLAMA, normal, save_folder
 from tests.hub import REPO, Reply, serving
 
 
@@ -63,3 +65,24 @@ def test_nor_in_what_a_library_logs_or_raises(model, cli, monkeypatch):
     monkeypatch.setattr(convert, "quantization", failing)
     _, out, err = cli("quantize", model, "-s", "nvfp4", "--debug", "--json")
     assert "Retrying https://storage.invalid/file" in err and "=private" not in out + err
+
+
+@pytest.mark.parametrize("arguments", [["inspect"], ["inspect", "--debug"], ["--debug", "inspect"]])
+def test_only_debug_shows_what_libraries_print(cli, monkeypatch, arguments):
+    inspect = qconvert.inspect
+
+    def noisy(*args, **kwargs):
+        print("a library's log")
+        print("a library's bar", file=sys.stderr)
+        logging.getLogger("qconvert.storage").warning("trying again")
+        with audible():
+            print("uploading", file=sys.stderr)
+        return inspect(*args, **kwargs)
+
+    monkeypatch.setattr(qconvert, "inspect", noisy)
+    status, out, err = cli(*arguments, TINY_LLAMA)
+    assert status == 0 and "library" not in out and "uploading" in err
+    if "--debug" in arguments:
+        assert err.count("library") == 2
+    else:
+        assert err == "trying again\nuploading\n"
