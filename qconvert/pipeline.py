@@ -20,6 +20,7 @@ from qconvert.options import (
     advancing,
     gates_of,
     globs_of,
+    hint_settings,
     hints_of,
     machine_of,
     reports_of,
@@ -81,7 +82,9 @@ def verify(verification: "Verification", options: GateOptions, run: Json) -> Jso
         run |= workers.description
         advance = advancing(options.get("progress"), workers.size)
         measurements = workers.check(verification.batches, *verification.origins, advance)
-    return check_checkpoint(verification, measurements)
+    record = check_checkpoint(verification, measurements)
+    record["options"] |= hint_settings(options)
+    return record
 
 
 def compare(verifications: Sequence["Verification"], options: ReadOptions, run: Json) -> list[Json]:
@@ -128,7 +131,7 @@ def _place(conversion: Conversion, options: WriteOptions) -> tuple[Conversion, P
     output, reports = output_for(conversion.source, options.get("output"), conversion.name), reports_of(options)
     refuse_overlap(output, conversion.inputs)
     exclude, include = globs_of(options.get("exclude")), globs_of(options.get("include"))
-    asked = {"card": options.get("card"), "exclude": exclude, "include": include}
+    asked = {"card": options.get("card"), "exclude": exclude, "include": include, **hint_settings(options)}
     conversion = replace(with_side_files(conversion, exclude, include), settings=conversion.settings | asked)
     if conversion.source.origin.is_local or not options.get("dry_run"):  # or else only headers and configs are fetched
         conversion = _with_card(scrubbed(conversion), options.get("card"))
@@ -232,10 +235,13 @@ def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, op
         # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
         stage.add(REPORT_FILE, map(str.encode, json_file.lines(stored_record(record, conversion.sides))))
     if repository is not None:  # first, so that after a failure the command resumes
+        from qconvert.report.card import card_of_replaced_weights
         from qconvert.storage.upload import push
 
         message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None
-        commit = push(repository, ready, output.name if source.is_file else None, stage.overwrite, message, quiet)
+        single = output.name if source.is_file else None
+        correct_card = partial(card_of_replaced_weights, record=record)
+        commit = push(repository, ready, single, stage.overwrite, message, quiet, correct_card)
         run["pushed"] = {"repository": repository, "commit": commit}
     stage.publish()
     run["published"] = True

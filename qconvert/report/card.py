@@ -86,7 +86,7 @@ def updated_card(content: bytes, base: str | None, record: Json, repository: str
     try:
         front, body = _parse(content)
     except ValueError:  # only without --card. The Hub reads no claims from such a card
-        return _SECTION.sub("", content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return _without_section(content)
     before = f"{front}{body}"
     earlier = "".join(_SECTION.findall(body))
     earlier_base = found[1] if (found := _EARLIER_BASE.search(earlier)) else None
@@ -105,6 +105,22 @@ def updated_card(content: bytes, base: str | None, record: Json, repository: str
     correct_claims(front, record, _keeps_values(record))
     after = f"{front}{body}"
     return content if after == before else after.encode()
+
+
+def card_of_replaced_weights(content: bytes, record: Json) -> bytes:
+    """A repository's card, less our section and its claims on the weights that this output replaces."""
+    try:
+        front, body = _parse(content)
+    except ValueError:
+        return _without_section(content)
+    before = f"{front}{body}"
+    correct_claims(front, record, keeps_values=False)
+    after = f"{front}{_SECTION.sub('', body)}"
+    return content if after == before else after.encode()
+
+
+def _without_section(content: bytes) -> bytes:
+    return _SECTION.sub("", content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _keeps_values(record: Json) -> bool:

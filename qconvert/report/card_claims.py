@@ -20,6 +20,8 @@ def correct_claims(front: FrontMatter, record: Json, keeps_values: bool) -> None
     if not keeps_values:
         for key in (*_SCORES, "quantized_by"):
             front.remove(key)
+    if not record["summary"]["schemes"] or record["command"] == "dequantize":
+        front.set("base_model_relation", [each for each in front.strings("base_model_relation") if each != "quantized"])
     front.set("tags", [tag for tag in front.strings("tags") if _is_true(tag.lower(), record, keeps_values)])
     for library in front.strings("library_name")[:1]:
         front.set("library_name", _library(library, record) or [])

@@ -2,8 +2,8 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from huggingface_hub.utils.sha import git_hash
 
 from qconvert.errors import InputError, QconvertError, ResourceError
 from qconvert.storage.checkpoint import INDEX_SUFFIX, STEMS, SUFFIX, is_weights
+from qconvert.storage.console import audible
 from qconvert.storage.earlier import CONFIGS
+from qconvert.storage.hub import Repository
 from qconvert.storage.hub_http import (
     LOG_IN,
     Entry,
@@ -27,6 +29,7 @@ from qconvert.storage.hub_http import (
 )
 from qconvert.storage.locate import is_hub_id
 from qconvert.storage.origin import Folder, Origin
+from qconvert.storage.references import read_small
 from qconvert.storage.sides import CARD_FILE, QUANTIZATION_FILES
 
 LOADED_SUFFIXES = (".json", ".jinja", ".model")  # configs and tokenizers, which would pair with the new weights
@@ -128,16 +131,32 @@ def _weights(files: Mapping[str, object], single: str | None) -> set[str]:
     return set(filter(is_weights, files))
 
 
-def push(repository: str, output: Path, single: str | None, overwrite: bool, message: str, quiet: bool) -> str:
-    """Returns the commit. Every failure is a ResourceError, after which the staged shards are kept for another try."""
+def push(
+    repository: str,
+    output: Path,
+    single: str | None,
+    overwrite: bool,
+    message: str,
+    quiet: bool,
+    correct_card: Callable[[bytes], bytes],
+) -> str:
+    """Returns the commit. Every failure is a ResourceError, after which the staged shards are kept for another try.
+
+    `correct_card` takes what was true only of the replaced weights out of a card that stays in the repository.
+    """
     paths = {single: output} if single else {file: output / file for file in Folder(output).files}
-    with _resumable(repository), disable_progress_bars() if quiet else nullcontext():
+    with _resumable(repository), disable_progress_bars() if quiet else audible():
         additions = {file: CommitOperationAdd(file, path) for file, path in paths.items()}
-        return retried(lambda: _commit(repository, additions, single, overwrite, message))
+        return retried(lambda: _commit(repository, additions, single, overwrite, message, correct_card))
 
 
 def _commit(
-    repository: str, additions: Mapping[str, CommitOperationAdd], single: str | None, overwrite: bool, message: str
+    repository: str,
+    additions: Mapping[str, CommitOperationAdd],
+    single: str | None,
+    overwrite: bool,
+    message: str,
+    correct_card: Callable[[bytes], bytes],
 ) -> str:
     api = hub_api()
     api.create_repo(repository, private=True, exist_ok=True)
@@ -157,6 +176,11 @@ def _commit(
         stale |= {file for file in present if "/" not in file and file.endswith(LOADED_SUFFIXES)}
     stale -= additions.keys()
     new = {file for file in additions.keys() - there if overwrite or file != CARD_FILE or file not in present}
+    if earlier and overwrite and not single and CARD_FILE in present and CARD_FILE not in additions:
+        card = read_small(Repository(repository, head, present), CARD_FILE)
+        if card and (corrected := correct_card(card)) != card:
+            additions = {**additions, CARD_FILE: CommitOperationAdd(CARD_FILE, corrected)}
+            new.add(CARD_FILE)
     commits = list(_commits(stale, new, additions))
     if len(commits) > 1:  # so that no loader finds a model there until it is whole
         keys = set(filter(_opens_a_model, additions))

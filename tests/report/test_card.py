@@ -122,6 +122,13 @@ def test_mlx_output_names_its_library(source):
     assert card.data.library_name == "mlx" and "4-bit" in card.data.tags
 
 
+def test_a_dequantized_model_is_not_called_a_quantized_one(source, tmp_path):
+    (source / "README.md").write_text("---\nlicense: mit\nbase_model_relation: quantized\n---\n")
+    qconvert.quantize(source, "fp8-token", output=tmp_path / "fp8")
+    qconvert.dequantize(tmp_path / "fp8", output=tmp_path / "dense")
+    assert "quantized" in front_of(tmp_path / "fp8") and front_of(tmp_path / "dense") == "license: mit\n"
+
+
 def test_a_cast_is_not_called_quantized(source, tmp_path):
     (source / "README.md").write_text("---\nbase_model_relation: quantized\n---\n")
     qconvert.convert(source, dtype="float16", card="org/tiny", output=tmp_path / "out")

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from html.parser import HTMLParser
 from importlib.resources import files
 from xml.etree import ElementTree
@@ -147,3 +148,84 @@ def test_a_bad_report_path_is_refused_before_any_work(tmp_path, model, report):
     with pytest.raises(qconvert.InputError, match="--report"):
         qconvert.quantize(model, "nvfp4", output=tmp_path / "q", report=tmp_path / report)
     assert list(tmp_path.iterdir()) == [model]
+
+
+def asking_for_reports(folder):
+    return [word for form in FORMS for word in ("--report", folder / f"r.{form}")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["quantize", TINY_LLAMA, "-s", "nvfp4", "--layout", "modelopt", "--target", "transformers"], "is not met"),
+        (["quantize", TINY_LLAMA, "--target", "tensorrt"], "tensorrt"),
+        (["dequantize", TINY_LLAMA], "nothing to dequantize"),
+        (["convert", TINY_LLAMA / "absent"], "does not exist"),
+        (["verify", TINY_LLAMA, "--max-error", "1"], "needs --against"),
+        (["compare", TINY_LLAMA, "--against", TINY_LLAMA / "absent"], "does not exist"),
+    ],
+)
+def test_a_refusal_has_its_reports(tmp_path, cli, arguments, cause):
+    assert cli(*arguments, *asking_for_reports(tmp_path))[0] == 2
+    assert all(cause in (tmp_path / f"r.{form}").read_text() for form in FORMS)
+    record = json.loads((tmp_path / "r.json").read_text())
+    jsonschema.validate(record, SCHEMA)
+    assert not record["passed"] and record["error"]["status"] == 2
+    assert ElementTree.parse(tmp_path / "r.xml").getroot().get("errors") == "1"
+    assert not any(str(TINY_LLAMA.parent) in (tmp_path / f"r.{form}").read_text() for form in ("md", "html"))
+
+
+@pytest.mark.parametrize("flags", [{"min_quantized": 1}, {"dry_run": True}])
+def test_a_tensor_that_was_not_read_has_not_passed(tmp_path, flags):
+    reports = [tmp_path / "r.xml", tmp_path / "r.csv"]
+    qconvert.quantize(TINY_LLAMA, "fp8-token", output=tmp_path / "q", report=reports, **flags)
+    tensors = [case for case in ElementTree.parse(reports[0]).iter("testcase") if case.get("name") != "checkpoint"]
+    assert len(tensors) == 29 and all(case.find("skipped") is not None for case in tensors)
+    assert "True" not in {row["passed"] for row in csv.DictReader(reports[1].open())}
+
+
+@pytest.mark.parametrize("way", ["itself", "symbolic link", "hard link"])
+@pytest.mark.parametrize(
+    ("flag", "named", "file"),
+    [
+        ("--baseline", "old.json", "old.json"),
+        ("--adapter", "lora", "lora/adapter_config.json"),
+        ("--adapter", "lora/adapter_model.safetensors", "lora/README.md"),
+        ("--text", "text.md", "text.md"),
+        ("--no-such-flag", "text.md", "text.md"),
+    ],
+)
+def test_no_report_lands_on_an_input(tmp_path, cli, flag, named, file, way):
+    report = path = tmp_path / file
+    path.parent.mkdir(exist_ok=True)
+    content = '{"schema_version": 1}' if flag == "--baseline" else "mine"
+    path.write_text(content)
+    if way != "itself":
+        report = tmp_path / f"link{path.suffix}"
+        report.symlink_to(path) if way == "symbolic link" else report.hardlink_to(path)
+    status, _, err = cli("verify", TINY_LLAMA, "--against", TINY_LLAMA, flag, tmp_path / named, "--report", report)
+    assert status == 2 and ("would replace" in err or flag == "--no-such-flag") and path.read_text() == content
+
+
+def test_pages_and_the_stored_report_name_no_local_folder(tmp_path, cli):
+    home = tmp_path / "Ann Lee"
+    source = shutil.copytree(TINY_LLAMA, home / "model")
+    outputs = [home / "a/out", home / "b/out"]
+    runs = [["quantize", source, "-s", "fp8-token", "-o", output] for output in outputs]
+    runs += [["quantize", source, "-s", "nvfp4", "-o", outputs[0], "--dry-run"]]
+    runs += [["compare", *outputs, "--against", source], ["verify", outputs[0], "--against", source]]
+    for arguments in runs:
+        if arguments[0] == "compare":
+            next(outputs[0].glob("*.safetensors")).write_text("broken")
+        assert cli(*arguments, *asking_for_reports(tmp_path))[0] in (0, 1)
+        for path in (tmp_path / "r.md", tmp_path / "r.html", outputs[0] / "qconvert-report.json"):
+            assert "Lee" not in path.read_text() and str(tmp_path) not in path.read_text()
+        assert arguments[0] != "compare" or "| b/out |" in (tmp_path / "r.md").read_text()
+
+
+def test_a_baseline_is_in_the_command_and_its_finding_reads_plainly(tmp_path, cli):
+    qconvert.quantize(TINY_LLAMA, "fp8-token", output=tmp_path / "fp8")
+    qconvert.quantize(TINY_LLAMA, "nvfp4", output=tmp_path / "nvfp4")
+    flags = ["--against", TINY_LLAMA, "--baseline", tmp_path / "fp8", "--report", tmp_path / "r.html"]
+    status, _, err = cli("verify", tmp_path / "nvfp4", *flags)
+    assert status == 1 and "error: all weights:" in err and "--baseline fp8" in (tmp_path / "r.html").read_text()

@@ -321,7 +321,7 @@ def test_a_listed_name_cannot_lead_outside_the_output(hub, file):
 def test_odd_and_empty_side_files_are_copied(hub):
     sides = {"docs/a b#1?%.md": b"text", "empty.txt": b"", "é.txt": b"x"}
     hub.repos[REPO].commit(hub.repos[REPO].files | sides)
-    convert()
+    convert(include=["docs", "*.txt"])
     assert sides.items() <= contents(Path("out")).items()
 
 

@@ -92,6 +92,27 @@ def test_a_model_card_that_is_there_is_kept(hub, model):
     assert repo.files == contents(Path("out")) | {"README.md": b"Written for the release"}
 
 
+def test_a_card_that_outlives_its_weights_no_longer_describes_them(hub, model):
+    push(model, card="org/base")
+    repo = hub.repos[TARGET]
+    repo.commit(repo.files | {"README.md": repo.files["README.md"] + b"\n## Thanks\n\nTyped on the Hub.\n"})
+    qconvert.quantize(model, "nvfp4", output="again", push_to_hub=TARGET, overwrite=True)
+    card = repo.files["README.md"].decode()
+    assert "base_model: org/base" in card and "fp8" not in card and "Typed on the Hub." in card
+
+
+@pytest.mark.parametrize("is_on_the_hub", [False, True])
+def test_private_files_are_neither_fetched_nor_uploaded(hub, model, is_on_the_hub):
+    for file in ("hf_token.txt", "train.jsonl", "notes.txt"):
+        (model / file).write_text("confidential" if file != "notes.txt" else "asked for")
+    hub.add(model)
+    record = push(REPO if is_on_the_hub else model, include="notes.txt")
+    files = hub.repos[TARGET].files
+    assert record["left_out"] == ["hf_token.txt", "train.jsonl"] and files["notes.txt"] == b"asked for"
+    assert not any(word in b"".join(files.values()) for word in (b"confidential", b"hf_token"))
+    assert not hub.resolves("hf_token.txt")
+
+
 def test_a_single_file_goes_up_under_its_own_name_beside_others(hub, tmp_path):
     repo = holding(hub, {"other.safetensors": b"kept"})
     push(one_weight(tmp_path, normal(128, 128)), output="small.safetensors")
