@@ -26,7 +26,7 @@ COMMANDS = {
     "dequantize": ("source", f"{WRITING} dtype"),
     "inspect": ("path", f"{READING} stats"),
     "verify": ("checkpoint against", f"{GATING} {TARGET} {MODEL} against_revision logits max_kl {ENGINE} {EARLIER}"),
-    "calibrate": ("source output", f"{MACHINE} {MODEL} tokens seed overwrite"),
+    "calibrate": ("source output", f"{MACHINE} {MODEL} tokens seed overwrite adapter"),
     "devices": ("", ""),
 }
 TRAINING = {

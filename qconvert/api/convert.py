@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
 from qconvert import pipeline
 from qconvert.api.budget import within_budget
 from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.measured_scales import with_scales_checked
 from qconvert.api.reporting import reported
 from qconvert.errors import InputError
 from qconvert.layouts.weight import Activations
@@ -147,6 +148,7 @@ def quantize(
             parts = read()
             templates = [] if like is None else pipeline.read(like, options | {"revision": None})
             parts, templates = matching(parts, templates), matching(templates, parts)
+            parts = with_scales_checked(parts, templates, request, bool(options.get("dry_run")))
             spend = None if budget is None else partial(within_budget, bits=budget, options=options)
             conversion = quantization(parts, request, templates, spend)
             rules = (each.rule.name for each in conversion.plans if each.rule.name != "max")

@@ -281,6 +281,7 @@ def compare(**arguments: Any) -> int:
     "-o", "--output", required=True, type=PATH, metavar="FILE", help="The statistics, as a .safetensors file."
 )
 @click.option("--overwrite", is_flag=True, help="Replace an earlier calibration file.")
+@click.option("--adapter", type=PATH, metavar="DIR", help="Run SOURCE with this PEFT LoRA adapter merged.")
 @flags.model_flags
 @click.option("--tokens", type=int, metavar="N", help="How many tokens to run. Default: 8192.")
 @click.option("--seed", type=int, metavar="N", help="For the sampled text. Default: 0.")
