@@ -58,3 +58,9 @@ def test_the_report_meets_the_schema_and_has_lost_no_field(stored, tmp_path):
         *((old[key], new[key]) for key in ("summary", "options", "source")),
     ]
     assert all(before.keys() <= now.keys() for before, now in pairs)
+
+
+@every_version
+def test_the_report_serves_as_a_baseline(stored):
+    record = qconvert.verify(stored / "quantized", stored / "source", baseline=stored / "quantized")
+    assert record["passed"] and record["checks"][-1]["name"] == "baseline"

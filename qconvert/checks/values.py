@@ -91,6 +91,8 @@ class Results:
         self.findings += self._fused(check, measurement)
         self.explained.update(measurement.explains)
         row |= _statistics(ErrorSums() if measurement.identical else measurement.errors)
+        if measurement.signs:
+            row["signs"] = measurement.signs
         if reference is None or measurement.identical:
             return
         source = weights_in(reference)[0]

@@ -26,6 +26,7 @@ class Measurement:
     is_doubtful: bool = False  # so little that damage to one weight could look the same
     is_rescaled: bool = False  # `errors` are what remains once that is allowed for
     explains: Sequence[str] = ()  # the norms and biases that were changed to make up for it
+    signs: str = ""  # of its source's first values, for a few weights: see `source_signs.py`
 
     def add(self, *findings: Finding | None) -> None:
         """One finding of a kind is enough for a weight."""

@@ -8,6 +8,7 @@ from dataclasses import astuple, fields, replace
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from qconvert.backends.base import ErrorSums
 from qconvert.errors import Finding
@@ -44,12 +45,26 @@ def save_receipt(folder: Path, job: Job, fingerprint: str, measurements: Sequenc
             [astuple(f) for f in o.findings],
             o.shared_scale,
             o.input_scale,
+            o.signs,
         )
         for o in measurements
     ]
     draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
     draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _stamp(part), "measurements": rows}))
     draft.replace(receipt_path(part))
+
+
+def _measurement(
+    errors: Any,
+    identical: bool | None,
+    findings: Any,
+    shared_scale: float | None,
+    input_scale: float | None,
+    signs: str,
+) -> Measurement:
+    sums = ErrorSums(*errors) if errors else None
+    found = [Finding(*finding) for finding in findings]
+    return Measurement(sums, identical, found, shared_scale, input_scale, signs=signs)
 
 
 def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Measurement] | None:
@@ -59,9 +74,6 @@ def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Measurement] 
         receipt = json.loads(receipt_path(part).read_bytes())
         if receipt["fingerprint"] != fingerprint or receipt["part"] != _stamp(part):
             return None
-        return [
-            Measurement(errors and ErrorSums(*errors), identical, [Finding(*finding) for finding in findings], *scales)
-            for errors, identical, findings, *scales in receipt["measurements"]
-        ]
+        return [_measurement(*row) for row in receipt["measurements"]]
     except (OSError, ValueError, KeyError, TypeError):
         return None

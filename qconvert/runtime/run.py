@@ -14,6 +14,7 @@ from qconvert.runtime.convert import convert_batch, read_back
 from qconvert.runtime.digests import check_digests
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import save_receipt
+from qconvert.runtime.source_signs import note_signs
 from qconvert.runtime.updates import check_updates
 from qconvert.storage.origin import Origin
 from qconvert.storage.shard_file import ShardFile, Syncer
@@ -60,6 +61,7 @@ def _run_job(
             known, stored = read_back(pool, output, operations, checks, made)
             results = check_batch(pool, (output, source), checks, known)
             check_digests(pool, source, batch.extents, (op.source for op in operations), results, is_source=True)
+            note_signs((output, source), checks, results)
             measurements += results
             digests |= stored
             output.release(op.target.data.tensor.name for op in operations)
@@ -95,4 +97,5 @@ def run_batch(pool: Pool, stores: Sequence[Store], batch: CheckBatch) -> list[Me
         extents = batch.reference_extents if side else batch.candidate_extents
         views = (check.reference if side else check.candidate for check in batch.checks)
         check_digests(pool, store, extents, views, results, is_source=bool(side))
+    note_signs(stores, batch.checks, results)
     return results

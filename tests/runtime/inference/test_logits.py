@@ -2,6 +2,7 @@ import json
 import shutil
 import weakref
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, 
         "perplexity": pytest.approx(rounded.loss.exp().item(), rel=2e-3),
         "source_perplexity": pytest.approx(source.loss.exp().item(), rel=2e-3),
         "tokens": 126,
+        "text_digest": ANY,
     }
     assert codes_of(qconvert.verify(tmp_path / "out", llama, logits=True, text=text, max_kl=found["kl"] / 2)) == {
         "max-kl"
