@@ -97,12 +97,10 @@ def _measure(
 ) -> Measured:
     from qconvert.runtime.inference.attention import as_stored, watching_caches
     from qconvert.runtime.inference.loading import load
-    from qconvert.runtime.inference.quiet import audible
     from qconvert.runtime.inference.recording import record
     from qconvert.runtime.inference.statistics import statistics
     from qconvert.runtime.inference.text import encode_to_fit, sample, windows
 
-    progress = audible(progress) if progress else None
     opening, body = encode_to_fit(source.checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
     # Only the eager experts multiply by one expert's matrix at a time.
     with load(source.checkpoint, device, threads, asked.trust_remote_code, experts_implementation="eager") as loaded:

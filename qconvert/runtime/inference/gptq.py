@@ -30,7 +30,6 @@ from qconvert.runtime.inference.head import compensate_head, head_operation
 from qconvert.runtime.inference.layers import Carried, LayeredModel
 from qconvert.runtime.inference.loading import require_extra, running
 from qconvert.runtime.inference.model_device import choose_model_device
-from qconvert.runtime.inference.quiet import audible
 from qconvert.runtime.inference.samples import batches_for
 from qconvert.runtime.inference.text import encode_to_fit
 from qconvert.runtime.pool import Pool
@@ -70,7 +69,6 @@ def choose_codes(
     checkpoint = source.checkpoint
     place = torch.device(machine.name)
     operations = [op for job in jobs for batch in job.batches for op in batch.operations]
-    start = _audible_start(start)
     try:
         encoded = encode_to_fit(checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
         folder = _own_folder(folder, _resume_key(checkpoint, asked, encoded, jobs, place))
@@ -93,16 +91,6 @@ def choose_codes(
     counts = {"tokens": sum(map(Tensor.numel, state.batches)), "held_out_tokens": state.batches[-1].numel()}
     counts |= {"weights": len(files), "searched": sum(isinstance(op, Quantize) for op in operations) - len(files)}
     return _revised(jobs, operations, files, whole.input_amax, source), Calibrated(whole.errors, counts, resumed)
-
-
-def _audible_start(start: Start) -> Start:
-    """Progress is shown, though the libraries around it are silenced."""
-
-    def start_counting(total: int, done: int) -> Callable[[int], None] | None:
-        advance = start(total, done)
-        return audible(advance) if advance else None
-
-    return audible(start_counting)
 
 
 def _resume_key(

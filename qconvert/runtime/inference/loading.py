@@ -2,9 +2,10 @@
 
 import gc
 import re
+import sys
 import weakref
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
@@ -18,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
 from qconvert.runtime.inference.model_device import choose_model_device
 from qconvert.runtime.inference.pretrained import pretrained
-from qconvert.runtime.inference.quiet import silenced
 from qconvert.runtime.inference.runners.in_transformers import memory_for, model_class
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
@@ -85,8 +85,13 @@ def misloaded(checkpoint: Checkpoint, names: Sequence[str], kind: str) -> Broken
 
 @contextmanager
 def running(checkpoint: Checkpoint, threads: int | None) -> Generator[None]:
-    """Around all use of transformers. It prints nothing, and leaves the process's settings as they were."""
-    with silenced(), ExitStack() as stack:
+    """Around all use of transformers. It prints nothing to stdout, and leaves the process's settings as they were."""
+    from transformers.utils import logging
+
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

@@ -1,5 +1,6 @@
 """Where a model runs. It runs in torch alone, so a GPU needs neither Triton nor the probe of our own kernels."""
 
+import warnings
 from collections.abc import Generator
 from contextlib import contextmanager
 
@@ -8,7 +9,6 @@ import torch
 from qconvert.backends.cuda import driver
 from qconvert.backends.select import Device, choose
 from qconvert.errors import ResourceError
-from qconvert.runtime.inference.quiet import silenced
 
 
 def choose_model_device(device: str, threads: int | None, one_gpu: bool = False) -> Device:
@@ -33,7 +33,7 @@ def _usable_gpus() -> tuple[list[int], str]:
     """The indices of the GPUs that torch can use, and what to say if there are none."""
     if driver.load() is None:
         return [], driver.NONE_FOUND
-    with silenced():  # torch warns of a driver that is too old
+    with warnings.catch_warnings(action="ignore"):  # torch warns of a driver that is too old
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return list(range(count)), "torch finds no GPU that it can use (it may be a CPU build, or the driver too old)"
 
