@@ -120,6 +120,8 @@ def _document(fields: Json, label: str) -> Document:
             return Document(label, _text(fields[name], f"`{name}` at {label}"))
     questions = [fields[name] for name in _QUESTION_FIELDS if name in fields]
     answer = next((fields[name] for name in _ANSWER_FIELDS if name in fields), "")
+    if not questions and isinstance(answer, str):  # many templates refuse a chat that the assistant opens
+        return Document(label, answer)
     is_completion = fields.keys() & _FIELDS <= {"prompt", "completion"}
     if is_completion and all(isinstance(part, str) for part in (*questions, answer)):
         return Document(label, _continued("".join(questions), answer))
@@ -168,7 +170,7 @@ def _message(turn: Json, place: str) -> Json:
         # Templates ask whether a field such as `tool_calls` is there, and exports fill absent ones with null.
         present = {name: value for name, value in turn.items() if value is not None}
         return present | {"role": turn["role"], "content": _text(turn.get("content"), place)}
-    speaker = str(turn["from"]).lower()
+    speaker = str(turn["from"]).strip().lower()
     return {"role": _ROLES.get(speaker, speaker), "content": _text(turn["value"], place)}
 
 

@@ -28,6 +28,7 @@ FORMS = {
         {"output": "Because.", "input": "The sky.", "instruction": "Why?"},
         [ASKED | {"content": "Why?\n\nThe sky."}, ANSWERED],
     ),
+    "alpaca with no question": ({"instruction": None, "output": "Because."}, "Because."),
     "completion": ({"prompt": "The sky is", "completion": " blue."}, "The sky is blue."),
     "chat completion": ({"prompt": [ASKED], "completion": [ANSWERED]}, [ASKED, ANSWERED]),
     "preference": ({"prompt": "Why?", "chosen": [ASKED, ANSWERED], "rejected": [ASKED]}, [ASKED, ANSWERED]),
