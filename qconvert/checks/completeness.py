@@ -15,6 +15,7 @@ from qconvert.models.formulas import INDICES, UNKNOWN, Settings, has_index
 from qconvert.models.model import Model
 from qconvert.models.names import BLOCK, expert_in, is_routed
 from qconvert.models.stacks import experts_in_stack, is_stack
+from qconvert.models.tying import ALWAYS_TIED
 
 Indices = tuple[int, ...]
 Experts = dict[str, dict[str, dict[int, str]]]  # tensors' names, by list of experts, name inside an expert, and number
@@ -245,7 +246,10 @@ class _Audit:
     def _served(self) -> set[str]:
         """Tensors that need no finding, since one that they are tied to is there, or has the finding."""
         flags = [self.settings.value(key) for key in ("tie_word_embeddings", "text_config.tie_word_embeddings")]
-        apart = set(self.expected.untied if False in flags and True not in flags else ())
+        apart = set[str]()
+        if False in flags and True not in flags:
+            # The one flag parts every tie, so that an untied BART needs an embedding for each of its stacks.
+            apart.update(self.expected.untied, *(() if self.model.type in ALWAYS_TIED else self.expected.ties))
         here = {self._name(rule.loaded, at) for rule, at in self.instances if not at}
         served = set()
         for tie in self.expected.ties:
