@@ -24,6 +24,7 @@ class Stamp:
     margin: int = 0
     method: str = ""  # that chose all its codes; blank if some came from another tool, and in the first release
     cast: bool = False  # dense tensors have been rounded to another dtype
+    adapters: list[str] = field(default_factory=list)  # the digest of each adapter that is merged into the model
 
     def text(self, tensors: int = 0) -> str:
         """With room for the digests of so many tensors."""
@@ -41,7 +42,7 @@ def read_stamp(metadata: Mapping[str, str], label: str) -> Stamp:
     fields = {key: document[key] for key in defaults if key in document}
     stamp = Stamp(**fields)
     typed = all(type(value) is type(defaults[key]) for key, value in fields.items())
-    lists = stamp.been_through.values() if typed else ()
+    lists = (*stamp.been_through.values(), stamp.adapters) if typed else ()
     typed = typed and all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
     if not (typed and stamp.scale_rule in RULES and 0 <= stamp.margin <= MAX_MARGIN):
         raise broken_file(label, "its qconvert metadata is malformed")

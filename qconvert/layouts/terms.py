@@ -39,7 +39,7 @@ class Gain(NamedTuple):
 
 
 class Resize(NamedTuple):
-    """The stored tensor has this shape, and is cut or padded with zeros to the weight's. It is always the first step."""
+    """The stored tensor has this shape, and is cut or padded with zeros to the weight's. It comes first."""
 
     stored_shape: tuple[int, ...]
 

@@ -22,6 +22,7 @@ from qconvert.plan.source import StoredModel, roundings
 from qconvert.storage.checkpoint import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.storage.documents import Json, dump_json
 from qconvert.storage.header import Tensor, file_size
+from qconvert.storage.local_paths import public_metadata
 
 HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until it proves too little
 
@@ -31,7 +32,8 @@ def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | Non
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
     cast = bool(source.cast) or source.reading.stamp.cast
-    shards, index_file = _shards(source, replace(plan, stamp=replace(plan.stamp, cast=cast)), max_shard_size)
+    stamp = replace(plan.stamp, cast=cast, adapters=source.reading.stamp.adapters)
+    shards, index_file = _shards(source, replace(plan, stamp=stamp), max_shard_size)
     return Plan(
         source=checkpoint,
         model=source.model,
@@ -73,7 +75,7 @@ def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard
 def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
     """And the index's name. A shard's metadata depends on what it holds, so units may have to be assigned again."""
     operations, shard_of = plan.operations, source.checkpoint.shard_of
-    last = source.checkpoint.shards[-1]  # for a head that an adapter has untied
+    last = source.checkpoint.shards[-1]  # for tensors that an adapter adds
     homes = [shard_of.get(_first_tensor(view).name, last).file for view in operations.sources]
     starts, allowance = unit_starts(operations), HEADER_ALLOWANCE
     while True:
@@ -146,7 +148,10 @@ def _metadata(
 ) -> dict[str, str]:
     held, names = {shard.file: shard.metadata for shard in source.checkpoint.shards}, source.model.shapes
     kept = {
-        key: value for home in homes for key, value in held[home].items() if not describes_encoding(key, value, names)
+        key: public_metadata(value)
+        for home in homes
+        for key, value in held[home].items()
+        if not describes_encoding(key, value, names)
     }
     stamp = replace(
         stamp, quantization_config=description.quantization or {}, been_through=_history(source, operations)

@@ -18,12 +18,6 @@ BAND_VALUES = 1 << 19  # a product and its sum stay in a core's own cache
 Rows = Callable[[Weight, int, int], Tile]  # reads a weight's stored rows, from a start to a stop
 
 
-def merged(
-    backend: Backend, store: Store, weight: Weight, read: Callable[[int, int], Tile], start: int, stop: int, slot: str
-) -> Tile:
-    return merged_rows(backend, store, weight, lambda _, first, last: read(first, last), (0, start, stop), slot)
-
-
 def merged_rows(
     backend: Backend, store: Store, weight: Weight, read: Rows, span: tuple[int, int, int], slot: str
 ) -> Tile:

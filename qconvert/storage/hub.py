@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -86,10 +86,9 @@ class Repository(Origin):
             download(whole, Server(self._fetch_in_run, self._unlimited), destination)
 
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
-        own = [[extent for extent in batch if extent.file in self.entries] for batch in batches]
-        return scratch_size(self._divide(own)[1])
+        return scratch_size(self._divide(batches)[1])
 
-    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         local, remote = self._divide(batches)
         server = Server(self._fetch_in_run, self._unlimited)
         with closing(spool(remote, server, self._known, self.label, scratch)) as downloads:
@@ -169,6 +168,19 @@ def open_repository(name: str, path: str, revision: str | None) -> Checkpoint:
     for part in checkpoint.parts:
         repository.note_descriptors(part)
     return checkpoint if failure is None else _from_cache(checkpoint, failure)
+
+
+def download_chosen(name: str, path: str, choose: Callable[[Collection[str]], list[str]]) -> Path:
+    """Brings some of a folder's files into the Hub's cache, and returns the folder there. None may be lacking."""
+    with finding(name, path, None) as (repository, _, failure):
+        folder = repository.download(choose(repository.files))
+    if failure is not None:
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            tree = get_cached_repo_tree(name, revision=repository.revision)
+            listed = _within(repository.subfolder, {file.path: Entry(file.size, file.blob_id) for file in tree})
+            if absent := [file for file in choose(listed) if file not in repository.files]:
+                raise InputError(f"The cache's copy of {name} lacks {', '.join(absent)}. Fetch it with `hf download`.")
+    return folder
 
 
 @contextmanager

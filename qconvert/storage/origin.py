@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import groupby, zip_longest
 from operator import attrgetter
@@ -25,10 +25,7 @@ STORES_AT_ONCE = 128  # each may hold this share of the process's descriptors
 
 
 class Origin(ABC):
-    """File names are relative and use `/`. An origin can be pickled, to be read on another machine.
-
-    An extent may also name a local file by its absolute path, as those of an adapter do.
-    """
+    """File names are relative and use `/`. An origin can be pickled, to be read on another machine."""
 
     name: str  # of the folder or repository
     is_local = False
@@ -66,27 +63,15 @@ class Origin(ABC):
     def copy(self, file: str, destination: Path) -> None: ...
 
     def holder(self, file: str) -> "Origin":
-        return self._outside if os.path.isabs(file) else self
-
-    @cached_property
-    def _outside(self) -> "Folder":
-        return Folder(Path("/"))
+        return self
 
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
         """The most disk that streaming these takes."""
         return 0
 
+    @abstractmethod
     def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         """A store for each batch in turn, good until the next is asked for. `scratch` is a folder for spooling."""
-        outside = [[extent for extent in batch if extent.file[0] == "/"] for batch in batches]
-        own = [[extent for extent in batch if extent.file[0] != "/"] for batch in batches]
-        with closing(self._stream(own, scratch)) as stores:
-            for store, extents in zip(stores, outside, strict=True):
-                with self._outside.store(extents, scratch) as more:
-                    yield Store({**store.places, **more.places}) if extents else store
-
-    @abstractmethod
-    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]: ...
 
 
 @contextmanager
@@ -174,7 +159,7 @@ class Folder(Origin):
         shutil.copyfile(self.path / file, destination)
         self._refuse_other(file, (self.path / file).stat())
 
-    def _stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
+    def stream(self, batches: Sequence[Sequence[Extent]], scratch: Path | None) -> Generator[Store]:
         with ThreadPoolExecutor(1) as ahead:
             for batch, following in zip_longest(batches, batches[1:], fillvalue=()):
                 ahead.submit(self._read_ahead, following)

@@ -1,4 +1,4 @@
-"""The oracle is PEFT's `merge_and_unload`."""
+"""Merging, held to PEFT's `merge_and_unload` where that is right. `test_fine_tunes.py` has the other cases."""
 
 import shutil
 
@@ -27,18 +27,16 @@ CASES = {
     "embeddings": ("untied", {"target_modules": ["embed_tokens", "lm_head"]}),
     "embeddings with dora": ("untied", {"target_modules": ["embed_tokens", "v_proj"], "use_dora": True}),
     "saved modules": ("untied", ALL | {"modules_to_save": ["lm_head", "input_layernorm"]}),
-    "tied, lora on both": ("tied", {"target_modules": ["embed_tokens", "lm_head"]}),
-    "tied, lora on the head": ("tied", {"target_modules": ["lm_head"]}),
     "tied, head saved": ("tied", ALL | {"modules_to_save": ["lm_head"]}),
     "tied, embedding saved": ("tied", ALL | {"modules_to_save": ["embed_tokens"]}),
     "tied, both saved": ("tied", ALL | {"modules_to_save": ["embed_tokens", "lm_head"]}),
     "tied, one of each": ("tied", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
     "kept tied, saved": ("tied", ALL | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-    "kept tied, lora": ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"}),
     "conv1d with dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}),
     "renamed": ("llava", {"target_modules": ["q_proj", "linear_1"], "bias": "lora_only"}),
     "convolution": ("vit", {"target_modules": ["projection"]}),
+    "1-D convolution": ("whisper", {"target_modules": ["conv1", "conv2"]}),
 }
 
 
@@ -47,7 +45,7 @@ def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
     for name, tied in (("untied", False), ("tied", True)):
         save_tiny("llama", folder / name, tie_word_embeddings=tied)
-    for name in ("gpt2", "llava", "vit"):
+    for name in ("gpt2", "llava", "vit", "whisper"):
         save_tiny(name, folder / name)
     return folder
 
@@ -164,8 +162,12 @@ def test_a_changed_adapter_is_not_resumed_from(adapter, tmp_path):
     [
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights to 'pissa'"),
-        ({"target_parameters": ["mlp.experts.gate_up_proj"]}, "target_parameters"),
-        ({"layer_replication": [[0, 1]]}, "layer_replication"),
+        ({"peft_type": "PREFIX_TUNING"}, "serve the adapter beside it"),
+        ({"alora_invocation_tokens": [5]}, "serve the adapter beside it"),
+        ({"layer_replication": [[0, 9]]}, r"layers \[0, 9\], and the base has 3"),
+        ({"layer_replication": [3]}, "layer_replication"),
+        ({"trainable_token_indices": [3]}, "lacks the rows"),
+        ({"lora_bias": True}, "lacks lora_B.bias"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
         ({"r": 8}, "the rank 8"),
         ({"use_dora": True}, "lacks lora_magnitude_vector"),
@@ -182,7 +184,8 @@ def test_what_is_not_supported_is_refused_by_name(adapter, tmp_path, change, wor
 
 
 def test_an_adapter_that_does_not_fit_is_refused(bases, adapter, tmp_path):
-    for base, words in ((bases / "untied", r"does not fit.*takes \[\d+\]"), (bases / "gpt2", "the model has none")):
+    wider = save_tiny("llama", tmp_path / "wider", num_hidden_layers=3)
+    for base, words in ((wider, r"does not fit.*takes \[\d+\]"), (bases / "gpt2", "the model has none")):
         with pytest.raises(InputError, match=words):
             qconvert.convert(base, adapter=adapter, output=tmp_path / "out")
     with pytest.raises(InputError, match=r"no adapter_config\.json"):
