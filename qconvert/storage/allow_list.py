@@ -17,32 +17,37 @@ _CONFIG = _any_of(
     r"config_(?:sentence_transformers|setfit)\.json",
     r"(?:adapter|generation|guider|scheduler|modular|router|open_clip|sentence_\w+)_config\.json",
     r"\w*(?:tokenizer|processor|extractor)_config\.json",
-    r"(?:decision|decision_config|judge_config|calibration)\.json",
+    r"(?:decision|decision_config|judge_config)\.json",
 )
 _TOKENIZER = _any_of(
     r"(?:tokenizer|tekken|special_tokens_map|added_tokens|chat_template)\.json",
     r".*vocab.*\.(?:json|txt|bpe)",
     r".*\.(?:model(?:\.v\w+)?|tiktoken|spm|tokenizer|vocab|jinja2?)",
-    r"(?:merges|dict(?:\.\w+)?|tokens|system_prompt)\.txt|bpe\.codes",
+    r"(?:merges|dict(?:\.\w+)?|system_prompt)\.txt|bpe\.codes",
     r"(?:normalizer|emoji|byte_maps|word_shape|word_pronunciation|alphabet)\.json",
 )
 _CODE = _any_of(
-    r"(?:modeling|modular|configuration|tokenization|generation|feature_extraction|\w*processing)_\w+\.py",
-    r"(?:handler|pipeline|\w+_parser)\.py",  # Inference Endpoints, diffusers and vLLM look for these
+    r"(?:modeling|modular|configuration|tokenization|feature_extraction|(?:image_|video_|audio_)?processing)_\w+\.py",
+    r"(?:handler|pipeline|\w*(?:tool|reasoning)\w*_parser)\.py",  # for Inference Endpoints, diffusers and vLLM
     r"model_head\.pkl",  # SetFit's classifier
 )
 CARD = _any_of(r"(?:readme|model_?card)(?:[._-][a-z]{2}(?:[_-][a-z]{2,4})?)?(?:\.(?:md|txt|rst))?")
 _LEGAL = _any_of(
-    r".*(?:licen[cs]e|notice|copying|copyright|attribution|third.?party|use.?policy|terms.?of.?use|eula|许可|协议).*",
+    r".*(?:licen[cs]e|copying|copyright|attribution|third.?party|use.?policy|terms.?of.?use|eula|许可|协议).*",
+    r"(?:.*[._-])?notices?(?:\.\w+)?",
     r"(?:authors|patents|citation|acknowledge?ments|security|bias|explainability|privacy|safety|disclaimer)(?:\.\w+)?",
 )
-_NOT_PROSE = _any_of(r".*\.(?:py|sh|jsonl?|csv|tsv|parquet|log|ya?ml|zip|gz|bak|orig)")
-_ARRAY = _any_of(r".*\.np[yz]")
+# A licence's name may also end in its version, its kind or its language.
+_PROSE = _any_of(
+    r"[^.]*",
+    r".*\.(?:md|txt|rst|pdf|html?|rtf|docx?|cff|bib|\d+|apache.*|mit|bsd|gpl|lgpl|lesser|code|model|weights|en|zh|cn)",
+)
+_VOICES = _any_of(r".*(?:speaker|voice).*\.np[yz]")
 _SUBMODEL_CONFIG = _any_of(r"(?:\w*config|hyperparams)\.(?:json|ya?ml)")
 # Loaders read all that these hold.
 _WHOLE_FOLDER = _any_of(r"custom_generate/[^/]+\.(?:py|txt)", r"language_model/(?:attrs\.json|unigrams\.txt|.*\.arpa)")
 _LICENSE_FOLDER = _any_of(r"(?:third.?party.)?licen[cs]es?/")
-_LOADED_FOLDER = _any_of(r"(?:[^/]*(?:tokenizer|processor|extractor|templates?|scheduler)[^/]*/)+")
+_LOADED_FOLDER = _any_of(r"(?:[^/]*(?:tokenizer|processor|extractor|chat_templates?|scheduler)[^/]*/)+")
 
 _SECRET = _any_of(
     r"(?:.*[._-])?(?:token|(?:api|access)?keys?|secrets?|credentials?|passwords?|passwd|netrc)(?:\.[^.]*)?",
@@ -67,18 +72,20 @@ def is_used(file: str, in_model_folder: bool) -> bool:
     if _WHOLE_FOLDER.fullmatch(file):
         return True
     if _LICENSE_FOLDER.match(file):
-        return not _NOT_PROSE.fullmatch(name)
+        return _PROSE.fullmatch(name) is not None
     if not in_model_folder and (lies_among_data(file) or not _LOADED_FOLDER.fullmatch(f"{folder}/")):
         return False
-    if any(kind.fullmatch(name) for kind in (_CONFIG, _TOKENIZER, _CODE, CARD)):
+    if any(kind.fullmatch(name) for kind in (_CONFIG, _CODE, CARD)):
         return True
-    if _LEGAL.fullmatch(name):
-        return not _NOT_PROSE.fullmatch(name)
+    if _LEGAL.fullmatch(name) and _PROSE.fullmatch(name):
+        return True
     if is_data(name):
         return False
+    if _TOKENIZER.fullmatch(name):
+        return True
     if _SUBMODEL_CONFIG.fullmatch(name):
         return bool(folder) or names_a_part(name)
-    return bool(_ARRAY.fullmatch(name)) and names_a_part(name)
+    return _VOICES.fullmatch(name) is not None
 
 
 def is_config(name: str) -> bool:

@@ -4,6 +4,7 @@ import stat
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import qconvert
@@ -16,7 +17,8 @@ PRIVATE = """
     hf_token.txt id_rsa secrets.env .env license_key.txt train.jsonl train.log nohup.out train.py run.sh notes.md
     all_results.json training_config.json ds_config.json config.yaml README_internal.md tokenizer.json.bak loss.png
     train_embeddings.pt requirements.txt data/config.json data/vocab.json data/README.md data/embeddings.safetensors
-    logs/today.txt images/1.png src/modeling_old.py backup/tokenizer.json
+    logs/today.txt images/1.png src/modeling_old.py backup/tokenizer.json tokens.txt calibration.json embeddings.npy
+    train_vocab.txt data_parser.py preprocessing_data.py license_plates.png notice_to_staff.docx templates/email.jinja
 """.split()  # noqa: SIM905
 USED = """
     LICENSE LICENSE.txt NOTICE USE_POLICY.md MODEL_LICENSE.pdf LICENSES/Apache-2.0.txt README_zh.md CITATION.cff
@@ -183,3 +185,11 @@ def test_a_local_path_that_loaders_follow_is_neither_cut_nor_published_unasked(r
     assert codes_of(qconvert.convert(run, output=tmp_path / "out")) == {"local-path"}
     assert qconvert.convert(run, output=tmp_path / "out", waive="local-path")["passed"]
     assert json.loads((tmp_path / "out/config.json").read_text())["mm_vision_tower"] == "/data/clip"
+
+
+def test_a_shards_header_loses_its_local_paths(tmp_path):
+    source = tmp_path / "one.safetensors"
+    save_file({"w": torch.ones(2, 2)}, source, {"resumed_from": "/srv/ann/run/last.bin", "license": "mit"})
+    qconvert.convert(source, dtype="bfloat16", output=tmp_path / "out.safetensors")
+    with safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert (file.metadata()["resumed_from"], file.metadata()["license"]) == ("last.bin", "mit")
