@@ -36,8 +36,8 @@ def _bar(command: str, stack: ExitStack) -> Update:
 
             tqdm.set_lock(threading.RLock())  # its own would import multiprocessing
             unit = "tok" if command == "calibrate" else "B"
-            options = {"unit_scale": True, "leave": False, "dynamic_ncols": True, "file": stream}
-            bar = stack.enter_context(tqdm(None, command, total, initial=done, unit=unit, **options))  # type: ignore[call-overload]
+            options: dict[str, Any] = {"unit_scale": True, "leave": False, "dynamic_ncols": True, "file": stream}
+            bar = stack.enter_context(tqdm(None, command, total, initial=done, unit=unit, **options))
         if done < bar.n:  # a new phase, as after GPTQ's pass
             bar.reset(total)
         bar.total = total

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.storage.allow_list import is_secret
 from qconvert.storage.checkpoint import SUFFIX, Checkpoint, folder_of, is_weights
 from qconvert.storage.components import component_folders
 from qconvert.storage.leftovers import is_leftover
@@ -116,13 +117,16 @@ def _matches(pattern: str, files: Sequence[str]) -> list[str]:
 
 
 def _folded(files: Iterable[str], copies: Iterable[str]) -> list[str]:
-    """The files, with a folder's name in place of its files if nothing in it is copied."""
+    """The files, with a folder's name in place of its files if nothing in it is copied.
+
+    A note names only so many, so keys and folders come first.
+    """
     partly_copied = {file.partition("/")[0] for file in copies}
     names = set()
     for file in files:
         top, slash, _ = file.partition("/")
         names.add(file if top in partly_copied else top + slash)
-    return sorted(names)
+    return sorted(names, key=lambda name: (not (is_secret(name) or name.endswith("/")), name))
 
 
 def _some(files: list[str]) -> str:

@@ -93,7 +93,7 @@ def updated_card(content: bytes, base: str | None, record: Json, repository: str
     base = base or earlier_base
     body = _SECTION.sub("", body)
     if base:
-        adapters = []
+        adapters: list[str] = []
         if base == earlier_base:  # its merge is still in the weights
             adapters += map(html.unescape, _EARLIER_ADAPTER.findall(earlier))
         adapters += filter(None, [record["options"].get("adapter")])

@@ -191,7 +191,6 @@ def composite(model):
         "speech_tokenizer/model.safetensors": CODEC,
         "assets/bigvgan/config.json": {"model_type": "vocoder"},
         "assets/bigvgan/pytorch_model.bin": "pickled",
-        "assets/logo.txt": "",
         "mtp/config.json": CONFIG,
         f"mtp/{FIRST}": NAMED_DRAFT,
         "mtp/model-00002-of-00002.safetensors": {"mtp.norm.weight": normal(8).to(torch.float8_e4m3fn)},
@@ -217,6 +216,7 @@ def composite(model):
         "fp32/model.safetensors": own,
         "unfetched/config.json": CONFIG,
         "unfetched/model.safetensors": own,
+        "assets/logo.txt": "",
         "small-vision.pt": "x" * 400_000,
     }
     for file, content in (wanted | unwanted).items():
