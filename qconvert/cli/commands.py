@@ -92,7 +92,7 @@ def cli(**_: Any) -> None:
     help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
 )
 @click.option(
-    "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: plain text or JSON Lines. Default: sampled text."
+    "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: text, JSON or CSV rows. Default: sampled text."
 )
 @click.option("--tokens", type=int, metavar="N", help="For gptq: how many tokens to run. Default: 32768.")
 @click.option("--seed", type=int, metavar="N", help="For gptq: of the sampling. Default: 0.")

@@ -167,6 +167,6 @@ target_flags = together(
     click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),
 )
 model_flags = together(
-    click.option("--text", type=PATH, metavar="FILE", help="UTF-8 text to run. Default: text that the model samples."),
+    click.option("--text", type=PATH, metavar="FILE", help="Text, JSON or CSV rows to run. Default: sampled text."),
     click.option("--trust-remote-code", is_flag=True, help="Let the engine run code that came with the checkpoint."),
 )

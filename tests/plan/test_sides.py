@@ -4,6 +4,7 @@ import stat
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import qconvert
@@ -184,3 +185,11 @@ def test_a_local_path_that_loaders_follow_is_neither_cut_nor_published_unasked(r
     assert codes_of(qconvert.convert(run, output=tmp_path / "out")) == {"local-path"}
     assert qconvert.convert(run, output=tmp_path / "out", waive="local-path")["passed"]
     assert json.loads((tmp_path / "out/config.json").read_text())["mm_vision_tower"] == "/data/clip"
+
+
+def test_a_shards_header_loses_its_local_paths(tmp_path):
+    source = tmp_path / "one.safetensors"
+    save_file({"w": torch.ones(2, 2)}, source, {"resumed_from": "/srv/ann/run/last.bin", "license": "mit"})
+    qconvert.convert(source, dtype="bfloat16", output=tmp_path / "out.safetensors")
+    with safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert (file.metadata()["resumed_from"], file.metadata()["license"]) == ("last.bin", "mit")
