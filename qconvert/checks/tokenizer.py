@@ -1,31 +1,25 @@
 """A folder's tokenizer and chat templates. Each version of transformers saves them in other files and other words."""
 
-import json
 import posixpath
 from collections.abc import Iterator
-from typing import Any
 
 from qconvert.checks.config_changes import shown
-from qconvert.checks.config_defaults import defaults_of
-from qconvert.errors import Finding
+from qconvert.checks.tokenizer_settings import (
+    ADDED_TOKENS,
+    CONFIG,
+    FAST,
+    SPECIAL_TOKENS,
+    TokenizerSetup,
+    other_added_token,
+    other_settings,
+)
+from qconvert.checks.tokenizer_steps import other_behaviour, other_limits
+from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.storage.checkpoint import folder_of
-from qconvert.storage.documents import Json
 from qconvert.storage.side_documents import VOCABULARY, SideDocuments
 
-FAST, CONFIG, MERGES = "tokenizer.json", "tokenizer_config.json", "merges.txt"
+MERGES = "merges.txt"
 WITHOUT_VOCABULARY = ("ByT5", "Canine", "Perceiver", "Dia")  # these read bytes or characters
-# Settings that say where or how it was saved, or that are compared in another way.
-_NOT_SETTINGS = {"name_or_path", "is_local", "local_files_only", "backend", "chat_template", "auto_map", "from_slow"}
-_NOT_SETTINGS |= {"added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"}
-_DECISIVE = ("add_bos_token", "add_eos_token", "do_lower_case", "bos_token", "eos_token")
-_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-# Ordinary text. Runs of spaces are left out, since transformers' own versions disagree on them.
-_TEXTS = (
-    "The Quick brown fox didn't jump; it's 1,234,567.89 km (or 42%) away!",
-    "def f(x_1): return {'a': x_1**2, \"b\": [0x1F, None]} # TODO",
-    "École naïve Straße, Привет мир, 漢字とかな, 안녕하세요, مرحبا 😀",
-    "First line.\nSecond line.",
-)
 
 
 def lost(file: str) -> Finding:
@@ -71,12 +65,41 @@ def compare_tokenizers(own: SideDocuments, theirs: SideDocuments, folder: str) -
             yield differs(ours[name][0], "its chat template is not the source's")
     for name in ours.keys() - source.keys() if source or vocabularies(theirs, folder) else ():
         yield differs(ours[name][0], "it has a chat template that the source lacks")
-    if wanted := vocabularies(theirs, folder):
+    wanted = vocabularies(theirs, folder)
+    if wanted and _is_copy(own, theirs, folder):  # as in a conversion, which then need not parse the source's
+        return
+    if wanted:
         yield from _compare_vocabularies(own, theirs, folder) if vocabularies(own, folder) else [lost(wanted[0])]
     if folder + CONFIG in theirs.files and folder + CONFIG not in own.files:
         yield lost(folder + CONFIG)
-    elif wanted:
-        yield from _compare_settings(own, theirs, folder)
+    elif wanted and vocabularies(own, folder):
+        yield from _compare_setups(own, theirs, folder)
+
+
+def _is_copy(own: SideDocuments, theirs: SideDocuments, folder: str) -> bool:
+    files = {*vocabularies(own, folder), *vocabularies(theirs, folder)}
+    files |= {folder + name for name in (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, MERGES)} & (own.files | theirs.files)
+    return all(_is_same_file(own, theirs, file) for file in files)
+
+
+def _is_same_file(own: SideDocuments, theirs: SideDocuments, file: str) -> bool:
+    try:
+        return file in own.files and file in theirs.files and own.content(file) == theirs.content(file)
+    except BrokenCheckpointError:
+        return False
+
+
+def _compare_setups(own: SideDocuments, theirs: SideDocuments, folder: str) -> Iterator[Finding]:
+    named = [side.settings(folder + CONFIG).get("tokenizer_class") for side in (own, theirs)]
+    ours, source = (TokenizerSetup(side, folder, str(named[0] or named[1] or "")) for side in (own, theirs))
+    if ours.fast:
+        for problem in other_limits(ours.fast, source.fast):
+            yield differs(folder + FAST, problem)
+    if token := other_added_token(ours, source):
+        is_in_fast_file = ours.fast and ours.added_in_fast_file != source.added_in_fast_file
+        yield differs(folder + (FAST if is_in_fast_file else CONFIG), token)
+    for problem in other_settings(ours, source):
+        yield differs(folder + CONFIG, problem)
 
 
 def _templates(side: SideDocuments, folder: str) -> dict[str, tuple[str, str]]:
@@ -121,7 +144,7 @@ def _compare_vocabularies(own: SideDocuments, theirs: SideDocuments, folder: str
     ours, source = vocabularies(own, folder), vocabularies(theirs, folder)
     shared = [(file, file) for file in ours if file in source]
     for mine, other in shared if ours[0] == source[0] else [(ours[0], source[0]), *shared]:
-        is_copy = mine == other and own.get(mine) is not None and own.content(mine) == theirs.content(other)
+        is_copy = mine == other and _is_same_file(own, theirs, mine)
         if not is_copy and own.get(mine) is not None and theirs.get(other) is not None:
             yield from (differs(mine, each) for each in [_difference(own, mine, theirs, other)] if each)
     merges = folder + MERGES
@@ -147,7 +170,9 @@ def _difference(own: SideDocuments, mine: str, theirs: SideDocuments, other: str
     pair = _merges(own, mine), _merges(theirs, other)
     if pair[0] != pair[1] and (all(pair) or (is_alike and mine.endswith(FAST))):
         return "its merges are not the source's"
-    return _other_behaviour(own.parsed(mine), theirs.parsed(other)) if is_alike and mine.endswith(FAST) else None
+    if is_alike and isinstance(own.get(mine), list):  # saving copies a SentencePiece model byte for byte
+        return "its scores or its settings are not the source's"
+    return other_behaviour(own.parsed(mine), theirs.parsed(other)) if is_alike and mine.endswith(FAST) else None
 
 
 def _tokens(side: SideDocuments, file: str) -> dict[str, int] | None:
@@ -174,55 +199,3 @@ def _merges(side: SideDocuments, file: str) -> list[str]:
         return [each if isinstance(each, str) else " ".join(map(str, each)) for each in merges]
     text = side.get(folder_of(file) + MERGES) if file.endswith((MERGES, "vocab.json")) else None
     return [line for line in (text or "").split("\n") if line and not line.startswith("#version")]
-
-
-def _other_behaviour(ours: Json, source: Json) -> str | None:
-    """Saving a tokenizer rewrites its steps in other terms, so they are compared by running them."""
-    from tokenizers import Tokenizer
-
-    def load(document: Json) -> Any:
-        return Tokenizer.from_str(json.dumps(document | {"truncation": None, "padding": None}))
-
-    def run(tokenizer: Any) -> list[Any]:
-        encodings = [tokenizer.encode(text).ids for text in _TEXTS]
-        return [(ids, tokenizer.decode(ids).strip()) for ids in encodings]
-
-    models = [{k: v for k, v in each["model"].items() if v and k != "merges"} for each in (ours, source)]
-    is_one_model = models[0] == models[1]
-    if is_one_model and all(ours.get(step) == source.get(step) for step in _STEPS):
-        return None
-    try:
-        wanted = run(tokenizer := load(source))
-        if is_one_model:  # it takes most of the time to load
-            hollow = load(ours | {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []})
-            for step in _STEPS:
-                setattr(tokenizer, step, getattr(hollow, step))
-        results = zip(_TEXTS, run(tokenizer if is_one_model else load(ours)), wanted, strict=True)
-    except Exception as error:  # the library raises nothing narrower
-        return f"it is not the source's, and one of them does not load ({error})"
-    text = next((text for text, mine, other in results if mine != other), None)
-    return text and f"it encodes or decodes {shown(text)} otherwise than the source's"
-
-
-def _settings(side: SideDocuments, folder: str) -> Json:
-    config, special = side.settings(folder + CONFIG), side.settings(folder + "special_tokens_map.json")
-    joined = special | config if "added_tokens_decoder" in config else config | special
-    return {
-        key: value.get("content", value) if isinstance(value, dict) else value
-        for key, value in joined.items()
-        if value is not None and key not in _NOT_SETTINGS and not key.endswith(("_file", "_class", "_path"))
-    }
-
-
-def _compare_settings(own: SideDocuments, theirs: SideDocuments, folder: str) -> Iterator[Finding]:
-    """Where only one side states a setting, it is a difference only if it is known to matter."""
-    ours, source = _settings(own, folder), _settings(theirs, folder)
-    kind = (theirs.settings(folder + CONFIG) | own.settings(folder + CONFIG)).get("tokenizer_class")
-    defaults = defaults_of(str(kind).removesuffix("Fast")).values if ours != source else {}
-    for key in source | ours:
-        mine, other = ours.get(key, defaults.get(key)), source.get(key, defaults.get(key))
-        is_lost = key not in ours and (key == "model_max_length" or (key.endswith("_token") and isinstance(other, str)))
-        is_decisive = key not in source and key in _DECISIVE and other is not None
-        if mine != other and ((key in ours and key in source) or is_lost or is_decisive):
-            words = ("absent" if value is None else shown(value) for value in (mine, other))
-            yield differs(folder + CONFIG, "{} is {}, and in the source {}".format(key, *words))
