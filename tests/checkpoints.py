@@ -105,7 +105,9 @@ def editing(folder, keep_digests=False):
             metadata,
         )
     if (folder / INDEX).exists():
-        (folder / INDEX).write_text(json.dumps({"weight_map": {name: homes[name].name for name in tensors}}))
+        (folder / INDEX).write_text(
+            json.dumps({"metadata": {}, "weight_map": {name: homes[name].name for name in tensors}})
+        )
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 import posixpath
 from collections.abc import Iterator
+from dataclasses import replace
 
+from qconvert.checks.completeness import check_completeness
 from qconvert.checks.layer_lists import DROPPED, audit_lists
 from qconvert.errors import Finding
 from qconvert.layouts.base import Reader
@@ -10,6 +12,7 @@ from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
 from qconvert.models.roles import Role
+from qconvert.plan.pairing import CHUNK_BYTES
 from qconvert.storage.checkpoint import STEMS, SUFFIX, Checkpoint
 
 
@@ -19,6 +22,8 @@ def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
             problem = "it lies beside an index that does not list it"
             effect = "transformers loads it in place of the shards"
             yield Finding("stray-file", finding.subject, problem, effect, "Remove it")
+        elif effect_on_loaders := _harm(finding, checkpoint, reading):
+            yield replace(finding, effect=effect_on_loaders, severity="error")
         else:
             yield finding
     if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
@@ -26,6 +31,45 @@ def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
     elif not checkpoint.is_file and checkpoint.config_file and reading.layout == "bare":
         problem, effect = "it does not say that the weights are quantized", "A loader drops the scales, or fails"
         yield Finding("not-declared", checkpoint.config_file, problem, effect, "Restore its quantization_config")
+
+
+def _harm(finding: Finding, checkpoint: Checkpoint, reading: Reading) -> str | None:
+    """What loaders make of a flaw in the files that qconvert reads past, if they get another model or none."""
+    if finding.code == "no-index" and checkpoint.config_file:
+        return "transformers does not find them"
+    if finding.code == "duplicate-tensor" and _has_other_copy(checkpoint, finding.subject):
+        return "Loaders read every file, and may take the other copy, which differs"
+    if finding.code == "unindexed-file" and _is_needed(finding.subject, checkpoint, reading):
+        return "transformers does not read it, and leaves its layers uninitialised"
+    return None
+
+
+def _has_other_copy(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a shard that the index does not choose for this tensor holds it with other bytes."""
+    chosen = checkpoint.extent(name)
+    read = checkpoint.origin.read
+    for shard in checkpoint.shards:
+        if shard.file == chosen.file or name not in shard.offsets:
+            continue
+        offset = shard.offsets[name]
+        if offset + chosen.size > shard.size:
+            return True
+        for start in range(0, chosen.size, CHUNK_BYTES):
+            size = min(CHUNK_BYTES, chosen.size - start)
+            if read(shard.file, offset + start, size) != read(chosen.file, chosen.offset + start, size):
+                return True
+    return False
+
+
+def _is_needed(file: str, checkpoint: Checkpoint, reading: Reading) -> bool:
+    """Whether the config implies a tensor that only this file has. It implies no draft layer."""
+    weights = reading.weights.items()
+    others = {
+        name: weight.shape for name, weight in weights if checkpoint.shard_of[weight.data.tensor.name].file != file
+    }
+    with_file = check_completeness(Model(checkpoint.config, reading.weights.shapes), whole=True)
+    without_file = check_completeness(Model(checkpoint.config, others), whole=True)
+    return not set(with_file.findings).issuperset(without_file.findings)
 
 
 def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Finding]:
@@ -42,6 +86,8 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
     yield from _fused(linear, model) if reading.reader.is_fused else ()
     if whole and not reading.faults:
         yield from _stray_input_scales(reading)
+    if whole:
+        yield from reading.reader.absences()
 
 
 def _stray_input_scales(reading: Reading) -> Iterator[Finding]:

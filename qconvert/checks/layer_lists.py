@@ -19,6 +19,7 @@ from qconvert.layouts.gptq import AwqReader, GptqReader
 from qconvert.layouts.mlx import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
 from qconvert.layouts.module_names import ModuleNames
+from qconvert.layouts.patterns import BY_CLASS
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
@@ -53,7 +54,7 @@ def audit_lists(reading: Reading, model: Model, whole: bool) -> Iterator[Finding
 def _is_skipped(reader: Reader, name: str) -> bool:
     """Whether a skip list has this name, which says more than that no target list has it."""
     if isinstance(reader, CompressedTensorsReader):
-        return reader.ignore.rank(name) > 1
+        return reader.ignore.rank(name) > BY_CLASS
     if isinstance(reader, ModelOptReader | QuarkReader):
         return name in reader.excluded
     if isinstance(reader, GptqReader):

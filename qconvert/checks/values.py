@@ -24,6 +24,7 @@ from qconvert.errors import Finding
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.model import Model
+from qconvert.models.names import BLOCK
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.plan.pairing import Pair
 from qconvert.plan.source import roundings
@@ -31,6 +32,7 @@ from qconvert.plan.verify import Check, CheckBatch
 from qconvert.report.parts import named_findings
 from qconvert.report.record import STATISTICS, weight_row
 from qconvert.runtime.check import Measurement
+from qconvert.runtime.scan import AGAIN
 from qconvert.schemes.formats import F16
 from qconvert.storage.documents import Json, finite
 
@@ -165,6 +167,8 @@ class Results:
         is_vector = not check.candidate.scheme and math.prod(model.shapes.get(name, ())) > 1
         if finding.code == "bad-scale" and finding.subject == name and is_vector:
             return None  # a model's own parameter, with the name of a cache's scale
+        if finding.code == "non-finite" and self._is_of_a_layer(name):
+            return replace(finding, effect="It spreads to the model's every output", mend=AGAIN, severity="error")
         if finding.code != "dead-layer":
             return finding
         if check.reference or not (check.candidate.scheme or (model.architecture and name in model.shapes)):
@@ -172,6 +176,13 @@ class Results:
         if not check.candidate.scheme and model.role(name) not in (Role.LINEAR, Role.HEAD, Role.STACKED_EXPERTS):
             return None
         return replace(finding, mend="Check that it is meant", severity="warning") if self.has_digests else finding
+
+    def _is_of_a_layer(self, name: str) -> bool:
+        """Whether this is a stack of experts or the bias of a layer inside the model, and so cannot be a mask."""
+        weight = name.removesuffix("_bias").removesuffix(".bias")
+        if weight != name and f"{weight}.weight" in self.model.shapes:
+            return bool(BLOCK.search(name))  # a head's bias may rule tokens out
+        return weight in self.model.shapes and self.model.role(weight) is Role.STACKED_EXPERTS
 
     @property
     def unexplained(self) -> list[Finding]:

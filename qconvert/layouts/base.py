@@ -185,6 +185,10 @@ class Reader(ABC):
         """Faults that do not stop us decoding these quantized weights, but would trip a loader."""
         return ()
 
+    def absences(self) -> Iterable[Finding]:
+        """What the config promises beside the weights, and no tensor holds. One shard of a model cannot show that."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Description:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer, misfit, words
+from qconvert.layouts.module_names import ModuleNames
 from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
 from qconvert.layouts.pairs import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
-from qconvert.layouts.patterns import Targets
+from qconvert.layouts.patterns import BY_CLASS, Targets
 from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
 from qconvert.layouts.unread import unread
 from qconvert.layouts.weight import Activations, Extra, Weight
@@ -125,6 +126,7 @@ class CompressedTensorsReader(Reader):
         sections = [setting(groups, key, dict, {}) for key in groups]
         self.groups = [_group(section, format) for section in sections if setting(section, "weights", dict)]
         self.ignore = Targets(names_setting(self.config, "ignore"))
+        self.names = ModuleNames(catalog.config)
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
@@ -136,18 +138,26 @@ class CompressedTensorsReader(Reader):
         return self.catalog.modules_with(("weight_scale", "weight_packed"), (*FP8, "I8"))
 
     def declares(self, module: str) -> bool:
-        return self.ignore.rank(module) < 2 and any(group.targets.rank(module) for group in self.groups)
+        return self.ignore.rank(module) <= BY_CLASS and any(group.targets.rank(module) for group in self.groups)
 
     def group_named(self, module: str) -> Group | None:
         """The group that the library itself gives a linear layer of this name."""
         return max(self.groups, key=lambda group: group.targets.rank(module)) if self.declares(module) else None
 
+    def _ranks(self, module: str) -> list[int]:
+        """How closely each group targets this module. If none names it as it is stored, loaders' names for it count."""
+        ranks = [group.targets.rank(module) for group in self.groups]
+        if max(ranks, default=0) > BY_CLASS:
+            return ranks
+        names = self.names.of(module)
+        return [max(map(group.targets.rank, names)) for group in self.groups]
+
     def weight(self, module: str) -> Weight:
         if len(self.groups) == 1:
             return self._weight(module, self.groups[0])
-        ranks = [group.targets.rank(module) for group in self.groups]
+        ranks = self._ranks(module)
         best = max(ranks, default=0)
-        # Targets use the loader's names, which a file may spell otherwise: then the tensors must settle it.
+        # An architecture that we do not know may have still other names: then the tensors must settle it.
         fitting, faults = [], []
         for group in (group for group, rank in zip(self.groups, ranks, strict=True) if rank == best):
             try:
@@ -216,16 +226,24 @@ class CompressedTensorsReader(Reader):
         data = catalog.part(f"{name}_packed", ("I32",), wanted, Packing(whole_fields=True) if old else PLAIN)
         return Weight(name, shape, data, scheme, extras=(_shape_extra(stored, shape),))
 
+    def absences(self) -> Iterable[Finding]:
+        cache = self.config.get("kv_cache_scheme")
+        if not isinstance(cache, dict) or cache.get("dynamic"):
+            return
+        for scale in ("k_scale", "v_scale"):
+            # Older releases had one scale for both, or called them the projections' output scales.
+            if self.catalog.last_names.isdisjoint((scale, "kv_scale", "output_scale")):
+                problem = f"it declares a static kv_cache_scheme, but there is no {scale}"
+                yield config_fault(
+                    problem, "vLLM rounds the cache with a scale that nobody measured", "Calibrate, or remove it"
+                )
+                return
+
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         status = str(self.config.get("quantization_status")).lower()
         if weights and status != "compressed":  # older releases left it "frozen", which vLLM takes
             problem, effect = "quantization_status is not set to compressed", "transformers gives NaN logits"
             yield config_fault(problem, effect, 'Set it to "compressed"', "warning" if status == "frozen" else "error")
-        cache = self.config.get("kv_cache_scheme")
-        cache_scales = (name for name in self.catalog.tensors if name.endswith(("k_scale", "kv_scale", "output_scale")))
-        if isinstance(cache, dict) and not cache.get("dynamic") and not any(cache_scales):
-            problem, effect = "it declares a static kv_cache_scheme, but there is no k_scale", "vLLM takes 1 for each"
-            yield config_fault(problem, effect, "Calibrate, or remove it", "warning")
         for weight in {(weight.scheme, weight.data.tensor.dtype): weight for weight in weights}.values():
             assert weight.format
             named = [group.format for group in self.groups if group.scheme.element.bits == weight.format.bits]

@@ -92,6 +92,9 @@ class MixedReader(Reader):
     def weight(self, module: str) -> Weight:
         return self.departures[module][0] if module in self.departures else self.main.weight(module)
 
+    def absences(self) -> Iterable[Finding]:
+        return self.main.absences()
+
     def declares(self, module: str) -> bool | None:
         return None if module in self.departures else self.main.declares(module)
 

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 # Nearly every decoder layer has this one, so its names show what loaders call the layer as a whole.
 _USUAL_MEMBER = "self_attn.o_proj"
+# A multimodal model stores its head inside the language model, and transformers builds it outside.
+_HEAD = "lm_head"
+_NESTED_HEAD = f"language_model.{_HEAD}"
 # Mixtral and its kin store their experts under other names than transformers builds them with.
 _STORED_BLOCK = ".block_sparse_moe."
 _LOADED_BLOCK = ".mlp."
@@ -51,6 +54,8 @@ class ModuleNames:
     def _in_transformers(self, module: str) -> list[str]:
         model = self._model
         name = model.transformers_name(module)
+        if name is None and module == _NESTED_HEAD and model.architecture and _HEAD in model.architecture.heads:
+            return [_HEAD]
         if name is None:
             layer = layer_in(module)
             sibling = model.transformers_name(layer.prefix + _USUAL_MEMBER) if layer else None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from qconvert.layouts.expressions import Pattern
 
 _PLAIN_NAME = re.compile(r"[\w.]+")
+BY_CLASS = 1  # the rank of a match that only a class's name, such as Linear, makes
 
 
 def _runs(module: str) -> Iterator[str]:
@@ -30,7 +31,7 @@ class Targets:
         if any(pattern.match(module) for pattern in self.patterns):
             return 2
         embedding = module.endswith(("embed_tokens", "embeddings", "embedding", "wte"))
-        return int(("Embedding" if embedding else "Linear") in self.names)
+        return BY_CLASS if ("Embedding" if embedding else "Linear") in self.names else 0
 
 
 class SkipList:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qconvert.errors import Finding
 from qconvert.layouts.weight import View, Weight, dense, geometry_of, weights_in
+from qconvert.models.roles import Role
 from qconvert.models.wiring import rescalable
 from qconvert.plan.experts import Matcher
 from qconvert.plan.for_mlx import counterparts
@@ -134,6 +135,13 @@ def _for_any_method(checks: list[Check], candidate: StoredModel) -> list[Check]:
     return list(map(widened, checks))
 
 
+def _tied_embedding(reference: StoredModel, head: Weight) -> Weight | None:
+    """The embedding that serves the reference as this head, if only one has its shape."""
+    embeddings = (reference.reading.weights[name] for name in reference.model.embeddings)
+    fitting = [embedding for embedding in embeddings if embedding.shape == head.shape]
+    return fitting[0] if len(fitting) == 1 else None
+
+
 def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:
     theirs = counterparts(candidate, reference)
     matcher = Matcher(theirs, reference.model, candidate.model)
@@ -142,6 +150,12 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
     checks, findings, covered = [], [], dict.fromkeys(theirs, 0)
     for weight in candidate.reading.weights.values():
         turned, view = matcher.match(weight)
+        if view is None and candidate.model.role(weight.name) is Role.TIED_HEAD:
+            # transformers uses a stored head that differs from the embedding, whatever the config says.
+            view = _tied_embedding(reference, weight)
+            if view is not None:
+                checks.append(Check(weight, view, not weight.scheme and bool(view.scheme)))
+                continue
         if view is None:
             problem, effect = (
                 "the source has no such tensor, so it is only scanned",
