@@ -26,11 +26,11 @@ OTHER_NAMES = ("num_experts", "num_local_experts", "head_dim")
 TOKENS = mx.array(np.random.default_rng(0).integers(3, 100, (2, 8)))
 
 
-def logits_of(folder):
+def logits_of(folder, tokens=TOKENS):
     """In FP32, so that only the weights differ."""
     model, _ = utils.load_model(folder)
     model.set_dtype(mx.float32)
-    return np.array(model(TOKENS).astype(mx.float32)).reshape(TOKENS.size, -1)
+    return np.array(model(tokens).astype(mx.float32)).reshape(tokens.size, -1)
 
 
 def distance(folder, other):

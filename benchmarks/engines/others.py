@@ -125,13 +125,17 @@ def _as_released(folder):
         )
 
 
+def save_for_mlx(source, folder):
+    save_source(replace(source, changes=source.changes | SIZES.get(source.name, {})), folder)
+    _as_released(folder)
+
+
 def _in_mlx(source, folder):
     from benchmarks.engines import mlx_probe
 
     if getattr(transformers, source.model_class).config_class.model_type not in _mlx_types():
         return None
-    save_source(replace(source, changes=source.changes | SIZES.get(source.name, {})), folder)
-    _as_released(folder)
+    save_for_mlx(source, folder)
     config, control = json.loads((folder / "config.json").read_text()), folder.with_name("control")
     name, keys = config["model_type"], mlx_probe.config_keys(config)
     known = {each: json.loads(row) for each, row in layer_table.rows_of(mlx_names.TABLE).items()}
@@ -192,7 +196,7 @@ def _in_diffusers(name, folder):
     return name, [_tried("diffusers", folder, case, check, layout="torchao") for case in TORCHAO]
 
 
-def _sources(engine):
+def sources_of(engine):
     if engine == "diffusers":
         from benchmarks.engines.diffusers_probe import denoiser_classes
 
@@ -205,7 +209,7 @@ def measure(engine, work, again, only):
     run = {"mlx": _in_mlx, "torchao": _with_torchao, "diffusers": _in_diffusers}[engine]
     kept, scratch = work / f"{engine}-{version(PACKAGES[engine])}", work / f"{engine}-scratch"
     kept.mkdir(parents=True, exist_ok=True)
-    for name, source in _sources(engine).items():
+    for name, source in sources_of(engine).items():
         if (only and name not in only) or ((kept / name).exists() and not again):
             continue
         shutil.rmtree(scratch, ignore_errors=True)

@@ -1,7 +1,10 @@
 """What mlx-lm loads. It ran on MLX's CPU build, which has the same loader as a Mac's."""
 
+import json
 import re
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from qconvert.engines.case import Deployment
 from qconvert.engines.measured import OTHERS, record_of, signature_of, version_of
@@ -9,10 +12,13 @@ from qconvert.engines.rules import DEPARTS, EVERY, NO_CONFIG, NOT_RUN, ONE_FILE,
 from qconvert.layouts.mlx import NAME
 from qconvert.layouts.registry import DENSE
 from qconvert.models.layer_table import rows_of
-from qconvert.models.mlx_config import missed_key
+from qconvert.models.mlx_config import TIED, UNTIED, missed_key, variations
 from qconvert.models.mlx_names import Fate
 from qconvert.storage.checkpoint import WEIGHTS_KEY
 
+# By model type: each setting that releases vary, and what goes wrong with it, or "" if the logits are transformers'.
+VARIATIONS = Path(__file__).with_name("mlx_variations.tsv")
+UNVARIED = "its usual config"  # stands there in their place, if the two libraries differ with nothing varied
 _verdict = partial(Verdict, NAME)
 RAN, READ = (f"{how} mlx-lm {version_of(NAME)}" for how in ("ran with", "read in"))
 UNTRIED = _verdict(None, "It has not been tried on this architecture in this form; use verify --run mlx.", NOT_RUN)
@@ -43,6 +49,25 @@ def _layer_that_is(deployment: Deployment, *fates: Fate | None) -> str | None:
     return None
 
 
+def _unfollowed_settings(deployment: Deployment) -> Iterator[Verdict]:
+    """mlx-lm has its own code for each architecture, and much of it ignores settings that transformers follows."""
+    model = deployment.model
+    if model.mlx is None or "model_file" in model.config:
+        return
+    problems = json.loads(rows_of(VARIATIONS).get(model.type, "{}"))
+    if UNVARIED in problems:
+        yield _verdict(
+            None, f"A small unquantized model of this architecture fails its trial ({problems[UNVARIED]}).", RAN
+        )
+        return
+    for variation in variations(model):
+        if problems.get(variation):
+            yield _verdict(False, f"It does not follow a config with {variation} here ({problems[variation]}).", RAN)
+        elif variation not in problems and (problems or variation not in (TIED, UNTIED)):
+            reason = f"It has not been held to transformers on this architecture with {variation}."
+            yield _verdict(None, reason, NOT_RUN)
+
+
 def _lacks_code(deployment: Deployment) -> bool:
     model = deployment.model
     return model.type not in rows_of(OTHERS)["mlx types"].split() and "model_file" not in model.config
@@ -70,5 +95,6 @@ MLX = Engine(
         DEPARTS,
     ),
     support=_support,
+    checks=(_unfollowed_settings,),
 )
 # fmt: on

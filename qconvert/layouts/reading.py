@@ -44,7 +44,11 @@ class Reading:
 
     def is_in_mlx_form(self, model: "Model") -> bool:
         """Whether mlx-lm has renamed, altered or dropped tensors, so that only it can load them."""
-        return self.saved_by_mlx and model.mlx is not None and model.mlx.rearranges
+        if not self.saved_by_mlx:
+            return False
+        from qconvert.models.mlx_form import is_rearranged  # `inspect` has to start quickly
+
+        return is_rearranged(model)
 
     def whole(self) -> "Reading":
         if self.faults:

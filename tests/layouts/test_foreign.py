@@ -7,6 +7,7 @@ import torch
 
 import qconvert
 from tests.layouts.files import FOREIGN, assert_same_bytes, decode, load, quantize, read, save
+from tests.sweeps import some
 
 NAMES = sorted(file.stem for file in (FOREIGN / "expected").iterdir())
 LLAMAS = [name for name in NAMES if name.startswith(("llmcompressor", "modelopt", "quark")) and "file" not in name]
@@ -44,6 +45,13 @@ def test_sound_output_of_other_tools_passes_against_its_source(name):
     record = qconvert.verify(FOREIGN / name, against=source_of(name), device="cpu")
     assert record["passed"], record["findings"]
     assert any(row["relative_error"] for row in record["tensors"])
+
+
+@pytest.mark.parametrize("name", some(NAMES, 6, "dequantize"))
+def test_what_passes_can_be_dequantized_and_passes_again(name, tmp_path):
+    assert qconvert.verify(FOREIGN / name, device="cpu")["passed"]
+    assert qconvert.dequantize(FOREIGN / name, output=tmp_path / "out", device="cpu")["passed"]
+    assert qconvert.verify(tmp_path / "out", FOREIGN / name, device="cpu")["passed"]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in READ_ONLY])

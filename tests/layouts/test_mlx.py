@@ -122,8 +122,8 @@ def test_the_search_a_budget_and_gptq_each_give_a_closer_model(sources, tmp_path
     source, errors = sources / "Llama", {}
     gptq = {"method": "gptq", "tokens": 1024}
     for label, options in {
-        "max": {},
-        "search": {"scale_rule": "search"},
+        "max": {"scale_rule": "max"},
+        "search": {},
         "budget": {"budget": 7},
         "gptq": gptq,
     }.items():
