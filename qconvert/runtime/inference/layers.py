@@ -18,8 +18,9 @@ from qconvert.plan.sharding import extents_of
 from qconvert.plan.source import StoredModel
 from qconvert.runtime import tiles, values
 from qconvert.runtime.inference.loading import auto_class, misloaded
-from qconvert.runtime.inference.pretrained import pretrained
+from qconvert.runtime.inference.pretrained import without_weights
 from qconvert.runtime.inference.statistics import renamer
+from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.documents import Json
 from qconvert.storage.store import Store
 
@@ -57,23 +58,27 @@ def require_finite(module: str, what: str, tensors: Sequence[Tensor]) -> None:
         raise InputError(f"The {what} of {module} are not finite. Check the model with `qconvert verify`.")
 
 
-class LayeredModel:
-    def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool, scratch: Path) -> None:
-        from accelerate import init_empty_weights
-        from transformers import AutoConfig
+def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The unquantized architecture, with parameters that hold no memory."""
+    from accelerate import init_empty_weights
+    from transformers import AutoConfig
 
-        self.source, self.device, self.scratch = source, device, scratch
-        config = AutoConfig.from_pretrained(**pretrained(source.checkpoint, trust_remote_code))
+    with without_weights(checkpoint, trust_remote_code) as arguments:
+        config = AutoConfig.from_pretrained(**arguments)
         for each in (config, config.get_text_config()):  # our readers decode a quantized source
             vars(each).pop("quantization_config", None)
-            if source.checkpoint.config.get("tie_word_embeddings") is False:  # an adapter may have untied the head
-                each.tie_word_embeddings = False
-        self.dtype = _running_dtype(source, device)
         with init_empty_weights(include_buffers=False):
             # Only the eager experts multiply by one expert's matrix at a time.
-            self.model = auto_class(source.checkpoint, config).from_config(
-                config, dtype=self.dtype, experts_implementation="eager", trust_remote_code=bool(trust_remote_code)
+            return auto_class(checkpoint, config).from_config(
+                config, dtype=dtype, experts_implementation="eager", trust_remote_code=bool(trust_remote_code)
             )
+
+
+class LayeredModel:
+    def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool, scratch: Path) -> None:
+        self.source, self.device, self.scratch = source, device, scratch
+        self.dtype = _running_dtype(source, device)
+        self.model = _empty_model(source.checkpoint, self.dtype, trust_remote_code)
         self.model.eval()
         self._names = {module: name for name, module in self.model.named_modules()}
         self.release(self.model)

@@ -1,9 +1,15 @@
 """How an engine is told to find a checkpoint. It imports no torch."""
 
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 from qconvert.errors import InputError
+from qconvert.storage.allow_list import is_used
 from qconvert.storage.checkpoint import INDEX_SUFFIX, SUFFIX, WEIGHTS_KEY, Checkpoint
 from qconvert.storage.components import PIPELINE_FILE
-from qconvert.storage.documents import Json
+from qconvert.storage.documents import Json, dump_json
 from qconvert.storage.origin import Folder
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -29,6 +35,26 @@ def pretrained(checkpoint: Checkpoint, trust_remote_code: bool, engine: str = "t
         **({"subfolder": origin.subfolder.rstrip("/")} if origin.subfolder else {}),
         "trust_remote_code": bool(trust_remote_code),  # None would have transformers ask at the terminal
     }
+
+
+@contextmanager
+def without_weights(checkpoint: Checkpoint, trust_remote_code: bool) -> Generator[Json]:
+    """`pretrained`, for loading a config or a tokenizer.
+
+    With an adapter, no folder holds those of the merged model, so they are written to a temporary one.
+    """
+    arguments = pretrained(checkpoint, trust_remote_code)
+    if not checkpoint.overlay:
+        yield arguments
+        return
+    with TemporaryDirectory(prefix="qconvert-merged-") as folder:
+        for file in checkpoint.origin.files:
+            is_at_top = "/" not in file
+            if is_used(file, is_at_top) or (is_at_top and file.endswith(".py")):
+                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+                checkpoint.origin.copy(file, Path(folder, file))
+        Path(folder, "config.json").write_bytes(dump_json(checkpoint.config))
+        yield {"pretrained_model_name_or_path": folder, "trust_remote_code": arguments["trust_remote_code"]}
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.errors import InputError
 from qconvert.runtime.inference.loading import running
 from qconvert.runtime.inference.model_device import seeded
-from qconvert.runtime.inference.pretrained import has_tokenizer, pretrained
+from qconvert.runtime.inference.pretrained import has_tokenizer, pretrained, without_weights
 from qconvert.storage.checkpoint import Checkpoint
 from qconvert.storage.text import Document
 
@@ -24,7 +24,7 @@ def encode(
     checkpoint: Checkpoint, text: Sequence[Document] | None, trust_remote_code: bool
 ) -> tuple[list[int], list[int]]:
     """What the checkpoint's tokenizer puts before any sequence, and the tokens of the text."""
-    arguments = pretrained(checkpoint, trust_remote_code)
+    pretrained(checkpoint, trust_remote_code)  # refuses what transformers could not find
     if not has_tokenizer(checkpoint):
         if text is None:
             return [], []
@@ -32,7 +32,7 @@ def encode(
             f"{checkpoint.label} has no tokenizer to read --text with. Add its files, or leave --text out."
         )
     body: list[int] = []
-    with running(checkpoint, None):
+    with running(checkpoint, None), without_weights(checkpoint, trust_remote_code) as arguments:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(**arguments)

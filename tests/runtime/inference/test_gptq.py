@@ -4,14 +4,17 @@ import json
 import shutil
 
 import jsonschema
+import peft
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import qconvert
 from benchmarks.tiny_models import save_tiny
 from qconvert.runtime.inference import compensation, gptq, samples
 from qconvert.runtime.inference.layers import LayeredModel
 from qconvert.runtime.inference.replay import Replay
+from tests import adapters
 from tests.checkpoints import DOWN, TINY_LLAMA, UP, codes_of, editing, editing_json, load, shard_bytes
 from tests.report.test_reports import SCHEMA
 from tests.runtime.inference import models
@@ -180,6 +183,27 @@ def test_it_starts_again_if_what_shapes_the_codes_was_edited(run, run_until_kill
     run_until_killed(**options)
     edit(source)
     assert run(**options)["run"]["resumed_layers"] == 0
+
+
+def test_an_adapter_is_run_with_its_own_vocabulary_and_chat_template(run, tmp_path):
+    base = models.save(models.build("llama").float(), tmp_path / "base")  # so that a stored merge is not rounded
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<turn>"])
+    tokenizer.chat_template = "<turn> {{ messages[0].content }}"
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    model = adapters.load(base)
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    lora = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    text = tmp_path / "chat.json"
+    text.write_text(json.dumps([{"instruction": " ".join(map(str, range(3, 103)))}]))
+
+    record = run("int8-row", base, adapter=tmp_path / "adapter", text=text)
+    assert record["passed"] and record["summary"]["method"]["tokens"] == 101
+    qconvert.convert(base, adapter=tmp_path / "adapter", output=tmp_path / "merged")
+    run("int8-row", source=tmp_path / "merged", text=text, name="after")
+    together = load(tmp_path / "out")
+    assert all(torch.equal(together[name], tensor) for name, tensor in load(tmp_path / "after").items())
 
 
 def test_too_few_tokens_are_refused_with_their_count(run, tmp_path):
