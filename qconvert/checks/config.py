@@ -11,6 +11,7 @@ from qconvert.layouts.base import Reader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
+from qconvert.models.names import layer_in
 from qconvert.models.roles import Role
 from qconvert.plan.pairing import CHUNK_BYTES
 from qconvert.storage.checkpoint import STEMS, SUFFIX, Checkpoint
@@ -88,6 +89,22 @@ def audit_weights(reading: Reading, model: Model, whole: bool) -> Iterator[Findi
         yield from _stray_input_scales(reading)
     if whole:
         yield from reading.reader.absences()
+        yield from _unscaled_readers_of_a_cache(reading, model)
+
+
+def _unscaled_readers_of_a_cache(reading: Reading, model: Model) -> Iterator[Finding]:
+    """The last layers of some models read an earlier layer's KV cache, and decode it with scales of their own."""
+    depth = model.count("num_hidden_layers")
+    sharing = model.count("num_kv_shared_layers")
+    layers = [layer_in(tensor.name) for tensor in reading.loose if tensor.name.endswith(".k_scale")]
+    scaled = {layer.number for layer in layers if layer}
+    if not (depth and sharing and scaled):
+        return
+    number = next((number for number in range(max(depth - sharing, 0), depth) if number not in scaled), None)
+    if number is not None:
+        problem = f"layer {number} reads a KV cache that has scales, but it has no k_scale"
+        mend = "Give it the k_scale and v_scale of the layer whose cache it reads"
+        yield Finding("missing-part", "k_scale", problem, "vLLM decodes that cache with a scale of 1", mend)
 
 
 def _stray_input_scales(reading: Reading) -> Iterator[Finding]:

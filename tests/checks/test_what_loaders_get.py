@@ -90,3 +90,17 @@ def test_a_static_kv_cache_needs_its_scales(tmp_path, scales, passes):
         tensors |= {f"model.layers.{n}.self_attn.{each}_scale": torch.ones(1) for n in range(3) for each in scales}
     assert codes_of(qconvert.verify(out)) == (set() if passes else {"bad-config"})
     assert qconvert.verify(max(out.glob("*.safetensors")))["passed"]  # one shard need not have any
+
+
+@pytest.mark.parametrize("scaled_layers", [2, 3])
+def test_layers_that_share_a_kv_cache_need_its_scales_too(tmp_path, scaled_layers):
+    out = tmp_path / "out"
+    qconvert.quantize(TINY_LLAMA, "fp8-token", output=out)
+    with editing(out) as tensors, editing_json(out / "config.json") as config:
+        config["num_kv_shared_layers"] = 1
+        config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "dynamic": False}
+        for number in range(scaled_layers):
+            tensors |= {f"model.layers.{number}.self_attn.{each}_scale": torch.ones(1) for each in "kv"}
+    for shard in out.glob("*.safetensors"):  # as another tool's, with no stamp that says whether it has such scales
+        save_file(load(shard), shard, {"format": "pt"})
+    assert codes_of(qconvert.verify(out)) == (set() if scaled_layers == 3 else {"missing-part"})
