@@ -22,8 +22,8 @@ from benchmarks.timing import QCONVERT, timed
 OURS = [*QCONVERT, "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
 TOOLS = {
     "`mlx_lm.convert -q`": [sys.executable, "-m", "mlx_lm", "convert", "-q", "--mlx-path", "OUT", "--hf-path"],
+    "qconvert `--scale-rule max`": [*OURS, "--scale-rule", "max", "-o", "OUT"],
     "qconvert": [*OURS, "-o", "OUT"],
-    "qconvert `--scale-rule search`": [*OURS, "--scale-rule", "search", "-o", "OUT"],
     "qconvert `--method gptq`": [*OURS, "--method", "gptq", "-o", "OUT"],
 }
 

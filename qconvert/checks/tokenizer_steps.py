@@ -49,7 +49,7 @@ def _described(limit: Json | None, other: Json | None) -> str:
 
 def other_behaviour(ours: Json, source: Json) -> str | None:
     """A text that the two encode or decode differently, in a sentence, or None if none is found."""
-    is_one_model = _model_settings(ours) == _model_settings(source)
+    is_one_model = _is_one_model(ours["model"], source["model"])
     if is_one_model and all(ours.get(step) == source.get(step) for step in _STEPS):
         return None
     for key, default in _UNSEEN_IN_TRIALS.items():
@@ -86,8 +86,10 @@ def values_under(key: str, document: Any) -> Iterator[Any]:
             yield from values_under(key, member)
 
 
-def _model_settings(document: Json) -> Json:
-    return {key: value for key, value in document["model"].items() if value and key != "merges"}
+def _is_one_model(ours: Json, source: Json) -> bool:
+    """Merges have two spellings, and are compared elsewhere. Older files omit the type, and settings that are off."""
+    ignored = {"merges"} if "type" in ours and "type" in source else {"merges", "type"}
+    return all((ours.get(key) or None) == (source.get(key) or None) for key in (ours.keys() | source.keys()) - ignored)
 
 
 def _loaded(document: Json) -> "Tokenizer":

@@ -48,7 +48,7 @@ def test_a_few_outliers_are_no_scale_bias(tmp_path, scheme):
 def test_a_dead_layer_needs_no_source(source, tmp_path, scheme):
     qconvert.quantize(source, scheme, output=tmp_path / "out")
     with editing(tmp_path / "out") as tensors:
-        tensors[f"{DOWN}.weight" + "_packed" * (scheme == "nvfp4")].view(torch.uint8).zero_()
+        tensors[f"{DOWN}.weight" if scheme == "fp8-token" else f"{DOWN}.weight_packed"].view(torch.uint8).zero_()
     assert codes_of(qconvert.verify(tmp_path / "out")) == {"dead-layer"}
 
 
