@@ -129,7 +129,10 @@ def _tied_once(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     from qconvert.models.model import Model
     from qconvert.models.roles import Role
+    from qconvert.models.tying import ALWAYS_TIED, TIED
 
+    if checkpoint.config.get(TIED) is False and str(checkpoint.config.get("model_type")) not in ALWAYS_TIED:
+        return checkpoint  # transformers then ties nothing, and wants every name
     origin, tensors = checkpoint.origin, checkpoint.tensors
     model = Model(checkpoint.config, {name: tensor.shape for name, tensor in tensors.items()})
     roles = Role.EMBEDDING, Role.TIED_HEAD

@@ -10,7 +10,7 @@ from benchmarks.tiny_models import save_tiny
 from qconvert import InputError
 from qconvert.storage import pickled
 from tests import adapters
-from tests.checkpoints import TINY_LLAMA, load
+from tests.checkpoints import TINY_LLAMA, editing_json, load
 from tests.hub import REPO, serving
 
 BIN = "pytorch_model.bin"
@@ -47,6 +47,15 @@ def test_ties_are_kept(tmp_path, model_type):
     ours, theirs = (adapters.load(tmp_path / name) for name in ("out", "safe"))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert ours.num_parameters() == theirs.num_parameters()
+
+
+def test_an_untied_model_keeps_embeddings_that_the_pickle_shares(tmp_path):
+    """transformers 4 shared BART's embeddings between its stacks whatever the config said."""
+    source = as_pickles(save_tiny("bart", tmp_path / "safe"), tmp_path / "model")
+    with editing_json(source / "config.json") as config:
+        config["tie_word_embeddings"] = False
+    assert qconvert.convert(source, output=tmp_path / "out")["passed"]
+    torch.testing.assert_close(*(adapters.load(tmp_path / name).state_dict() for name in ("out", "safe")))
 
 
 def test_safetensors_beside_a_pickle_are_preferred(tmp_path):
