@@ -126,7 +126,9 @@ def _lies_in(name: str, modules: set[str]) -> bool:
 def _refuse_variants(adapter: Adapter) -> None:
     config = adapter.config
     unmerged = "It has no merged form, so convert the base alone and serve the adapter beside it"
-    kind = str(config.get("peft_type")).upper()
+    if not config.get("peft_type"):
+        raise InputError(f"{adapter.label} has no peft_type in its {CONFIG}. {SAVE_AGAIN}.")
+    kind = str(config["peft_type"]).upper()
     if kind != "LORA":
         mend = unmerged if re.search("PROMPT|TUNING|XLORA|CPT", kind) and kind != "LN_TUNING" else WITH_PEFT
         raise InputError(f"{adapter.label} is of the type {kind:.60}, and qconvert merges only LORA. {mend}.")

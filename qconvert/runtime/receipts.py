@@ -24,7 +24,7 @@ def fingerprint(job: Job, origin: Origin) -> str:
     """Of everything that the shard's bytes depend on. Gates, device and threads are not among that."""
     digest = hashlib.sha256(job.shard.head + repr((version("qconvert"), origin.name)).encode())
     for batch in job.batches:
-        stamps = [origin.holder(file).stamp(file) for file in sorted({extent.file for extent in batch.extents})]
+        stamps = [origin.stamp(file) for file in sorted({extent.file for extent in batch.extents})]
         kinds = [replace(op, reason="") for op in batch.operations.kinds]
         like = [op.target.name for op in batch.operations.like]
         digest.update(repr((stamps, kinds, batch.operations.names, like, [*map(tuple, batch.extents)])).encode())

@@ -37,9 +37,8 @@ class _RangeStore(Store):
 
     def read(self, name: str, offset: int, into: Any) -> None:
         extent = self.checkpoint.extent(name)
-        holder = self.checkpoint.origin.holder(extent.file)
         view = memoryview(into)
-        view[:] = holder.read(extent.file, extent.offset + offset, view.nbytes)
+        view[:] = self.checkpoint.origin.read(extent.file, extent.offset + offset, view.nbytes)
 
 
 def sample_weights(source: StoredModel, among: Iterable[str] | None = None) -> dict[str, WeightSample]:

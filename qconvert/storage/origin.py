@@ -62,9 +62,6 @@ class Origin(ABC):
     @abstractmethod
     def copy(self, file: str, destination: Path) -> None: ...
 
-    def holder(self, file: str) -> "Origin":
-        return self
-
     def scratch_size(self, batches: Sequence[Sequence[Extent]]) -> int:
         """The most disk that streaming these takes."""
         return 0

@@ -151,6 +151,9 @@ def test_a_changed_adapter_is_not_resumed_from(adapter, tmp_path):
     own, out = shutil.copytree(adapter, tmp_path / "adapter"), tmp_path / "out"
     for resumed in (0, 2):
         assert qconvert.convert(TINY_LLAMA, adapter=own, output=out, max_error=0)["run"]["resumed_files"] == resumed
+    with editing_json(own / "adapter_config.json") as config:
+        config["lora_alpha"] += 1
+    assert qconvert.convert(TINY_LLAMA, adapter=own, output=out, max_error=0)["run"]["resumed_files"] == 0
     save_file({name: 2 * tensor for name, tensor in load_file(own / WEIGHTS).items()}, own / WEIGHTS)
     assert qconvert.convert(TINY_LLAMA, adapter=own, output=out)["run"]["resumed_files"] == 0
     with pytest.raises(InputError, match="never written to"):
@@ -161,6 +164,7 @@ def test_a_changed_adapter_is_not_resumed_from(adapter, tmp_path):
     ("change", "words"),
     [
         ({"peft_type": "IA3"}, "IA3"),
+        ({"peft_type": None}, "no peft_type"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights to 'pissa'"),
         ({"peft_type": "PREFIX_TUNING"}, "serve the adapter beside it"),
         ({"alora_invocation_tokens": [5]}, "serve the adapter beside it"),
