@@ -257,7 +257,9 @@ def oriented(weight: Weight, transposed: bool) -> Weight:
 
     def turn(part: Part, narrow: bool) -> Part:
         packing = part.packing
-        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=packing.across != narrow))
+        shares_words = narrow or part.tensor.dtype in ("I32", "U32")  # as packed 8-bit codes do too
+        across = packing.across != shares_words
+        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=across))
 
     scheme = weight.scheme
     narrow = scheme is not None and scheme.element.bits < 8 and not weight.data.packing.spread
