@@ -3,7 +3,7 @@
 python -m benchmarks.engines VLLM_PYTHON [--again] [SOURCE]...
 
 Named sources alone are built, surveyed and tried. With none named, a source is built only if it has an output with no
-result. The other sources are planned from their stored headers, and keep their results.
+result. Whatever is not tried again keeps its result.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from benchmarks.engines import clients, tables
 from benchmarks.engines.cases import Subject, checking, fingerprint, measuring, options_of
 from benchmarks.engines.headers import outline_of, read_outlines, write_hollow, write_outlines
 from benchmarks.engines.results import FAILS, LOADS, NOT_TRIED, SOURCE, Row, read_results, write_results
-from benchmarks.engines.roster import HELD_OUT_NAMES, roster
+from benchmarks.engines.roster import HELD_OUT_NAMES, REFERENCES, roster
 from benchmarks.engines.sources import save_source
 from benchmarks.engines.summary import REFUSED, judged, report
 from qconvert.engines import verdicts
@@ -114,12 +114,19 @@ class Run:
         tables.write_layers(self.versions[2], self.classes, found, self.outlines, kept)
         write_outlines(self.outlines)
 
+    def planned_sources(self):
+        """The chosen sources, those that share a row of the product's table with one, and the references."""
+
+        def keys_of(name):
+            return {class_of(name), self.outlines[name]["config"].get("model_type", name)}
+
+        chosen = {key for name in self.outlines if self._is_chosen(name) for key in keys_of(name)}
+        return [name for name in sorted(self.outlines) if keys_of(name) & chosen or name in REFERENCES.values()]
+
     def try_all(self, use, cases_of):
         waiting = deque()
-        for name, outline in sorted(self.outlines.items()):
-            # The table of results is made from every source's plans, but a held-out case bears only on its own source.
-            if use == "check" and not self._is_chosen(name):
-                continue
+        for name in self.planned_sources():
+            outline = self.outlines[name]
             scratch = Path(tempfile.mkdtemp(dir=self.work))
             subject = Subject(name, outline, write_hollow(outline, scratch / "hollow"), scratch)
             waiting.append(self._try(subject, use, cases_of))
@@ -214,9 +221,9 @@ def main():
     run.sources.mkdir(parents=True, exist_ok=True)
     run.build()
     run.try_all("table", measuring)
-    tables.write_measured(run.versions, list(run.rows.values()), run.deployments)
+    tables.write_measured(run.versions, list(run.rows.values()), run.deployments, keeps_others=bool(run.only))
     run.try_all("check", checking)
-    return report(list(judged()))
+    return report(list(judged(run.planned_sources().__contains__)))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
-"""The conversions that each source goes through. A case is written as its flags, such as `nvfp4 layout=modelopt`."""
+"""The conversions that each source goes through. A case is written as its flags, such as `nvfp4 layout=modelopt`.
+
+`for=ENGINE` asks for the form that `target=ENGINE` does, but converts whatever the verdict is.
+"""
 
 import hashlib
 import json
 import random
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -17,6 +22,7 @@ from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.pipeline import read
+from qconvert.plan import loaded_forms
 from qconvert.plan.choice import TARGETED_LAYOUTS, choose_layout
 from qconvert.plan.like import unsharded_like
 from qconvert.plan.reading_back import read_back
@@ -36,9 +42,12 @@ MAIN = (
     "nvfp4 layout=modelopt",
 )
 MINISTRAL = tuple(f"fp8-tensor layout=fp8 activations={kind}" for kind in ("dynamic", "static"))
+CONV1D = tuple(f"{scheme} {CT} for=transformers" for scheme in ("fp8-token", "int8-row"))
+CONV1D += ("fp8-block128 layout=fp8 for=transformers",)
 # Forms that matter for one architecture: as it is released, or as a verdict advises.
 OWN_CASES = {
     **dict.fromkeys(("Mistral3ForConditionalGeneration", "Ministral3ForCausalLM"), MINISTRAL),
+    **dict.fromkeys(("GPT2LMHeadModel", "GPT2ForSequenceClassification", "OpenAIGPTLMHeadModel"), CONV1D),
     "KimiK3ForConditionalGeneration": (f"mxfp4 {CT} ranks=2",),
     "params.json": tuple(f"{case} skip=*.wq" for case in MAIN),
 }
@@ -66,7 +75,7 @@ class Subject:
         self.blocks = sorted({found[0] for name in usual if (found := re.match(r".*?\.\d+(?=\.)", name))})
         self.leaves = sorted({name.split(".")[-2] for name in usual if self.roles[name] is Role.LINEAR})
         self.has_experts = any(".experts." in name for name in usual)
-        attention = (re.match(r"(.*)\.(?:k|qkv)_proj\.weight$", name) for name in usual)
+        attention = (re.match(r"(.*)\.(?:q|k|qkv)_proj\.weight$", name) for name in usual)
         self.cache = {found[1]: ([8.0], [4.0]) for found in attention if found}
 
     def _template(self, vendor):
@@ -82,7 +91,7 @@ class Subject:
             activations=options.get("activations"),
             calibration=Calibration("", "", {}, {}, dict.fromkeys(self.cache, (8.0, 4.0))),
             kv_cache="kv_cache" in options,
-            targets=options.get("target", ()),
+            targets=options.get("target") or options.get("for", ()),
             tensor_parallel=options.get("tensor_parallel", 1),
         )
         if "like" in options:
@@ -103,10 +112,19 @@ class Subject:
             write_calibration(calibration := self.scratch / "calibration.safetensors", vectors, {}, self.cache)
             options["calibration"] = calibration
         options |= {"like": self._template(options["like"])} if "like" in options else {}
-        record = qconvert.quantize(source, output=output, device="cpu", threads=1, **options)
+        with _favouring(options.pop("for", None)):
+            record = qconvert.quantize(source, output=output, device="cpu", threads=1, **options)
         if not record["passed"]:
             raise InputError(f"{self.name} {case} fails qconvert's own checks: {record['findings'][0]['problem']}.")
         return str(output), limit, static
+
+
+def _favouring(engines):
+    """Has Conv1D layers written in the form for these engines, though they are no targets."""
+    if not engines:
+        return nullcontext()
+    form_for = loaded_forms.conv1d_form
+    return mock.patch.object(loaded_forms, "conv1d_form", lambda layout, _: form_for(layout, engines))
 
 
 def options_of(case):
@@ -115,7 +133,7 @@ def options_of(case):
         key, _, value = word.rpartition("=")
         if key == "set":
             options["set"] = dict(rule.split(":") for rule in value.split(","))
-        elif key in ("skip", "target"):
+        elif key in ("skip", "target", "for"):
             options[key] = value.split(",")
         else:
             options[{"": "scheme", "ranks": "tensor_parallel"}.get(key, key)] = int(value) if key == "ranks" else value
@@ -186,6 +204,7 @@ def checking(subject):
     if is_held_out:
         yield from (f"{case} ranks=2" for case in MAIN)
         yield from (*MAIN, "int4-group32", "int4-group64", "int8-row activations=none", "fp8-block128 layout=modelopt")
+        yield "fp8-token skip=*.0.*"  # which names the first layer, and the first expert of every layer
         yield from (f"{scheme} skip={subject.blocks[-1]}" for scheme in ("fp8-token", "nvfp4 layout=modelopt"))
     chance = random.Random(subject.name)
     for _ in range(3):

@@ -18,7 +18,7 @@ from qconvert.models.mlx_names import Fate
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, experts_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, STACKS
+from qconvert.models.stacks import MLX_STACK, STACKS, Stacking, experts_in_stack
 from qconvert.runtime.inference.trial import output_error
 
 ROPE = {"rope_theta", "rotary_emb_base", "rope_local_base_freq", "partial_rotary_factor", "rotary_pct", "rope_scaling"}
@@ -106,7 +106,9 @@ def survey(folder):
     tensors, rearranges, holders = {}, False, set()
     for name, each in given.items():
         found, role = by_value.get((each.shape, np.array(each).tobytes())), ours.role(name)
-        is_expert = name.rpartition(".")[2] in STACKS or (experts_of(name) and each.ndim == 2)
+        stacking = ours.stacking(name) if role is Role.STACKED_EXPERTS else None
+        is_stack = name.rpartition(".")[2] in STACKS or stacking is Stacking.GRANITE
+        is_expert = is_stack or (experts_of(name) and each.ndim == 2)
         ways = (_rows(each), _rows(each.swapaxes(-1, -2))) if is_expert else ()
         if holder := next((holder for holder, rows in stacks.items() if any(way <= rows for way in ways)), None):
             fate, found = Fate.STACKED, holder
@@ -123,4 +125,7 @@ def survey(folder):
             rearranges |= role is not Role.TIED_HEAD
         if each.ndim > 1 or found != name:
             tensors.setdefault(keys_of(name, ours.base_prefix)[0][-1], [fate.value, _template(name, found or "")])
+        if stacking in (Stacking.GRANITE, Stacking.FLATTENED):  # whose names are not those of their experts
+            entry = [fate.value, _template(name, found)] if fate is Fate.STACKED else [Fate.QUANTIZABLE.value, ""]
+            tensors.setdefault(keys_of(experts_in_stack(name), ours.base_prefix)[0][-1], entry)
     return {"tensors": dict(sorted(tensors.items())), "stacks": min(holders, default=""), "rearranges": rearranges}

@@ -50,6 +50,7 @@ RELEASED = {
     **{name: {"sliding_window_pattern": 2} for name in ("cohere2", "gemma3_text")},
     **{name: {"full_attention_interval": 2} for name in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")},
     "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 1}},
+    "gpt2": {"n_ctx": 512},
     "gemma4_text": {"global_head_dim": 128},
     "glm_moe_dsa": {"moe_layer_freq": 1},
     "qwen3_vl_moe_text": {"tie_word_embeddings": False},
@@ -59,6 +60,7 @@ RELEASED = {
 FOUR_LAYERS = {"num_hidden_layers": 4, "moe_layers": [1, 3], "layer_types": None, "no_rope_layers": None}
 SIZES = {
     "GPTNeoXForCausalLM": {"intermediate_size": 1024},
+    "GPT2LMHeadModel": {"n_inner": 1024},
     "GPTJForCausalLM": {"n_inner": 1024},
     "PhiMoEForCausalLM": {"attention_bias": True, "lm_head_bias": True},
     "Llama4ForConditionalGeneration": {"text_config": FOUR_LAYERS},
@@ -117,6 +119,9 @@ def _as_released(folder):
     level = config.get("text_config", config)
     level |= RELEASED.get(level["model_type"], {})
     (folder / "config.json").write_text(json.dumps(config))
+    if config["model_type"] == "gpt2":  # its releases hold the base model
+        bare = {name.removeprefix("transformer."): each.clone() for name, each in tensors.items()}
+        save_file(bare, folder / "model.safetensors", {"format": "pt"})
     if config["model_type"] == "qwen3_5_moe":
         for name, stack in experts.stacks(read(folder, {})[0].reading.weights, Stacking.PLAIN).items():
             tensors[name] = torch.stack([torch.cat([tensors.pop(w.name) for w in each]) for each in stack.members])

@@ -4,6 +4,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from benchmarks.architectures import FAMILIES
+from benchmarks.engines.settings import SHARED_CACHE
 from benchmarks.engines.sources import Source
 from benchmarks.tiny_models import model_class
 
@@ -18,9 +19,12 @@ COMMON = (
     *("MistralForCausalLM", "MixtralForCausalLM", "Mistral3ForConditionalGeneration", "params.json"),
     *("Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma4ForConditionalGeneration"),
     *("Gemma4ForConditionalGeneration+experts", "Glm4ForCausalLM", "Glm4MoeForCausalLM", "GlmMoeDsaForCausalLM"),
+    *("Gemma4ForConditionalGeneration+shared", "Gemma3nForCausalLM", "GraniteMoeForCausalLM"),
     *("Glm4vForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     *("PhiForCausalLM", "Phi3ForCausalLM", "PhiMoEForCausalLM", "BertModel", "WhisperForConditionalGeneration"),
 )
+# These have stacked experts, and are in none of transformers' lists of language models.
+STACKED = ("DiffusionGemmaForBlockDiffusion", "Mistral4ForCausalLM")
 KIMI = {"q_lora_rank": 128, "num_experts": 8, "moe_intermediate_size": 512}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 # Forms with layers that the class's usual one lacks, and classes that transformers knows by another name or not at all.
@@ -30,6 +34,7 @@ OTHER_FORMS = (
     Source("Gemma4ForCausalLM+experts", GEMMA_EXPERTS),
     Source("Gemma4ForConditionalGeneration+experts", {"text_config": GEMMA_EXPERTS}),
     Source("Gemma4ForConditionalGeneration+audio", {"audio_config": {"model_type": "gemma4_audio"}}),
+    Source("Gemma4ForConditionalGeneration+shared", {"text_config": SHARED_CACHE}),
     Source("PhiMoEForCausalLM", built_as="PhimoeForCausalLM"),
     Source("KimiK3ForConditionalGeneration", KIMI, "KimiLinearForCausalLM"),
     Source("Step3p5ForCausalLM", built_as="Step3p7ForConditionalGeneration"),
@@ -62,6 +67,7 @@ HELD_OUT = (
         KIMI | {"moe_intermediate_size": 64, "num_experts": 64},
         "KimiLinearForCausalLM",
     ),
+    Source("Llama4ForCausalLM+experts", {"moe_layers": [0, 1], "interleave_moe_layer_step": 1}),
     Source("Phi3ForCausalLM+narrow", _sizes(256, 4, 1, 320)),
     Source("FalconForCausalLM+narrow", {"multi_query": True}),
     Source("FalconH1ForCausalLM+narrow", {"mamba_d_state": 16, "num_hidden_layers": 5}),
@@ -78,5 +84,5 @@ def roster(vllm_classes):
         *MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     }
     swept = (model_class(name).__name__ for name in types)
-    names = {*swept, *set(vllm_classes).intersection(dir(transformers))} - {"PhimoeForCausalLM"}
+    names = {*swept, *STACKED, *set(vllm_classes).intersection(dir(transformers))} - {"PhimoeForCausalLM"}
     return sorted((*map(Source, names), *OTHER_FORMS, *HELD_OUT), key=lambda source: source.name)

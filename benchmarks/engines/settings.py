@@ -24,7 +24,7 @@ SIZES = SMALL | _spread(
         2: "linear_num_key_heads moe_topk moe_k top_k_experts num_experts_per_token num_global_key_value_heads"
         " o_groups swa_num_key_value_heads",
         1: "n_groups mamba_n_groups num_dense_layers moe_layer_start_index",
-        0: "num_kv_shared_layers num_nextn_predict_layers",
+        0: "num_nextn_predict_layers",
     }
 )
 TOWER_SIZES = SIZES | _spread(
@@ -51,6 +51,9 @@ ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_
 LFM = {"block_dim": 256, "conv_dim": 256, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
 KDA = {"kda_layers": [1, 2], "full_attn_layers": [3], "head_dim": 128, "num_heads": 4, "short_conv_kernel_size": 4}
 LLAMA4_TOWER = {"vision_output_dim": 256, "intermediate_size": 512, "projector_input_dim": 256}
+# The last two layers read the keys and values of the first two.
+SHARED_CACHE = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+SHARED_CACHE |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # By model type, wherever in a config it lies. Many are keys that released configs have and vLLM reads, but that
 # transformers does not write.
 SPECIAL = {
@@ -62,13 +65,17 @@ SPECIAL = {
     **_each("lfm2 lfm2_moe", LFM),
     **_each("gemma4_text gemma4_unified_text", {"global_head_dim": 128, "num_experts": None, "top_k_experts": None}),
     **_each("qwen3_vl_vision qwen3_vl_moe_vision", {"deepstack_visual_indexes": [0]}),
+    # Square experts would not show which way round their stacks lie.
+    **_each("ergo inkling_text", {"moe_intermediate_size": 128}),
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1, "qk_rope_head_dim": 64},
     "falcon": {"multi_query": False, "ffn_hidden_size": 1024},
     "falcon_h1": {"mamba_d_ssm": 512},
     "gemma3": {"mm_tokens_per_image": 4},
-    "gemma3n_text": {"intermediate_size": 512, "activation_sparsity_pattern": [0.0, 0.0], "laurel_rank": 128},
+    "gemma3n_text": SHARED_CACHE
+    | {"intermediate_size": 512, "activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 128},
     "gemma4": {"vision_config": {"model_type": "gemma4_vision"}},
     "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision"}},
     "glm5_next_text": LATENT

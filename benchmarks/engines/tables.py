@@ -94,10 +94,27 @@ def _brief(problem):
     return problem if len(problem) <= 100 else problem[:99] + "…"
 
 
-def write_measured(versions, rows, deployments):
-    """`deployments` has each measuring row's output as it reads back, by source and case."""
+def _stored_records(numbers):
+    """The table's present records. Fills `numbers` with the number of each signature."""
+    records = {}
+    for key in layer_table.rows_of(measured.TABLE):
+        if key.isdigit():
+            numbers[measured.signature_numbered(measured.TABLE, int(key))] = int(key)
+    for key in layer_table.rows_of(measured.TABLE):
+        if " " in key:
+            record = measured.record_of(*key.split(" ", 1))
+            records[key] = record.places, [(numbers[run.signature], run.fails_at, run.problem) for run in record.runs]
+    return records
+
+
+def write_measured(versions, rows, deployments, keeps_others):
+    """`deployments` has each measuring row's output as it reads back, by source and case.
+
+    With `keeps_others`, the architectures that have none of them keep their records.
+    """
     short = [".".join(version.split(".")[:2]) for version in versions]
     places, numbers = {"transformers": short[:2], "vllm": GPUS}, {}
+    stored = _stored_records(numbers) if keeps_others else {}
     controls = {row.source: row for row in rows if row.case == SOURCE}
     heading = [
         "# Written by `make engines`. Numbered rows are forms of a checkpoint; the others say which forms loaded."
@@ -140,4 +157,11 @@ def write_measured(versions, rows, deployments):
         if row.loads(engine) or not (objections and (engine == "transformers" or failing <= explained)):
             name = deployment.model.class_name if engine == "vllm" else deployment.model.type
             add(records, name + measured.SPLIT * (deployment.ranks > 1), engine, row, deployment)
-    _write(measured.TABLE, heading + lines_of(records))
+    renewed = {
+        f"{engine} {name}{suffix}"
+        for deployment in deployments.values()
+        for engine, name in (("vllm", deployment.model.class_name), ("transformers", deployment.model.type))
+        for suffix in ("", measured.SPLIT)
+    }
+    kept = {key: record for key, record in stored.items() if key not in renewed}
+    _write(measured.TABLE, heading + lines_of(kept | records))

@@ -19,6 +19,7 @@ from benchmarks.engines.pretend_gpu import NoKernels, join_group
 AS_IMPORTED = {}
 POISON = 0xFF  # NaN in every float format
 HAS_DEFAULT = re.compile(r"\.(?:q|k|v|prob)_(?:scale|zero_point)$|input_scale_ub$|g_idx\w*$")
+CACHE_SCALE = re.compile(r"\.[kv]_scale$")
 INPUT_SCALE = re.compile(r"input(?:_global)?_scale$")
 QUANTIZED_PART = re.compile(r"scale|packed|zero_point")
 # Post-processing that stops here has met the pretence's limit, not a fault of the checkpoint.
@@ -110,6 +111,13 @@ def _finish(config, model):
         print("Post-processing stopped for want of a GPU:", str(error)[:100], flush=True)
 
 
+def _require_cache_scales(model, flow):
+    """A layer that gets none uses 1.0, even where it reads another layer's cache."""
+    for name, parameter in model.named_parameters():
+        if CACHE_SCALE.search(name) and not flow.reaching(parameter):
+            raise NotLoadedError(f"{name} is left unfilled")
+
+
 class Control:
     """The unquantized source as vLLM holds it."""
 
@@ -138,6 +146,8 @@ class Control:
                 is_needed &= static or not INPUT_SCALE.search(name)  # weight-only kernels drop theirs
                 if is_needed and name not in self.parameters and not flow.reaching(parameter):
                     raise NotLoadedError(f"{name} is left unfilled")
+            if any(map(CACHE_SCALE.search, flow.weights)):
+                _require_cache_scales(model, flow)
             for name, expected in self.parameters.items():
                 self._compare(model, held, name, expected, limit)
             _finish(config, model)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qconvert.engines.vllm_names import Lists, lists_of
 from qconvert.layouts.base import Reader
+from qconvert.layouts.conv1d import Conv1dForm, form_in
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.registry import DENSE
@@ -58,6 +59,11 @@ class Case:
         return self.part == EXPERTS and self.layers[0].role is not Role.STACKED_EXPERTS
 
     @property
+    def stacked(self) -> bool:
+        """Whether these are experts that are quantized in their stacks."""
+        return self.part == EXPERTS and not self.experts
+
+    @property
     def packed(self) -> bool:
         return self.tensors[0] == "weight_packed"
 
@@ -106,6 +112,11 @@ class Deployment:
     def decoded(self) -> bool:
         """Whether the config has transformers decode each weight as it reads it."""
         return self.config.get("dequantize") is True
+
+    @property
+    def conv1d_form(self) -> Conv1dForm | None:
+        """How its quantized Conv1D layers are stored, if the config says."""
+        return form_in(self.config)
 
     @cached_property
     def vllm_lists(self) -> Lists[Any, Any] | None:
@@ -170,4 +181,6 @@ def _part(weight: Weight, role: Role) -> str:
     if role is Role.STACKED_EXPERTS or experts_of(weight.name):
         return EXPERTS
     # An engine runs without draft layers, and loads them by its code for the others.
-    return LINEAR if role in (Role.LINEAR, Role.DRAFT) else HEAD if role is Role.HEAD else OTHER
+    if role in (Role.LINEAR, Role.CONV1D, Role.DRAFT):
+        return LINEAR
+    return HEAD if role is Role.HEAD else OTHER

@@ -3,7 +3,10 @@
 from qconvert.engines.case import Deployment
 from qconvert.layouts.stamp import KEY
 
-_DECODERS = "Gemma2 Gemma3 Glm4 Glm4Moe Llama Mistral Mixtral Phi Phi3 PhiMoE Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next"
+_DECODERS = (
+    "Gemma2 Gemma3 Gemma3n Glm4 Glm4Moe GraniteMoe Llama Mistral Mixtral Phi Phi3 PhiMoE Qwen2 Qwen2Moe Qwen3 Qwen3Moe"
+    " Qwen3Next"
+)
 _MULTIMODAL = (
     "Gemma3 Gemma4 Glm4v Glm4vMoe Llama4 Llava Mistral3 Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe"
 )

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qconvert.engines.case import Case, Deployment
+from qconvert.engines.rules import SERVED, TORCHAO
 from qconvert.models.layer_table import rows_of
 
 TABLE = Path(__file__).with_name("measured.tsv")
 OTHERS = TABLE.with_name("others.tsv")  # mlx-lm, diffusers, and transformers with torchao
 SPLIT = "/2"  # after an architecture: its runs at tensor-parallel 2
+STACKED = "stacked-"  # before a kin: of experts that are quantized in their stacks
 
 
 class Form(NamedTuple):
@@ -88,6 +90,8 @@ def form_of(case: Case, part: str | None = None) -> Form:
         kin = "packed"
     else:
         kin = "blocks" if width else "rows" if height else "tensor"
+    if case.stacked and case.deployment.layout in (*SERVED, TORCHAO):  # these layouts also hold experts one by one
+        kin = STACKED + kin
     return Form(part or case.part, kin, scheme.name, case.activations, "+".join(case.tensors))
 
 

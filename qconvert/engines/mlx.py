@@ -44,7 +44,11 @@ def _support(deployment: Deployment) -> Verdict:
 def _layer_that_is(deployment: Deployment, *fates: Fate | None) -> str | None:
     model = deployment.model
     for weight, _ in deployment.weights if model.mlx and not deployment.reading.is_in_mlx_form(model) else ():
-        if weight.scheme and ((found := model.in_mlx(weight.name)) and found.fate) in fates:
+        if (
+            weight.scheme
+            and not model.mlx_quantizes(weight.name)
+            and ((found := model.in_mlx(weight.name)) and found.fate) in fates
+        ):
             return weight.module
     return None
 
@@ -86,6 +90,8 @@ MLX = Engine(
              "It has been tried only with models that generate text.", NOT_RUN),
         Rule(EVERY, lambda s: missed_key(s.model), False,
              "It needs {layer} in the config, which --target mlx adds only from a newer key with its value.", RAN),
+        Rule(EVERY, lambda s: s.model.type == "gpt2" and "transformer.wte.weight" in s.model.shapes, False,
+             "It takes GPT-2 only with no `transformer.` before its tensors' names, quantized or not.", READ),
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It reads only the files named model*.safetensors, whatever the config says.", READ),
         Rule((NAME,), lambda s: _layer_that_is(s, Fate.KEPT, Fate.ALTERED), False,

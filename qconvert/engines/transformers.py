@@ -25,13 +25,14 @@ from qconvert.engines.rules import (
     with_role,
 )
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
+from qconvert.layouts.conv1d import Conv1dForm
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.weight import Weight
 from qconvert.models.census import Trait
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import Stacking
+from qconvert.models.stacks import RUN_WITH_TORCHAO, Stacking
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2
 from qconvert.schemes.scheme import MXFP4, NVFP4, ROW, TENSOR, Scheme
 
@@ -72,8 +73,24 @@ def _merged(case: Case) -> bool:
 
 def _needs_stacks(case: Case) -> bool:
     """Whether transformers has no way to read these experts one by one."""
+    if case.model.type.startswith("llama4") and case.deployment.layout == CT:
+        return False
     form = case.model.expert_form
     return case.experts and form != "" and all(layer.leaf != form for layer in case.layers)
+
+
+def _misreads_conv1d(case: Case) -> object:
+    """It needs every tensor of such a layer transposed, which a single scale already is."""
+    deployment = case.deployment
+    lies_right = deployment.conv1d_form is Conv1dForm.ALL or case.scheme.block == TENSOR
+    is_decoded = deployment.decoded or deployment.layout == FP8
+    return not (lies_right and is_decoded) and with_role(Role.CONV1D)(case)
+
+
+def _lacks_product_of_stacks(case: Case) -> bool:
+    """JetMoE alone takes its experts out of their stacks one at a time."""
+    is_run = case.is_fp8 and case.activations == "none"
+    return case.stacked and not is_run and case.model.type != "jetmoe"
 
 
 def _mergeable(scheme: Scheme) -> bool:
@@ -103,6 +120,12 @@ def _reads_weights_early(model: Model) -> bool:
 
 def _has_packed(deployment: Deployment) -> bool:
     return any(case.scheme.element.is_integer or case.scheme.element == E2M1 for case in deployment.cases)
+
+
+def _lacks_place_for_cache_scales(deployment: Deployment) -> bool:
+    """It makes none where it decodes on load, nor in a layer that reads another's cache."""
+    shares_cache = deployment.model.count("num_kv_shared_layers") is not None
+    return kv_cache.has_our_cache(deployment) and (deployment.decoded or shares_cache)
 
 
 def is_described(deployment: Deployment, weight: Weight) -> bool | None:
@@ -170,16 +193,16 @@ def _support(deployment: Deployment) -> Verdict:
 TRANSFORMERS = Engine(
     name=NAME,
     weights=(
-        Rule((CT,), lambda c: _needs_stacks(c) and not c.model.type.startswith("llama4"), False,
-             "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
-        Rule((FP8,), _needs_stacks, False,
-             "It takes this architecture's experts only stacked; --layout dense keeps them so.", RAN),
+        Rule((CT, FP8), lambda c: _needs_stacks(c) and c.model.required_stacking in RUN_WITH_TORCHAO, False,
+             "It takes this architecture's experts only stacked; use fp8-token with --layout torchao.", RAN),
+        Rule((CT, FP8), _needs_stacks, False,
+             "It takes this architecture's experts only stacked and unquantized; --skip them.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme == NVFP4, False,
              "It drops the global scales of NVFP4 experts; use mxfp4 or int4-group32.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme.element == E4M3 and c.scheme.block[1], False,
              "It cannot merge experts in {scheme}; use --layout fp8.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.activations == "static", False,
-             "It finds no place for the experts' input scales; use --activations dynamic.", RAN),
+             "It finds no place for the experts' input scales; leave --activations out.", RAN),
         Rule((CT,), lambda c: _merged(c) and c.scheme.element.is_integer and not c.packed, False,
              "It merges int8 experts only if they are packed; use --activations none.", RAN),
         Rule((CT,), lambda c: _merged(c) and not _mergeable(c.scheme), False,
@@ -190,8 +213,11 @@ TRANSFORMERS = Engine(
              "It splits this architecture's layers on load, and cannot in {scheme}; use fp8-token.", RAN),
         Rule((FP8,), lambda c: c.model.has(Trait.SPLITS), False,
              "It splits this architecture's layers on load, and cannot in this layout; use fp8-token.", RAN),
-        Rule((CT,), with_role(Role.CONV1D), False,
-             "It drops the scales of Conv1D layers such as {layer}; use --layout dense.", RAN_EARLIER),
+        Rule((CT, FP8), _misreads_conv1d, False,
+             "It takes Conv1D layers such as {layer} in another form; use fp8-token with --target transformers alone.",
+             RAN),
+        Rule((TORCHAO,), _lacks_product_of_stacks, False,
+             "It multiplies by quantized stacks of experts only in FP8, with inputs as they are; use fp8-token.", RAN),
         Rule((CT,), with_role(Role.EMBEDDING), False,
              "It cannot load {layer} quantized; leave it unquantized.", RAN_EARLIER),
         Rule((CT,), lambda c: c.packed and not c.deployment.decoded and _reads_weights_early(c.model), False,
@@ -230,7 +256,7 @@ TRANSFORMERS = Engine(
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
         DEPARTS,
         REARRANGED,
-        Rule((CT,), lambda s: s.decoded and kv_cache.has_our_cache(s), False,
+        Rule((CT,), _lacks_place_for_cache_scales, False,
              "It finds no place for the KV cache's scales in this architecture; leave --kv-cache out.", RAN),
         Rule((CT,), kv_cache.is_untried, None, kv_cache.UNTRIED, NOT_RUN),
     ),

@@ -6,7 +6,7 @@ from functools import partial
 
 from qconvert.engines import kv_cache
 from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
-from qconvert.engines.measured import SPLIT, Form, form_of, record_of, reference_runs, signature_of, version_of
+from qconvert.engines.measured import SPLIT, STACKED, Form, form_of, record_of, reference_runs, signature_of, version_of
 from qconvert.engines.rules import (
     COMFYUI,
     CT,
@@ -27,10 +27,11 @@ from qconvert.engines.rules import (
 )
 from qconvert.engines.vllm_shapes import ends_inside_block, heads_split, heights, is_cut
 from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
+from qconvert.layouts.conv1d import Conv1dForm
 from qconvert.layouts.registry import DENSE
 from qconvert.models.roles import Role
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, REMOVED, status_of
-from qconvert.schemes.scheme import MXFP4, ROW, TENSOR
+from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, SCHEMES, TENSOR
 from qconvert.storage.checkpoint import WEIGHTS_KEY
 
 NAME = "vllm"
@@ -42,6 +43,7 @@ OTHER_LAYOUTS = {
     "bare": _verdict(False, "No config declares its scales; use --layout compressed-tensors.", READ),
     "gptqmodel-fp8": _verdict(None, "It multiplies FP8 by its scales, and these divide; use --layout fp8.", READ),
 }
+RENAMED_SCHEMES = (SCHEMES["fp8-tensor"], MXFP8)  # by Mistral 3 and by MiniMax M3
 UNTRIED = "use verify --run vllm"
 
 
@@ -53,18 +55,28 @@ def _failure(reason: str, fails_at: Sequence[str], places: Sequence[str]) -> Ver
     return _verdict(False, reason.replace("{where}", f" on {' and '.join(fails_at)}"), RAN, gpus)
 
 
+def _is_risky(advised: Form, own: Form) -> bool:
+    """Whether the advice would start to round inputs to integers or to 4 bits, which can ruin a model."""
+    return own.activations == "none" and advised.activations != "none" and "fp8" not in advised.scheme
+
+
 def _fix(layout: str, form: Form) -> str:
     """The least change to a form that every GPU loads."""
     runs = reference_runs(NAME, form.part).items()
     # In the fp8 layout, those with other tensors are vendors' forms, which no flag gives.
     working = [key for key, run in runs if not run.fails_at and (key[0] != FP8 or key[1].tensors.endswith("_inv"))]
     for other_layout, other in sorted(working, key=lambda key: (key[0] != layout, key[1].activations == "static")):
-        if other.scheme == form.scheme:
+        if other.scheme == form.scheme and not _is_risky(other, form):
             return (
                 f"use --activations {other.activations}" if other_layout == layout else f"use --layout {other_layout}"
             )
-    nearest = {"blocks": "fp8-block128", "packed": "a symmetric integer scheme"}
+    nearest = {"blocks": "fp8-block128", "packed": "int8-group128" if "int8" in form.scheme else "int4-group128"}
     return f"use {nearest.get(form.kin, 'fp8-token')}"
+
+
+def _may_be_renamed(case: Case) -> bool:
+    """Whether it has a kernel for this form, but other names for its scales, which some models' code translates."""
+    return case.deployment.layout == FP8 and "weight_scale_inv" in case.tensors and case.scheme in RENAMED_SCHEMES
 
 
 def _kernels(deployment: Deployment) -> Iterator[Verdict]:
@@ -78,7 +90,9 @@ def _kernels(deployment: Deployment) -> Iterator[Verdict]:
         if form in loaded:
             continue
         what = f"{form.scheme}{' experts' * (form.part == EXPERTS)}"
-        if (run := reference_runs(NAME, form.part).get((deployment.layout, form))) is None:
+        form = form._replace(kin=form.kin.removeprefix(STACKED))  # stacks get the kernels that separate experts do
+        run = reference_runs(NAME, form.part).get((deployment.layout, form))
+        if run is None or (record is None and _may_be_renamed(case)):
             yield _verdict(None, f"It has not been tried with {what} stored in this way; {UNTRIED}.", NOT_RUN)
         elif fails_at := [gpu for gpu in run.fails_at if gpu in places]:
             yield _failure(
@@ -114,7 +128,8 @@ def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
             loads = None if deployment.layout == FP8 and role is Role.SENSITIVE else False
             yield _verdict(loads, f"It builds {weight.module} unquantized whatever the config says; --skip it.", RAN)
         else:
-            reason = f"It looks {weight.module} up as {layer.prefix!r}, and the config gives that another scheme."
+            fault = "gives that another scheme" if weight.scheme else "does not skip that; list it by its whole name"
+            reason = f"It looks {weight.module} up as {layer.prefix!r}, and the config {fault}."
             yield _verdict(False, reason, RAN)
 
 
@@ -172,6 +187,18 @@ def _misses_reordering(case: Case) -> str | None:
     return case.first(lambda layer: by_row and layer.leaf in ("wq", "wk"))
 
 
+def _misses_zero_points(case: Case) -> str | None:
+    """For Llama 4, it reorders the rows of queries and keys, in their codes and their scales alone."""
+    is_affected = case.model.type.startswith("llama4") and case.scheme.zero_point
+    return case.first(lambda layer: is_affected and layer.role is Role.LINEAR and layer.leaf in ("q_proj", "k_proj"))
+
+
+def _misreads_conv1d(case: Case) -> object:
+    """Of a Conv1D layer's tensors it transposes only the one named `weight`. A single scale lies either way round."""
+    lies_right = case.deployment.conv1d_form is Conv1dForm.WEIGHT or (case.scheme.block == TENSOR and not case.packed)
+    return not lies_right and with_role(Role.CONV1D)(case)
+
+
 def _is_outside(deployment: Deployment) -> bool:
     return bool(deployment.model.config.get("is_encoder_decoder")) and not status_of(deployment.model.class_name)
 
@@ -180,10 +207,12 @@ def _is_outside(deployment: Deployment) -> bool:
 VLLM = Engine(
     name=NAME,
     weights=(
-        Rule(SERVED, with_role(Role.CONV1D), False,
-             "It transposes {layer} but not its scales; use --layout dense.", READ),
+        Rule(SERVED, _misreads_conv1d, False,
+             "It transposes {layer} but not its scales; quantize the original with --target vllm.", RAN),
         Rule(SERVED, _misses_reordering, False,
              "It reorders the rows of {layer} but not their scales; use fp8-tensor, or --skip '*.wq'.", RAN),
+        Rule((CT,), _misses_zero_points, False,
+             "It reorders the rows of {layer} but not their zero points; use a symmetric scheme.", RAN),
         Rule((FP8,), _expects_fp4, False, 'It builds FP4 experts unless the config\'s expert_dtype is "fp8".', RAN),
         Rule(SERVED, lambda c: c.is_fp8_block and c.first(lambda layer: ends_inside_block(c, layer)), False,
              "It fuses {layer}, whose rows do not divide by 128; use fp8-token.", RAN),
@@ -201,7 +230,7 @@ VLLM = Engine(
              RAN),
         Rule((CT,),
              lambda c: c.experts and c.scheme.block == ROW and c.packed and (c.model.count("hidden_size") or 0) % 128,
-             False, "Packed experts need a hidden size that divides by 128; use --activations dynamic.", RAN),
+             False, "Packed experts need a hidden size that divides by 128; use fp8-token.", RAN),
     ),
     models=(
         Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
@@ -215,6 +244,8 @@ VLLM = Engine(
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It does not read the config's transformers_weights, and may take other files.", READ),
         Rule(("mlx",), lambda _: True, False, "It does not read MLX's layout; use --target vllm.", READ),
+        Rule(SERVED, lambda s: s.model.type.startswith("llama4") and s.stacks and s.expert_schemes, False,
+             "It cannot load stacked experts beside separate ones; quantize the original with --target vllm.", RAN),
         DEPARTS,
         REARRANGED,
         Rule(SERVED, kv_cache.is_untried, None, kv_cache.UNTRIED, NOT_RUN),

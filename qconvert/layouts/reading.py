@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.layouts.base import FLOATS, PART_NAME, Catalog, Hints, Reader
+from qconvert.layouts.irregular import weight_reader
 from qconvert.layouts.mixed import MixedReader, read_alone
 from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.modelopt_file import split_layers
@@ -109,9 +110,11 @@ def _read_quantized(
     owners: dict[str, Weight] = {}
     broken: dict[str, Finding] = {}
     departures: dict[str, tuple[Weight, Finding | None]] = {}
-    for module in reader.modules():
+    modules = list(reader.modules())
+    read = weight_reader(reader, modules)
+    for module in modules:
         try:
-            weight = reader.weight(module)
+            weight = read(module)
         except BrokenCheckpointError as error:
             broken[module] = error.finding
             continue

@@ -176,7 +176,7 @@ class TorchaoWriter(Writer):
         if (scheme := weight.scheme) is None:
             return {"_type": "Tensor"}
         is_dynamic, (_, rows, columns) = weight.activations == "dynamic", weight.geometry
-        data: Json = {"block_size": scheme.block_shape(rows, columns)}
+        data: Json = {"block_size": [*(1 for _ in weight.shape[:-2]), *scheme.block_shape(rows, columns)]}
         data["dtype"] = _object("torch.dtype", self.options.dtype.name)
         inputs: Json = {"granularity": _granularity(scheme)}
         if scheme.element.is_integer:

@@ -97,6 +97,13 @@ class Model:
         name = f"{stack[1]}.experts.0.{stack[2]}" if stack else name
         return self.mlx.loaded(name, self.base_prefix) if self.mlx else None
 
+    def mlx_quantizes(self, name: str) -> bool | None:
+        """Whether mlx-lm takes this weight quantized, if we know. It transposes a Conv1D layer's codes too."""
+        found = self.in_mlx(name)
+        if found is None:
+            return None
+        return found.fate is Fate.QUANTIZABLE or (found.fate is Fate.ALTERED and self.role(name) is Role.CONV1D)
+
     def mlx_name(self, module: str) -> str:
         """What mlx-lm calls this module, or the stack that it joins."""
         found, leaf = self.in_mlx(f"{module}.weight"), module.rpartition(".")[2]
@@ -182,7 +189,11 @@ class Model:
 
     def stacking(self, name: str) -> Stacking | None:
         """How a tensor of stacked experts lies, or None if nothing settles it."""
-        return stacking_of(name, self.shapes, self.required_stacking, self.count("hidden_size"))
+        stacking = stacking_of(name, self.shapes, self.required_stacking, self.count("hidden_size"))
+        if stacking is Stacking.FLATTENED:
+            experts = self.count("moe_num_experts")
+            return stacking if experts and self.shapes[name][0] % experts == 0 else None
+        return stacking
 
     @cached_property
     def required_stacking(self) -> Stacking | None:
@@ -311,7 +322,8 @@ class Model:
     @cached_property
     def _first_draft(self) -> int | None:
         """DeepSeek and its kin number their draft layers on from the model's own."""
-        return self._depth if self.count("num_nextn_predict_layers") else None
+        keys = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+        return self._depth if any(map(self.count, keys)) else None
 
     @cached_property
     def _matrices(self) -> list[str]:

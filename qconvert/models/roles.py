@@ -86,7 +86,8 @@ SENSITIVE = _within(
     *(r"indexer\.wk", "weights_proj", "compressor"),  # sparse attention picks tokens by them
     *(r"input_mix_weight_\w+", "block_inject_weight", "altup", "controllers"),  # they mix residual streams
     *(r"lora_(?:[AB]|up|down)", r"\w*adapter_list"),
-    *(r"(?<=\.)\w*norm\w*", r"\w*modulation\w*", r"(?:img|txt)_mod", "time_emb_proj", "emb_layers"),  # gains and shifts
+    r"(?<=\.)(?!norm_attn_norm)\w*norm\w*",  # a norm's gains and shifts; DBRX's holds its attention
+    *(r"\w*modulation\w*", r"(?:img|txt)_mod", "time_emb_proj", "emb_layers"),  # other gains and shifts
 )
 CONV1D = _last("c_attn", "q_attn", "c_proj", "c_fc")
 # In an architecture that we do not know, only these names pass for linear layers.

@@ -23,7 +23,11 @@ SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
 # So have those that mlx-lm saves.
 MLX_STACK = re.compile(r"(.*?)\.(?:switch_mlp|experts|experts\.switch_glu)\.((?:gate|up|down)_proj)\.weight")
 NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names for an expert's projections
-_FLATTENED = (".experts.mlp.w1", ".experts.mlp.v1", ".experts.mlp.w2")  # DBRX's, with the experts' rows end to end
+_DBRX_PROJECTIONS = ("w1", "v1", "w2")
+_FLATTENED = tuple(f".experts.mlp.{projection}" for projection in _DBRX_PROJECTIONS)
+
+# Model types whose loaders take quantized experts only as stacks, with a weight's usual tensors under the stack's name.
+KEPT_STACKED = frozenset({"jetmoe", "zaya"})
 
 
 class Stacking(Enum):
@@ -35,6 +39,7 @@ class Stacking(Enum):
     SEPARATE = "separate"  # plain, with a stack for each projection
     GRANITE = "granite"  # plain, as `input_linear` and `output_linear`
     ARIA = "aria"  # transposed, as `fc1` and `fc2`
+    FLATTENED = "flattened"  # DBRX's: [experts × inner width, hidden size] for each projection, the last one too
 
     @property
     def is_transposed(self) -> bool:
@@ -45,10 +50,16 @@ class Stacking(Enum):
         block = experts.removesuffix("experts")
         if self is Stacking.SEPARATE:
             return {f"{block}{projection}.weight": (projection,) for projection in (*GATE_AND_UP, *DOWN)}
+        if self is Stacking.FLATTENED:
+            return {f"{experts}.mlp.{projection}": (projection,) for projection in _DBRX_PROJECTIONS}
         if self is Stacking.GRANITE:
             return {f"{block}input_linear.weight": GATE_AND_UP, f"{block}output_linear.weight": DOWN}
         first, last = _ARIA_PAIR if self is Stacking.ARIA else _USUAL_PAIR
         return {experts + first: GATE_AND_UP, experts + last: DOWN}
+
+
+# transformers runs torchao's quantized stacks only where their rows are outputs.
+RUN_WITH_TORCHAO = (Stacking.PLAIN, Stacking.GRANITE)
 
 
 def stacking_named(name: str) -> Stacking | None:
@@ -68,6 +79,13 @@ def is_stack(name: str, shape: tuple[int, ...]) -> bool:
     )
 
 
+def stack_held_by(module: str, model_type: str) -> str | None:
+    """The dense name of the stack that a module of this name stands for, if it is quantized and has three axes."""
+    if module.endswith(("input_linear", "output_linear")):
+        return f"{module}.weight"
+    return module if model_type in KEPT_STACKED and is_stack(module, (1, 1, 1)) else None
+
+
 def stacking_of(
     name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stacking | None, hidden_size: int | None
 ) -> Stacking | None:
@@ -76,6 +94,8 @@ def stacking_of(
         gate = shapes.get(f"{separate[1]}.gate_proj.weight", ())
         is_shown = len(gate) == 3 and gate[1] != gate[2] == hidden_size
         return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
+    if name.endswith(_FLATTENED):
+        return Stacking.FLATTENED if len(shapes.get(name, ())) == 2 else None
     if MLX_STACK.fullmatch(name):
         return Stacking.SEPARATE if len(shapes.get(name, ())) == 3 else None
     for pair in (_USUAL_PAIR, _GRANITE_PAIR, _ARIA_PAIR, _INKLING_PAIR, _UP_PAIR, _GATE_PAIR):
@@ -113,6 +133,8 @@ def experts_in_stack(stack: str) -> str:
     if separate := separate_stack(stack):
         return f"{separate[1]}.experts"
     parent = stack.removesuffix(".weight").rpartition(".")[0]
+    if stack.endswith(_FLATTENED):
+        return parent.removesuffix(".mlp")
     if stack.endswith(_GRANITE_PAIR) and not parent.endswith(".experts"):
         return f"{parent}.experts"
     return parent
@@ -123,4 +145,4 @@ def projections_in(stack: str, shapes: Mapping[str, tuple[int, ...]], stacking: 
     if separate := separate_stack(stack):
         return (separate[2],)
     stacks = stacking.stacks_of(experts_in_stack(stack))
-    return stacks.get(stack, ()) if all(name in shapes for name in stacks) else ()
+    return stacks.get(stack, ()) if stacks.keys() <= shapes.keys() else ()

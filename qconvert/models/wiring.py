@@ -44,6 +44,7 @@ def _gated(norm: str) -> Block:
             for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
                 block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
                 block[f"{holder}.{down}"] = Inlet(norm, (gate, up))
+    block["shared_mlp.input_linear"] = Inlet(norm)  # Granite's
     return block
 
 
@@ -66,7 +67,8 @@ _FAMILIES: tuple[tuple[Block, float, str], ...] = (
         0.0,
         "llama llama4_text mistral ministral ministral3 mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen2_vl qwen2_vl_text"
         " qwen2_5_vl qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text smollm3 granite helium seed_oss stablelm phi3"
-        " olmoe deepseek_v2 deepseek_v3 deepseek_v32 glm glm4 glm4_moe ernie4_5 ernie4_5_moe minimax_m2 gpt_oss",
+        " olmoe deepseek_v2 deepseek_v3 deepseek_v32 glm glm4 glm4_moe ernie4_5 ernie4_5_moe minimax_m2 gpt_oss"
+        " granitemoe granitemoeshared granitemoehybrid granitemoe_swa aria_text",
     ),
     (_LLAMA, 1.0, "gemma"),
     (_HYBRID, 1.0, "qwen3_next qwen3_5_text qwen3_5_moe_text"),

@@ -31,7 +31,13 @@ def choose_layout(source: StoredModel, request: Request) -> UnshardedPlan:
     A lone shard gets the choice that the whole model would.
     """
     selection = select(source, request.recipe, request.layout)
-    best = _best_usual(source, request, selection)
+    try:
+        best = _best_usual(source, request, selection)
+    except InputError:
+        best_other = _first_that_loads(_other_candidates(source, request, selection), request.targets)
+        if best_other is None:
+            raise
+        best = best_other
     if not best.meets(request.targets):
         others = _other_candidates(source, request, selection)
         # An engine is no reason to quantize less than was asked for.
@@ -108,6 +114,15 @@ def _other_candidates(source: StoredModel, request: Request, selection: Selectio
         if layout not in usual and not writer.only_stacks:
             with suppress(InputError):
                 yield _candidate(source, request, layout, selection)
+
+
+def _first_that_loads(candidates: Iterator[Candidate], targets: Sequence[str]) -> Candidate | None:
+    """The first that meets the targets. With none named, the first that either default engine loads."""
+    for candidate in candidates:
+        is_met = candidate.meets(targets) if targets else RANKS[True] in candidate.ranks(DEFAULT_ENGINES)
+        if is_met:
+            return candidate
+    return None
 
 
 def _sparing(candidate: InLayout) -> InLayout:

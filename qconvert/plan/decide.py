@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from qconvert.engines.rules import TORCHAO
 from qconvert.errors import InputError
 from qconvert.layouts.base import FLOATS
 from qconvert.layouts.registry import DENSE
@@ -16,6 +17,7 @@ from qconvert.layouts.weight import Weight
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.models.stacks import experts_in_stack
 from qconvert.plan.alike import stand_ins_of
+from qconvert.plan.loaded_forms import conv1d_form
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES, Scheme
@@ -65,6 +67,11 @@ class Selection:
         ]
         return replace(self, layers=layers)
 
+    def runnable_in(self, layout: str) -> "Selection":
+        """Without the layers that this layout's loaders do not run quantized."""
+        layers = [each._replace(obstacle=each.obstacle or _unrunnable(each, layout)) for each in self.layers]
+        return replace(self, layers=layers)
+
     @cached_property
     def _fused(self) -> dict[str, list[Layer]]:
         fused = defaultdict(list)
@@ -111,8 +118,16 @@ class Selection:
         }
 
 
+def _unrunnable(layer: Layer, layout: str) -> str | None:
+    if layer.role is Role.CONV1D and layout != DENSE and conv1d_form(layout, targets=()) is None:
+        return f"Conv1D layer, which loaders do not run in the {layout} layout; use --layout compressed-tensors"
+    if layer.role is Role.STACKED_EXPERTS and layout == TORCHAO and layer.fused.endswith("shared_experts"):
+        return f"stacked shared experts, which loaders do not run in the {layout} layout"
+    return None
+
+
 def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection:
-    """Experts that the same patterns take are decided together."""
+    """Experts that the same patterns take are decided together. `layout` is None where it is yet to be chosen."""
     weights = source.reading.weights
     # A tensor that is no module's `.weight` goes by its own name, which no module may shadow.
     shadowing = {f"{name}.weight" for name in weights if not name.endswith(".weight")} & weights.stored.keys()
@@ -134,10 +149,9 @@ def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection
             for name in filter(None, map(names.get, matches(*pattern))):
                 marks[name] = *marks.get(name, ()), number
     stand_ins = stand_ins_of(source, marks)
-    layers = [
-        _layer(source, weights[name], module_of(name), layout, count) for name, count in Counter(stand_ins).items()
-    ]
-    return Selection(recipe, layers, stand_ins, matches)
+    layers = [_layer(source, weights[name], module_of(name), count) for name, count in Counter(stand_ins).items()]
+    selection = Selection(recipe, layers, stand_ins, matches)
+    return selection.runnable_in(layout) if layout else selection
 
 
 def fused_set(source: StoredModel, weight: Weight) -> str:
@@ -146,11 +160,9 @@ def fused_set(source: StoredModel, weight: Weight) -> str:
     return experts_in_stack(weight.name) if is_stack else source.model.scheme_set(weight.module)
 
 
-def _layer(source: StoredModel, weight: Weight, module: str, layout: str | None, copies: int) -> Layer:
+def _layer(source: StoredModel, weight: Weight, module: str, copies: int) -> Layer:
     role, obstacle = source.model.role(weight.name), None
-    if role is Role.CONV1D and layout != DENSE:
-        obstacle = "Conv1D layer, which loaders do not run quantized; --layout dense can round it"
-    elif role not in BY_DEFAULT and role not in OPTIONAL:
+    if role not in BY_DEFAULT and role not in OPTIONAL:
         obstacle = role.value
     elif not weight.scheme and weight.data.tensor.dtype not in FLOATS:
         obstacle = f"stored as {weight.data.tensor.dtype}"

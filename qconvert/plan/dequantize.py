@@ -4,7 +4,7 @@ from qconvert.layouts.registry import DENSE
 from qconvert.layouts.settings import with_dtype, without_quantization
 from qconvert.layouts.stamp import Stamp
 from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, weights_in
-from qconvert.models.stacks import MLX_STACK, Stacking, stacking_named
+from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack, stacking_named
 from qconvert.plan import experts
 from qconvert.plan.alike import Operations, stand_ins_of
 from qconvert.plan.assemble import assemble
@@ -39,6 +39,8 @@ def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> 
     for name, shape in model.shapes.items():
         if len(shape) == 3 and MLX_STACK.fullmatch(name):
             apart |= experts.split(weights[name], Stacking.SEPARATE, experts.is_numbered(model))
+        elif stacking and _is_renamed_stack(source, name, stacking):
+            apart |= experts.slices_of(model, weights[name])
     views: dict[str, View] = dict(experts.stacks({**weights, **apart}, stacking)) if stacking else {}
     used = {member.name for view in views.values() for member in weights_in(view)}
     views |= {name: view for name, view in apart.items() if weights_in(view)[0].name not in used}
@@ -46,12 +48,21 @@ def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> 
     for name, view in views.items():
         is_stack, first = isinstance(view, Stack), weights_in(view)[0]
         transposed = is_stack and bool(stacking and stacking.is_transposed)
-        target = dense(
-            Tensor(name, str(format.dtype), experts.dense_shape(view, transposed)[not is_stack :]), transposed
-        )
+        shape = experts.dense_shape(view, transposed)
+        if not is_stack or stacking is Stacking.FLATTENED:
+            shape = shape[1:]
+        target = dense(Tensor(name, str(format.dtype), shape), transposed)
         reason = "experts, stacked again" if is_stack else "experts, taken apart again"
         planned[first.name].append(Dequantize(view, target, reason, first.scheme))  # in its first member's place
     return {name: Operations.of(operations) for name, operations in planned.items()}
+
+
+def _is_renamed_stack(source: StoredModel, name: str, original: Stacking) -> bool:
+    """Whether this is a stack that we wrote under a loader's name for it, where the original had another."""
+    model = source.model
+    if len(model.shapes[name]) != 3 or source.reading.stamp.stacked_experts != original.value:
+        return False
+    return experts.has_names_apart(model, name) and name not in original.stacks_of(experts_in_stack(name))
 
 
 def _reason(weight: Weight) -> str:

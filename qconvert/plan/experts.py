@@ -1,7 +1,7 @@
 """Experts, stacked in one 3-D tensor or apart, and the views that give either form from the other."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
 from typing import Any, cast
 
@@ -10,7 +10,15 @@ from qconvert.layouts.weight import Slice, Stack, View, Weight, geometry_of, ori
 from qconvert.models.model import Model
 from qconvert.models.names import expert_in, glob_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, experts_in_stack, projections_in, separate_stack
+from qconvert.models.stacks import (
+    MLX_STACK,
+    NUMBERED,
+    Stacking,
+    experts_in_stack,
+    is_stack,
+    projections_in,
+    separate_stack,
+)
 from qconvert.storage import limits
 
 
@@ -22,6 +30,32 @@ def known_stacking(model: Model, name: str) -> Stacking:
             f"inputs. Leave it unquantized with --skip '{glob_of(name)}'."
         )
     return stacking
+
+
+def facing(model: Model, stack: Weight) -> Weight:
+    """The stack as a batch of matrices, one for each expert, with their output channels as rows."""
+    stacking = known_stacking(model, stack.name)
+    if stacking is not Stacking.FLATTENED:
+        return oriented(stack, stacking.is_transposed)
+    experts = model.count("moe_num_experts") or 1
+    rows, columns = stack.shape
+    return oriented(stack._replace(shape=(experts, rows // experts, columns)), _is_flattened_output(stack.name))
+
+
+def _is_flattened_output(stack: str) -> bool:
+    """Whether this is the one of DBRX's stacks that holds each expert's matrix transposed."""
+    return stack.endswith(".w2")
+
+
+def slices_of(model: Model, stack: Weight, numbered: bool = False) -> dict[str, Slice]:
+    """`split`, for a stack as this model stores it. Raises InputError if its experts have no names one by one."""
+    stacking = known_stacking(model, stack.name)
+    if not has_names_apart(model, stack.name):
+        raise InputError(
+            f"{stack.name} stacks experts that loaders have no names for one by one. Round them in place with "
+            f"--layout dense, or keep them with --skip '{glob_of(stack.module.rpartition('.')[0])}'."
+        )
+    return split(stack if len(stack.shape) == 3 else facing(model, stack), stacking, numbered)
 
 
 def has_names_apart(model: Model, name: str) -> bool:
@@ -42,7 +76,8 @@ def stack_led_by(model: Model, member: str) -> str | None:
 
 def split(weight: Weight, stacking: Stacking, numbered: bool = False) -> dict[str, Slice]:
     """Each expert's projections, by the name of the weight that it would be. `numbered` names them as Mixtral does."""
-    weight = oriented(weight, stacking.is_transposed)
+    if stacking is not Stacking.FLATTENED:  # which `facing` has turned
+        weight = oriented(weight, stacking.is_transposed)
     experts, rows, _ = weight.geometry
     if experts > (most := limits.EXPERTS if weight.parameters else 0):
         raise InputError(f"{weight.name} {list(weight.shape)} stacks {experts:,} experts, past the limit of {most:,}.")
@@ -65,6 +100,7 @@ def stacks(weights: Mapping[str, Weight | Slice], stacking: Stacking) -> dict[st
     for name in weights:
         if (expert := expert_in(name)) and expert.inner.endswith(".weight"):
             counts[expert.parent] = max(counts[expert.parent], min(expert.number + 1, len(weights)))
+    is_interleaved = stacking is Stacking.INTERLEAVED
     found = {}
     for parent, number in counts.items():
         for stack, projections in stacking.stacks_of(parent).items():
@@ -72,8 +108,17 @@ def stacks(weights: Mapping[str, Weight | Slice], stacking: Stacking) -> dict[st
             shapes = {geometry_of(weights[name]) if name in weights else None for group in names for name in group}
             if len(shapes) == 1 and None not in shapes:
                 members = tuple(tuple(weights[name] for name in group) for group in names)
-                found[stack] = Stack(members, stacking is Stacking.INTERLEAVED)
+                is_flat = stacking is Stacking.FLATTENED
+                found[stack] = _end_to_end(stack, members) if is_flat else Stack(members, is_interleaved)
     return found
+
+
+def _end_to_end(stack: str, members: Sequence[Sequence[Weight | Slice]]) -> Stack:
+    """One of DBRX's stacks: a single matrix, in which each expert's rows follow the last one's."""
+    matrices = [matrix for (matrix,) in members]
+    if _is_flattened_output(stack):
+        matrices = [oriented(each, True) if isinstance(each, Weight) else each for each in matrices]
+    return Stack((tuple(matrices),), False)
 
 
 def is_numbered(model: Model) -> bool:
@@ -102,11 +147,11 @@ class Matcher:
         self.weights, self.other = weights, other
         self.slices: dict[str, Slice] = {}
         for name, weight in weights.items():
-            if len(weight.shape) != 3 or name in other.shapes or not has_names_apart(model, weight.name):
+            if name in other.shapes or not is_stack(name, weight.shape) or not has_names_apart(model, weight.name):
                 continue
             how = known_stacking(model, weight.name)
             if separate_stack(name) or name in how.stacks_of(experts_in_stack(name)):
-                self.slices |= split(weight._replace(name=name), how, is_numbered(other))
+                self.slices |= split(facing(model, weight)._replace(name=name), how, is_numbered(other))
         self.stacks: dict[Stacking, dict[str, Stack]] = {}
 
     def match(self, wanted: Weight) -> tuple[Weight, View | None]:

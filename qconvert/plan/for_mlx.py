@@ -10,7 +10,7 @@ from qconvert.models.mlx_names import Fate
 from qconvert.models.model import Model
 from qconvert.models.names import expert_in, experts_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, NUMBERED, experts_in_stack
+from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, experts_in_stack
 from qconvert.plan import experts
 from qconvert.plan.decide import Layer, Selection
 from qconvert.plan.source import StoredModel
@@ -27,7 +27,7 @@ def selecting(selection: Selection, model: Model, stored: Callable[[Scheme], Sch
         if layer.role is Role.STACKED_EXPERTS or experts_of(name):
             return layer
         found, layer = model.in_mlx(name), layer._replace(fused=layer.module)
-        if found and found.fate is not Fate.QUANTIZABLE:
+        if model.mlx_quantizes(name) is False:
             return layer._replace(obstacle=layer.obstacle or "layer that mlx-lm does not quantize")
         is_table = layer.role in (Role.EMBEDDING, Role.HEAD) and (found or layer.module.endswith(USUAL_TABLES))
         if is_table and (layer.held or layer.weight.data.tensor.dtype in FLOATS):
@@ -72,7 +72,7 @@ def counterparts(candidate: StoredModel, reference: StoredModel) -> Mapping[str,
         loaded = model.in_mlx(name) if is_renamed else None
         if model.role(name) is Role.TIED_HEAD and name not in candidate.reading.weights:
             continue
-        if loaded is None:
+        if loaded is None or (loaded.fate is Fate.STACKED and model.stacking(name) is Stacking.GRANITE):
             found[name] = weight
         elif loaded.fate is Fate.STACKED:
             before = experts_of(name) or experts_in_stack(name)

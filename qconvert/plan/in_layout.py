@@ -4,23 +4,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from qconvert.engines.rules import TORCHAO
 from qconvert.engines.spelling import spelled_for_vllm
 from qconvert.errors import InputError
+from qconvert.layouts import conv1d, stacked
 from qconvert.layouts.base import Description, WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
+from qconvert.layouts.module_names import names_of_draft_layer
 from qconvert.layouts.registry import WRITERS
 from qconvert.layouts.settings import without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import View, Weight, batched, dense, geometry_of, input_scale_of, oriented
-from qconvert.models.names import glob_of, is_routed
+from qconvert.layouts.weight import (
+    Slice,
+    Stack,
+    View,
+    Weight,
+    batched,
+    dense,
+    geometry_of,
+    input_scale_of,
+    oriented,
+    weights_in,
+)
+from qconvert.models.names import is_routed
 from qconvert.models.roles import BY_DEFAULT, LINEAR_TO_LOADERS, OPTIONAL, Role
 from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack
-from qconvert.plan import experts, for_mlx
+from qconvert.plan import experts, for_mlx, loaded_forms
 from qconvert.plan.alike import Operations
 from qconvert.plan.conversions import convert, keep, keeps_codes
 from qconvert.plan.decide import Layer, Selection
 from qconvert.plan.kv_cache import with_cache_scales
-from qconvert.plan.operations import Operation
+from qconvert.plan.operations import Dequantize, Operation
 from qconvert.plan.plan import UnshardedPlan
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.request import Request
@@ -38,6 +52,9 @@ class InLayout:
         self.is_dense, writer = layout not in WRITERS, WRITERS.get(layout, CompressedTensorsWriter)
         selection = selection.of_stacks(layout) if writer.only_stacks else selection
         selection = for_mlx.selecting(selection, source.model, writer.stored) if writer.for_mlx else selection
+        self.conv1d = loaded_forms.conv1d_form(layout, request.targets)
+        if request.layout is None:
+            selection = selection.runnable_in(layout)
         self.source, self.request, self.layout, self.selection = source, request, layout, selection
         self.splits = not (self.is_dense or writer.only_stacks)  # whether stacked experts are taken apart
         cannot_shape = (lambda *_: None) if self.is_dense else cache(writer.cannot_shape)
@@ -68,6 +85,7 @@ class InLayout:
             dtype=source.model_format(chosen[0][0].weight),
             int8_activations=request.int8_activations,
         )
+        self.splits_all = self.splits and loaded_forms.takes_experts_one_way(source.model, layout, options.experts)
         self.writer = writer(options)  # the dense layout holds the values that compressed-tensors would
         planned = {layer.weight.name: self._operations(layer, each.scheme, each.reason) for layer, each in layers}
         operations, asked = Operations.for_weights(source, selection.stand_ins, planned), request.activations
@@ -107,9 +125,10 @@ class InLayout:
     def _stamp(self, chosen: Sequence[Layer]) -> Stamp:
         stacks = (layer for layer in chosen if self.splits and layer.role is Role.STACKED_EXPERTS)
         split = [layer for layer in stacks if not MLX_STACK.fullmatch(layer.weight.name)]
+        earlier = self.source.reading.stamp.stacked_experts
         return Stamp(
             self.source.model_format(chosen[0].weight).name,
-            stacked_experts=self._stacking(split[0]).value if split else self.source.reading.stamp.stacked_experts,
+            stacked_experts=self._stacking(split[0]).value if split and not earlier else earlier,
             cache_scales=self.request.kv_cache,
         )
 
@@ -118,13 +137,29 @@ class InLayout:
         if not (kinds := [op.target for op in operations.kinds if op.target.scheme]):
             return Description(metadata=self.metadata)
         quantized = operations.where(lambda op: op.target.scheme)
-        kept = operations.where(lambda op: not op.target.scheme and model.role(op.target.name) in LINEAR_TO_LOADERS)
         own = self.writer.describe(
             kinds,
             ((name.removesuffix(".weight"), op.target) for name, op in quantized),
-            [name.removesuffix(".weight") for name, _ in kept] + model.absent_heads,
+            self._unquantized_modules(operations) + model.absent_heads,
         )
+        if own.quantization and (settings := loaded_forms.settings_for(kinds, self.layout, self.conv1d)):
+            own = replace(own, quantization={**own.quantization, **settings})
         return replace(own, metadata={**own.metadata, **self.metadata}) if self.metadata else own
+
+    def _unquantized_modules(self, operations: Operations) -> list[str]:
+        """Those that a loader might take for linear layers. A draft layer's are also listed under vLLM's names."""
+        model = self.source.model
+
+        def role_of(op: Operation) -> Role:
+            return Role.LINEAR if isinstance(op.source, Slice | Stack) else model.role(op.target.name)
+
+        modules = []
+        drafts = []
+        for name, op in operations.where(lambda op: not op.target.scheme and role_of(op) in LINEAR_TO_LOADERS):
+            modules.append(name.removesuffix(".weight"))
+            if role_of(op) is Role.DRAFT:
+                drafts += names_of_draft_layer(model, modules[-1])
+        return modules + drafts
 
     def _stacking(self, layer: Layer) -> Stacking:
         return experts.known_stacking(self.source.model, layer.weight.name)
@@ -132,43 +167,77 @@ class InLayout:
     def _facing(self, layer: Layer) -> Weight:
         """The weight with its output channels as rows."""
         if layer.role is Role.STACKED_EXPERTS:
-            return oriented(layer.weight, self._stacking(layer).is_transposed)
+            return experts.facing(self.source.model, layer.weight)
         return oriented(layer.weight, True) if layer.role is Role.CONV1D else layer.weight
 
     def _operations(self, layer: Layer, scheme: Scheme | None, reason: str) -> Operation | Operations:
         model = self.source.model
         if self.writer.for_mlx and layer.role is Role.TIED_HEAD:
             return Operations.of([])  # mlx-lm drops it
+        is_stack = layer.role is Role.STACKED_EXPERTS
         if scheme is None:
+            if is_stack and self.splits_all and experts.has_names_apart(model, layer.weight.name):
+                return self._split(layer, None, reason)
             return keep(self.source, layer.weight, reason)
         weight = self._facing(layer)
         if self.writer.for_mlx and (stacks := for_mlx.stacks_for(self.source, weight)) is not None:
             return Operations.of([self._operation(name, weight, view, scheme, reason) for name, view in stacks.items()])
-        if not self.splits or layer.role is not Role.STACKED_EXPERTS:
+        if not self.splits or not is_stack:
             return self._operation(weight.name, weight, weight, scheme, reason)
-        if not experts.has_names_apart(model, weight.name):
-            raise InputError(
-                f"{weight.name} stacks experts that loaders have no names for one by one. Round them in place with "
-                f"--layout dense, or keep them with --skip '{glob_of(weight.module)}'."
-            )
-        slices = experts.split(weight, self._stacking(layer), experts.is_numbered(model))
+        if name := loaded_forms.name_when_stacked(model, weight.name, self.layout):
+            return Operations.of([self._stacked(name, weight, scheme, reason)])
+        return self._split(layer, scheme, reason)
+
+    def _stacked(self, name: str, weight: Weight, scheme: Scheme, reason: str) -> Operation:
+        """The operation for a stack whose experts are quantized where they lie."""
+        scale_format = self._scale_format(weight, weight, scheme)
+        count, rows, columns = weight.geometry
+        matrix = self.writer.weight(name.removesuffix(".weight"), (rows, columns), scheme, scale_format)
+        target = stacked.as_stack(matrix, count, name)
+        if self.layout == TORCHAO:
+            target = stacked.as_parameter(target)
+        return convert(self.source, weight, target, reason, scheme, scale_format, self.request.rule)
+
+    def _split(self, layer: Layer, scheme: Scheme | None, reason: str) -> Operations:
+        """The operations that write a stack's experts one by one. With no scheme, they stay unquantized."""
+        model = self.source.model
+        weight = self._facing(layer)
+        if self.writer.for_mlx and not scheme and (stacks := for_mlx.stacks_for(self.source, weight)):
+            return Operations.of([self._unquantized(name, view, reason) for name, view in stacks.items()])
+        slices = experts.slices_of(model, weight, experts.is_numbered(model))
         kinds, like = dict[str, Operation](), []
         are_alike = is_routed(experts_in_stack(weight.name))  # then the first expert stands for the others
         for name, view in slices.items():
             if (key := name.rsplit(".", 2)[1] if are_alike else name) not in kinds:
-                kinds[key] = self._operation(name, weight, view, scheme, reason)
+                if scheme:
+                    kinds[key] = self._operation(name, weight, view, scheme, reason)
+                else:
+                    kinds[key] = self._unquantized(name, view, reason)
             like.append(kinds[key])
         return Operations(list(slices), list(slices.values()), like)
+
+    def _unquantized(self, name: str, view: View, reason: str) -> Operation:
+        """The operation that writes a part of a stack as a dense tensor of its own."""
+        stack = weights_in(view)[0]
+        format = self.source.dense_format(stack) or self.source.model_format(stack)
+        shape = geometry_of(view)[1:] if isinstance(view, Slice) else geometry_of(view)
+        return Dequantize(view, dense(Tensor(name, str(format.dtype), shape)), reason, stack.scheme)
 
     def _operation(self, name: str, weight: Weight, view: View, scheme: Scheme, reason: str) -> Operation:
         scale_format = self._scale_format(weight, view, scheme)
         if self.is_dense:
+            if weight.shape != self.source.model.shapes[weight.name]:
+                raise InputError(
+                    f"--layout dense cannot round {name} in place. Quantize it with another layout, then dequantize."
+                )
             format = self.source.dense_format(weight)
             target = dense(Tensor(name, str(format and format.dtype), weight.shape), weight.transposed)
         else:
             target = self.writer.weight(name.removesuffix(".weight"), geometry_of(view)[1:], scheme, scale_format)
             if self.writer.for_mlx and MLX_STACK.fullmatch(name):
                 target = batched(target, geometry_of(view)[0])
+            if self.conv1d and self.source.model.role(weight.name) is Role.CONV1D:
+                target = conv1d.as_conv1d(target, loaded_forms.fitting(self.conv1d, scheme, name))
         return convert(self.source, view, target, reason, scheme, scale_format, self.request.rule)
 
     def _scale_format(self, weight: Weight, view: View, scheme: Scheme) -> Format:

@@ -82,10 +82,60 @@ def test_gpu_generations_are_named_where_they_differ(plan):
     assert "gpus" not in vllm(plan(MOE, "fp8-token"))
 
 
-@pytest.mark.parametrize("scheme", ["int8-row", "mxfp8"])
-def test_where_no_file_suits_both_engines_the_default_suits_vllm(plan, scheme):
-    assert [entry["loads"] for entry in plan(MOE, scheme)["loads"][:2]] == [False, True]
-    assert [entry["loads"] for entry in plan(MOE, scheme, target="transformers")["loads"][:2]] == [True, False]
+@pytest.mark.parametrize(
+    ("source", "scheme"), [(MOE, "mxfp8"), ("GraniteMoeForCausalLM", "fp8-token"), ("GPT2LMHeadModel", "int8-row")]
+)
+def test_where_no_file_suits_both_engines_the_default_suits_vllm(plan, source, scheme):
+    assert [entry["loads"] for entry in plan(source, scheme)["loads"][:2]] == [False, True]
+    in_transformers, in_vllm = plan(source, scheme, target="transformers")["loads"][:2]
+    assert in_transformers["loads"] and not in_vllm["loads"]
+
+
+@pytest.mark.parametrize(("source", "safe"), [(MOE, "int8-group128"), (f"{MOE}+ragged", "fp8-token")])
+def test_where_only_int8_inputs_would_load_the_advice_is_a_safe_scheme_that_does(plan, source, safe):
+    with pytest.raises(qconvert.InputError, match=f"use {safe}") as refusal:
+        plan(source, "int8-row", target="vllm")
+    assert "--activations" not in str(refusal.value)
+    assert vllm(plan(source, safe, target="vllm"))["loads"]
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt"])
+@pytest.mark.parametrize("source", ["Llama4ForCausalLM+experts", "Qwen3MoeForCausalLM+wide"])
+def test_a_skipped_first_layer_and_first_expert_leave_all_experts_stored_in_one_way(plan, source, layout):
+    record = plan(source, "nvfp4", layout=layout, skip=["*.0.*"])
+    experts = [row for row in record["tensors"] if ".experts." in row["name"]]
+    assert all(len(row["shape"]) == 2 for row in experts)
+    assert len({row["scheme"] for row in experts if ".layers.1." in row["name"]}) == 1
+    assert vllm(record)["loads"]
+
+
+def test_llama4_with_stacks_beside_separate_experts_is_not_said_to_load(convert, tmp_path):
+    output, _ = convert("Llama4ForCausalLM+experts", "fp8-token", skip=["*.0.*"])
+    first = "model.layers.0.feed_forward.experts."
+    with editing(output) as tensors:
+        for name in [name for name in tensors if name.startswith(first)]:
+            del tensors[name]
+        tensors |= {name: stack for name, stack in load(tmp_path / "source").items() if name.startswith(first)}
+    verdict = vllm(qconvert.verify(output, device="cpu"))
+    assert verdict["loads"] is False
+
+
+def test_mistral3_takes_scales_under_transformers_names_but_no_parent_in_its_skip_list(convert):
+    output, _ = convert("Mistral3ForConditionalGeneration", "fp8-tensor", layout="fp8", target="vllm")
+    assert any(name.endswith(".weight_scale_inv") for name in load(output))
+    assert qconvert.verify(output, target="vllm", device="cpu")["passed"]
+    with editing_json(output / "config.json") as config:
+        config["quantization_config"].pop("ignored_layers", None)
+        config["quantization_config"]["modules_to_not_convert"] = ["vision_tower", "multi_modal_projector", "lm_head"]
+    verdict = vllm(qconvert.verify(output, device="cpu"))
+    assert verdict["loads"] is False and "whole name" in verdict["reason"]
+
+
+@pytest.mark.parametrize(("scheme", "loads"), [("fp8-tensor", None), ("mxfp8", None), ("fp8-group128", False)])
+def test_a_class_that_was_never_built_may_rename_scales_but_has_no_other_kernels(tmp_path, scheme, loads):
+    outline = OUTLINES["LlamaForCausalLM"]
+    source = write_hollow(outline | {"config": outline["config"] | {"architectures": ["MyLlama"]}}, tmp_path / "source")
+    assert vllm(qconvert.quantize(source, scheme, layout="fp8", dry_run=True))["loads"] is loads
 
 
 def test_a_target_is_not_met_by_quantizing_less(plan):

@@ -26,7 +26,6 @@ WORKING = {
 }
 ANNOUNCED = {
     "qwen3_moe": "nvfp4",
-    "mixtral": "int8-row",  # its default suits vLLM
     "gpt_oss": "fp8-token",
     "nomic_bert": "nvfp4",
     "dinov2": "fp8-token",

@@ -60,7 +60,7 @@ def test_a_fused_set_has_one_scale_across_shards_and_without_some_members(conver
     for parent, members in sets.items():
         for shard, (leaf, amax) in zip(shards, members.items(), strict=False):
             shard[f"{parent}.{leaf}.weight"] = matrix(amax=amax)
-    tensors, _ = convert(*shards, scheme=scheme, layout="compressed-tensors")
+    tensors, _ = convert(*shards, scheme=scheme, layout="compressed-tensors", scale_rule="max")
     for parent, members in sets.items():
         amax = max(members.values())
         (shared,) = {tensors[f"{parent}.{leaf}.{scale}"].item() for leaf in members}
@@ -79,7 +79,7 @@ def test_stacked_experts_are_quantized_with_a_scale_for_each_output(convert):
     "stacks",
     [
         {"l.0.experts.gate_up_proj": (2, 64, 64)},
-        {"l.0.moe.input_linear.weight": (2, 96, 64), "l.0.moe.output_linear.weight": (2, 64, 48)},
+        {"l.0.moe.input_linear.weight": (2, 96, 64), "l.0.moe.output_linear.weight": (2, 64, 40)},
         {"l.0.ffn.experts.mlp.w1": (128, 64)},
     ],
 )
@@ -109,11 +109,6 @@ def test_what_is_no_linear_layer_and_draft_layers_are_kept_bit_for_bit(convert):
 def test_a_tied_head_that_no_file_holds_is_ignored(convert):
     _, config = convert({f"{UP}.weight": matrix()}, config=LLAMA | {"tie_word_embeddings": True})
     assert config["ignore"] == ["lm_head"]
-
-
-def test_conv1d_is_refused_with_the_way_out(convert):
-    with pytest.raises(qconvert.InputError, match="--layout dense"):
-        convert({"h.0.attn.c_attn.weight": matrix(32, 96)}, config={"model_type": "gpt2"})
 
 
 def test_conv1d_is_rounded_along_its_inputs(convert):
