@@ -17,7 +17,7 @@ from importlib.metadata import version
 
 from benchmarks.engines.decoding import NotLoadedError
 
-SECONDS = 120  # for one load
+SECONDS = 120  # for one load, unless the request says otherwise
 
 
 def describe(error, engine):
@@ -29,9 +29,9 @@ def describe(error, engine):
     return f"{type(error).__name__} in {os.path.basename(frame.filename)}: {text or frame.line}"
 
 
-def _attempt(engine, step, *arguments):
+def _attempt(engine, step, *arguments, seconds=SECONDS):
     """The step's result and its problem, of which one is empty."""
-    signal.alarm(SECONDS)
+    signal.alarm(seconds)
     try:
         return step(*arguments), ""
     except Exception as error:
@@ -41,10 +41,11 @@ def _attempt(engine, step, *arguments):
 
 def _answers(engine, probe, request, outputs):
     """The problem of the source, then that of each output."""
-    control, problem = _attempt(engine, probe.Control, request["source"], request["ranks"])
+    seconds = request.get("seconds", SECONDS)
+    control, problem = _attempt(engine, probe.Control, request["source"], request["ranks"], seconds=seconds)
     yield problem
     for output in () if problem else outputs:
-        yield _attempt(engine, control.check, *output)[1]
+        yield _attempt(engine, control.check, *output, seconds=seconds)[1]
 
 
 def _forked(answers):
