@@ -135,7 +135,8 @@ class EditedWeights:
 
     def _check_other_tables(self, sizes: dict[str, tuple[int, int]]) -> None:
         draft = self.draft
-        for name, old in (draft.model.shapes | {name: w.shape for name, w in self.weights.items()}).items():
+        shapes = dict(draft.model.shapes) | {name: weight.shape for name, weight in self.weights.items()}
+        for name, old in shapes.items():
             if BLOCK.search(name) or name in draft.dropped or not old:
                 continue
             rows = self.weights[name].shape[0] if name in self.weights else old[0]

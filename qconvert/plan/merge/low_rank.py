@@ -26,7 +26,7 @@ class Experts(NamedTuple):
     """The stored tensors that transformers loads as one stack of experts."""
 
     matrices: list[list[str]]  # those of each expert, or else one list with the stored stack
-    count: int
+    expert_count: int
     shape: tuple[int, ...]  # of one expert's matrix as it is stored, or as its projections would be together
     is_stack: bool
     is_transposed: bool = False  # it is [inputs, outputs]
@@ -60,7 +60,7 @@ def add_low_rank(draft: Draft, loras: Sequence[Lora]) -> None:
         if is_natural is None:
             is_natural = next(iter(shown)) if len(shown) == 1 else _usual_direction(draft, name)
         turned = is_natural == experts.is_transposed
-        term = LowRank(lora.a, lora.b, None, scales.of(name, lora, experts.count), turned, experts.count)
+        term = LowRank(lora.a, lora.b, None, scales.of(name, lora, experts.expert_count), turned, experts.expert_count)
         _add_to_experts(draft, term, experts)
 
 

@@ -36,7 +36,7 @@ def replicated(source: StoredModel, adapter: Adapter) -> StoredModel:
             weights[new] = checkpoint.tensors[name]._replace(name=new)
             overlay[new] = checkpoint.extent(name)._replace(name=new, stored_as=name, digest=None)
     config = checkpoint.config | {_DEPTH: len(order)}
-    if layer_types := config.get("layer_types"):
+    if layer_types := checkpoint.config.get("layer_types"):
         config["layer_types"] = layer_types[:1] * len(order)
     return replace(
         source,

@@ -52,7 +52,7 @@ def _refuse_deeper_base(draft: Draft, loras: Sequence[Lora]) -> None:
         if (layer := layer_in(lora.module)) and lora.module.endswith(plain_targets):
             numbers[layer.parent, layer.inner].add(layer.number)
     for (parent, inner), held in numbers.items():
-        following = draft.lookup(f"{parent}.{len(held)}.{inner}.weight")
+        following = draft.lookup(f"{parent}.{len(held)}.{inner}.weight") or ""
         is_whole = max(held) == len(held) - 1
         if is_whole and following in draft.model.shapes and draft.model.role(following) is not Role.DRAFT:
             raise draft.misfit(
