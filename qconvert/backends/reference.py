@@ -127,22 +127,30 @@ def search_scales(
 
     Terms are truncated to integers, whose sum is the same in any order and so on any device. That hides less than 1
     a term, so the rule's own scale starts with that much in hand and is never given up for a worse one.
+
+    With integers that have no bias, what another scale clips is added to its error once more. Clipping shrinks the
+    largest weights, all in one direction, and in a model with outliers that harms more than its squared error says.
     """
     block, affine, format = scaling.scheme.block_shape(*x.shape), scaling.scheme.affine, scaling.scale_format
     points = torch.zeros_like(x) if affine else spread(zeros, block, x.shape)
     weights = (x.new_ones(x.shape[1]) if importance is None else importance) * candidates.cost_gain
 
-    def cost(candidate: Tensor, bias: Tensor) -> Tensor:
+    element = scaling.scheme.element
+
+    def cost(candidate: Tensor, bias: Tensor, penalises_clipping: bool) -> Tensor:
         inverse = torch.ones_like(candidate) / combine(candidate, global_scale, scaling.global_divides)
         t = (x - spread(bias, block, x.shape) if affine else x) * spread(inverse, block, x.shape)
-        error = (t - to_grid(t, scaling.scheme.element, points)) * spread(candidate / scales, block, x.shape)
+        error = t - to_grid(t, element, points)
+        if penalises_clipping:
+            error = error + (t - t.clamp(*limits(element, points)))
+        error = error * spread(candidate / scales, block, x.shape)
         return _blocks((error * error * weights).nan_to_num(COST_CAP).clamp(max=COST_CAP).long(), block).sum((1, 3))
 
-    best, chosen, least = scales, zeros, cost(scales, zeros) - block[0] * block[1]
+    best, chosen, least = scales, zeros, cost(scales, zeros, False) - block[0] * block[1]
     for number, offset in list(enumerate(candidates.offsets))[1:]:
         candidate = candidate_of(scales, offset, format)
         bias = bias_below((candidate - scales) * candidates.shifts[number] - zeros, format) if affine else zeros
-        price = cost(candidate, bias)
+        price = cost(candidate, bias, element.is_integer and not affine)
         best, chosen = torch.where(price < least, candidate, best), torch.where(price < least, bias, chosen)
         least = torch.minimum(price, least)
     return best, chosen

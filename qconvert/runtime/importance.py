@@ -1,10 +1,11 @@
-"""How much each column matters to a search. It is computed with NumPy alone, so it is the same on every backend."""
+"""How much each column matters to a search. It is computed on the host, so it is the same on every backend."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from qconvert.backends.base import Array, Backend
+from qconvert.backends.cpu.operands import LANES
 from qconvert.layouts.weight import View, geometry_of
 from qconvert.plan.operations import Importance, Operation, Quantize
 from qconvert.runtime import values
@@ -14,7 +15,7 @@ from qconvert.storage.store import Store
 
 # No column counts for less than this share of its block's heaviest, so none is clipped for nothing.
 FLOOR = 1e-4
-TILE_VALUES = 1 << 19  # NumPy makes several passes, so its tiles are small enough to stay in cache
+TILE_VALUES = 1 << 19  # small enough to stay in cache between reading and summing
 
 
 def importances(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:
@@ -38,12 +39,12 @@ def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
 
     def row_norms(backend: Backend, item: tuple[int, int, View, Span]) -> Array:
         number, _, feeder, span = item
+        tile = read_tile(backend, store, feeder, span)
+        gain = gains[number]
+        weights = np.zeros(tile.shape[1] + LANES, np.float32)
+        weights[: tile.shape[1]] = 1 if gain is None else gain
         with np.errstate(all="ignore"):
-            squares = np.square(values.decode(read_tile(backend, store, feeder, span)))
-            if (gain := gains[number]) is not None:
-                squares *= gain
-            norms: Array = squares.sum(axis=1)
-        return norms
+            return backend.host.weighted_squares(tile, weights)
 
     def column_squares(backend: Backend, item: tuple[View, Span]) -> Array:
         x = values.to_float32(backend.aside, read_tile(backend, store, *item))
@@ -97,4 +98,4 @@ def _relative(op: Operation, raw: Array) -> Array:
     width = op.scheme.block[1] or len(raw)
     heaviest = np.maximum.reduceat(raw, np.arange(0, len(raw), width)).repeat(width)[: len(raw)]
     shares = np.divide(raw, heaviest, out=np.ones(len(raw)), where=heaviest > 0)
-    return np.pad(np.maximum(shares, FLOOR).astype(np.float32), (0, 16))[: len(raw)]  # kernels read sixteen at a time
+    return np.pad(np.maximum(shares, FLOOR).astype(np.float32), (0, LANES))[: len(raw)]  # kernels read past the end

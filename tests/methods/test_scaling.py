@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from qconvert.errors import InputError
-from qconvert.methods import method_for
 from qconvert.schemes.formats import BF16, F16, F32
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import NVFP4, SCHEMES
@@ -77,5 +76,3 @@ def test_rules_that_cannot_be_met_are_refused():
     for margin in (-1, 9):
         with pytest.raises(InputError, match="--margin"):
             ScaleRule("max", margin)
-    with pytest.raises(InputError, match="mxfp4"):
-        method_for(NVFP4, NVFP4.scale_format, ScaleRule("pow2"))

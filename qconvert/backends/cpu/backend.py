@@ -1,6 +1,7 @@
 """The CPU backend: lays tiles out for the kernels, and calls them or records the calls."""
 
 import hashlib
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
@@ -127,15 +128,26 @@ class CpuBackend(Backend):
             importance = self._own("importance", importance)
         best = self._floats("searched", scales.values.shape, scales.values.format)
         biases = scales.biases and self._floats("searched.biases", best.shape, best.format)
+        element = scaling.scheme.element
+        gather = kernel("search_kernels.gather_blocks", kind, not element.is_integer)
+        period = math.lcm(best.shape[1], LANES)  # after so many blocks, a group of them lies over the same columns
         self.call(
-            "kernels.search_scales",
-            (scaling.scheme.element, best.format, candidates.offsets, candidates.shifts),
+            "search_kernels.search_scales",
+            (element, best.format, candidates.offsets, candidates.shifts),
             *(*operand, *x.shape, height, width, importance, self.buffer("turned", 2 * size), size),
-            *(candidates.cost_gain, 0, kernel("kernels.gather_blocks", kind).address, best.bits.size),
+            *(candidates.cost_gain, 0, gather.address, best.bits.size),
             *(scales.values.bits, scales.biases.bits if scales.biases else scales.zeros, *self._overall(scales)),
-            *(best.bits, biases.bits if biases else None),
+            *(best.bits, biases.bits if biases else None, period),
         )
         return Scales(scales.block, best, scales.zeros, scales.global_scale, scales.global_divides, biases)
+
+    def weighted_squares(self, x: Tile, weights: Array) -> Array:
+        """For each row, the sum of its squares, each times its column's weight. `weights` is padded with 16 zeros."""
+        kind, operand = self._operand(x, "a")
+        partial_sums = np.empty((x.shape[0], LANES), np.float32)
+        self.call("search_kernels.weighted_squares", (kind,), *operand, *x.shape, weights, partial_sums)
+        sums: Array = partial_sums.sum(axis=1, dtype=np.float64)
+        return sums
 
     def encode(self, x: Tile, scales: Scales, element: Format, compare: bool = True) -> QuantizedTile:
         rows, columns = x.shape

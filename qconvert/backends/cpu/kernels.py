@@ -14,7 +14,7 @@ from qconvert.backends.cpu import operands as o
 from qconvert.backends.cpu import simd as v
 from qconvert.backends.cpu.operands import LANES, Kind, grid_of
 from qconvert.schemes.formats import BF16, F32, Format
-from qconvert.schemes.scaling import COST_CAP, ZERO_BLOCK_SCALE
+from qconvert.schemes.scaling import ZERO_BLOCK_SCALE
 
 Kernel = Callable[[int, int], None]
 VECTOR = 4 * LANES  # bytes
@@ -181,83 +181,5 @@ def transcode(source_kind: Kind, kind: Kind, writes: bool, compares: bool, gaine
             v.store(tally + o.COUNT, v.word(tally + o.COUNT) + rows * columns)
             v.store(tally + o.CLIPPED, v.word(tally + o.CLIPPED) + clipped)
             v.store(tally + o.FLUSHED, v.word(tally + o.FLUSHED) + flushed)
-
-    return kernel
-
-
-def gather_blocks(kind: Kind) -> Kernel:
-    """Turns sixteen blocks to lie one in each lane, with their columns' weights, so that no sum crosses lanes."""
-    form = kind.form
-
-    def kernel(a: int, tally: int) -> None:
-        tile, rows, columns = e.operand(a), v.word(a + 56), v.word(a + 64)
-        height, width, importance, values = v.word(a + 72), v.word(a + 80), v.word(a + 88), v.word(a + 96)
-        size, gain, first = v.word(a + 104), v.number(a + 112), v.word(a + 120)
-        weights, across = values + size, -(-columns // width)
-        top, left = first // across * height, first % across * width
-        for lane in range(LANES):
-            at = lane * VECTOR
-            for row in range(top, top + height):
-                row_first = e.first_block(form, tile, row) if row < rows else 0
-                for column in range(left, left + width, LANES):
-                    x = weight = v.floats(0)
-                    if row < rows and column < columns:
-                        x = e.read(form, tile, row, column, columns, row_first)
-                        weight = v.load_floats(importance + 4 * column) * gain if importance else v.floats(gain)
-                    v.store(values + at, x)
-                    v.store(weights + at, e.inside(form, v.bits_of(weight), columns - column))
-                    at += LANES * VECTOR
-            left += width
-            if left >= columns:
-                top, left = top + height, 0
-        for at in range(values, weights + size, LANES * VECTOR):
-            v.transpose(at)
-
-    return kernel
-
-
-def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...], shifts: tuple[float, ...]) -> Kernel:
-    """Its arguments begin with those of `gather_blocks`, which it calls. The last of them is its own to count with."""
-    grid, scale_grid, candidates = grid_of(element), grid_of(scale_format), np.array(offsets, np.int32)
-    affine, moves = bool(shifts), np.array(shifts or offsets, np.float32)
-
-    def kernel(a: int, tally: int) -> None:
-        terms_a_block, values, size = v.word(a + 72) * v.word(a + 80), v.word(a + 96), v.word(a + 104)
-        gather, count, scales, zeros = v.word(a + 128), v.word(a + 136), v.word(a + 144), v.word(a + 152)
-        overall, divides, out, biases = v.item(v.word(a + 160)), v.word(a + 168), v.word(a + 176), v.word(a + 184)
-        for first in range(0, count, LANES):
-            v.store(a + 120, first)
-            v.call(gather, a, tally)
-            place, own_bias, zero = (first >> 3) * scale_grid.width, v.floats(0), v.floats(0)
-            own = e.load(scale_grid, scales + place, zero)
-            if affine:
-                own_bias = e.load(scale_grid, zeros + place, zero)
-            else:
-                zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
-            best, best_bias, bias, least = own, own_bias, own_bias, v.doubles(0)
-            for number in range(len(candidates)):
-                moved = v.from_bits(v.minimum(v.bits_of(own) + candidates[number], 0x7F7FFFFF))
-                candidate = e.nearest_scale(moved, scale_grid)
-                if affine:
-                    bias = e.bias_below((candidate - own) * moves[number] - own_bias, scale_grid)
-                step = candidate / overall if divides else candidate * overall
-                inverse, ratio, cost = 1.0 / step, candidate / own, v.doubles(0)
-                for run in range(values, values + size, LANES * VECTOR):
-                    terms = v.ints(0)
-                    for term in range(LANES):
-                        x = v.load_floats(run + term * VECTOR)
-                        t = (x - bias if affine else x) * inverse
-                        error = (t - e.round_to(e.clamp(t, grid, zero), grid)) * ratio
-                        weighted = error * error * v.load_floats(run + size + term * VECTOR)
-                        terms = terms + v.truncate(v.minimum(weighted, COST_CAP))
-                    cost = cost + v.to_doubles(terms)  # whole numbers, so still exact
-                if number == 0:
-                    least = cost - terms_a_block
-                else:
-                    best, best_bias = v.where(cost < least, candidate, best), v.where(cost < least, bias, best_bias)
-                    least = v.minimum(cost, least)
-            e.store(scale_grid, out + place, e.code_of(best, scale_grid, best))
-            if affine:
-                e.store(scale_grid, biases + place, e.code_of(best_bias, scale_grid, best_bias))
 
     return kernel

@@ -363,7 +363,11 @@ def search_scales(
                 part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
                 weighed = left + along + tl.arange(0, cut.columns)
                 weights = from_bits(tl.load(table + weighed, weighed < columns, 0))
-                cost += _block_costs(rounding_error(part * inverse, zero, ELEMENT) * ratio, weights, cut)
+                t = part * inverse
+                error = rounding_error(t, zero, ELEMENT)
+                if ELEMENT.is_integer:
+                    error += tl.where(index == 0, 0.0, t - clamp(t, zero, ELEMENT))
+                cost += _block_costs(error * ratio, weights, cut)
         best = tl.where(cost < least, candidate, best)
         least = tl.minimum(cost, least)
     tl.store(out + block, tl.ravel(narrow(best, format)), owned)
