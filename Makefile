@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweeps install lint engines tables gate granite
+.PHONY: demo test sweeps install lint engines tables gate granite readme fine-tune
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -23,6 +23,7 @@ lint: install
 engines: install .engines/vllm/libcuda.so.1
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines .engines/vllm/bin/python $(ARGS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines.others
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines.mlx_variations
 
 .engines/vllm/libcuda.so.1: benchmarks/engines/install.sh
 	PYTHON=$(PYTHON) benchmarks/engines/install.sh .engines/vllm
@@ -38,6 +39,12 @@ gate: install
 
 granite: install .engines/vllm/libcuda.so.1
 	$(BIN)/python -m benchmarks.granite .engines/vllm/bin/python
+
+readme: install
+	$(BIN)/python -m benchmarks.readme_commands HuggingFaceTB/SmolLM2-1.7B-Instruct
+
+fine-tune: install
+	$(BIN)/python -m benchmarks.fine_tune .demo/fine-tune
 
 install: $(VENV)/.development
 

@@ -86,7 +86,7 @@ class Bench:
         print("| " + " | ".join(cells) + " |", flush=True)
         return found
 
-    def ours(self, label, scheme, unit=None, calibrated=False, **options):
+    def ours(self, label, scheme, unit=None, calibrated=False, scale_rule="max", **options):
         def make(output):
             calibration = self.calibration if calibrated else None
             return qconvert.quantize(
@@ -96,6 +96,7 @@ class Bench:
                 layout=self.layout,
                 calibration=calibration,
                 device=self.device,
+                scale_rule=scale_rule,
                 **options,
             )
 
@@ -136,7 +137,7 @@ def nvfp4(bench, plain):
 def core(bench, plain):
     for scheme in CORE[:-1]:
         bench.ours("max", scheme)
-    bench.ours("max, weights only", "int8-row", activations="none")
+    bench.ours("max, dynamic", "int8-row", activations="dynamic")
 
 
 def budget(bench, plain):

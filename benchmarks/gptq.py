@@ -68,7 +68,7 @@ class Bench:
         if not kept.exists():
             shutil.rmtree(output, ignore_errors=True)
             if python is None:
-                qconvert.quantize(self.source, scheme, output=output, layout="dense")
+                qconvert.quantize(self.source, scheme, output=output, layout="dense", scale_rule="max")
             else:
                 arguments = Path(__file__).with_name("gptq_tools.py"), tool, self.source, scheme, self.tokens, output
                 environment = os.environ | {"OMP_NUM_THREADS": "1"}

@@ -44,7 +44,7 @@ def conversion(source, runs, scheme="fp8-block128", **options):
     """In this process, so start-up is left out."""
 
     def work(output):
-        assert qconvert.quantize(source, scheme, output=output, **options)["passed"]
+        assert qconvert.quantize(source, scheme, scale_rule="max", output=output, **options)["passed"]
 
     return measure(work, source, runs)
 

@@ -57,7 +57,7 @@ JOBS = [
     Job("fp8-group128", "dense", "quantize -s fp8-group128"),
     Job("fp8-block128", "dense", "quantize -s fp8-block128", PEER_QUANTIZE.format("FP8_BLOCK")),
     Job("nvfp4", "dense", "quantize -s nvfp4", PEER_QUANTIZE.format("NVFP4A16")),
-    Job("nvfp4, search", "dense", "quantize -s nvfp4 --scale-rule search"),
+    Job("nvfp4, max", "dense", "quantize -s nvfp4 --scale-rule max"),
     Job("dequantize fp8-block128", "fp8-block128", "dequantize", PEER_DEQUANTIZE),
     Job("dequantize nvfp4", "nvfp4", "dequantize", PEER_DEQUANTIZE),
     Job("fp8-block128 to nvfp4", "fp8-block128", "quantize -s nvfp4"),
@@ -127,7 +127,7 @@ def start_up(work: Path) -> None:
     small = checkpoints.llama(work / "small", 0.05)
     for name, arguments in (("--help", ["--help"]), ("inspect", ["inspect", work / "nvfp4"])):
         print(f"{name}: {_median([timed([*QCONVERT, *arguments]) for _ in range(25)]):.2f} s")
-    for arguments in ("-s fp8-block128", "-s nvfp4", "-s nvfp4 --scale-rule search"):
+    for arguments in ("-s fp8-block128", "-s nvfp4", "-s nvfp4 --scale-rule max"):
         with tempfile.TemporaryDirectory() as cache:
             command = [*QCONVERT, "quantize", small, *arguments.split(), "-o", work / "out", "--overwrite"]
             first, *later = (timed(command, {"NUMBA_CACHE_DIR": cache}) for _ in range(4))
