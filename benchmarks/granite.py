@@ -2,7 +2,7 @@
 
 python -m benchmarks.granite VLLM_PYTHON [--gpu SM90] [--work FOLDER]
 
-It needs about 12 GB of memory and 7 GB of disk.
+It needs about 12 GB of memory and 4 GB of disk.
 """
 
 import argparse
@@ -16,16 +16,15 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import qconvert
-from benchmarks.engines.cases import ERRORS
 from benchmarks.engines.clients import Client
 from qconvert.engines.vllm import GPUS
-from qconvert.schemes.scheme import SCHEMES
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TRIED = ("fp8-token", "int4-group128", "nvfp4")
 LEAST_QUANTIZED = 0.85
 QUESTION = "What is the capital of France? Answer in one sentence."
 EXPECTED_WORD = "Paris"
+ROUNDING_OF_COPY = 0.005  # the relative error that storing decoded weights in BF16 may add
 SECONDS_TO_LOAD = 1800
 
 
@@ -39,18 +38,11 @@ def quantize(source, scheme, output):
     return share, record["summary"]["max_relative_error"]
 
 
-def problems_in_vllm(python, gpu, source, outputs, log):
-    """For each output, why vLLM's loader does not hold the source's weights, or "" if it does."""
-    client = Client(python, gpu.removeprefix("SM"), log)
-    checks = [(str(folder), ERRORS[SCHEMES[scheme].element.name], False) for scheme, folder in outputs.items()]
-    try:
-        control, problems = client.ask(source=str(source), ranks=1, outputs=checks, seconds=SECONDS_TO_LOAD).result()
-    finally:
-        client.process.stdin.close()
-        client.process.wait()
-    if control:
-        sys.exit(f"vLLM does not load the original: {control}")
-    return dict(zip(outputs, problems, strict=True))
+def problem_in_vllm(client, output, dense):
+    """Why vLLM's loader does not get the dense copy's weights from the output, or "" if it does."""
+    check = (str(output), ROUNDING_OF_COPY, False)
+    control, problems = client.ask(source=str(dense), ranks=1, outputs=[check], seconds=SECONDS_TO_LOAD).result()
+    return control or problems[0]
 
 
 def answer_of(folder):
@@ -65,13 +57,19 @@ def answer_of(folder):
     return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 
-def answer_when_dequantized(output):
-    dense = output.with_name("dequantized")
+def try_scheme(client, source, scheme, work):
+    """Prints the scheme's row, and returns whether vLLM loads the output and its dense copy makes sense."""
+    output = work / "quantized"
+    dense = work / "dequantized"
+    share, error = quantize(source, scheme, output)
     if not qconvert.dequantize(output, output=dense)["passed"]:
-        sys.exit(f"{output.name} is not dequantized.")
+        sys.exit(f"{scheme} is not dequantized.")
+    problem = problem_in_vllm(client, output, dense)
     answer = answer_of(dense)
+    shutil.rmtree(output)
     shutil.rmtree(dense)
-    return answer
+    print(f"| `{scheme}` | {share:.1%} | {error:.1%} | {problem or 'Loads'} | {answer} |", flush=True)
+    return not problem and EXPECTED_WORD in answer
 
 
 def main():
@@ -82,18 +80,14 @@ def main():
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-    with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
-        work = Path(scratch).resolve()
-        outputs = {scheme: work / scheme for scheme in TRIED}
-        figures = {scheme: quantize(source, scheme, folder) for scheme, folder in outputs.items()}
-        problems = problems_in_vllm(arguments.vllm_python, arguments.gpu, source, outputs, work / "vllm.log")
-        answers = {scheme: answer_when_dequantized(folder) for scheme, folder in outputs.items()}
     print(f"| Scheme | Quantized | Worst error | vLLM's loader, {arguments.gpu} | The dequantized copy answers |")
     print("|---|--:|--:|---|---|")
-    for scheme, (share, error) in figures.items():
-        print(f"| `{scheme}` | {share:.1%} | {error:.1%} | {problems[scheme] or 'Loads'} | {answers[scheme]} |")
-    makes_sense = all(EXPECTED_WORD in answer for answer in answers.values())
-    return 0 if makes_sense and not any(problems.values()) else 1
+    with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
+        work = Path(scratch).resolve()
+        client = Client(arguments.vllm_python, arguments.gpu.removeprefix("SM"), work / "vllm.log")
+        with client.process:
+            passed = [try_scheme(client, source, scheme, work) for scheme in TRIED]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
