@@ -21,21 +21,21 @@ lint: install
 	$(BIN)/mypy
 
 engines: install .engines/vllm/libcuda.so.1
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines .engines/vllm/bin/python $(ARGS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines.others
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.engines.mlx_variations
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance .engines/vllm/bin/python $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance.others
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance.mlx_variations
 
-.engines/vllm/libcuda.so.1: benchmarks/engines/install.sh
-	PYTHON=$(PYTHON) benchmarks/engines/install.sh .engines/vllm
+.engines/vllm/libcuda.so.1: tools/conformance/install.sh
+	PYTHON=$(PYTHON) tools/conformance/install.sh .engines/vllm
 
 tables: install
-	$(BIN)/python -m benchmarks.census
-	$(BIN)/python -m benchmarks.expected
-	$(BIN)/python -m benchmarks.task_heads
-	$(BIN)/python -m benchmarks.config_defaults $(TRANSFORMERS_4)
+	$(BIN)/python -m tools.tables.census
+	$(BIN)/python -m tools.tables.expected
+	$(BIN)/python -m tools.tables.task_heads
+	$(BIN)/python -m tools.tables.config_defaults $(TRANSFORMERS_4)
 
 gate: install
-	$(BIN)/python -m benchmarks.gate .demo/gate $(RELEASES)
+	$(BIN)/python -m tools.gate.__main__ .demo/gate $(RELEASES)
 
 granite: install .engines/vllm/libcuda.so.1
 	$(BIN)/python -m benchmarks.granite .engines/vllm/bin/python

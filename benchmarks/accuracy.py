@@ -18,12 +18,12 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 
 import qconvert
+from qconvert.inference.logits import baseline, hold_against
 from qconvert.pipeline import read
-from qconvert.plan.budget import FINER, fill, fused_sets, patterns_for, stored_bits
-from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.quantize.bit_budget import FINER, fill, fused_sets, patterns_for, stored_bits
+from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
-from qconvert.runtime.inference.logits import baseline, hold_against
 from qconvert.schemes.scaling import ScaleRule
 
 TOKENS, BUDGET, DRAWS = 3072, 5.5, 3

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from qconvert.storage.header import Tensor, write_header
-from qconvert.storage.locate import open_checkpoint
+from qconvert.inputs.locate import open_checkpoint
+from qconvert.io.header import Tensor, write_header
 
 POOL_VALUES = 1 << 24
 

@@ -21,10 +21,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qconvert
 from benchmarks import accuracy
+from qconvert.inference.layered_model import LayeredModel
+from qconvert.methods.gptq.token_batches import batches_for
 from qconvert.pipeline import read
 from qconvert.plan.request import Calibrating
-from qconvert.runtime.inference.layers import LayeredModel
-from qconvert.runtime.inference.samples import batches_for
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "distilbert/distilgpt2"]
 SCHEMES, TOOLS = ["nvfp4", "int4-group32"], ["qconvert", "llm-compressor", "auto-round"]

@@ -64,11 +64,11 @@ def auto_round(model, tokenizer, scheme, sequences):
 def ours(source, scheme, sequences, output):
     """The whole command but for the sampling, with writing and verification."""
     import qconvert
-    from qconvert.runtime.inference import gptq, samples
+    from qconvert.methods.gptq import layer_pass, token_batches
 
-    batches = samples.batched(list(map(torch.tensor, sequences)))
+    batches = token_batches.batched(list(map(torch.tensor, sequences)))
     started = time.process_time()
-    with patch.object(gptq, "batches_for", lambda *_: batches):
+    with patch.object(layer_pass, "batches_for", lambda *_: batches):
         record = qconvert.quantize(source, scheme, output=output, layout="dense", method="gptq", threads=1)
     assert record["passed"], record["findings"]
     return figures_since(started, record["summary"]["method"]["weights"])

@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu_whole import verdict
 from qconvert.backends.base import FloatTile
 from qconvert.backends.cuda import launch
-from qconvert.methods import method_for
+from qconvert.rounding import method_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import qconvert
-from benchmarks.storage import traffic
+from benchmarks.bare_io import traffic
 from benchmarks.timing import QCONVERT
 from qconvert.backends import select
 from qconvert.schemes.scheme import SCHEMES

@@ -16,8 +16,8 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import qconvert
-from benchmarks.engines.clients import Client
-from qconvert.engines.vllm import GPUS
+from qconvert.engines.vllm.rules import GPUS
+from tools.conformance.clients import Client
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TRIED = ("fp8-token", "int4-group128", "nvfp4")

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import checkpoints
-from benchmarks.storage import traffic
+from benchmarks.bare_io import traffic
 from benchmarks.timing import QCONVERT, gigabytes, machine, timed
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import qconvert
 from benchmarks.accuracy import HELD_OUT
-from qconvert.runtime.inference.text import WINDOW
+from qconvert.inference.tokens import WINDOW
 
 TOKENS = 2048
 PEER = """

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import checkpoints
+from benchmarks.bare_io import seconds_to_store
 from benchmarks.chart import draw
-from benchmarks.storage import seconds_to_store
 from benchmarks.timing import QCONVERT, Timing, compile_bytecode, copy_command, gigabytes, machine, prepare, timed
 
 PEER_QUANTIZE = """

@@ -48,7 +48,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
-    if name in _HOMES and (problem := import_module("qconvert.storage.system").unsupported()):
+    if name in _HOMES and (problem := import_module("qconvert.io.system").unsupported()):
         raise ResourceError(problem)
     return getattr(import_module(f"qconvert.{_HOMES.get(name, 'training')}"), name)
 

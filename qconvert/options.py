@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, TypeVar, get_args
 
-from qconvert.checks.gates import Gates
+from qconvert.checks.thresholds import Gates
 from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
-from qconvert.layouts.base import Hints, ScaleAxis, ScaleOrder
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, on_hub, path_of
+from qconvert.inputs.locate import Source, on_hub, path_of
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.interfaces import Hints, ScaleAxis, ScaleOrder
 
 T = TypeVar("T")
 MIN_TOKENS, MAX_TOKENS = 16, 1 << 22

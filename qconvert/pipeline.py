@@ -10,9 +10,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from qconvert.checks.conversion import check_dry_run, check_jobs, check_output
-from qconvert.checks.gates import Gates
+from qconvert.checkpoint.contents import SUFFIX
+from qconvert.checkpoint.hub_ids import is_hub_id
+from qconvert.checkpoint.side_files import CARD_FILE, REPORT_FILE
+from qconvert.checks.conversion_record import check_dry_run, check_jobs, check_output
+from qconvert.checks.thresholds import Gates
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inputs.locate import Source
+from qconvert.io.json_documents import Json
 from qconvert.options import (
     GateOptions,
     ReadOptions,
@@ -25,27 +30,23 @@ from qconvert.options import (
     machine_of,
     reports_of,
 )
-from qconvert.plan.assemble import documents_of
+from qconvert.output.destination import output_for, refuse_occupied, refuse_overlap
+from qconvert.output.overwrite import manifest
+from qconvert.output.staging import Stage, part_path, receipt_path
 from qconvert.plan.conversion import Conversion, with_side_files
+from qconvert.plan.files.assemble import documents_of
+from qconvert.plan.files.scrubbing import scrubbed
 from qconvert.plan.schedule import schedule
-from qconvert.plan.scrubbing import scrubbed
 from qconvert.plan.source import StoredModel, open_parts
-from qconvert.report import json_file
-from qconvert.report.files import check_reports, write_reports
-from qconvert.report.parts import named_findings, prefixes
+from qconvert.report.joined_parts import named_findings, prefixes
 from qconvert.report.public import stored_record
+from qconvert.report.renderers import json_file
+from qconvert.report.writing import check_reports, write_reports
 from qconvert.schemes.formats import Format
-from qconvert.storage.checkpoint import SUFFIX
-from qconvert.storage.destination import output_for, refuse_occupied, refuse_overlap
-from qconvert.storage.documents import Json
-from qconvert.storage.earlier import manifest
-from qconvert.storage.locate import Source, is_hub_id
-from qconvert.storage.sides import CARD_FILE, REPORT_FILE
-from qconvert.storage.staging import Stage, part_path, receipt_path
 
 if TYPE_CHECKING:
-    from qconvert.checks.checkpoint import Verification
-    from qconvert.runtime.inference.trial import Tried
+    from qconvert.checks.verify_record import Verification
+    from qconvert.inference.trial.engine_trial import Tried
 
 
 class KlGate(NamedTuple):
@@ -75,7 +76,7 @@ def convert(plan: Callable[[], Conversion], options: WriteOptions, kl: KlGate | 
 
 def verify(verification: "Verification", options: GateOptions, run: Json) -> Json:
     """Returns the record of a checkpoint that has been read and paired with its source, and fills in `run`."""
-    from qconvert.checks.checkpoint import check_checkpoint
+    from qconvert.checks.verify_record import check_checkpoint
     from qconvert.runtime.workers import workers_for
 
     with workers_for(options.get("ray"), *machine_of(options), verification.batches) as workers:
@@ -89,8 +90,8 @@ def verify(verification: "Verification", options: GateOptions, run: Json) -> Jso
 
 def compare(verifications: Sequence["Verification"], options: ReadOptions, run: Json) -> list[Json]:
     """`verify`, for several checkpoints with one source."""
-    from qconvert.checks.checkpoint import check_checkpoint
-    from qconvert.runtime.comparison import run_comparison
+    from qconvert.checks.verify_record import check_checkpoint
+    from qconvert.runtime.measure.several_checkpoints import run_comparison
     from qconvert.runtime.workers import workers_for
 
     if not verifications or not (source := verifications[0].source):
@@ -116,8 +117,8 @@ def read(
         for fault in named_findings(prefix, part.reading.faults):
             raise BrokenCheckpointError(fault)
     if adapter is not None:
-        from qconvert.plan.adapter import adapted
-        from qconvert.storage.adapter import open_adapter
+        from qconvert.inputs.adapter_folder import open_adapter
+        from qconvert.plan.steps.adapter.step import adapted
 
         if len(parts) > 1:
             raise InputError(f"--adapter is for one model, and this pipeline has {len(parts)} denoisers. Name one.")
@@ -153,7 +154,7 @@ def _with_card(conversion: Conversion, base: str | None) -> Conversion:
         raise InputError(f"--card is {base!r}. It takes the base model's org/name, and needs a folder as the source.")
     if base is None and content is None:
         return conversion
-    from qconvert.report.card import check_card, public_card
+    from qconvert.report.card.model_card import check_card, public_card
 
     if base is not None:
         check_card(content or b"", source.origin.label(CARD_FILE))
@@ -179,7 +180,7 @@ def _run_check_publish(
     stage = Stage(output, source.is_file, overwrite, conversion.files)
     # The repository, the cluster and the device are checked outside the stage, where a refusal costs no finished shard.
     if (repository := options.get("push_to_hub")) is not None:
-        from qconvert.storage.upload import check_push
+        from qconvert.output.upload import check_push
 
         converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)
         names, single = [*conversion.files, *conversion.others], output.name if source.is_file else None
@@ -188,7 +189,7 @@ def _run_check_publish(
     calibrated, batches = None, [batch for job in jobs for batch in job.batches]
     device, threads = machine_of(options)
     if conversion.gptq:
-        from qconvert.runtime.inference.gptq import choose_codes, choose_device
+        from qconvert.methods.gptq.layer_pass import choose_codes, choose_device
 
         model_device = choose_device(device, threads)
         if device != "reference":
@@ -235,8 +236,8 @@ def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, op
         # The stored report leaves out `run`, so that the same conversion gives the same folder, byte for byte.
         stage.add(REPORT_FILE, map(str.encode, json_file.lines(stored_record(record, conversion.sides))))
     if repository is not None:  # first, so that after a failure the command resumes
-        from qconvert.report.card import card_of_replaced_weights
-        from qconvert.storage.upload import push
+        from qconvert.output.upload import push
+        from qconvert.report.card.model_card import card_of_replaced_weights
 
         message, quiet = f"Add the {conversion.name} weights", options.get("progress") is None
         single = output.name if source.is_file else None
@@ -252,7 +253,7 @@ def _publish(conversion: Conversion, record: Json, stage: Stage, ready: Path, op
 
 
 def _add_card(conversion: Conversion, record: Json, stage: Stage, options: WriteOptions) -> None:
-    from qconvert.report.card import updated_card
+    from qconvert.report.card.model_card import updated_card
 
     base, repository = options.get("card"), options.get("push_to_hub")
     card = updated_card(conversion.documents[CARD_FILE], base, record, repository, conversion.plans[0].model.class_name)

@@ -11,9 +11,9 @@ from torch import Tensor
 from qconvert.backends import reference
 from qconvert.backends.reference import TORCH_DTYPES
 from qconvert.errors import InputError
-from qconvert.methods import method_for
-from qconvert.methods.rtn import RoundToNearest
-from qconvert.methods.search import Search
+from qconvert.rounding import method_for
+from qconvert.rounding.nearest import RoundToNearest
+from qconvert.rounding.search import Search
 from qconvert.schemes.formats import DENSE, E4M3, E5M2, F32, Format
 from qconvert.schemes.presets import scheme_named
 from qconvert.schemes.scaling import RuleName, ScaleRule

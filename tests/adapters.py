@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from benchmarks.tiny_models import inputs_for
+from tools.tiny_models import inputs_for
 
 
 def load(folder, dtype=torch.float32):

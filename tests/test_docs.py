@@ -20,7 +20,7 @@ REMOTE = re.compile(r"(?<!--card )HuggingFaceTB/|\borg/|--ray|--push-to-hub")
 def test_examples_run(page, tmp_path, monkeypatch, cli):
     shutil.copytree(TINY_LLAMA, tmp_path / "model")
     if " pipeline/" in page.read_text():
-        from benchmarks.tiny_pipelines import save_pipeline
+        from tools.tiny_pipelines import save_pipeline
 
         save_pipeline("flux", tmp_path / "pipeline")
     monkeypatch.chdir(tmp_path)

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, NamedTuple
 from qconvert import pipeline
 from qconvert.api.guard import guarded
 from qconvert.api.predictions import runnable
+from qconvert.checkpoint.contents import SUFFIX, Checkpoint
 from qconvert.errors import Finding, InputError
+from qconvert.inputs.calibration_file import is_calibration, write_calibration
+from qconvert.inputs.locate import Source, path_of
+from qconvert.inputs.text_file import read_text
+from qconvert.io.json_documents import Json
+from qconvert.io.origin import unchanging
 from qconvert.options import Progress, ReadOptions, adapter_name, advancing, check_tokens, machine_of
+from qconvert.output.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.plan.request import Calibrating
 from qconvert.plan.source import StoredModel
 from qconvert.report.record import identity, make_record, versions
-from qconvert.storage.calibration import is_calibration, write_calibration
-from qconvert.storage.checkpoint import SUFFIX, Checkpoint
-from qconvert.storage.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, path_of
-from qconvert.storage.origin import unchanging
-from qconvert.storage.text import read_text
 
 if TYPE_CHECKING:
-    from qconvert.runtime.inference.attention import Maxima
-    from qconvert.runtime.inference.statistics import Gathered
+    from qconvert.inference.attention import Maxima
+    from qconvert.inference.input_statistics import Gathered
 
 TOKENS = 8192
 
@@ -67,9 +67,9 @@ def calibrate(
         _check_output(path, checkpoint, text, overwrite)
         asked = Calibrating(None if text is None else read_text(text, tokens), tokens, seed, trust_remote_code)
         # Imported here, so that a refusal does not wait for torch.
-        from qconvert.runtime.inference.loading import require_extra
-        from qconvert.runtime.inference.model_device import choose_model_device
-        from qconvert.runtime.weight_samples import sample_weights
+        from qconvert.inference.loading import require_extra
+        from qconvert.inference.model_device import choose_model_device
+        from qconvert.runtime.measure.weight_samples import sample_weights
 
         require_extra("calibrate")
         machine = choose_model_device(device, threads)
@@ -95,11 +95,11 @@ def calibrate(
 def _measure(
     source: StoredModel, asked: Calibrating, device: str, threads: int | None, progress: Progress | None
 ) -> Measured:
-    from qconvert.runtime.inference.attention import as_stored, watching_caches
-    from qconvert.runtime.inference.loading import load
-    from qconvert.runtime.inference.recording import record
-    from qconvert.runtime.inference.statistics import statistics
-    from qconvert.runtime.inference.text import encode_to_fit, sample, windows
+    from qconvert.inference.attention import as_stored, watching_caches
+    from qconvert.inference.input_statistics import statistics
+    from qconvert.inference.loading import load
+    from qconvert.inference.recording import record
+    from qconvert.inference.tokens import encode_to_fit, sample, windows
 
     opening, body = encode_to_fit(source.checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
     # Only the eager experts multiply by one expert's matrix at a time.

@@ -9,14 +9,14 @@ from qconvert import pipeline
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.predictions import predicting
 from qconvert.api.reporting import reported
-from qconvert.checks.checkpoint import Verification, unreadable
-from qconvert.checks.comparison import joined_record
+from qconvert.checks.compare_record import joined_record
+from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inference.trial.engine_trial import Tried
+from qconvert.inputs.locate import Source, path_of
+from qconvert.io.json_documents import Json
 from qconvert.options import CompareOptions, adapter_name, gates_of, hints_of, reports_of
 from qconvert.plan.source import matching, open_candidate
-from qconvert.runtime.inference.trial import Tried
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, path_of
 
 
 @reported

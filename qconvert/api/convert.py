@@ -8,29 +8,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
 
 from qconvert import pipeline
-from qconvert.api.budget import within_budget
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.measured_scales import with_scales_checked
 from qconvert.api.reporting import reported
+from qconvert.api.spend_budget import within_budget
 from qconvert.errors import InputError
-from qconvert.layouts.weight import Activations
+from qconvert.inputs.calibration_file import read_calibration
+from qconvert.inputs.locate import Source, path_of
+from qconvert.inputs.text_file import read_text
+from qconvert.io.json_documents import Json
 from qconvert.options import WriteOptions, adapter_name, check_tokens, file_name, one_of, size_of, targets_of
 from qconvert.plan.conversion import Conversion, dense_conversion, dequantization, quantization
-from qconvert.plan.parts import encoders_named
+from qconvert.plan.quantize.pipeline_parts import encoders_named
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
 from qconvert.plan.request import TOKENS, Calibrating, KvCache, Method, Request
 from qconvert.plan.source import matching
 from qconvert.schemes.formats import DENSE, Format
 from qconvert.schemes.presets import W8A8, preset_named
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.storage.calibration import read_calibration
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, path_of
-from qconvert.storage.text import read_text
+from qconvert.weights.weight import Activations
 
 if TYPE_CHECKING:
+    from qconvert.inference.trial.engine_trial import Tried
     from qconvert.plan.source import StoredModel
-    from qconvert.runtime.inference.trial import Tried
 
 
 @reported

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from qconvert.errors import InputError, ResourceError
-from qconvert.storage.system import hold_standard_descriptors
+from qconvert.io.system import hold_standard_descriptors
 
 
 def refuse_unknown(name: str, options: Iterable[str], allowed: Any) -> None:

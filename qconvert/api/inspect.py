@@ -6,18 +6,18 @@ from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.errors import Finding
-from qconvert.layouts.lone import lost_config
-from qconvert.layouts.settings import quantization_of
-from qconvert.layouts.weight import dense, precision_of
+from qconvert.inputs.locate import Source
+from qconvert.io.json_documents import Json, finite
+from qconvert.layouts.common.config_section import quantization_of
+from qconvert.layouts.common.lost_config import lost_config
 from qconvert.options import ReadOptions, advancing, hints_of
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import SCHEMA_VERSION
-from qconvert.report.formats import stored_formats
-from qconvert.report.parts import joined_layout, named_findings, named_row, prefixes
+from qconvert.report.joined_parts import joined_layout, named_findings, named_row, prefixes
+from qconvert.report.layer_formats import stored_formats
 from qconvert.report.record import identity, make_record, totals, weight_row
-from qconvert.report.text import UNRESOLVED
-from qconvert.storage.documents import Json, finite
-from qconvert.storage.locate import Source
+from qconvert.report.wording import UNRESOLVED
+from qconvert.weights.weight import dense, precision_of
 
 
 def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOptions]) -> Json:
@@ -72,7 +72,7 @@ def _rows(part: StoredModel) -> list[Json]:
 
 def _add_stats(parts: list[StoredModel], each: list[list[Json]], options: ReadOptions) -> None:
     from qconvert.backends.select import choose
-    from qconvert.runtime.stats import measure_stats
+    from qconvert.runtime.measure.value_ranges import measure_stats
 
     size = sum(weight.nbytes for part in parts for weight in part.reading.weights.values())
     device = choose(options.get("device", "auto"), options.get("threads"), 0)

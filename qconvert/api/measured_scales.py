@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qconvert.errors import InputError
-from qconvert.plan.like import borrowed_scales
-from qconvert.plan.parts import template_for
+from qconvert.inputs.calibration_file import Calibration, WeightSample
+from qconvert.plan.quantize.like_template import borrowed_scales
+from qconvert.plan.quantize.pipeline_parts import template_for
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.report.record import identity
-from qconvert.storage.calibration import Calibration, WeightSample
 
 
 def with_scales_checked(
@@ -53,7 +53,7 @@ def _check_template(source: StoredModel, template: StoredModel, request: Request
     borrowed = borrowed_scales(template, request)
     if not borrowed:
         return
-    from qconvert.runtime.weight_samples import sample_weights
+    from qconvert.runtime.measure.weight_samples import sample_weights
 
     if source.checkpoint.overlay:  # its change may be smaller than the template's rounding
         difference: str | None = "this one has an adapter"
@@ -71,7 +71,7 @@ def _check_template(source: StoredModel, template: StoredModel, request: Request
 
 def _difference(source: StoredModel, measured: Mapping[str, WeightSample]) -> str | None:
     """In words, how the source differs from the model whose samples these are. None if it is that model."""
-    from qconvert.runtime.weight_samples import differing_weight, sample_weights
+    from qconvert.runtime.measure.weight_samples import differing_weight, sample_weights
 
     own = sample_weights(source, among=measured)
     if not own:

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 from qconvert import pipeline
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inference.trial.engine_trial import Tried
+from qconvert.inputs.locate import Source
 from qconvert.options import ReadOptions, WriteOptions, machine_of
 from qconvert.plan.conversion import dense_conversion
 from qconvert.plan.source import StoredModel
-from qconvert.runtime.inference.trial import Tried
-from qconvert.storage.locate import Source
 
 
 @contextmanager
@@ -32,8 +32,8 @@ def predicting(
     source: StoredModel, text: Source | None, trust_remote_code: bool, options: ReadOptions, needs_kl: bool = False
 ) -> Callable[[StoredModel], Tried]:
     """Runs the source, and returns what holds another model's predictions against its own."""
-    from qconvert.runtime.inference.loading import require_extra
-    from qconvert.runtime.inference.logits import baseline, hold_against
+    from qconvert.inference.loading import require_extra
+    from qconvert.inference.logits import baseline, hold_against
 
     require_extra("--logits")
     device, threads = machine_of(options)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 from qconvert.api.guard import guarded
-from qconvert.report.files import check_reports, write_refusal
+from qconvert.io.json_documents import Json
 from qconvert.report.refusal import explain, refusal_record
-from qconvert.storage.documents import Json
+from qconvert.report.writing import check_reports, write_refusal
 
 P = ParamSpec("P")
 # The parameters, of any verb, that name something to be read.

@@ -11,8 +11,12 @@ from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.predictions import predicting, runnable
 from qconvert.api.reporting import reported
 from qconvert.checks.baseline import read_baseline
-from qconvert.checks.checkpoint import Verification, unreadable
+from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inference.pretrained import pretrained
+from qconvert.inference.trial.engine_trial import Tried, run_trial, trial_of
+from qconvert.inputs.locate import Source, path_of
+from qconvert.io.json_documents import Json
 from qconvert.options import (
     GateOptions,
     adapter_name,
@@ -22,10 +26,6 @@ from qconvert.options import (
     targets_of,
 )
 from qconvert.plan.source import matching, open_candidate
-from qconvert.runtime.inference.pretrained import pretrained
-from qconvert.runtime.inference.trial import Tried, run_trial, trial_of
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, path_of
 
 
 @reported

@@ -5,7 +5,7 @@ from typing import Any
 
 from qconvert.backends.cuda import driver
 from qconvert.backends.select import visible_gpus
-from qconvert.storage.system import memory_bytes, usable_cores
+from qconvert.io.system import memory_bytes, usable_cores
 
 # The compute capability from which an architecture has matrix units for a format.
 ADVERTISED_FROM = {"bf16": (8, 0), "fp8": (8, 9), "fp4": (10, 0)}

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from qconvert.backends.cuda import driver
 from qconvert.errors import InputError, ResourceError
+from qconvert.io.system import usable_cores
 from qconvert.schemes.scaling import Encoding
-from qconvert.storage.system import usable_cores
 
 if TYPE_CHECKING:
     from qconvert.backends.base import Backend

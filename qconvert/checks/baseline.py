@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from qconvert.checkpoint.side_files import REPORT_FILE
 from qconvert.checks import Checked
 from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError
+from qconvert.io import limits
+from qconvert.io.json_documents import Json, parse_json
 from qconvert.models.names import BLOCK
 from qconvert.report import SCHEMA_VERSION
-from qconvert.storage import limits
-from qconvert.storage.documents import Json, parse_json
-from qconvert.storage.sides import REPORT_FILE
 
 # Each may grow by this share. KL has the most room, since it depends on the device that runs the models.
 TOLERANCES = {"error": 0.05, "kl": 0.1, "cosine": 0.1, "size": 0.01}

@@ -4,17 +4,17 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
 
+from qconvert.checkpoint.contents import STEMS, SUFFIX, Checkpoint
 from qconvert.checks.completeness import check_completeness
 from qconvert.checks.layer_lists import DROPPED, audit_lists
 from qconvert.errors import Finding
-from qconvert.layouts.base import Reader
+from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.reading import Reading
-from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
 from qconvert.models.names import layer_in
 from qconvert.models.roles import Role
 from qconvert.plan.pairing import CHUNK_BYTES
-from qconvert.storage.checkpoint import STEMS, SUFFIX, Checkpoint
+from qconvert.weights.weight import Weight
 
 
 def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:

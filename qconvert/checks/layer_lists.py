@@ -8,24 +8,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from qconvert.engines import engines_agree, transformers
+from qconvert.engines import engines_agree
 from qconvert.engines.case import Deployment
+from qconvert.engines.transformers import rules as transformers
 from qconvert.errors import Finding
 from qconvert.layouts.auto_round import AutoRoundReader
-from qconvert.layouts.base import Reader
+from qconvert.layouts.common.interfaces import Reader
+from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.patterns import BY_CLASS
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.layouts.fp8 import Fp8Reader
-from qconvert.layouts.gptq import AwqReader, GptqReader
+from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.mlx import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
-from qconvert.layouts.module_names import ModuleNames
-from qconvert.layouts.patterns import BY_CLASS
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.reading import Reading
-from qconvert.layouts.weight import Weight
 from qconvert.models.model import Model
 from qconvert.models.names import is_later_expert
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+from qconvert.weights.weight import Weight
 
 EXCLUDED = LINEAR_TO_LOADERS - {Role.CONV1D}  # what a config has to list when it is not quantized
 # Roles that are linear layers only to some loaders, so a config that forgets them may still work.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from qconvert.backends.base import ErrorSums
-from qconvert.checks.gates import (
+from qconvert.checks.thresholds import (
     NEAREST,
     RECOGNISED,
     RESCALED,
@@ -21,20 +21,20 @@ from qconvert.checks.gates import (
     scheme_like,
 )
 from qconvert.errors import Finding
+from qconvert.io.json_documents import Json, finite
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import Weight, weights_in
 from qconvert.models.model import Model
 from qconvert.models.names import BLOCK
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.plan.pairing import Pair
 from qconvert.plan.source import roundings
-from qconvert.plan.verify import Check, CheckBatch
-from qconvert.report.parts import named_findings
+from qconvert.plan.verification import Check, CheckBatch
+from qconvert.report.joined_parts import named_findings
 from qconvert.report.record import STATISTICS, weight_row
-from qconvert.runtime.check import Measurement
-from qconvert.runtime.scan import AGAIN
+from qconvert.runtime.measure.errors_against_source import Measurement
+from qconvert.runtime.measure.impossible_values import AGAIN
 from qconvert.schemes.formats import F16
-from qconvert.storage.documents import Json, finite
+from qconvert.weights.weight import Weight, weights_in
 
 ROUNDABLE = OPTIONAL | BY_DEFAULT
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from qconvert.errors import Finding, InputError
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
 
 
 def checked_waivers(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from qconvert.storage import system
+from qconvert.io import system
 
 if problem := system.unsupported():  # before the imports that would fail there
     print(f"qconvert: error: {problem}", file=sys.stderr)
@@ -22,7 +22,7 @@ from qconvert.cli.commands import cli
 from qconvert.cli.streams import forgiving_streams
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.refusal import BAD_INPUT, explain, refusal_record
-from qconvert.report.text import printable
+from qconvert.report.wording import printable
 
 REPORTING_COMMANDS = ("quantize", "dequantize", "convert", "verify", "compare")
 
@@ -68,7 +68,7 @@ def _report_bad_usage(arguments: list[str], message: str) -> None:
 
     Any other word may name an input, and is protected as one.
     """
-    from qconvert.report.files import write_refusal
+    from qconvert.report.writing import write_refusal
 
     words = []
     for argument in arguments:

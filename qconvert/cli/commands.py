@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from qconvert.cli import options as flags
+from qconvert.cli import flags
+from qconvert.cli.flags import PATH, Registered, offering
 from qconvert.cli.help import Group
-from qconvert.cli.options import PATH, Registered, offering
 from qconvert.schemes.presets import ALIASES, PRESETS
 from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES
 
@@ -225,7 +225,7 @@ def inspect(**arguments: Any) -> int:
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
 @click.option(
     "--run",
-    type=Registered("runtime.inference.runners:ENGINES"),
+    type=Registered("inference.trial:ENGINES"),
     help="Also load it in this engine, and run a few tokens.",
 )
 @click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
 
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
 
 _INDEX = re.compile(r"(?<![^. ])([0-9]{1,9})(?![^.])")
 

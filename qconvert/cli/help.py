@@ -2,7 +2,7 @@
 
 import click
 
-from qconvert.cli.options import Registered
+from qconvert.cli.flags import Registered
 
 COMMON = "Common"
 FLAGS = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from qconvert.report import text
+from qconvert.report import wording
 
 LINE_SECONDS = 10
 Update = Callable[[int, int], None]
@@ -53,7 +53,7 @@ def _lines(command: str) -> Update:
     def update(done: int, total: int) -> None:
         nonlocal last, shown
         if (now := time.monotonic()) - last >= LINE_SECONDS or (done == total and shown != done):
-            whole = f"{total:,} tokens" if command == "calibrate" else text.size(total)
+            whole = f"{total:,} tokens" if command == "calibrate" else wording.size(total)
             share = 100 * done // total if total else 100
             print(f"{command}: {share}% of {whole}, after {now - started:.0f} s", file=stream, flush=True)
             last, shown = now, done

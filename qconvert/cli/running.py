@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 import qconvert
 from qconvert.cli.progress import progress_of
 from qconvert.errors import ResourceError
-from qconvert.report import json_file
-from qconvert.storage.console import silenced
-from qconvert.storage.documents import Json
-from qconvert.storage.system import share_one_heap
+from qconvert.io.console import silenced
+from qconvert.io.json_documents import Json
+from qconvert.io.system import share_one_heap
+from qconvert.report.renderers import json_file
 
 GATE_FAILED = 1
 

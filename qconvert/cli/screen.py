@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from qconvert.report.text import printable
+from qconvert.report.wording import printable
 
 GAP, INDENT = "  ", "    "
 _UNIT = re.compile(r"(?<=\d) (?=(?:[kMGT]?B|dB|s)\b)")

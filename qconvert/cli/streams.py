@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from qconvert.io.system import hold_standard_descriptors
 from qconvert.report.refusal import unsigned
-from qconvert.storage.system import hold_standard_descriptors
 
 
 class Stream:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from qconvert.cli.folding import fold
 from qconvert.cli.screen import Screen
-from qconvert.report import text, variants, verdicts
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
+from qconvert.report import variants, verdicts, wording
 
 MOST_ROWS = 300
 MOST_FINDINGS = 3  # of each kind
@@ -20,7 +20,7 @@ def show_findings(record: Json, errors_only: bool) -> None:
             kinds.setdefault((finding["severity"], finding["code"]), []).append(finding)
     screen = Screen(sys.stderr)
     for (severity, code), findings in kinds.items():
-        lines = [f"{text.finding(finding)} [{code}]" for finding in findings[:MOST_FINDINGS]]
+        lines = [f"{wording.finding(finding)} [{code}]" for finding in findings[:MOST_FINDINGS]]
         if (more := len(findings) - MOST_FINDINGS) > 0:
             lines.append(f"{more:,} more of the kind {code}; --json lists them all.")
         for line in lines:
@@ -35,7 +35,7 @@ def show(record: Json) -> None:
         summary, output = record["summary"], record["run"]["output"]
         screen.say(f"Recorded {summary['modules']:,} layers over {summary['tokens']:,} tokens in {output}")
     elif record["command"] == "inspect":
-        screen.facts(text.facts(record))
+        screen.facts(wording.facts(record))
         _contents(screen, record["tensors"])
     else:
         _result(screen, record)
@@ -49,7 +49,7 @@ def _result(screen: Screen, record: Json) -> None:
     verdict, detail = verdicts.headline(record)
     style = "bold yellow" if verdicts.is_qualified(verdict) else "bold green" if record["passed"] else "bold red"
     screen.say(detail, f"{verdict}: ", style, "  ")
-    for facts in ([*text.facts(record), *text.checks(record)], list(verdicts.loads(record))):
+    for facts in ([*wording.facts(record), *wording.checks(record)], list(verdicts.loads(record))):
         if facts:
             screen.say()
             screen.facts(facts)
@@ -57,11 +57,13 @@ def _result(screen: Screen, record: Json) -> None:
         screen.table(*variants.table(record), variants.WORDS, ("bits",))
     elif record["run"].get("dry_run"):
         folded = _folded(screen, record["tensors"])
-        rows = ([name, text.scheme_name(row["scheme"]), row["reason"], *_amounts(each)] for name, row, each in folded)
+        rows = (
+            [name, wording.scheme_name(row["scheme"]), row["reason"], *_amounts(each)] for name, row, each in folded
+        )
         screen.table(("tensor", "scheme", "reason", "shape", "count", "size"), rows, 3, ("count", "shape"))
-    elif worst := text.worst(record, WORST_SHOWN):
+    elif worst := wording.worst(record, WORST_SHOWN):
         spare = "flushed", "clipped", "max abs", "cosine", "SNR dB", "steps"
-        screen.table(("worst tensors", *text.STATISTIC_HEADINGS[1:]), map(text.statistics_row, worst), 2, spare)
+        screen.table(("worst tensors", *wording.STATISTIC_HEADINGS[1:]), map(wording.statistics_row, worst), 2, spare)
 
 
 def _folded(screen: Screen, rows: Sequence[Json]) -> list[tuple[str, Json, list[Json]]]:
@@ -73,7 +75,7 @@ def _folded(screen: Screen, rows: Sequence[Json]) -> list[tuple[str, Json, list[
 
 def _amounts(group: Sequence[Json]) -> list[str]:
     """A folded row's shape, count and size."""
-    return [text.shape(group[0]["shape"]), f"{len(group):,}", text.size(sum(row["bytes"] for row in group))]
+    return [wording.shape(group[0]["shape"]), f"{len(group):,}", wording.size(sum(row["bytes"] for row in group))]
 
 
 def _values(group: Sequence[Json]) -> list[str]:
@@ -82,16 +84,23 @@ def _values(group: Sequence[Json]) -> list[str]:
         [row[key] for row in group if row[key] is not None] for key in ("min", "max", "zeros", "non_finite")
     )
     ends = min(lows, default=None), max(highs, default=None)
-    return [*map(text.number, ends), *(f"{sum(each):,}" if each else "–" for each in counts)]
+    return [*map(wording.number, ends), *(f"{sum(each):,}" if each else "–" for each in counts)]
 
 
 def _contents(screen: Screen, tensors: Sequence[Json]) -> None:
     stats, rows = any("zeros" in row for row in tensors), []
     for name, row, group in _folded(screen, tensors):
         dtypes = " + ".join(dict.fromkeys((row["dtype"], *(part["dtype"] for part in row["parts"].values()))))
-        bits = "–" if row["scheme"] == text.UNRESOLVED else f"{row['bits_per_weight']:.2f}"
+        bits = "–" if row["scheme"] == wording.UNRESOLVED else f"{row['bits_per_weight']:.2f}"
         rows.append(
-            [name, text.scheme_name(row["scheme"]), dtypes, *_amounts(group), bits, *(_values(group) if stats else ())]
+            [
+                name,
+                wording.scheme_name(row["scheme"]),
+                dtypes,
+                *_amounts(group),
+                bits,
+                *(_values(group) if stats else ()),
+            ]
         )
     spare = "count", "bits/weight", "dtypes", *(("shape", "size") if stats else ())
     headings = ("tensor", "scheme", "dtypes", "shape", "count", "size", "bits/weight")
@@ -104,7 +113,7 @@ def _devices(screen: Screen, devices: Sequence[Json]) -> None:
             each["device"],
             each["name"],
             each["compute_capability"] or "–",
-            text.size(each["memory_bytes"]),
+            wording.size(each["memory_bytes"]),
             ", ".join(each["advertised"]) or "–",
             ", ".join(each["confirmed"]) or "–",
             each["note"] or "",

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
-from qconvert.engines import diffusers, mlx, transformers, vllm
 from qconvert.engines.case import Deployment
-from qconvert.engines.comfyui import COMFY
-from qconvert.engines.rules import Verdict as Verdict
-from qconvert.layouts.weight import Weight
+from qconvert.engines.comfyui.rules import COMFY
+from qconvert.engines.diffusers import rules as diffusers
+from qconvert.engines.interface import Verdict as Verdict
+from qconvert.engines.mlx import rules as mlx
+from qconvert.engines.transformers import rules as transformers
+from qconvert.engines.vllm import rules as vllm
+from qconvert.weights.weight import Weight
 
 TABLE = {engine.name: engine for engine in (transformers.TRANSFORMERS, vllm.VLLM, COMFY, mlx.MLX, diffusers.DIFFUSERS)}
 ENGINES = tuple(TABLE)

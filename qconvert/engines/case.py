@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from qconvert.engines.vllm_names import Lists, lists_of
-from qconvert.layouts.base import Reader
-from qconvert.layouts.conv1d import Conv1dForm, form_in
+from qconvert.engines.vllm.layer_names import Lists, lists_of
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.conv1d import Conv1dForm, form_in
+from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.registry import DENSE
-from qconvert.layouts.weight import Activations, Weight
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
 from qconvert.models.roles import BY_DEFAULT, Role
 from qconvert.models.vllm_layers import VllmLayer
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Activations, Weight
 
 LINEAR, EXPERTS, HEAD, OTHER = "linear", "experts", "head", "other"  # the parts of a model that engines load apart
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from qconvert.io.json_documents import Json
 from qconvert.layouts.bare import BareReader
-from qconvert.layouts.base import FP8, Catalog, misfit
-from qconvert.layouts.expressions import Pattern
-from qconvert.layouts.gptq import WordReader, integer_scheme
-from qconvert.layouts.settings import block_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Weight
+from qconvert.layouts.common.config_section import block_setting, setting, size_setting
+from qconvert.layouts.common.expressions import Pattern
+from qconvert.layouts.common.interfaces import FP8, Catalog, misfit
+from qconvert.layouts.common.unread_encodings import unread
+from qconvert.layouts.gptq_awq import WordReader, integer_scheme
 from qconvert.schemes.formats import E4M3
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Activations, Weight
 
 # Packings in GPTQ's words, by how much less than each zero point they store.
 ZERO_OFFSETS = {

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.base import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit, open_question
-from qconvert.layouts.pairs import (
+from qconvert.io.header import Tensor
+from qconvert.layouts.common.codes_and_scales import (
     SCALES,
     as_stacked,
     batch_axes,
@@ -18,10 +18,10 @@ from qconvert.layouts.pairs import (
     with_zero_point,
     zeros,
 )
-from qconvert.layouts.weight import Weight
+from qconvert.layouts.common.interfaces import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit, open_question
 from qconvert.schemes.formats import E2M1
 from qconvert.schemes.scheme import COLUMN, MXFP4, NVFP4, ROW, TENSOR, Block
-from qconvert.storage.header import Tensor
+from qconvert.weights.weight import Weight
 
 SMALL_FLOATS = (*FP8, "F8_E8M0", "F4")
 BYTES = ("I8", "U8")

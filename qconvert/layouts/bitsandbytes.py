@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qconvert.layouts.base import FLOATS, Catalog, Reader, misfit
-from qconvert.layouts.packing import Part
-from qconvert.layouts.pairs import byte_codes, scheme_of, zeros
-from qconvert.layouts.patterns import SkipList
-from qconvert.layouts.settings import names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Extra, Lookup, Weight
+from qconvert.layouts.common.codes_and_scales import byte_codes, scheme_of, zeros
+from qconvert.layouts.common.config_section import names_setting, setting, size_setting
+from qconvert.layouts.common.interfaces import FLOATS, Catalog, Reader, misfit
+from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import FP4, INT8, NF4
 from qconvert.schemes.scheme import ROW
+from qconvert.weights.packing import Part
+from qconvert.weights.weight import Extra, Lookup, Weight
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

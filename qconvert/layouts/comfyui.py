@@ -6,18 +6,35 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from qconvert.errors import Finding
+from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json, parse_object
 from qconvert.layouts.bare import COMPANIONS, BareReader
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Writer, fits, misfit
+from qconvert.layouts.common.codes_and_scales import (
+    byte_codes,
+    global_scale,
+    parts_of,
+    swizzled_scales,
+    swizzled_shape,
+    with_scale,
+)
+from qconvert.layouts.common.config_section import bad_config, block_setting, setting, size_setting
+from qconvert.layouts.common.interfaces import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Layers,
+    Writer,
+    fits,
+    misfit,
+)
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.modelopt_file import header_config
-from qconvert.layouts.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
-from qconvert.layouts.pairs import byte_codes, global_scale, parts_of, swizzled_scales, swizzled_shape, with_scale
-from qconvert.layouts.settings import bad_config, block_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Extra, Weight
 from qconvert.schemes.formats import E4M3, E5M2, INT8, Format
 from qconvert.schemes.scheme import MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
-from qconvert.storage.documents import Json, parse_object
-from qconvert.storage.header import Tensor
+from qconvert.weights.packing import HIGH_FIRST, SIGNED, SWIZZLED, Packing, Part
+from qconvert.weights.weight import Activations, Extra, Weight
 
 NAME = "comfyui"
 HEADER_KEY = "_quantization_metadata"

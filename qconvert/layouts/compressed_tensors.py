@@ -6,18 +6,36 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer, misfit, words
-from qconvert.layouts.module_names import ModuleNames
-from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
-from qconvert.layouts.pairs import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
-from qconvert.layouts.patterns import BY_CLASS, Targets
-from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
+from qconvert.layouts.common.config_section import (
+    bad_config,
+    block_setting,
+    config_fault,
+    names_setting,
+    setting,
+    size_setting,
+)
+from qconvert.layouts.common.interfaces import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Layers,
+    Reader,
+    Writer,
+    misfit,
+    words,
+)
+from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.patterns import BY_CLASS, Targets
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E5M2, E8M0, Format, integer
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
-from qconvert.storage.documents import Json
-from qconvert.storage.header import Tensor
+from qconvert.weights.packing import PLAIN, SIGNED, Packing, Part
+from qconvert.weights.weight import Activations, Extra, Weight
 
 NAME = "compressed-tensors"
 MXFP6 = Scheme(E2M3, (1, 32), E8M0)

@@ -4,15 +4,30 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
-from qconvert.layouts.pairs import FP4, as_stacked, byte_codes, narrow_codes, parts_of, with_nvfp4_scales, with_scale
-from qconvert.layouts.patterns import SkipList
-from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Extra, Weight, oriented
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import (
+    FP4,
+    as_stacked,
+    byte_codes,
+    narrow_codes,
+    parts_of,
+    with_nvfp4_scales,
+    with_scale,
+)
+from qconvert.layouts.common.config_section import (
+    bad_config,
+    block_setting,
+    config_fault,
+    names_setting,
+    setting,
+    size_setting,
+)
+from qconvert.layouts.common.interfaces import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
+from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Activations, Extra, Weight, oriented
 
 NAME = "fp8"
 DEFAULT_BLOCK = (128, 128)

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding, InputError
-from qconvert.layouts.base import EXPONENTS, Catalog, Description, Layers, Reader, Writer, misfit
-from qconvert.layouts.packing import Part
-from qconvert.layouts.patterns import SkipList
-from qconvert.layouts.settings import config_fault, names_setting
-from qconvert.layouts.weight import Weight
+from qconvert.io.header import Tensor
+from qconvert.layouts.common.config_section import config_fault, names_setting
+from qconvert.layouts.common.interfaces import EXPONENTS, Catalog, Description, Layers, Reader, Writer, misfit
+from qconvert.layouts.common.patterns import SkipList
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import MXFP4, Scheme
-from qconvert.storage.header import Tensor
+from qconvert.weights.packing import Part
+from qconvert.weights.weight import Weight
 
 # transformers' names, and those of OpenAI's own release.
 ENDINGS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader
-from qconvert.layouts.gptq import Overrides
-from qconvert.layouts.module_names import ModuleNames
-from qconvert.layouts.pairs import byte_codes, with_scale
-from qconvert.layouts.settings import bad_config, block_setting, setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Weight
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import byte_codes, with_scale
+from qconvert.layouts.common.config_section import bad_config, block_setting, setting
+from qconvert.layouts.common.interfaces import FLOATS, FP8, Catalog, Reader
+from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.unread_encodings import unread
+from qconvert.layouts.gptq_awq import Overrides
 from qconvert.schemes.scheme import ROW, TENSOR, Block
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Weight
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

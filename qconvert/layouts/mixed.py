@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.io.header import Tensor
 from qconvert.layouts.bare import BareReader
-from qconvert.layouts.base import Catalog, Reader
-from qconvert.layouts.weight import Weight
+from qconvert.layouts.common.interfaces import Catalog, Reader
 from qconvert.schemes.scheme import MXFP4, NVFP4
-from qconvert.storage.header import Tensor
+from qconvert.weights.weight import Weight
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import BrokenCheckpointError, Finding
-from qconvert.layouts.base import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
-from qconvert.layouts.packing import Part
-from qconvert.layouts.pairs import parts_of, scheme_of
-from qconvert.layouts.settings import bad_config, config_fault, setting, size_setting, without_quantization
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Weight
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import parts_of, scheme_of
+from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
+from qconvert.layouts.common.interfaces import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import Format, integer
 from qconvert.schemes.scheme import FP4_GROUP16, MLX_SCHEMES, MXFP4, MXFP8, NVFP4, Scheme
-from qconvert.storage.documents import Json
+from qconvert.weights.packing import Part
+from qconvert.weights.weight import Weight
 
 NAME = "mlx"
 SECTION = "quantization"

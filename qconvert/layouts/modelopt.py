@@ -5,11 +5,9 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding, InputError
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer
-from qconvert.layouts.modelopt_file import Rearranged, header_config
-from qconvert.layouts.module_names import ModuleNames
-from qconvert.layouts.packing import TRANSPOSED, Part
-from qconvert.layouts.pairs import (
+from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import (
     as_stacked,
     byte_codes,
     global_scale,
@@ -19,14 +17,16 @@ from qconvert.layouts.pairs import (
     with_nvfp4_scales,
     with_scale,
 )
-from qconvert.layouts.patterns import Globs
-from qconvert.layouts.settings import bad_config, names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Extra, Weight
+from qconvert.layouts.common.config_section import bad_config, names_setting, setting, size_setting
+from qconvert.layouts.common.interfaces import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer
+from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.unread_encodings import unread
+from qconvert.layouts.modelopt_file import Rearranged, header_config
 from qconvert.schemes.formats import E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
-from qconvert.storage.documents import Json
-from qconvert.storage.header import Tensor
+from qconvert.weights.packing import TRANSPOSED, Part
+from qconvert.weights.weight import Activations, Extra, Weight
 
 NAME = "modelopt"
 SIDE_FILE = "hf_quant_config.json"

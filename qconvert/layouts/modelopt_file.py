@@ -6,14 +6,14 @@ On request the exporter pads NVFP4 layers and swizzles their scales, and it reco
 from collections.abc import Iterator
 from functools import cached_property
 
+from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import Finding
-from qconvert.layouts.base import Catalog, misfit, open_question
-from qconvert.layouts.packing import Packing, Part
-from qconvert.layouts.pairs import global_scale, swizzled_shape
-from qconvert.layouts.weight import Weight
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import global_scale, swizzled_shape
+from qconvert.layouts.common.interfaces import Catalog, misfit, open_question
 from qconvert.schemes.scheme import NVFP4
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.documents import Json
+from qconvert.weights.packing import Packing, Part
+from qconvert.weights.weight import Weight
 
 CONFIG_KEY = "quantization_config"
 PADDING = 16

@@ -5,11 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import FLOATS, FP8, Catalog, Reader, misfit
-from qconvert.layouts.expressions import Pattern
-from qconvert.layouts.module_names import ModuleNames
-from qconvert.layouts.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
-from qconvert.layouts.pairs import (
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import (
     byte_codes,
     narrow_codes,
     scheme_of,
@@ -18,13 +15,23 @@ from qconvert.layouts.pairs import (
     with_zero_point,
     zeros,
 )
-from qconvert.layouts.patterns import Globs
-from qconvert.layouts.settings import bad_config, block_setting, config_fault, names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Weight
+from qconvert.layouts.common.config_section import (
+    bad_config,
+    block_setting,
+    config_fault,
+    names_setting,
+    setting,
+    size_setting,
+)
+from qconvert.layouts.common.expressions import Pattern
+from qconvert.layouts.common.interfaces import FLOATS, FP8, Catalog, Reader, misfit
+from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import INT4
 from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block
-from qconvert.storage.documents import Json
+from qconvert.weights.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
+from qconvert.weights.weight import Activations, Weight
 
 DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", "int4", "uint4")
 COMPANIONS = {

@@ -6,20 +6,20 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
-from qconvert.layouts.base import FLOATS, PART_NAME, Catalog, Hints, Reader
-from qconvert.layouts.irregular import weight_reader
+from qconvert.io import limits
+from qconvert.io.header import Tensor
+from qconvert.layouts.common.config_section import quantization_of
+from qconvert.layouts.common.interfaces import FLOATS, PART_NAME, Catalog, Hints, Reader
+from qconvert.layouts.common.irregular_layers import weight_reader
+from qconvert.layouts.common.unread_encodings import refuse_unread, unread
 from qconvert.layouts.mixed import MixedReader, read_alone
 from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.modelopt_file import split_layers
 from qconvert.layouts.registry import DENSE, READERS
-from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
-from qconvert.layouts.unread import refuse_unread, unread
-from qconvert.layouts.weight import Weight, Weights
-from qconvert.storage import limits
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.header import Tensor
+from qconvert.weights.weight import Weight, Weights
 
 if TYPE_CHECKING:
     from qconvert.models.model import Model

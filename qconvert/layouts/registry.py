@@ -4,13 +4,13 @@ from collections.abc import Container
 
 from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.bare import BareReader
-from qconvert.layouts.base import Reader, Writer
 from qconvert.layouts.bitsandbytes import BitsAndBytesReader
 from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
+from qconvert.layouts.common.interfaces import Reader, Writer
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader, GptOssWriter
-from qconvert.layouts.gptq import AwqReader, GptqReader
+from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
 from qconvert.layouts.mlx import MlxReader, MlxWriter
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from qconvert.errors import InputError
+from qconvert.io import stored_digests
+from qconvert.io.json_documents import Json, broken_file, parse_object
 from qconvert.schemes.scaling import MAX_MARGIN, RULES
-from qconvert.storage import digests
-from qconvert.storage.documents import Json, broken_file, parse_object
 
-KEY = digests.STAMP_KEY
+KEY = stored_digests.STAMP_KEY
 VERSION = 1
 
 
@@ -28,7 +28,11 @@ class Stamp:
 
     def text(self, tensors: int = 0) -> str:
         """With room for the digests of so many tensors."""
-        fields = {key: value for key, value in {digests.FIELD: digests.blank(tensors), **vars(self)}.items() if value}
+        fields = {
+            key: value
+            for key, value in {stored_digests.FIELD: stored_digests.blank(tensors), **vars(self)}.items()
+            if value
+        }
         return json.dumps({"version": VERSION, **fields}, separators=(",", ":"))
 
 

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.errors import Finding
-from qconvert.layouts.base import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Reader, Writer, misfit
-from qconvert.layouts.packing import PLAIN, SIGNED, Packing, Part
-from qconvert.layouts.pairs import (
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import (
     batch_axes,
     byte_codes,
     global_scale,
@@ -19,13 +18,24 @@ from qconvert.layouts.pairs import (
     with_scale,
     with_zero_point,
 )
-from qconvert.layouts.patterns import SkipList
-from qconvert.layouts.settings import names_setting, setting, size_setting
-from qconvert.layouts.unread import unread
-from qconvert.layouts.weight import Activations, Weight
+from qconvert.layouts.common.config_section import names_setting, setting, size_setting
+from qconvert.layouts.common.interfaces import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Layers,
+    Reader,
+    Writer,
+    misfit,
+)
+from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT8, Format, integer
 from qconvert.schemes.scheme import ROW, TENSOR, Scheme
-from qconvert.storage.documents import Json
+from qconvert.weights.packing import PLAIN, SIGNED, Packing, Part
+from qconvert.weights.weight import Activations, Weight
 
 NAMES_KEY = "tensor_names"
 COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}

@@ -1,4 +1,4 @@
-"""What transformers does with each architecture that it has. `benchmarks/census.py` writes the table."""
+"""What transformers does with each architecture that it has. `tools/tables/census.py` writes the table."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qconvert.models.layer_table import rows_of
 
-TABLE = Path(__file__).with_name("census.tsv")
+TABLE = Path(__file__).with_name("data") / "census.tsv"
 BASE_MODEL = "~"  # in a layer's name: the base model, which has a prefix in every class but its own
 
 

@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from qconvert.io.json_documents import Json
 from qconvert.models.layer_table import wrappers
-from qconvert.storage.documents import Json
 
-TABLE = Path(__file__).with_name("expected.jsonl.xz")
+TABLE = Path(__file__).with_name("data") / "expected.jsonl.xz"
 # What transformers renames in any architecture as it loads it.
 _OLDER_NAMES = {
     "LayerNorm.gamma": "LayerNorm.weight",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
 
 UNKNOWN: Any = object()
 _ARITHMETIC: dict[type, Callable[..., Any]] = {

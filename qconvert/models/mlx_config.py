@@ -5,8 +5,8 @@ It gives no error for either. Without `rope_theta` it runs with a wrong one, and
 
 import math
 
+from qconvert.io.json_documents import Json
 from qconvert.models.model import Model
-from qconvert.storage.documents import Json
 
 ROPE = "rope_parameters"
 NESTED = "text_config"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from qconvert.io.json_documents import Json
 from qconvert.models import roles
 from qconvert.models.census import BASE_MODEL, Architecture, Trait, architectures
 from qconvert.models.fusion import SOMETIMES_FUSED, usual_leader
@@ -18,7 +19,6 @@ from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, is_stack, stac
 from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage.documents import Json
 
 CONV1D_TYPES = frozenset({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
 # Roles that only one architecture's source could tell us.

@@ -1,11 +1,11 @@
-"""The heads of transformers' classes for tasks such as classification. `benchmarks/task_heads.py` writes the table."""
+"""The heads of transformers' classes for tasks such as classification. `make tables` writes the table."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from qconvert.models.layer_table import rows_of
 
-TABLE = Path(__file__).with_name("task_heads.tsv")
+TABLE = Path(__file__).with_name("data") / "task_heads.tsv"
 LABELLED = "*"  # follows the name of a tensor that has a row for each label
 
 

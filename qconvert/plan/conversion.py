@@ -5,23 +5,30 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from qconvert.checkpoint.contents import Checkpoint
+from qconvert.checkpoint.side_files import CARD_FILE, RECIPE_FILE, REPORT_FILE
 from qconvert.errors import InputError
+from qconvert.io import limits
+from qconvert.io.json_documents import Json
+from qconvert.output.destination import inputs_of
 from qconvert.plan.dequantize import plan_dequantize
-from qconvert.plan.like import plan_like
-from qconvert.plan.parts import is_affected, joined_recipe, plan_unchanged, requests_for, result_name, template_for
-from qconvert.plan.plan import Plan, PlannedShard
-from qconvert.plan.quantize import plan_quantize
+from qconvert.plan.files.copied_files import SideFiles, plan_sides
+from qconvert.plan.quantize.like_template import plan_like
+from qconvert.plan.quantize.pipeline_parts import (
+    is_affected,
+    joined_recipe,
+    plan_unchanged,
+    requests_for,
+    result_name,
+    template_for,
+)
+from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import Recipe
+from qconvert.plan.records import Plan, PlannedShard
 from qconvert.plan.request import Calibrating, Request
-from qconvert.plan.sides import SideFiles, plan_sides
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.storage import limits
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.destination import inputs_of
-from qconvert.storage.documents import Json
-from qconvert.storage.sides import CARD_FILE, RECIPE_FILE, REPORT_FILE
 
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

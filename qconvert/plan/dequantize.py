@@ -1,20 +1,20 @@
 """Planning a dense output: each weight under its dense name and shape, with experts stacked as they were."""
 
+from qconvert.io.header import Tensor
+from qconvert.layouts.common.config_section import with_dtype, without_quantization
 from qconvert.layouts.registry import DENSE
-from qconvert.layouts.settings import with_dtype, without_quantization
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, weights_in
 from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack, stacking_named
-from qconvert.plan import experts
-from qconvert.plan.alike import Operations, stand_ins_of
-from qconvert.plan.assemble import assemble
-from qconvert.plan.conversions import dropped_note, keep
+from qconvert.plan import expert_views
+from qconvert.plan.expert_kinds import Operations, stand_ins_of
+from qconvert.plan.files.assemble import assemble
+from qconvert.plan.operation_choice import dropped_note, keep
 from qconvert.plan.operations import Dequantize, Operation
-from qconvert.plan.plan import Plan, UnshardedPlan
 from qconvert.plan.reading_back import judged
+from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
-from qconvert.storage.header import Tensor
+from qconvert.weights.weight import Slice, Stack, View, Weight, dense, weights_in
 
 
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
@@ -38,17 +38,17 @@ def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> 
     apart: dict[str, Weight | Slice] = {}
     for name, shape in model.shapes.items():
         if len(shape) == 3 and MLX_STACK.fullmatch(name):
-            apart |= experts.split(weights[name], Stacking.SEPARATE, experts.is_numbered(model))
+            apart |= expert_views.split(weights[name], Stacking.SEPARATE, expert_views.is_numbered(model))
         elif stacking and _is_renamed_stack(source, name, stacking):
-            apart |= experts.slices_of(model, weights[name])
-    views: dict[str, View] = dict(experts.stacks({**weights, **apart}, stacking)) if stacking else {}
+            apart |= expert_views.slices_of(model, weights[name])
+    views: dict[str, View] = dict(expert_views.stacks({**weights, **apart}, stacking)) if stacking else {}
     used = {member.name for view in views.values() for member in weights_in(view)}
     views |= {name: view for name, view in apart.items() if weights_in(view)[0].name not in used}
     planned: dict[str, list[Operation]] = {member.name: [] for view in views.values() for member in weights_in(view)}
     for name, view in views.items():
         is_stack, first = isinstance(view, Stack), weights_in(view)[0]
         transposed = is_stack and bool(stacking and stacking.is_transposed)
-        shape = experts.dense_shape(view, transposed)
+        shape = expert_views.dense_shape(view, transposed)
         if not is_stack or stacking is Stacking.FLATTENED:
             shape = shape[1:]
         target = dense(Tensor(name, str(format.dtype), shape), transposed)
@@ -62,7 +62,7 @@ def _is_renamed_stack(source: StoredModel, name: str, original: Stacking) -> boo
     model = source.model
     if len(model.shapes[name]) != 3 or source.reading.stamp.stacked_experts != original.value:
         return False
-    return experts.has_names_apart(model, name) and name not in original.stacks_of(experts_in_stack(name))
+    return expert_views.has_names_apart(model, name) and name not in original.stacks_of(experts_in_stack(name))
 
 
 def _reason(weight: Weight) -> str:

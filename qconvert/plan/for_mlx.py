@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from qconvert.layouts.base import FLOATS
+from qconvert.layouts.common.interfaces import FLOATS
 from qconvert.layouts.mlx import NAME
-from qconvert.layouts.weight import View, Weight
 from qconvert.models.mlx_names import Fate
 from qconvert.models.model import Model
 from qconvert.models.names import expert_in, experts_of
 from qconvert.models.roles import Role
 from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, experts_in_stack
-from qconvert.plan import experts
-from qconvert.plan.decide import Layer, Selection
+from qconvert.plan import expert_views
+from qconvert.plan.quantize.decisions import Layer, Selection
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import FP4_GROUP16, Scheme
+from qconvert.weights.weight import View, Weight
 
 USUAL_TABLES = ("embed_tokens", "lm_head")  # for an architecture that has not been run
 
@@ -56,9 +56,9 @@ def stacks_for(source: StoredModel, weight: Weight) -> dict[str, View] | None:
     if expert and expert.number:
         return {}
     parent = (expert.parent if expert else experts_in_stack(name)).removesuffix(".experts")
-    apart = source.reading.weights if expert else experts.split(weight, experts.known_stacking(model, name))
+    apart = source.reading.weights if expert else expert_views.split(weight, expert_views.known_stacking(model, name))
     own = (each for each, other in NUMBERED.items() if not expert or expert.inner.partition(".")[0] in (each, other))
-    found = {f"{parent}.{model.mlx.stacks}.{each}.weight": experts.gathered(apart, parent, each) for each in own}
+    found = {f"{parent}.{model.mlx.stacks}.{each}.weight": expert_views.gathered(apart, parent, each) for each in own}
     return {name: stack for name, stack in found.items() if stack} or None
 
 

@@ -6,13 +6,13 @@ They are never changed. They are not frozen, because that triples the cost of ma
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from qconvert.layouts.weight import View, Weight, is_affine, weights_in
-from qconvert.methods import method_for
-from qconvert.methods.rtn import RoundToNearest
+from qconvert.io.header import Tensor
+from qconvert.rounding import method_for
+from qconvert.rounding.nearest import RoundToNearest
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage.header import Tensor
+from qconvert.weights.weight import View, Weight, is_affine, weights_in
 
 if TYPE_CHECKING:  # a dry run has no use for NumPy
     from qconvert.backends.base import Array, Backend, QuantizedTile, Tile

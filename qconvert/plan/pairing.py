@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from qconvert.checkpoint.components import PIPELINE_FILE, listed_components
+from qconvert.checkpoint.contents import Checkpoint, folder_of, is_weights
+from qconvert.checkpoint.side_files import side_files
+from qconvert.checkpoint.submodels import Submodels, is_variant, open_submodels
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.io.origin import Origin
 from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import Stamp
-from qconvert.layouts.weight import Weights
 from qconvert.plan.source import StoredModel
-from qconvert.storage.checkpoint import Checkpoint, folder_of, is_weights
-from qconvert.storage.components import PIPELINE_FILE, listed_components
-from qconvert.storage.origin import Origin
-from qconvert.storage.sides import side_files
-from qconvert.storage.submodels import Submodels, is_variant, open_submodels
+from qconvert.weights.weight import Weights
 
 CHUNK_BYTES = 32 << 20
 

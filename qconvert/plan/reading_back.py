@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from qconvert.engines import verdicts
 from qconvert.engines.case import Deployment
-from qconvert.layouts.base import Catalog, Hints
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.config_section import quantization_of
+from qconvert.layouts.common.interfaces import Catalog, Hints
 from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
-from qconvert.layouts.settings import quantization_of
 from qconvert.layouts.stamp import KEY
 from qconvert.models.model import Model
 from qconvert.models.names import is_later_expert
 from qconvert.plan.operations import Operation
-from qconvert.plan.plan import UnshardedPlan
+from qconvert.plan.records import UnshardedPlan
 from qconvert.plan.source import StoredModel
-from qconvert.storage.documents import Json
 
 
 def reading_of(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.errors import InputError
+from qconvert.io import limits
 from qconvert.schemes.presets import W8A8, preset_named, scheme_named
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage import limits
 
 VERSION = 1
 SKIP = "skip"  # in a file's [set]: a skip that the lines after it override

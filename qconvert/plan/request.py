@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from qconvert.layouts.weight import Activations
+from qconvert.inputs.calibration_file import Calibration
+from qconvert.inputs.text_file import Document
 from qconvert.plan.recipe import Recipe
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.storage.calibration import Calibration
-from qconvert.storage.text import Document
+from qconvert.weights.weight import Activations
 
 Method = Literal["rtn", "gptq"]
 KvCache = Literal["fp8"]
@@ -41,7 +41,7 @@ class Request:
     method: Method = "rtn"
     kv_cache: bool = False
     int8_activations: Activations | None = None  # for int8 layers, in place of `activations`
-    # With no rule named, `rule` stands until the operations are known, and `plan/scale_rules.py` then picks the best.
+    # With no rule named, `rule` stands until the operations are known, and the planner then picks the best.
     picks_rule: bool = field(default=False, compare=False)
 
     @cached_property

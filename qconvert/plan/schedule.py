@@ -9,15 +9,15 @@ from functools import cached_property
 from itertools import groupby, islice
 
 from qconvert.errors import InputError
+from qconvert.io.store import Extent
 from qconvert.layouts.reading import Reading
-from qconvert.layouts.weight import Weight, oriented
-from qconvert.plan.alike import Operations
+from qconvert.plan.expert_kinds import Operations
+from qconvert.plan.files.sharding import batches, extents_of, source_size
 from qconvert.plan.operations import Operation
-from qconvert.plan.plan import Plan, PlannedShard
 from qconvert.plan.reading_back import reading_of
-from qconvert.plan.sharding import batches, extents_of, source_size
-from qconvert.plan.verify import BATCH_BYTES, BATCH_WEIGHTS, Check
-from qconvert.storage.store import Extent
+from qconvert.plan.records import Plan, PlannedShard
+from qconvert.plan.verification import BATCH_BYTES, BATCH_WEIGHTS, Check
+from qconvert.weights.weight import Weight, oriented
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING
 
-from qconvert.layouts.base import Hints
+from qconvert.checkpoint.contents import Checkpoint
+from qconvert.checkpoint.opening import with_text_encoders
+from qconvert.checkpoint.pickled import PickledFolder
+from qconvert.inputs.locate import Source, open_checkpoint
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.config_section import with_dtype
+from qconvert.layouts.common.interfaces import Hints
 from qconvert.layouts.reading import Reading, read_checkpoint
-from qconvert.layouts.settings import with_dtype
 from qconvert.layouts.stamp import read_stamp
-from qconvert.layouts.weight import View, Weight, weights_in
 from qconvert.schemes.formats import BF16, BY_DTYPE, DENSE, F16, F32, Format
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.documents import Json
-from qconvert.storage.locate import Source, open_checkpoint
-from qconvert.storage.opening import with_text_encoders
-from qconvert.storage.pickled import PickledFolder
+from qconvert.weights.weight import View, Weight, weights_in
 
 if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
     from qconvert.models.model import Model

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from qconvert.layouts.weight import Weight, precision_of
+from qconvert.io.json_documents import Json
 from qconvert.models.roles import BY_DEFAULT, Role
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Weight, precision_of
 
 MOST_REASONS = 20
 

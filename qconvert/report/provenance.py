@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from qconvert.report import text
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
+from qconvert.report import wording
 
 GATE_HEADINGS = ("gate", "result", "measured", "limit")
 _DEFAULTS = {"tensor_parallel": 1, "method": "rtn"}
@@ -17,7 +17,7 @@ def facts(record: Json) -> Iterator[tuple[str, str]]:
             revision = f" at {each['revision']}" if each["revision"] else ""
             yield (
                 label,
-                f"{each['name']}{revision}, {text.size(each['bytes'])} in {text.counted(each['files'], 'file')}",
+                f"{each['name']}{revision}, {wording.size(each['bytes'])} in {wording.counted(each['files'], 'file')}",
             )
     yield "command", command(record)
     yield "versions", ", ".join(f"{name} {version}" for name, version in record["versions"].items())
@@ -66,7 +66,7 @@ def gates(record: Json) -> Iterator[tuple[str, str, str, str]]:
     summary, options = record["summary"], record.get("options", {})
 
     def row(gate: str, value: float | None, limit: float, form: str, least: bool = False) -> tuple[str, str, str, str]:
-        shown = {"share": text.percent, "size": text.size}.get(form, text.number)
+        shown = {"share": wording.percent, "size": wording.size}.get(form, wording.number)
         passed = value is not None and (value >= limit if least else value <= limit)
         return (
             gate,
@@ -76,7 +76,7 @@ def gates(record: Json) -> Iterator[tuple[str, str, str, str]]:
         )
 
     for each in summary.get("limits", ()):
-        scheme = text.scheme_name(each["scheme"])
+        scheme = wording.scheme_name(each["scheme"])
         yield row(f"The worst tensor's error, {scheme}", each["relative_error"], each["max_error"], "share")
         if each["max_block_error"] is not None:
             yield row(f"The worst value, in steps, {scheme}", each["block_error"], each["max_block_error"], "")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from qconvert.plan.sides import UNUSED_NOTE, SideFiles
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
+from qconvert.plan.files.copied_files import UNUSED_NOTE, SideFiles
 
 _PATH_START = re.compile(r"(?<![\w./:~*-])(?:~|\.\.)?/")
 _FINDING_TEXTS = ("subject", "problem", "effect", "mend")

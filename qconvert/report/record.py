@@ -8,17 +8,17 @@ from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
+from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import Finding
-from qconvert.layouts.weight import Weight
+from qconvert.io.json_documents import Json
 from qconvert.report import SCHEMA_VERSION
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.documents import Json
+from qconvert.weights.weight import Weight
 
 if TYPE_CHECKING:
     from qconvert.engines import Verdict
     from qconvert.plan.operations import Operation
-    from qconvert.plan.plan import Plan
+    from qconvert.plan.records import Plan
 
 STATISTICS = (
     "relative_error",

@@ -3,8 +3,8 @@
 import re
 
 from qconvert.errors import InputError, QconvertError
+from qconvert.io.json_documents import Json
 from qconvert.report import SCHEMA_VERSION
-from qconvert.storage.documents import Json
 
 BAD_INPUT = 2
 FAILURE = 3

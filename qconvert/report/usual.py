@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from qconvert.io.json_documents import Json
 from qconvert.models.layer_table import rows_of
-from qconvert.storage.documents import Json
 
 TABLE = Path(__file__).with_name("usual.tsv")
 # By bits, and by whether GPTQ chose the codes. They are the least and the greatest in docs/accuracy.md.

@@ -3,8 +3,8 @@
 import html
 from collections.abc import Sequence
 
-from qconvert.report import text, verdicts
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
+from qconvert.report import verdicts, wording
 
 WORDS = 4  # the first columns hold text
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _EDGE = 720, 360, 70, 44, 16
@@ -35,8 +35,12 @@ def table(record: Json) -> tuple[list[str], list[list[str]]]:
     quality, rows = _quality(variants), []
     for each in variants:
         words = [each["name"], "passed" if each["passed"] else "failed", _format(each)]
-        numbers = [text.size(each["bytes"]), f"{each['bits_per_weight']:.2f}", text.percent(each["relative_error"])]
-        figure = [text.number(each.get("logits", {}).get(quality[0]), ".4g")] if quality else []
+        numbers = [
+            wording.size(each["bytes"]),
+            f"{each['bits_per_weight']:.2f}",
+            wording.percent(each["relative_error"]),
+        ]
+        figure = [wording.number(each.get("logits", {}).get(quality[0]), ".4g")] if quality else []
         rows.append([*words, engines_of(each), *numbers, *figure])
     return [
         "variant",
@@ -65,28 +69,32 @@ def plot(record: Json) -> str:
         return _LEFT + size / widest * (_WIDTH - _LEFT - _EDGE), floor - y / highest * (floor - _EDGE)
 
     def label(x: float, y: float, words: str, more: str = "") -> str:
-        return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{html.escape(text.printable(words))}</text>'
+        return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{html.escape(wording.printable(words))}</text>'
 
     parts, middle = [], 'text-anchor="middle"'
     for step in range(5):
         x, y = place(widest * step / 4, highest * step / 4)
         parts.append(f'<path d="M{_LEFT} {y:.0f}H{_WIDTH - _EDGE}M{x:.0f} {_EDGE}V{floor}" stroke="#8884"/>')
-        shown = text.percent(highest * step / 4) if key == "relative_error" else text.number(highest * step / 4, ".2g")
+        shown = (
+            wording.percent(highest * step / 4)
+            if key == "relative_error"
+            else wording.number(highest * step / 4, ".2g")
+        )
         parts.append(label(_LEFT - 6, y + 4, shown, 'text-anchor="end"'))
         parts.append(
-            label(x, floor + 18, text.size(round(widest * step / 4)), 'text-anchor="end"' if step == 4 else middle)
+            label(x, floor + 18, wording.size(round(widest * step / 4)), 'text-anchor="end"' if step == 4 else middle)
         )
     for number, each, value in [
         (0, {"name": "the source", "passed": True, "bytes": record["summary"]["source_bytes"]}, 0),
         *points,
     ]:
         (x, y), colour = place(each["bytes"], value), ("#1a7f37" if each["passed"] else "#b3261e") if number else "#777"
-        name = html.escape(text.printable(each["name"]))
+        name = html.escape(wording.printable(each["name"]))
         parts.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="10" fill="{colour}"><title>{name}</title></circle>')
         parts.append(label(x, y + 4, str(number or "S"), f'{middle} fill="#fff" pointer-events="none"'))
     parts.append(label((_LEFT + _WIDTH) / 2, _HEIGHT - 4, "Size", middle))
     parts.append(label(-floor / 2, 14, title, f'{middle} transform="rotate(-90)"'))
-    legend = "".join(f"<li>{html.escape(text.printable(each['name']))}</li>" for each in variants)
+    legend = "".join(f"<li>{html.escape(wording.printable(each['name']))}</li>" for each in variants)
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" style="max-width:{_WIDTH}px" role="img" font-size="12" '
         f'fill="currentColor" aria-label="{title} against size">{"".join(parts)}</svg>'

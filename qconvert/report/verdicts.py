@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from qconvert.report.text import counted, engine_result
-from qconvert.storage.documents import Json
+from qconvert.io.json_documents import Json
+from qconvert.report.wording import counted, engine_result
 
 TITLES = {"vllm": "vLLM", "mlx": "mlx-lm", "comfyui": "ComfyUI"}
 NO_ENGINE = ", but no engine is known to load it"

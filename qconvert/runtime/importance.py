@@ -6,12 +6,12 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend
 from qconvert.backends.cpu.operands import LANES
-from qconvert.layouts.weight import View, geometry_of
+from qconvert.io.store import Store
 from qconvert.plan.operations import Importance, Operation, Quantize
-from qconvert.runtime import values
+from qconvert.runtime import numpy_decoding
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.tiles import Span, read_numbers, read_tile, spans
-from qconvert.storage.store import Store
+from qconvert.weights.weight import View, geometry_of
 
 # No column counts for less than this share of its block's heaviest, so none is clipped for nothing.
 FLOOR = 1e-4
@@ -47,7 +47,7 @@ def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
             return backend.host.weighted_squares(tile, weights)
 
     def column_squares(backend: Backend, item: tuple[View, Span]) -> Array:
-        x = values.to_float32(backend.aside, read_tile(backend, store, *item))
+        x = numpy_decoding.to_float32(backend.aside, read_tile(backend, store, *item))
         with np.errstate(all="ignore"):
             squares: Array = np.square(x).sum(axis=0, dtype=np.float64)
         return squares

@@ -7,12 +7,12 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend, FloatTile, Tile, carrier
 from qconvert.backends.cpu.backend import in_panels
-from qconvert.layouts.terms import Gain, LowRank, Resize, Shift, Term, TokenRows
-from qconvert.layouts.weight import Weight
-from qconvert.runtime import values
+from qconvert.io.header import Tensor
+from qconvert.io.store import Store
+from qconvert.runtime import numpy_decoding
 from qconvert.schemes.formats import BY_DTYPE, F32
-from qconvert.storage.header import Tensor
-from qconvert.storage.store import Store
+from qconvert.weights.adapter_terms import Gain, LowRank, Resize, Shift, Term, TokenRows
+from qconvert.weights.weight import Weight
 
 BAND_VALUES = 1 << 19  # a product and its sum stay in a core's own cache
 Rows = Callable[[Weight, int, int], Tile]  # reads a weight's stored rows, from a start to a stop
@@ -64,7 +64,7 @@ class _Merger:
             self._adjust(out, first, term)
 
     def _stored(self, weight: Weight, first: int, last: int) -> Array:
-        return values.to_float32(self.backend.aside, self.read(weight, first, last))
+        return numpy_decoding.to_float32(self.backend.aside, self.read(weight, first, last))
 
     def _fill_resized(self, out: Array, first: int, term: Resize) -> None:
         stored = self.weight._replace(shape=term.stored_shape)
@@ -143,7 +143,7 @@ class _Merger:
             raw = np.empty(tensor.nbytes, np.uint8)
             self.store.read(tensor.name, 0, raw)
             format = BY_DTYPE[tensor.dtype]
-            numbers = values.widen(FloatTile(raw.view(carrier(format)), format))
+            numbers = numpy_decoding.widen(FloatTile(raw.view(carrier(format)), format))
             self.store.derived[tensor] = numbers.reshape(tensor.shape[0], -1)
         matrix: Array = self.store.derived[tensor]
         return matrix

@@ -13,11 +13,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from qconvert.backends.base import Array, Backend, Tally
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cpu.program import Program, Slot, replay, word
-from qconvert.layouts.weight import View, geometry_of, is_affine, weights_in
-from qconvert.plan.sharding import batches
+from qconvert.io.store import Store
+from qconvert.plan.files.sharding import batches
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.tiles import Span, form_of, plain_rows, spans
-from qconvert.storage.store import Store
+from qconvert.weights.weight import View, geometry_of, is_affine, weights_in
 
 T = TypeVar("T")
 TileFunction = Callable[[Backend, Sequence[Store], T, Span], None]

@@ -12,10 +12,10 @@ from typing import Any
 
 from qconvert.backends.base import ErrorSums
 from qconvert.errors import Finding
+from qconvert.io.origin import Origin
+from qconvert.output.staging import part_path, receipt_path
 from qconvert.plan.schedule import Job
-from qconvert.runtime.check import Measurement
-from qconvert.storage.origin import Origin
-from qconvert.storage.staging import part_path, receipt_path
+from qconvert.runtime.measure.errors_against_source import Measurement
 
 _ERROR_FIELDS = attrgetter(*(field.name for field in fields(ErrorSums)))  # `astuple` would copy each, slowly
 

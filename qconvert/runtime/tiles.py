@@ -8,17 +8,17 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Scales, Tile, carrier
 from qconvert.errors import Finding
-from qconvert.layouts.base import misfit
-from qconvert.layouts.packing import PLAIN, SIGNED, Part
-from qconvert.layouts.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
-from qconvert.runtime import values
-from qconvert.runtime.lookup import look_up
+from qconvert.io.header import Tensor
+from qconvert.io.store import Store
+from qconvert.layouts.common.interfaces import misfit
+from qconvert.runtime import numpy_decoding
+from qconvert.runtime.lookup_decoding import look_up
 from qconvert.runtime.merging import merged_rows
-from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
+from qconvert.runtime.packed_rows import ROW_ALIGNMENT, Matrix, is_direct, read_rows, write_rows
 from qconvert.schemes.formats import BY_DTYPE, E8M0, F32, Format
 from qconvert.schemes.scheme import Scheme
-from qconvert.storage.header import Tensor
-from qconvert.storage.store import Store
+from qconvert.weights.packing import PLAIN, SIGNED, Part
+from qconvert.weights.weight import Slice, Stack, View, Weight, dense, geometry_of, weights_in
 
 # A transposed tensor is read in one run a stored row, so its tiles are taller, to keep the runs long.
 TRANSPOSED_TILE_VALUES = 1 << 22
@@ -123,8 +123,8 @@ def read_tile(backend: Backend, store: Store, view: View, span: Span, slot: str 
     for place, member in enumerate(members):
         if len(wanted := inner[places == place]):
             tile = read_tile(backend, store, member, Span(0, int(wanted[0]), int(wanted[-1]) + 1), slot)
-            gathered[places == place] = values.to_float32(backend.host, tile)
-    return values.as_tile(gathered)
+            gathered[places == place] = numpy_decoding.to_float32(backend.host, tile)
+    return numpy_decoding.as_tile(gathered)
 
 
 def read_to_keep(backend: Backend, store: Store, view: View, span: Span, scheme: Scheme) -> QuantizedTile:
@@ -137,7 +137,7 @@ def read_to_keep(backend: Backend, store: Store, view: View, span: Span, scheme:
     assert isinstance(tile, QuantizedTile)
     if weight.scale_divides:
         with np.errstate(all="ignore"):  # verification names a scale that is not finite
-            turned = values.as_tile(np.reciprocal(values.widen(tile.scales.values)))
+            turned = numpy_decoding.as_tile(np.reciprocal(numpy_decoding.widen(tile.scales.values)))
         tile = replace(tile, scales=replace(tile.scales, values=turned))
     return tile if weight.scheme_name == scheme.name else _in_smaller_blocks(tile, scheme)
 
@@ -162,7 +162,7 @@ def read_numbers(store: Store, tensor: Tensor) -> Array:
     """A whole small float tensor, flat, as FP32."""
     raw, format = np.empty(tensor.nbytes, np.uint8), BY_DTYPE[tensor.dtype]
     store.read(tensor.name, 0, raw)
-    return values.widen(FloatTile(raw.view(carrier(format)), format))
+    return numpy_decoding.widen(FloatTile(raw.view(carrier(format)), format))
 
 
 def wrong_constants(store: Store, weight: Weight) -> Iterator[Finding]:
@@ -203,7 +203,7 @@ def _write(backend: Backend, store: Store, matrix: Matrix, index: int, start: in
 def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
     """The tile as it is stored. If the weight is not regular, `regular` must follow."""
     if weight.lookup:
-        return values.as_tile(look_up(store, weight, span.matrix, span.start, span.stop))
+        return numpy_decoding.as_tile(look_up(store, weight, span.matrix, span.start, span.stop))
     scheme, data = weight.scheme, _read(backend, store, _data(weight), span, slot)
     if scheme is None:
         assert weight.format
@@ -212,7 +212,7 @@ def read_stored(backend: Backend, store: Store, weight: Weight, span: Span, slot
     block, format = scheme.block_shape(rows, columns), weight.scale_format
     if weight.scale is None or format is None:
         return QuantizedTile(
-            scheme.element, columns, data, Scales((len(data), columns), values.as_tile(np.ones((1, 1))))
+            scheme.element, columns, data, Scales((len(data), columns), numpy_decoding.as_tile(np.ones((1, 1))))
         )
     bands = Span(span.matrix, span.start // block[0], -(-span.stop // block[0]))
 
@@ -250,7 +250,7 @@ def regular(store: Store, weight: Weight, tile: Tile) -> Tile:
         store.read(weight.groups.tensor.name, 0, groups.view(np.uint8))
         if groups.min() < 0 or groups.max() >= (count := tile.scales.values.shape[1]):
             raise misfit(weight.groups.tensor.name, f"it names a group outside the {count} that have scales")
-    return values.as_tile(values.decode(tile, groups, weight.scale_divides))
+    return numpy_decoding.as_tile(numpy_decoding.decode(tile, groups, weight.scale_divides))
 
 
 def _read_weight(backend: Backend, store: Store, weight: Weight, span: Span, slot: str) -> Tile:
@@ -295,7 +295,7 @@ def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, sca
         )
         for part, grid in ((weight.scale, scales.values), (weight.bias, biases)):
             if part and grid:
-                stored = grid.bits if grid.format == format else values.widen(grid)
+                stored = grid.bits if grid.format == format else numpy_decoding.widen(grid)
                 _write(backend, store, _grid(weight, part, format.bits), span.matrix, first, stored[:count])
         if weight.zero and scales.zeros is not None:
             matrix = _grid(weight, weight.zero, scheme.element.bits)
@@ -309,4 +309,4 @@ def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, sca
 def _as_biases(backend: Backend, scales: Scales, midpoint: int, format: Format) -> FloatTile:
     """Those that stand for the zero points."""
     zeros = np.float32(midpoint) if scales.zeros is None else scales.zeros
-    return backend.aside.decode(values.as_tile(-values.widen(scales.values) * zeros), format, False)
+    return backend.aside.decode(numpy_decoding.as_tile(-numpy_decoding.widen(scales.values) * zeros), format, False)

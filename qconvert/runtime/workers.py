@@ -8,19 +8,19 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from qconvert.backends.select import Device, choose, workload
+from qconvert.checkpoint.contents import Checkpoint
+from qconvert.io.json_documents import Json
+from qconvert.io.origin import Origin, unchanging
+from qconvert.output.staging import Stage, part_path
 from qconvert.plan.operations import Quantize
 from qconvert.plan.schedule import Batch, Job
-from qconvert.plan.verify import CheckBatch
-from qconvert.runtime.check import Measurement
+from qconvert.plan.verification import CheckBatch
+from qconvert.runtime.local_jobs import Advance, run_checks, run_jobs
+from qconvert.runtime.measure.errors_against_source import Measurement
 from qconvert.runtime.receipts import fingerprint, load_receipt
-from qconvert.runtime.run import Advance, run_checks, run_jobs
-from qconvert.storage.checkpoint import Checkpoint
-from qconvert.storage.documents import Json
-from qconvert.storage.origin import Origin, unchanging
-from qconvert.storage.staging import Stage, part_path
 
 if TYPE_CHECKING:
-    from qconvert.runtime.cluster import Cluster
+    from qconvert.runtime.ray.cluster import Cluster
 
 BOOKKEEPING_BYTES = 1500  # for each weight: its receipt, its row in the report and its lines in the index
 
@@ -37,7 +37,7 @@ def workers_for(
         load = workload(size, sum(batch.count for batch in batches), search)
         yield Workers(choose(device, threads, load, encodings), size)
     else:
-        from qconvert.runtime.cluster import connect
+        from qconvert.runtime.ray.cluster import connect
 
         with connect(ray, device, threads) as cluster:
             assert cluster

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import qconvert
-from benchmarks.tiny_models import save_tiny
 from qconvert import InputError
 from tests.checkpoints import DOWN, codes_of, editing, load
+from tools.tiny_models import save_tiny
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 import qconvert
 from tests.checkpoints import TINY_LLAMA, editing
-from tests.hub import REPO, serving
+from tests.stand_in_hub import REPO, serving
 
 SCHEMA = json.loads((Path(qconvert.__file__).parent / "report/schema.json").read_text())
 NAMES = ["fp8", "=<b>|nvfp4"]
@@ -52,7 +52,7 @@ def test_a_broken_variant_fails_and_the_others_are_still_shown(cli):
 
 
 def test_the_source_is_fetched_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("qconvert.runtime.comparison.BATCH_BYTES", 100_000)
+    monkeypatch.setattr("qconvert.runtime.measure.several_checkpoints.BATCH_BYTES", 100_000)
     with serving(tmp_path / "home") as hub:
         hub.add(TINY_LLAMA)
         assert qconvert.compare(NAMES, REPO)["passed"]

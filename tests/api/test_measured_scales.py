@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert import InputError
-from qconvert.storage.calibration import KEY
+from qconvert.inputs.calibration_file import KEY
 from tests.adapters import merged, save_adapter
 from tests.checkpoints import DOWN, editing, load
-from tests.runtime.inference import models
+from tests.inference import models
 
 STATIC = {"scheme": "fp8-tensor", "activations": "static"}
 

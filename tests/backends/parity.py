@@ -9,7 +9,7 @@ import torch
 
 from qconvert.backends.base import ErrorSums, FloatTile, QuantizedTile, Scales, Tally, carrier, code_bytes
 from qconvert.backends.reference import TORCH_DTYPES, ReferenceBackend
-from qconvert.methods import method_for
+from qconvert.rounding import method_for
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
 from qconvert.schemes.scaling import ScaleRule

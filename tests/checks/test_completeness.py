@@ -9,14 +9,14 @@ import torch
 import transformers
 
 import qconvert
-from benchmarks.engines.headers import read_outlines
-from benchmarks.expected import samples
-from benchmarks.tiny_models import save_tiny, tiny_config
 from qconvert.checks.completeness import check_completeness
 from qconvert.models.census import architectures
 from qconvert.models.expected import expected_of
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json
+from tools.conformance.headers import read_outlines
+from tools.tables.expected import samples
+from tools.tiny_models import save_tiny, tiny_config
 
 TYPES = """llama mistral mixtral qwen2 qwen2_moe qwen3_moe qwen3_next gemma2 gemma3 phi3 deepseek_v3 glm4_moe gpt_oss
 olmoe llama4_text gpt2 gpt_neox opt bloom falcon t5 bart whisper bert vit llava""".split()  # noqa: SIM905

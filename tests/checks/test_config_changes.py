@@ -3,8 +3,8 @@ import json
 import pytest
 import transformers
 
-from benchmarks.tiny_models import tiny_config
-from qconvert.checks.config_changes import check_config
+from qconvert.checks.files.config_changes import check_config
+from tools.tiny_models import tiny_config
 
 # As transformers 4.40 wrote it.
 OLD = {

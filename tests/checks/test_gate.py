@@ -3,7 +3,7 @@ import json
 import pytest
 
 import qconvert
-from qconvert.checks.gate import NAMES
+from qconvert.checks.checklist import NAMES
 from tests import checkpoints
 from tests.checkpoints import codes_of
 

@@ -3,7 +3,7 @@
 import pytest
 
 import qconvert
-from benchmarks.gate import outcomes, small
+from tools.gate.__main__ import outcomes, small
 
 
 @pytest.mark.parametrize(("model_type", "scheme"), [("qwen2_moe", "nvfp4"), ("opt", "int4-group32")])

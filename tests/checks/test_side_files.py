@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 import qconvert
-from benchmarks.mutations import LFS_POINTER
 from tests.checkpoints import TINY_LLAMA, codes_of, editing_json
+from tools.gate.mutations import LFS_POINTER
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 

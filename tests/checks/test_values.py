@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qconvert
-from benchmarks.tiny_models import save_tiny
 from tests.checkpoints import DOWN, UP, codes_of, editing, normal, one_weight
+from tools.tiny_models import save_tiny
 
 
 @pytest.fixture

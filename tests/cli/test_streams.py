@@ -11,9 +11,9 @@ import pytest
 
 import qconvert
 from qconvert.api import convert
-from qconvert.storage.console import audible
+from qconvert.io.console import audible
 from tests.checkpoints import TINY_LLAMA, normal, save_folder
-from tests.hub import REPO, Reply, serving
+from tests.stand_in_hub import REPO, Reply, serving
 
 
 def shell(redirections, *arguments):
@@ -74,7 +74,7 @@ def test_only_debug_shows_what_libraries_print(cli, monkeypatch, arguments):
     def noisy(*args, **kwargs):
         print("a library's log")
         print("a library's bar", file=sys.stderr)
-        logging.getLogger("qconvert.storage").warning("trying again")
+        logging.getLogger("qconvert.hub").warning("trying again")
         with audible():
             print("uploading", file=sys.stderr)
         return inspect(*args, **kwargs)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.engines.results import SOURCE, read_results
-from benchmarks.engines.roster import COMMON, REFERENCES
-from benchmarks.engines.summary import REFUSED, judged, schemes_table, table_of
-from qconvert.engines import kv_cache
+from qconvert.engines import kv_cache_evidence
 from tests.sweeps import IS_WHOLE, some
+from tools.conformance.results import SOURCE, read_results
+from tools.conformance.roster import COMMON, REFERENCES
+from tools.conformance.summary import REFUSED, judged, schemes_table, table_of
 
 _, ROWS = read_results()
 
@@ -54,8 +54,8 @@ def test_target_vllm_gives_an_output_that_loads_or_refuses_one_that_does_not(sou
 
 def test_the_lists_for_the_kv_cache_are_the_runs():
     rows = [row._replace(source=row.source.partition("+")[0]) for row in ROWS if "kv_cache" in row.case]
-    assert {row.source for row in rows} == kv_cache.TRIED and all(row.outcomes[3:] == "yy" for row in rows)
-    assert {row.source for row in rows if row.outcomes[2] == "n"} == kv_cache.NEED_HOPPER
+    assert {row.source for row in rows} == kv_cache_evidence.TRIED and all(row.outcomes[3:] == "yy" for row in rows)
+    assert {row.source for row in rows if row.outcomes[2] == "n"} == kv_cache_evidence.NEED_HOPPER
 
 
 def test_the_manual_has_the_results(found):

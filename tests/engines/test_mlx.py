@@ -8,14 +8,14 @@ import torch
 import transformers
 
 import qconvert
-from benchmarks.engines import mlx_probe, mlx_variations, others
-from benchmarks.engines.sources import Source
-from qconvert.engines.mlx import VARIATIONS
+from qconvert.engines.mlx.rules import VARIATIONS
 from qconvert.models import mlx_config, mlx_names
 from qconvert.models.layer_table import rows_of
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json, load
 from tests.sweeps import some
+from tools.conformance import mlx_probe, mlx_variations, others
+from tools.conformance.sources import Source
 
 SIZES = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2, "max_position_embeddings": 128}

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import qconvert
-from benchmarks.architectures import try_model
-from benchmarks.tiny_models import save_tiny
 from tests.checkpoints import codes_of, editing_json
+from tools.architectures import try_model
+from tools.tiny_models import save_tiny
 
 CT = "compressed-tensors"
 

@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from benchmarks.engines.headers import file_names, read_outlines, write_hollow
 from qconvert.engines import TABLE
-from qconvert.engines.vllm_names import renamed
+from qconvert.engines.vllm.layer_names import renamed
 from qconvert.layouts.registry import READERS
 from qconvert.models.model import Model
 from qconvert.models.vllm_layers import vllm_model
 from tests.checkpoints import codes_of, editing, editing_json, load, normal
+from tools.conformance.headers import file_names, read_outlines, write_hollow
 
 OUTLINES = read_outlines()
 MOE, KIMI = "Qwen3MoeForCausalLM", "KimiK3ForConditionalGeneration"

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from qconvert.layouts.base import Hints
+from qconvert.inputs.locate import open_checkpoint
+from qconvert.layouts.common.interfaces import Hints
 from qconvert.layouts.reading import read_checkpoint
-from qconvert.storage.locate import open_checkpoint
 
 FOREIGN = Path(__file__).parents[2] / "fixtures" / "foreign"
 E4M3 = torch.float8_e4m3fn

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import qconvert
-from qconvert.layouts.expressions import Pattern
-from qconvert.storage import limits
+from qconvert.io import limits
+from qconvert.layouts.common.expressions import Pattern
 from tests.checkpoints import editing_json
 
 NAME = "model.language_model.layers.12.mlp.experts.100.down_proj"

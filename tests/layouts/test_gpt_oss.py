@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import qconvert
-from benchmarks.tiny_models import save_tiny
 from tests.layouts.files import assert_same, decode, exponents, fp4_values, load, powers, quantize, raw, save, scaled
+from tools.tiny_models import save_tiny
 
 BLOCKS, SCALES = raw(2, 64, 2, 16), exponents(2, 64, 2)
 TENSORS = {"mlp.experts.down_proj_blocks": BLOCKS, "mlp.experts.down_proj_scales": SCALES}

@@ -10,10 +10,10 @@ import transformers
 from mlx_lm import utils
 
 import qconvert
-from benchmarks.engines import mlx_probe
 from qconvert.schemes.scheme import MLX_SCHEMES
 from tests.checkpoints import codes_of, editing, editing_json, normal, shard_bytes
 from tests.layouts.files import decode, load, quantize, read, save
+from tools.conformance import mlx_probe
 
 SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "initializer_range": 0.06}

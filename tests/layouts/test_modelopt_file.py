@@ -6,9 +6,9 @@ from safetensors import safe_open
 
 import qconvert
 from qconvert import InputError
-from qconvert.layouts.base import Hints
+from qconvert.inputs.locate import open_checkpoint
+from qconvert.layouts.common.interfaces import Hints
 from qconvert.layouts.reading import read_checkpoint
-from qconvert.storage.locate import open_checkpoint
 from tests.layouts.files import FOREIGN, decode, load, marker, quantize, read, save
 
 WHOLE = "blocks.0.whole.weight"

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from qconvert import InputError
+from qconvert.io.header import DTYPE_BITS
 from qconvert.layouts.reading import read_catalog
-from qconvert.storage.header import DTYPE_BITS
 from tests.layouts.files import FOREIGN, decode, fp8, marker, raw, read, save, scales
 
 WORDS = raw(8, 32).view(torch.int32)

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import qconvert
-from benchmarks.tiny_pipelines import save_pipeline
-from qconvert.runtime.inference.runners.in_diffusers import call_for
+from qconvert.engines.diffusers.runner import call_for
 from tests.checkpoints import contents, relative_error
 from tests.layouts.files import FOREIGN, load, quantize, read
+from tools.tiny_pipelines import save_pipeline
 
 TINY = FOREIGN.parent / "tiny-llama"
 

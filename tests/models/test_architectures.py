@@ -1,4 +1,4 @@
-"""A quick part of `benchmarks/architectures.py`: real architectures, quantized and then run by transformers."""
+"""A quick part of `tools/architectures.py`: real architectures, quantized and then run by transformers."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ import transformers
 from safetensors.torch import load_file
 
 import qconvert
-from benchmarks.architectures import CORE, try_model
-from benchmarks.tiny_models import save_tiny
+from tools.architectures import CORE, try_model
+from tools.tiny_models import save_tiny
 
 WORKING = {
     "llama": " ".join(CORE),

@@ -3,10 +3,10 @@
 import pytest
 from compressed_tensors.utils.match import match_name
 
-from benchmarks.census import mistakes, stored_tensors
-from benchmarks.tiny_models import model_class, tiny_config
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
+from tools.tables.census import mistakes, stored_tensors
+from tools.tiny_models import model_class, tiny_config
 
 
 def matches(entries, module):

@@ -8,12 +8,12 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from benchmarks import checkpoints
-from benchmarks.tiny_models import save_tiny
 from qconvert import InputError
 from qconvert.backends.base import Backend
 from qconvert.runtime import merging
 from tests import adapters
 from tests.checkpoints import TINY_LLAMA, codes_of, editing_json, load, relative_error, shard_bytes
+from tools.tiny_models import save_tiny
 
 ALL, WEIGHTS = {"target_modules": "all-linear"}, "adapter_model.safetensors"
 CASES = {

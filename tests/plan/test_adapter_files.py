@@ -11,15 +11,15 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from benchmarks.tiny_models import save_tiny
 from qconvert import InputError
-from qconvert.layouts.expressions import Pattern
-from qconvert.layouts.peft import Setting
-from qconvert.plan.merge.right_base import are_relatives
-from qconvert.storage.adapter import open_adapter
+from qconvert.inputs.adapter_folder import open_adapter
+from qconvert.layouts.common.expressions import Pattern
+from qconvert.plan.steps.adapter.lora_config import Setting
+from qconvert.plan.steps.adapter.right_base import are_relatives
 from tests import adapters
 from tests.checkpoints import TINY_LLAMA, codes_of, editing, editing_json, load, shard_bytes
-from tests.hub import serving
+from tests.stand_in_hub import serving
+from tools.tiny_models import save_tiny
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 CHAT = [{"role": "user", "content": "Hello"}]

@@ -7,17 +7,18 @@ from itertools import groupby
 import pytest
 
 from qconvert.errors import InputError
+from qconvert.inputs.locate import open_checkpoint
+from qconvert.io.header import Tensor, write_header
 from qconvert.layouts.reading import read_checkpoint
-from qconvert.plan import decide, dequantize
-from qconvert.plan.quantize import plan_quantize
+from qconvert.plan import dequantize
+from qconvert.plan.quantize import decisions
+from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.report.record import planned_rows
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import ScaleRule
-from qconvert.storage.header import Tensor, write_header
-from qconvert.storage.locate import open_checkpoint
 
 CONFIG = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16", "hidden_size": 128}
 SCHEMES = ["nvfp4", "fp8-block128", "fp8-tensor", "fp8-token", "mxfp8"]
@@ -84,7 +85,7 @@ def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monk
     def same_either_way(planner):
         plan, together = outcome(planner)
         with monkeypatch.context() as patch:
-            for module in (decide, dequantize):
+            for module in (decisions, dequantize):
                 patch.setattr(module, "stand_ins_of", lambda source, _: list(source.reading.weights))
             assert outcome(planner)[1] == together
         return plan

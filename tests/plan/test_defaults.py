@@ -7,7 +7,7 @@ import pytest
 import qconvert
 from qconvert.layouts.registry import WRITERS
 from qconvert.pipeline import read
-from qconvert.plan.choice import choose_layout
+from qconvert.plan.quantize.layout_choice import choose_layout
 from qconvert.plan.recipe import make_recipe, read_recipe
 from qconvert.plan.request import Request
 from qconvert.schemes.scaling import ScaleRule

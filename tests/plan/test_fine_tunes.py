@@ -9,10 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from benchmarks.tiny_models import VOCABULARY, save_tiny
 from tests import adapters
 from tests.checkpoints import codes_of, editing, editing_json, load
 from tests.sweeps import some
+from tools.tiny_models import VOCABULARY, save_tiny
 
 SQUARE = {"intermediate_size": 256, "moe_intermediate_size": 256, "intermediate_size_mlp": 256}
 BASES = {

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qconvert
-from benchmarks.tiny_models import save_tiny
 from tests.checkpoints import editing, editing_json, load
+from tools.tiny_models import save_tiny
 
 C_FC = "transformer.h.0.mlp.c_fc"
 

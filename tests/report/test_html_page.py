@@ -8,7 +8,8 @@ import shlex
 import pytest
 
 import qconvert
-from qconvert.report import html_page, provenance
+from qconvert.report import provenance
+from qconvert.report.renderers import html_page
 from tests.checkpoints import TINY_LLAMA, contents, shard_bytes
 
 

@@ -8,8 +8,8 @@ import qconvert
 from qconvert.models.model import Model
 from qconvert.models.wiring import RESCALED, rescalable
 from tests.checkpoints import UP, codes_of, editing, load, save_folder
+from tests.inference import models
 from tests.layouts.files import FOREIGN
-from tests.runtime.inference import models
 
 TYPES = "llama qwen2 qwen3 gemma gemma2 phi phi3 cohere starcoder2 gpt_neox opt bloom nemotron granite stablelm"
 

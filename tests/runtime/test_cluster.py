@@ -18,14 +18,14 @@ import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
+from qconvert.io.origin import Folder
 from qconvert.pipeline import read
-from qconvert.plan.verify import plan_verify
-from qconvert.runtime import node
-from qconvert.runtime.cluster import connect
-from qconvert.runtime.ray_session import LOCAL_SETTINGS, environment, no_dashboard
-from qconvert.storage.origin import Folder
+from qconvert.plan.verification import plan_verify
+from qconvert.runtime.ray import node
+from qconvert.runtime.ray.cluster import connect
+from qconvert.runtime.ray.session import LOCAL_SETTINGS, environment, no_dashboard
 from tests.checkpoints import DOWN, codes_of, contents, editing, normal, save_folder, shard_bytes
-from tests.hub import REPO, TOKEN, serving
+from tests.stand_in_hub import REPO, TOKEN, serving
 
 with environment(LOCAL_SETTINGS):
     ray = pytest.importorskip("ray")
@@ -122,7 +122,9 @@ def test_a_program_under_uv_run_that_has_imported_ray_gets_a_local_one_on_the_lo
 def test_a_local_ray_ends_with_a_program_that_is_killed():
     import psutil
 
-    program = "from qconvert.runtime.cluster import connect\nwith connect('local', 'auto', None): input('joined\\n')"
+    program = (
+        "from qconvert.runtime.ray.cluster import connect\nwith connect('local', 'auto', None): input('joined\\n')"
+    )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"joined\n"
         family = psutil.Process(process.pid).children(recursive=True)
@@ -173,7 +175,7 @@ class TestTwoNodes:
             yield hub
 
     def test_every_verb_gives_what_one_machine_gives(self, address, source, monkeypatch):
-        monkeypatch.setattr("qconvert.plan.verify.BATCH_BYTES", 1)
+        monkeypatch.setattr("qconvert.plan.verification.BATCH_BYTES", 1)
         steps = []
         record = convert(source, ray=address, progress=lambda *step: steps.append(step))
         assert record["run"]["device_reason"] == "Ray tasks on 2 nodes"
@@ -231,7 +233,7 @@ class TestTwoNodes:
         assert os.listdir() == ["source"]
 
     def test_a_cluster_with_no_node_left_for_a_task_is_given_up_on(self, address, source, monkeypatch):
-        monkeypatch.setattr("qconvert.runtime.cluster.VACANT_SECONDS", 0)
+        monkeypatch.setattr("qconvert.runtime.ray.cluster.VACANT_SECONDS", 0)
         rounds, _ = plan_verify(read(source, {})[0], None)
         with connect(address, "cpu", None) as cluster, pytest.raises(ResourceError, match="no node to run tasks on"):
             replace(cluster, cpus=2, nodes=[cluster.nodes[0] | {"Resources": {"CPU": 2}}]).run_rounds(

@@ -8,9 +8,9 @@ import pytest
 
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import BrokenCheckpointError
-from qconvert.layouts.packing import AWQ_ORDER, HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
-from qconvert.runtime.packing import ROW_ALIGNMENT, Matrix, read_rows, write_rows
-from qconvert.storage.header import DTYPE_BITS, Tensor
+from qconvert.io.header import DTYPE_BITS, Tensor
+from qconvert.runtime.packed_rows import ROW_ALIGNMENT, Matrix, read_rows, write_rows
+from qconvert.weights.packing import AWQ_ORDER, HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 
 CPU = CpuBackend()
 TURNED_ACROSS = Packing(transposed=True, across=True)

@@ -9,12 +9,12 @@ import pytest
 import qconvert
 from qconvert.backends.base import Backend
 from qconvert.backends.select import choose
+from qconvert.io.header import Tensor
+from qconvert.io.store import Place, Store
 from qconvert.runtime import passes, tiles
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
 from qconvert.schemes.scheme import SCHEMES
-from qconvert.storage.header import Tensor
-from qconvert.storage.store import Place, Store
 from tests import checkpoints
 from tests.checkpoints import normal, shard_bytes
 

@@ -9,7 +9,8 @@ import qconvert
 from qconvert.backends.base import Backend
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
-from qconvert.runtime import check, run, tiles
+from qconvert.runtime import local_jobs, tiles
+from qconvert.runtime.measure import errors_against_source
 from tests import checkpoints
 from tests.checkpoints import CORE, codes_of
 
@@ -34,7 +35,7 @@ def tall(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("layout", "scheme"), LAYOUTS)
 def test_a_sound_run_reads_the_source_once_and_reports_what_verify_does(tmp_path, tall, monkeypatch, layout, scheme):
     with monkeypatch.context() as patch:
-        patch.setattr(check, "_compare_values", None)
+        patch.setattr(errors_against_source, "_compare_values", None)
         record = qconvert.quantize(tall, scheme, layout=layout, output=tmp_path / "q")
         assert record["passed"]
         assert layout == "dense" or qconvert.dequantize(tmp_path / "q", output=tmp_path / "back")["passed"]
@@ -49,7 +50,7 @@ def test_a_sound_run_reads_the_source_once_and_reports_what_verify_does(tmp_path
 def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_path, tall, monkeypatch, scheme, seed):
     sound, real, rng = (
         qconvert.quantize(tall, scheme, output=tmp_path / "sound"),
-        run.convert_batch,
+        local_jobs.convert_batch,
         random.Random(seed),
     )
     struck = set()
@@ -64,7 +65,7 @@ def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_p
             struck.add(weight.name)
         return known
 
-    monkeypatch.setattr(run, "convert_batch", damaging)
+    monkeypatch.setattr(local_jobs, "convert_batch", damaging)
     damaged = qconvert.quantize(tall, scheme, output=tmp_path / "q", threads=1)
     pairs = zip(sound["tensors"], damaged["tensors"], strict=True)
     assert {before["name"] for before, after in pairs if before != after} == struck

@@ -13,7 +13,7 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import card, probe
 from qconvert.backends.reference import ReferenceBackend
 from qconvert.errors import ResourceError
-from qconvert.methods import method_for
+from qconvert.rounding import method_for
 from qconvert.schemes.formats import BF16, E4M3, INT8
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES

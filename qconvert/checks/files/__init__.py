@@ -1,0 +1,1 @@
+"""Checks of the files beside the weights: configs, tokenizers and templates."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint from the Hugging Face Hub, by byte ranges."""

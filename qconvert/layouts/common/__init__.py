@@ -1,0 +1,1 @@
+"""What several layouts share: their interfaces, and helpers for configs and tensors."""

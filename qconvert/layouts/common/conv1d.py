@@ -1,0 +1,94 @@
+"""GPT-2's Conv1D layers, whose dense weight lies [inputs, outputs]. Each is quantized as a linear layer is.
+
+Engines disagree on which of the stored tensors they expect transposed, and a square layer's shapes cannot tell. So the
+quantization config names the form.
+"""
+
+from dataclasses import replace
+from enum import StrEnum
+
+from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.config_section import bad_config, setting
+from qconvert.layouts.common.interfaces import Catalog
+from qconvert.schemes.scheme import ROW, TENSOR, Scheme
+from qconvert.weights.packing import Part
+from qconvert.weights.weight import Extra, Weight
+
+CONFIG_KEY = "conv1d_transposed"
+_CODES_IN_A_WORD = 4  # of 8 bits
+
+
+class Conv1dForm(StrEnum):
+    """The value says which tensors are stored transposed."""
+
+    WEIGHT = "weight"  # vLLM and mlx-lm transpose the tensor that is named `weight` as they load it, and no other
+    ALL = "all"  # transformers decodes the tensors as they lie
+
+
+def form_in(quantization: Json) -> Conv1dForm | None:
+    """The form that a quantization config names, if it names one."""
+    name = setting(quantization, CONFIG_KEY, str)
+    if name is not None and name not in list(Conv1dForm):
+        raise bad_config(f'{CONFIG_KEY} is {name!r:.60}, where "weight" or "all" is needed')
+    return Conv1dForm(name) if name else None
+
+
+def decodes_transposed(scheme: Scheme) -> bool:
+    """Whether a config's words for this scheme still fit when all the tensors are transposed."""
+    height, width = scheme.block
+    fits = scheme.block in (TENSOR, ROW) or height == width
+    return fits and scheme.element.bits == 8 and not scheme.zero_point
+
+
+def as_conv1d(linear: Weight, form: Conv1dForm) -> Weight:
+    """The stored weight of a Conv1D layer, from that of the linear layer which does the same."""
+    weight = linear._replace(shape=linear.shape[::-1], transposed=True)
+    if _is_transposed(linear.data.tensor, form):
+        is_packed_across = form is Conv1dForm.ALL and linear.data.tensor.dtype == "I32"
+        packing = replace(linear.data.packing, transposed=True, across=is_packed_across)
+        weight = weight._replace(data=Part(_transposed(linear.data.tensor, form), packing))
+    if linear.scale and linear.scheme and _is_transposed(linear.scale.tensor, form):
+        is_grid = None not in linear.scheme.block  # a single row or column has the same bytes either way round
+        packing = replace(linear.scale.packing, transposed=is_grid)
+        weight = weight._replace(scale=Part(_transposed(linear.scale.tensor, form), packing))
+    if form is Conv1dForm.ALL:
+        weight = weight._replace(extras=tuple(map(_with_sides_swapped, linear.extras)))
+    return weight
+
+
+def as_linear_layers(catalog: Catalog, modules: set[str], form: Conv1dForm) -> Catalog:
+    """The catalog as it would be if these Conv1D layers were linear ones, which is what a layout's reader knows."""
+    tensors = dict(catalog.tensors)
+    for name, tensor in catalog.tensors.items():
+        if name.rpartition(".")[0] in modules and _is_transposed(tensor, form):
+            tensors[name] = _transposed(tensor, form)
+
+    def read(name: str) -> bytes:
+        content = catalog.read(name)
+        return _swapped(content) if form is Conv1dForm.ALL and name.endswith(".weight_shape") else content
+
+    return replace(catalog, tensors=tensors, read=read)
+
+
+def _is_transposed(tensor: Tensor, form: Conv1dForm) -> bool:
+    return len(tensor.shape) == 2 and (form is Conv1dForm.ALL or tensor.name.endswith(".weight"))
+
+
+def _transposed(tensor: Tensor, form: Conv1dForm) -> Tensor:
+    """Doing this twice gives the tensor back."""
+    rows, columns = tensor.shape
+    if form is Conv1dForm.ALL and tensor.dtype == "I32":  # transformers unpacks words along the stored last axis
+        return tensor._replace(shape=(columns * _CODES_IN_A_WORD, rows // _CODES_IN_A_WORD))
+    return tensor._replace(shape=(columns, rows))
+
+
+def _with_sides_swapped(extra: Extra) -> Extra:
+    if extra.content and extra.tensor.name.endswith(".weight_shape"):
+        return extra._replace(content=_swapped(extra.content))
+    return extra
+
+
+def _swapped(pair: bytes) -> bytes:
+    half = len(pair) // 2
+    return pair[half:] + pair[:half]

@@ -1,0 +1,99 @@
+"""The names under which a config may list a module: the one in the files, and those that loaders give it.
+
+A quantizer lists layers as the loaded model names them, and saves them under their released names. So Mistral 3's
+`vision_tower` is listed as `model.vision_tower`, and LLaVA's `language_model.model` as `model.language_model`.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from qconvert.io.json_documents import Json
+from qconvert.models.names import expert_in, experts_of, layer_in
+
+if TYPE_CHECKING:
+    from qconvert.models.model import Model
+
+# Nearly every decoder layer has this one, so its names show what loaders call the layer as a whole.
+_USUAL_MEMBER = "self_attn.o_proj"
+# A multimodal model stores its head inside the language model, and transformers builds it outside.
+_HEAD = "lm_head"
+_NESTED_HEAD = f"language_model.{_HEAD}"
+# Mixtral and its kin store their experts under other names than transformers builds them with.
+_STORED_BLOCK = ".block_sparse_moe."
+_LOADED_BLOCK = ".mlp."
+_LOADED_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+class ModuleNames:
+    """The names of one model's modules. Nothing is looked up until some are asked for."""
+
+    def __init__(self, config: Json) -> None:
+        self._config = config
+        self._of_experts: dict[str, list[str]] = {}
+
+    @cached_property
+    def _model(self) -> "Model":
+        from qconvert.models.model import Model  # `inspect` has to start quickly
+
+        return Model(self._config, {})
+
+    def of(self, module: str) -> list[str]:
+        """Every name of this module, starting with the one given, which is its name in the files."""
+        expert = expert_in(module)
+        if expert is None or experts_of(module) is None:
+            return list(dict.fromkeys([module, *self._in_transformers(module), *self._in_vllm(module)]))
+        if expert.parent not in self._of_experts:  # a layer may have thousands, which are all renamed alike
+            self._of_experts[expert.parent] = self.of(expert.parent)
+        names = []
+        for parent in self._of_experts[expert.parent]:
+            names.append(f"{parent}.{expert.number}.{expert.inner}")
+            if expert.inner in _LOADED_PROJECTIONS:
+                names.append(f"{parent}.{expert.number}.{_LOADED_PROJECTIONS[expert.inner]}")
+        return names
+
+    def _in_transformers(self, module: str) -> list[str]:
+        model = self._model
+        name = model.transformers_name(module)
+        if name is None and module == _NESTED_HEAD and model.architecture and _HEAD in model.architecture.heads:
+            return [_HEAD]
+        if name is None:
+            layer = layer_in(module)
+            sibling = model.transformers_name(layer.prefix + _USUAL_MEMBER) if layer else None
+            if layer is None or sibling is None or not sibling.endswith(_USUAL_MEMBER):
+                return []
+            name = sibling.removesuffix(_USUAL_MEMBER) + layer.inner
+            return [name, name.replace(_STORED_BLOCK, _LOADED_BLOCK)]
+        # transformers 4 moved a tower into the base model too, but kept the names inside it.
+        tower = f"{model.base_prefix}.{module.partition('.')[0]}."
+        if name.startswith(tower) and not module.startswith("language_model."):
+            return [name, f"{model.base_prefix}.{module}"]
+        return [name]
+
+    def _in_vllm(self, module: str) -> list[str]:
+        model = self._model
+        built = model.vllm_layer(module)
+        if built is None or not built.prefix:
+            return names_of_draft_layer(model, module)
+        own = module.rpartition(".")[2]
+        if own in built.members and len(built.aliases) == len(built.members):  # a fused layer, and its place in it
+            parent = built.prefix.rpartition(".")[0]
+            return [f"{parent}.{built.aliases[built.members.index(own)]}", built.prefix]
+        return [built.prefix]
+
+
+def names_of_draft_layer(model: "Model", module: str) -> list[str]:
+    """What vLLM calls a module of a draft layer, where that is not its name in the files.
+
+    It numbers MiMo's and ERNIE's draft layers on from the model's own, and puts Step's inside an `mtp_block`.
+    """
+    depth = model.count("num_hidden_layers")
+    if depth is None:
+        return []
+    for stored in ("model.mtp_layers.", "model.mtp_block."):
+        number, _, inner = module.removeprefix(stored).partition(".")
+        if module.startswith(stored) and number.isdecimal() and len(number) < 10:
+            return [f"model.layers.{depth + int(number)}.{inner}"]
+    layer = layer_in(module)
+    if layer and layer.number >= depth and model.type.startswith("step3"):
+        return [f"{layer.prefix}mtp_block.{layer.inner}"]
+    return []

@@ -1,0 +1,1 @@
+"""Where an output goes: staging, overwriting, resuming and uploading."""

@@ -1,1 +1,0 @@
-"""The steps by which `plan/adapter.py` lays an adapter over a source."""

@@ -1,0 +1,1 @@
+"""Planning a quantization: a scheme, a layout and a scale rule for each layer."""

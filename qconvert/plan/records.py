@@ -1,0 +1,82 @@
+"""The plan's records. They are immutable."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from qconvert.checkpoint.contents import Checkpoint
+from qconvert.engines import Verdict
+from qconvert.errors import Finding
+from qconvert.io.header import write_header
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.interfaces import Description, Hints
+from qconvert.layouts.stamp import Stamp
+from qconvert.models.model import Model
+from qconvert.plan.expert_kinds import Operations
+from qconvert.plan.operations import Operation
+from qconvert.schemes.scaling import ScaleRule
+
+
+@dataclass(frozen=True)
+class UnshardedPlan:
+    """Operations for every weight, before shards are assigned."""
+
+    layout: str
+    operations: Operations
+    stamp: Stamp
+    notes: Sequence[str]
+    config: Json  # to which the description of all the operations is added
+    describe: Callable[[Operations], Description] = lambda _: Description()  # one shard's operations
+    hints: Hints = field(default_factory=Hints)  # for reading the output back
+    whole: Description = field(default_factory=Description)  # of all the operations
+    verdicts: Sequence[Verdict] = ()
+    rule: ScaleRule = field(default_factory=ScaleRule)
+    named_sets: Collection[str] = ()  # the fused sets that a pattern of the recipe names
+
+    @property
+    def described_config(self) -> Json:
+        return self.config | {key: self.whole.quantization for key in self.whole.keys if self.whole.quantization}
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    """A shard to be written."""
+
+    file: str
+    size: int
+    data_size: int  # without its head
+    metadata: Mapping[str, str]
+    contents: Operations
+    unit_keys: Sequence[int]  # equal for operations that must run together, which follow each other
+
+    @property
+    def head(self) -> bytes:
+        """Made anew each time, since all the shards' heads may take 80 MB."""
+        return write_header(self.file, self.contents.tensors(), self.metadata)[0]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For one model. A pipeline has one for each denoiser."""
+
+    source: Checkpoint
+    model: Model
+    layout: str
+    rule: ScaleRule
+    shards: Sequence[PlannedShard]
+    index_file: str | None
+    config: Json
+    side_configs: Mapping[str, Json]
+    hints: Hints  # for reading the output back
+    verdicts: Sequence[Verdict]
+    findings: Sequence[Finding]
+    notes: Sequence[str]
+
+    @cached_property
+    def kinds(self) -> Sequence[Operation]:
+        """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
+        return [op for shard in self.shards for op in shard.contents.kinds]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)

@@ -1,0 +1,1 @@
+"""Steps that change a weight before it is quantized."""

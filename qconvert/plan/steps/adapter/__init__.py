@@ -1,0 +1,1 @@
+"""The steps by which `plan/steps/adapter/step.py` lays an adapter over a source."""

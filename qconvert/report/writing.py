@@ -1,0 +1,88 @@
+"""Writing reports, each in the form that its extension names."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from qconvert.checkpoint.contents import is_weights
+from qconvert.checkpoint.side_files import REPORT_FILE
+from qconvert.errors import InputError
+from qconvert.io.json_documents import Json
+from qconvert.output.destination import existing_parent
+
+RENDERERS = {".json": "json_file", ".md": "markdown", ".xml": "junit", ".csv": "csv_file", ".html": "html_page"}
+# How each form begins, by which an earlier report is known and may be replaced.
+_BEGINNING = re.compile(
+    rb'\A\{\s*"schema_version"|\A## qconvert |name="qconvert\.|\Aname,(?:scheme,shape|passed,layout),|<title>qconvert '
+)
+
+
+def check_reports(paths: Sequence[Path], inputs: Iterable[Path], protected: Iterable[Path] = ()) -> None:
+    """Refuse, before any work, a report that could not be written or that would replace an input.
+
+    `inputs` are files and folders that are read. `protected` are further files, such as the output's.
+    """
+    if not paths:
+        return
+    inputs = list(inputs)
+    protected = [*inputs, *protected]
+    folders = [path.resolve() for path in inputs if os.path.isdir(path)]
+    folders += [path.parent.resolve() for path in inputs if _stands_for_its_folder(path)]
+    protected += [path.parent / "config.json" for path in inputs if is_weights(path.name)]
+    for path in paths:
+        if path.suffix.lower() not in RENDERERS:
+            raise InputError(f"--report {path}: the extension names the form. Use one of {', '.join(RENDERERS)}.")
+        if any(_is_same_file(path, other) for other in protected):
+            raise InputError(
+                f"--report {path} would replace a file that this run reads or writes. Choose another name."
+            )
+        if path.is_file() and not _is_report(path) and any(_belongs_to(path, folder) for folder in folders):
+            raise InputError(f"--report {path} would replace a file in the folder of an input. Choose another name.")
+        parent = existing_parent(path)
+        if path.is_dir() or not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
+            raise InputError(f"--report {path} cannot be written. Choose another place.")
+
+
+def _stands_for_its_folder(path: Path) -> bool:
+    """Whether naming this file makes a command read those beside it."""
+    return path.name.endswith(("config.json", ".index.json", ".bin")) or path.name.startswith("adapter_model.")
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    """Also through a symbolic or hard link, and for files that are yet to be written."""
+    if os.path.exists(first) and os.path.exists(second):
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _belongs_to(file: Path, folder: Path) -> bool:
+    """Whether the file lies in the folder, or is linked with one of the folder's own."""
+    if file.parent.resolve().is_relative_to(folder) or file.resolve().is_relative_to(folder):
+        return True
+    return any(_is_same_file(file, other) for other in folder.glob("*"))
+
+
+def _is_report(path: Path) -> bool:
+    """Whether --report wrote it. An output's own record is part of the model."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    return path.name != REPORT_FILE and (not start or _BEGINNING.search(start) is not None)
+
+
+def write_reports(record: Json, paths: Sequence[Path]) -> None:
+    for path in paths:
+        text = import_module(f"qconvert.report.renderers.{RENDERERS[path.suffix.lower()]}").render(record)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", newline="")
+
+
+def write_refusal(record: Json, paths: Sequence[Path], inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+    """Writes each report of a refused run that can be written safely. The refusal itself is the error to raise."""
+    for path in paths:
+        with suppress(InputError, OSError):
+            check_reports([path], inputs)
+            if not any(path.resolve().is_relative_to(output.resolve()) for output in outputs):
+                write_reports(record, [path])

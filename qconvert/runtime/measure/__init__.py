@@ -1,0 +1,1 @@
+"""Passes that read stored weights and measure them, and write nothing."""

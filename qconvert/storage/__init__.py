@@ -1,1 +1,0 @@
-"""Bytes in and out: headers, folders, the Hub, staging and upload."""

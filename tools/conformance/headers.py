@@ -1,0 +1,43 @@
+"""Checkpoints that hold only their headers, which is all that planning reads, and the stored ones of the run."""
+
+import json
+import lzma
+from pathlib import Path
+
+from qconvert.io.header import Tensor, write_header
+
+STORED = Path(__file__).parents[2] / "fixtures" / "engines" / "sources.json.xz"
+
+
+def outline_of(folder):
+    """A source's config, and each tensor's dtype and shape."""
+    with next(folder.glob("*.safetensors")).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    tensors = {name: [entry["dtype"], entry["shape"]] for name, entry in header.items() if "shape" in entry}
+    return {"config": json.loads(next(folder.glob("*.json")).read_text()), "tensors": tensors}
+
+
+def file_names(config):
+    return (
+        ("model.safetensors", "config.json") if "model_type" in config else ("consolidated.safetensors", "params.json")
+    )
+
+
+def write_hollow(outline, folder):
+    weights, config = file_names(outline["config"])
+    tensors = (Tensor(name, dtype, tuple(shape)) for name, (dtype, shape) in outline["tensors"].items())
+    head, size = write_header(weights, tensors, {"format": "pt"})
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / weights).open("wb") as file:
+        file.write(head)
+        file.truncate(size)
+    (folder / config).write_text(json.dumps(outline["config"]))
+    return folder
+
+
+def read_outlines():
+    return json.loads(lzma.decompress(STORED.read_bytes()))
+
+
+def write_outlines(outlines):
+    STORED.write_bytes(lzma.compress(json.dumps(dict(sorted(outlines.items()))).encode()))
