@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu_whole import verdict
 from qconvert.backends.base import FloatTile
 from qconvert.backends.cuda import launch
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
@@ -81,12 +81,12 @@ def report(device, shape):
 
 def _jobs(name, x):
     scheme, source = SCHEMES[name], FloatTile(x.view(torch.int16), BF16)
-    method = method_for(scheme, scheme.scale_format or BF16, ScaleRule(), True)
-    shared = method.shared(x.abs().max().item()) if scheme.shares_scale else None
-    choice = launch.prepare_scales(source, method.scaling, None if shared is None else np.array([shared], np.float32))
+    rounder = rounder_for(scheme, scheme.scale_format or BF16, ScaleRule(), True)
+    shared = rounder.shared(x.abs().max().item()) if scheme.shares_scale else None
+    choice = launch.prepare_scales(source, rounder.scaling, None if shared is None else np.array([shared], np.float32))
     coded = launch.choose_and_encode(choice)
     moved = x.nbytes + coded.codes.nbytes + coded.scales.values.bits.nbytes
-    encode, decode = in_torch(method.scaling, shared, tuple(x.shape), x.device)
+    encode, decode = in_torch(rounder.scaling, shared, tuple(x.shape), x.device)
     yield "encode", moved, lambda: launch.choose_and_encode(choice), encode, (x,)
     yield "decode", moved, lambda: launch.decode(coded, BF16), decode, encode(x)
 

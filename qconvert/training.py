@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.backends import reference
 from qconvert.backends.reference import TORCH_DTYPES
 from qconvert.errors import InputError
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.rounding.nearest import RoundToNearest
 from qconvert.rounding.search import Search
 from qconvert.schemes.formats import DENSE, E4M3, E5M2, F32, Format
@@ -46,14 +46,14 @@ def quantize_tensor(
     if not x.numel() or not x.isfinite().all():
         problem = "holds a NaN or an infinity" if x.numel() else "is empty"
         raise InputError(f"A tensor of shape {list(x.shape)} {problem}, so it has no codes. fake_quantize accepts it.")
-    method, shared = _method(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
-    chosen = method.scaling.scheme
-    scales, zeros, global_scale = _choose_scales(x, method, shared)
+    rounder, shared = _rounder(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+    chosen = rounder.scaling.scheme
+    scales, zeros, global_scale = _choose_scales(x, rounder, shared)
     steps, offsets = (_spread(grid, chosen, x.shape) for grid in (reference.combine(scales, global_scale, True), zeros))
     return QuantizedTensor(
         scheme=chosen.name,
         codes=reference.to_codes(reference.to_grid(x / steps, chosen.element, offsets), chosen.element, offsets),
-        scales=scales.to(TORCH_DTYPES[method.scaling.scale_format]),
+        scales=scales.to(TORCH_DTYPES[rounder.scaling.scale_format]),
         zero_points=zeros.byte() if chosen.zero_point else None,
         global_scale=global_scale,
         dtype=tensor.dtype,
@@ -85,11 +85,11 @@ def fake_quantize(
     """
 
     def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-        method, shared = _method(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+        rounder, shared = _rounder(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
         if not x.numel():
             return x, x.bool()
-        chosen = method.scaling.scheme
-        scales, zeros, global_scale = _choose_scales(x, method, shared)
+        chosen = rounder.scaling.scheme
+        scales, zeros, global_scale = _choose_scales(x, rounder, shared)
         steps = reference.combine(scales, global_scale, True)
         return _round(x, chosen.element, _spread(steps, chosen, x.shape), _spread(zeros, chosen, x.shape))
 
@@ -126,7 +126,7 @@ class DelayedScalingFP8(torch.nn.Module):
         sizes = torch.cat((x.abs().flatten(), x.new_zeros(1)))  # the zero serves an empty tensor
         amax, known = sizes.max(), history.max()
         extent = torch.where(known > 0, known, _finite(sizes).max())
-        scale = reference.scale_by_rule(extent, method_for(Scheme(element, TENSOR), F32, self._rule).scaling)
+        scale = reference.scale_by_rule(extent, rounder_for(Scheme(element, TENSOR), F32, self._rule).scaling)
         if self.training:
             history.copy_(torch.where((amax > 0) & amax.isfinite(), torch.cat((amax[None], history[:-1])), history))
         return _round(x, element, scale, torch.zeros_like(scale))
@@ -191,7 +191,7 @@ def _format(dtype: torch.dtype, what: str) -> Format:
         raise InputError(f"{what} is {dtype}. Use one of {', '.join(DENSE)}.") from None
 
 
-def _method(
+def _rounder(
     x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None
 ) -> tuple[RoundToNearest, float | None]:
     """With its `shared` number."""
@@ -202,8 +202,8 @@ def _method(
         raise InputError(f"amax is {amax}. Give a finite number that is not negative.")
     if amax is None and scheme.shares_scale:
         amax = _finite(x).abs().max().item() if x.numel() else 0.0
-    method = method_for(scheme, scheme.scale_format or scale_format, rule, True)
-    return method, None if amax is None else method.shared(float(amax))
+    rounder = rounder_for(scheme, scheme.scale_format or scale_format, rule, True)
+    return rounder, None if amax is None else rounder.shared(float(amax))
 
 
 def _matrices(tensor: Tensor, scheme: Scheme) -> Tensor:
@@ -212,14 +212,16 @@ def _matrices(tensor: Tensor, scheme: Scheme) -> Tensor:
     return tensor.flatten(0, -3) if apart else tensor.reshape(1, -1, tensor.shape[-1])
 
 
-def _choose_scales(x: Tensor, method: RoundToNearest, shared: float | None) -> tuple[Tensor, Tensor, float]:
+def _choose_scales(x: Tensor, rounder: RoundToNearest, shared: float | None) -> tuple[Tensor, Tensor, float]:
     """Scales, zero points and the global scale. They keep the leading axes, of length 1 under one tensor scale."""
-    scheme, parts = method.scaling.scheme, []
+    scheme, parts = rounder.scaling.scheme, []
     global_scale = shared if shared is not None and scheme.global_scale else 1.0
     for matrix in _matrices(_finite(x), scheme):
-        scales, zeros = reference.choose_scales(matrix, method.scaling, shared)
-        if isinstance(method, Search):
-            scales, _ = reference.search_scales(matrix, scales, zeros, global_scale, method.scaling, method.candidates)
+        scales, zeros = reference.choose_scales(matrix, rounder.scaling, shared)
+        if isinstance(rounder, Search):
+            scales, _ = reference.search_scales(
+                matrix, scales, zeros, global_scale, rounder.scaling, rounder.candidates
+            )
         parts.append((scales, zeros))
     scales, zeros = map(torch.stack, zip(*parts, strict=True))
     grid = [1] * x.dim() if scheme.block == TENSOR else [*x.shape[:-2], -1, scales.shape[-1]][-x.dim() :]

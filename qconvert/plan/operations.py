@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from qconvert.io.header import Tensor
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.rounding.nearest import RoundToNearest
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
@@ -101,10 +101,10 @@ class InScheme(Operation):
     rule: ScaleRule = ScaleRule()  # noqa: RUF009
 
     @property
-    def method(self) -> RoundToNearest:
+    def rounder(self) -> RoundToNearest:
         # The `dense` layout holds the values that compressed-tensors would, whose global scale divides.
         divides = self.target.global_divides or self.target.scheme is None
-        return method_for(self.scheme, self.scale_format, self.rule, divides)
+        return rounder_for(self.scheme, self.scale_format, self.rule, divides)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -147,7 +147,7 @@ class Quantize(InScheme):
     def encode(
         self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None", compare: bool = True
     ) -> "QuantizedTile":
-        scales = self.method.choose_scales(backend, x, shared, importance)
+        scales = self.rounder.choose_scales(backend, x, shared, importance)
         return backend.encode(x, scales, self.scheme.element, compare)
 
     def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":

@@ -80,7 +80,7 @@ def read_chosen(op: Quantize, span: Span, shared: Array | None) -> QuantizedTile
         return None
     from safetensors import safe_open
 
-    scheme, scaling, key = op.scheme, op.method.scaling, f"{op.target.name}/{span.matrix}"
+    scheme, scaling, key = op.scheme, op.rounder.scaling, f"{op.target.name}/{span.matrix}"
     block = scheme.block_shape(span.stop - span.start, op.target.geometry[2])
     bands = slice(span.start // block[0], -(-span.stop // block[0])) if scheme.block[0] else slice(0, 1)
     with safe_open(op.chosen, "numpy") as file:

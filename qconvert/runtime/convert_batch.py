@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
     """An operation, with what had to be measured before it."""
 
     operation: Operation
-    shared: Array | None = None  # for each matrix, what its method takes from the fused set's largest magnitude
+    shared: Array | None = None  # for each matrix, what its rounder takes from the fused set's largest magnitude
     importance: Array | None = None
 
     def arguments(self, span: Span) -> tuple[Array | None, Array | None]:
@@ -94,11 +94,11 @@ def convert_batch(
             views = (tiles.as_bytes(tensor),) * 2
             copies.append(Work(tensor, views, (tensor.dtype,), 8, size=size * (tensor is moved[0])))
         if not moved:
-            method = op.method if isinstance(op, Quantize) else None
+            rounder = op.rounder if isinstance(op, Quantize) else None
             arrays = tuple(array for array in prepared[1:] if array is not None)
             is_chosen = isinstance(op, Quantize) and op.chosen
-            variant = None if op.keeps_codes or is_chosen else (type(op), method, len(arrays))
-            block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(method, Search) else 1)
+            variant = None if op.keeps_codes or is_chosen else (type(op), rounder, len(arrays))
+            block_rows = math.lcm(op.block_rows, SEARCH_ROWS if isinstance(rounder, Search) else 1)
             works.append(Work(prepared, (op.source, op.target), variant, block_rows, arrays, size, op.is_affine))
     tallies = run_pass(pool, _copy_tile, (source, output), copies, on_host=True, did=output.grew)
     kept = {op.target.name for op in operations if isinstance(op, Copy)}
@@ -151,7 +151,8 @@ def prepare(pool: Pool, source: Store, operations: Sequence[Operation]) -> list[
             refuse_bad_values(pool.backend, source, Prepared(op))
         amax[key] = max(amax.get(key, 0.0), tally.peak)
     shared = {
-        op.target.name: np.array([op.method.shared(amax[key]) for key in _scale_keys(op)], np.float32) for op in sharing
+        op.target.name: np.array([op.rounder.shared(amax[key]) for key in _scale_keys(op)], np.float32)
+        for op in sharing
     }
     weighed = zip(operations, importances(pool, source, operations), strict=True)
     return [Prepared(op, shared.get(op.target.name), importance) for op, importance in weighed]
@@ -195,8 +196,8 @@ def _write_empty(backend: Backend, output: Store, op: Operation) -> None:
     assert isinstance(op, InScheme)
     batch, rows, columns = op.target.geometry
     ones = numpy_decoding.as_tile(np.ones((max(rows, 1), max(columns, 1))))
-    shared = np.array([op.method.shared(1.0)], np.float32) if op.scheme.shares_scale else None
-    scales = op.method.choose_scales(backend, ones, shared, None)
+    shared = np.array([op.rounder.shared(1.0)], np.float32) if op.scheme.shares_scale else None
+    scales = op.rounder.choose_scales(backend, ones, shared, None)
     for matrix in range(batch):
         tiles.write_scales(backend, output, op.target, Span(matrix, 0, rows), scales)
 

@@ -32,7 +32,7 @@ def workers_for(
     size = _size(batches)
     if ray is None:
         operations = (op for batch in batches if isinstance(batch, Batch) for op in batch.operations.kinds)
-        encodings = {op.method.encoding for op in operations if isinstance(op, Quantize)}
+        encodings = {op.rounder.encoding for op in operations if isinstance(op, Quantize)}
         search = any(encoding.candidates for encoding in encodings)
         load = workload(size, sum(batch.count for batch in batches), search)
         yield Workers(choose(device, threads, load, encodings), size)

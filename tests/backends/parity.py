@@ -9,7 +9,7 @@ import torch
 
 from qconvert.backends.base import ErrorSums, FloatTile, QuantizedTile, Scales, Tally, carrier, code_bytes
 from qconvert.backends.reference import TORCH_DTYPES, ReferenceBackend
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32
 from qconvert.schemes.scaling import ScaleRule
@@ -58,11 +58,11 @@ def ties(element):
 
 
 def scaling_for(scheme, tile, scale_format=BF16, rule="max", margin=0, divides=True, amax=None):
-    """A method, and the number that it shares between tiles."""
-    method = method_for(scheme, scheme.scale_format or scale_format, ScaleRule(rule, margin), divides)
+    """A rounder, and the number that it shares between tiles."""
+    rounder = rounder_for(scheme, scheme.scale_format or scale_format, ScaleRule(rule, margin), divides)
     if not scheme.shares_scale:
-        return method, None
-    return method, np.array([method.shared(amax or REFERENCE.amax(tile))], np.float32)
+        return rounder, None
+    return rounder, np.array([rounder.shared(amax or REFERENCE.amax(tile))], np.float32)
 
 
 def finish(backend, tile):
@@ -72,9 +72,9 @@ def finish(backend, tile):
 
 def encode(backend, tile, chosen, importance=None, compare=True):
     """`chosen` is from `scaling_for`."""
-    (method, shared), x = chosen, backend.upload(tile)
-    scales = method.choose_scales(backend, x, shared, importance)
-    return finish(backend, backend.encode(x, scales, method.scaling.scheme.element, compare))
+    (rounder, shared), x = chosen, backend.upload(tile)
+    scales = rounder.choose_scales(backend, x, shared, importance)
+    return finish(backend, backend.encode(x, scales, rounder.scaling.scheme.element, compare))
 
 
 def encode_under(backend, tile, given):

@@ -5,7 +5,7 @@ import torch
 
 from qconvert.backends import reference
 from qconvert.methods.gptq import solver
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, integer
 from qconvert.schemes.presets import scheme_named
 from qconvert.schemes.scaling import ScaleRule
@@ -18,18 +18,18 @@ def case(name, seed=0, tokens=2048, rows=48, columns=200):
     random, scheme = torch.Generator().manual_seed(seed), scheme_named(name)
     mixing = torch.randn(columns, columns, generator=random) * torch.logspace(0, -2, columns)[:, None]
     x, weight = torch.randn(tokens, columns, generator=random) @ mixing, torch.randn(rows, columns, generator=random)
-    method = method_for(scheme, scheme.scale_format or BF16, ScaleRule("search"))
-    return x, weight, method, method.shared(weight.abs().max().item()) if scheme.shares_scale else None
+    rounder = rounder_for(scheme, scheme.scale_format or BF16, ScaleRule("search"))
+    return x, weight, rounder, rounder.shared(weight.abs().max().item()) if scheme.shares_scale else None
 
 
-def solved(x, weight, method, shared, lack=None):
+def solved(x, weight, rounder, shared, lack=None):
     pull = x.new_zeros(weight.T.shape) if lack is None else x.T @ lack
-    (rounded,) = solver.compensate([weight], solver.Moments(x.T @ x, pull, len(x)), method, shared)
-    return solver.values_of(rounded, method, shared)
+    (rounded,) = solver.compensate([weight], solver.Moments(x.T @ x, pull, len(x)), rounder, shared)
+    return solver.values_of(rounded, rounder, shared)
 
 
-def nearest(weight, method, shared):
-    return solver.values_of(solver.round_to_nearest(weight, method, shared), method, shared)
+def nearest(weight, rounder, shared):
+    return solver.values_of(solver.round_to_nearest(weight, rounder, shared), rounder, shared)
 
 
 @pytest.mark.parametrize("name", SCHEMES)

@@ -225,27 +225,27 @@ def _token_gains(hidden: Tensor) -> Tensor:
 def _alike(members: Sequence[Matrix]) -> list[list[Matrix]]:
     groups = defaultdict(list)
     for each in members:
-        groups[each.op.method, each.shared].append(each)
+        groups[each.op.rounder, each.shared].append(each)
     return list(groups.values())
 
 
 def _solve(members: Sequence[Matrix], fitted: Sequence[Sample], held_out: Sample | None, chosen: Chosen) -> None:
-    method, shared = members[0].op.method, members[0].shared
+    rounder, shared = members[0].op.rounder, members[0].shared
     weights = [each.values.to(torch.float32, copy=True).contiguous() for each in members]
     with _quick_products():
         moments = _moments(torch.cat(weights), fitted)
     require_finite(members[0].op.target.module, "inputs' squares", [moments.hessian, moments.pull])
     for each, weight, rounded in zip(
-        members, weights, solver.compensate(weights, moments, method, shared), strict=True
+        members, weights, solver.compensate(weights, moments, rounder, shared), strict=True
     ):
-        values, op = solver.values_of(rounded, method, shared), each.op
+        values, op = solver.values_of(rounded, rounder, shared), each.op
         each.values.copy_(values)
-        chosen.tiles[op.target.name, each.index] = as_tile(rounded.grid, rounded.scales, rounded.zeros, method.scaling)
+        chosen.tiles[op.target.name, each.index] = as_tile(rounded.grid, rounded.scales, rounded.zeros, rounder.scaling)
         if held_out:
             rule = ScaleRule("max" if op.rule.name == "search" else op.rule.name, op.rule.margin)
-            plain = replace(op, rule=rule).method
+            plain = replace(op, rule=rule).rounder
             # The search's global scale leaves headroom, which plain rounding would not.
-            room = method.headroom ** (1 if method.scaling.global_divides else -1) if op.scheme.global_scale else 1
+            room = rounder.headroom ** (1 if rounder.scaling.global_divides else -1) if op.scheme.global_scale else 1
             its = shared and shared * room
             nearest = solver.values_of(solver.round_to_nearest(weight, plain, its), plain, its)
             with _quick_products():

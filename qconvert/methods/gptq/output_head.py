@@ -57,7 +57,7 @@ def compensate_head(model: LayeredModel, op: Quantize, batches: Sequence[Tensor]
     tiles, tokens = [], sum(map(Tensor.numel, batches))
     for band in weight.split(max(BAND_VALUES // columns, columns)):
         moments = solver.Moments(hessian, hessian.new_zeros(1), tokens)
-        tiles.append(as_tile(*solver.compensate([band.float()], moments, op.method, None)[0], op.method.scaling))
+        tiles.append(as_tile(*solver.compensate([band.float()], moments, op.rounder, None)[0], op.rounder.scaling))
     first, each = tiles[0].scales, [tile.scales for tile in tiles]
     scales = replace(
         first,

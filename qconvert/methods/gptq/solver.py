@@ -53,24 +53,24 @@ class Problem(NamedTuple):
     cost: Tensor  # of each column's squared error, given that the later ones make up for it
 
 
-def round_to_nearest(weight: Tensor, method: RoundToNearest, shared: float | None) -> Rounded:
-    scales, zeros = reference.choose_scales(weight, method.scaling, shared)
-    steps, offsets = _spread(method, shared, scales, zeros, weight.shape)
-    return Rounded(to_grid(weight / steps, method.scaling.scheme, offsets), scales, zeros)
+def round_to_nearest(weight: Tensor, rounder: RoundToNearest, shared: float | None) -> Rounded:
+    scales, zeros = reference.choose_scales(weight, rounder.scaling, shared)
+    steps, offsets = _spread(rounder, shared, scales, zeros, weight.shape)
+    return Rounded(to_grid(weight / steps, rounder.scaling.scheme, offsets), scales, zeros)
 
 
-def values_of(rounded: Rounded, method: RoundToNearest, shared: float | None) -> Tensor:
-    return rounded.grid * _spread(method, shared, rounded.scales, rounded.zeros, rounded.grid.shape)[0]
+def values_of(rounded: Rounded, rounder: RoundToNearest, shared: float | None) -> Tensor:
+    return rounded.grid * _spread(rounder, shared, rounded.scales, rounded.zeros, rounded.grid.shape)[0]
 
 
 def compensate(
-    weights: Sequence[Tensor], moments: Moments, method: RoundToNearest, shared: float | None
+    weights: Sequence[Tensor], moments: Moments, rounder: RoundToNearest, shared: float | None
 ) -> list[Rounded]:
     """For FP32 weights that take one input, and whose outputs `moments` has side by side. It is used up."""
-    plain = [(values_of(round_to_nearest(each, method, shared), method, shared) - each).norm() for each in weights]
+    plain = [(values_of(round_to_nearest(each, rounder, shared), rounder, shared) - each).norm() for each in weights]
     floor = FLOOR
     while True:  # a very loud column can have quiet ones make up for it with changes far larger than themselves
-        found, errors = _compensate(weights, moments, method, shared, floor)
+        found, errors = _compensate(weights, moments, rounder, shared, floor)
         limits = (max(min(GROWTH * e, WORST * w.norm()), 1.3 * e) for e, w in zip(plain, weights, strict=True))
         if floor > 1 or all(error <= limit for error, limit in zip(errors, limits, strict=True)):
             return found
@@ -78,19 +78,19 @@ def compensate(
 
 
 def _compensate(
-    weights: Sequence[Tensor], moments: Moments, method: RoundToNearest, shared: float | None, floor: float
+    weights: Sequence[Tensor], moments: Moments, rounder: RoundToNearest, shared: float | None, floor: float
 ) -> tuple[list[Rounded], list[Tensor]]:
     """With each weight's distance from its target."""
-    scheme, heights = method.scaling.scheme, [len(weight) for weight in weights]
+    scheme, heights = rounder.scaling.scheme, [len(weight) for weight in weights]
     width = scheme.block[1] if scheme.block[0] == 1 else None
     problem = _problem(torch.cat(list(weights)), heights, moments, width or 1, floor)
     if width:
-        parts = (part.split(heights) for part in _by_groups(problem, method, shared, width))
+        parts = (part.split(heights) for part in _by_groups(problem, rounder, shared, width))
         found = [Rounded(*each) for each in zip(*parts, strict=True)]
     else:
         targets = problem.target[problem.order.argsort()].T.split(heights)
-        chosen = [_fixed_scales(target.contiguous(), method, shared, moments.hessian.diagonal()) for target in targets]
-        spread = [_spread(method, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
+        chosen = [_fixed_scales(target.contiguous(), rounder, shared, moments.hessian.diagonal()) for target in targets]
+        spread = [_spread(rounder, shared, *pair, target.shape) for pair, target in zip(chosen, targets, strict=True)]
         steps, zeros = (torch.cat(parts).T[problem.order] for parts in zip(*spread, strict=True))
         grids = _by_columns(problem, scheme, steps, zeros).split(heights)
         found = [Rounded(grid, *pair) for grid, pair in zip(grids, chosen, strict=True)]
@@ -149,14 +149,14 @@ def _factor(correlations: Tensor, damping: float) -> Tensor:
         damping *= 4
 
 
-def _by_groups(problem: Problem, method: RoundToNearest, shared: float | None, width: int) -> Rounded:
+def _by_groups(problem: Problem, rounder: RoundToNearest, shared: float | None, width: int) -> Rounded:
     """A group is rounded under every candidate scale when its turn comes, and each row keeps its cheapest outcome."""
     order, target, feedback, cost = problem
-    scaling, (columns, rows) = method.scaling, target.shape
+    scaling, (columns, rows) = rounder.scaling, target.shape
     wanted, grid = target.clone(), torch.empty_like(target)
     scales, zeros = target.new_empty((2, -(-columns // width), rows))
-    offsets = torch.tensor(_offsets(method), dtype=torch.int32, device=target.device)[:, None]
-    shifts = target.new_tensor(method.candidates.shifts or (0,) if isinstance(method, Search) else (0,))[:, None]
+    offsets = torch.tensor(_offsets(rounder), dtype=torch.int32, device=target.device)[:, None]
+    shifts = target.new_tensor(rounder.candidates.shifts or (0,) if isinstance(rounder, Search) else (0,))[:, None]
     places = (order[::width] // width).tolist()
     for panel in range(0, columns, PANEL):
         end = min(panel + PANEL, columns)
@@ -164,7 +164,7 @@ def _by_groups(problem: Problem, method: RoundToNearest, shared: float | None, w
             group = slice(start, min(start + width, end))
             own, zero = (each.T for each in reference.choose_scales(wanted[group].T, scaling, shared))
             candidates = reference.candidate_of(own, offsets, scaling.scale_format)
-            steps, points = _steps(method, shared, candidates), zero
+            steps, points = _steps(rounder, shared, candidates), zero
             if scaling.scheme.affine:
                 zero = reference.bias_below((candidates - own) * shifts - zero, scaling.scale_format)
                 points = -zero / steps
@@ -231,30 +231,30 @@ def to_grid(t: Tensor, scheme: Scheme, zeros: Tensor) -> Tensor:
     return t.add_(power, alpha=magic).sub_(power, alpha=magic)
 
 
-def _offsets(method: RoundToNearest) -> Sequence[int]:
-    return method.candidates.offsets if isinstance(method, Search) else (0,)
+def _offsets(rounder: RoundToNearest) -> Sequence[int]:
+    return rounder.candidates.offsets if isinstance(rounder, Search) else (0,)
 
 
 def _fixed_scales(
-    weight: Tensor, method: RoundToNearest, shared: float | None, importance: Tensor
+    weight: Tensor, rounder: RoundToNearest, shared: float | None, importance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    scales, zeros = reference.choose_scales(weight, method.scaling, shared)
-    if isinstance(method, Search):
+    scales, zeros = reference.choose_scales(weight, rounder.scaling, shared)
+    if isinstance(rounder, Search):
         shares = (importance / importance.max()).nan_to_num(1).clamp(min=1e-4)
-        return reference.search_scales(weight, scales, zeros, 1.0, method.scaling, method.candidates, shares)
+        return reference.search_scales(weight, scales, zeros, 1.0, rounder.scaling, rounder.candidates, shares)
     return scales, zeros
 
 
-def _steps(method: RoundToNearest, shared: float | None, scales: Tensor) -> Tensor:
-    scaling = method.scaling
+def _steps(rounder: RoundToNearest, shared: float | None, scales: Tensor) -> Tensor:
+    scaling = rounder.scaling
     return (
         reference.combine(scales, shared, scaling.global_divides) if scaling.scheme.global_scale and shared else scales
     )
 
 
 def _spread(
-    method: RoundToNearest, shared: float | None, scales: Tensor, zeros: Tensor, shape: tuple[int, ...]
+    rounder: RoundToNearest, shared: float | None, scales: Tensor, zeros: Tensor, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    block = method.scaling.scheme.block_shape(*shape)
-    zeros = -zeros / scales if method.scaling.scheme.affine else zeros
-    return reference.spread(_steps(method, shared, scales), block, shape), reference.spread(zeros, block, shape)
+    block = rounder.scaling.scheme.block_shape(*shape)
+    zeros = -zeros / scales if rounder.scaling.scheme.affine else zeros
+    return reference.spread(_steps(rounder, shared, scales), block, shape), reference.spread(zeros, block, shape)

@@ -13,7 +13,7 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import card, probe
 from qconvert.backends.reference import ReferenceBackend
 from qconvert.errors import ResourceError
-from qconvert.rounding import method_for
+from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E4M3, INT8
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
@@ -112,11 +112,11 @@ def test_device_memory_is_taken_only_on_the_workers_own_stream(interpreted, monk
 @pytest.mark.parametrize("name", ["nvfp4", "int4-group32-asym"])
 def test_scales_that_were_put_off_are_there_for_any_use(backend, name, use):
     tiles, scheme = [parity.weights((4, 64), seed=seed) for seed in range(2)], SCHEMES[name]
-    method, shared = parity.scaling_for(scheme, tiles[0])
+    rounder, shared = parity.scaling_for(scheme, tiles[0])
 
     def result(each):
         x, other = map(each.upload, tiles)
-        scales, element = method.choose_scales(each, x, shared, None), scheme.element
+        scales, element = rounder.choose_scales(each, x, shared, None), scheme.element
         match use:
             case "another tile":
                 x = other
@@ -125,7 +125,7 @@ def test_scales_that_were_put_off_are_there_for_any_use(backend, name, use):
             case "changed":
                 scales = replace(scales, global_scale=np.array([7], np.float32))
             case "chosen again":
-                method.choose_scales(each, other, shared, None)
+                rounder.choose_scales(each, other, shared, None)
             case "twice":
                 each.encode(x, scales, element)
             case "downloaded":
@@ -207,7 +207,7 @@ class TurnsBlocks(ReferenceBackend):
     ],
 )
 def test_the_probe_covers_the_kernels_of_the_job(faulty, scheme, rule):
-    job = [method_for(SCHEMES[scheme], SCHEMES[scheme].scale_format or BF16, ScaleRule(rule)).encoding]
+    job = [rounder_for(SCHEMES[scheme], SCHEMES[scheme].scale_format or BF16, ScaleRule(rule)).encoding]
     assert probe.mismatch(ReferenceBackend(), CpuBackend(), job) is None
     assert probe.mismatch(faulty(), CpuBackend()) is None
     assert probe.mismatch(faulty(), CpuBackend(), job) == f"{scheme} codes or scales"
