@@ -1,5 +1,6 @@
 import pytest
 
+import qconvert
 from qconvert.cli import run
 from tests import checkpoints
 
@@ -20,3 +21,27 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return command
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama that transformers can run, with a tokenizer. Tests share it, so copy it before changing it."""
+    from tests.inference import models  # Importing transformers takes seconds, which most test files do not need.
+
+    return models.save(models.build("llama"), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A text file of 128 tokens for the tokenizer of `llama`."""
+    from tests.inference import models
+
+    return models.write_text(tmp_path_factory.mktemp("text") / "text.txt", models.token_ids(128))
+
+
+@pytest.fixture(scope="session")
+def stats(llama, text, tmp_path_factory):
+    """The calibration file of `llama` on `text`."""
+    path = tmp_path_factory.mktemp("stats") / "stats.safetensors"
+    qconvert.calibrate(llama, path, text=text)
+    return path
