@@ -10,6 +10,7 @@ from qconvert.api.guard import guarded
 from qconvert.api.predictions import runnable
 from qconvert.checkpoint.contents import SUFFIX, Checkpoint
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.inputs.calibration_file import is_calibration, write_calibration
 from qconvert.inputs.locate import Source, path_of
 from qconvert.inputs.text_file import read_text
@@ -147,4 +148,4 @@ def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overw
 def _unseen(names: list[str]) -> Finding:
     problem = f"the text never reached {len(names)} linear layers, this among them"
     effect = "A search weighs their columns without calibration, and they can have no static input scale"
-    return Finding("uncalibrated", names[0], problem, effect, "For static activations, --skip them", "warning")
+    return Finding(FindingCode.UNCALIBRATED, names[0], problem, effect, "For static activations, --skip them")

@@ -6,6 +6,7 @@ from typing import Unpack
 
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.inputs.locate import Source
 from qconvert.io.json_documents import Json, finite
 from qconvert.layouts.common.config_section import quantization_of
@@ -48,7 +49,7 @@ def _lost_config(part: StoredModel) -> Finding | None:
     checkpoint, reading = part.checkpoint, part.reading
     if not reading.faults or reading.weights.quantized or quantization_of(checkpoint.config):
         return None
-    if any(fault.code == "needs-flag" for fault in reading.faults):
+    if any(fault.code == FindingCode.NEEDS_FLAG for fault in reading.faults):
         return None
     return lost_config(checkpoint.label, {name.rpartition(".")[2] for name in checkpoint.tensors})
 

@@ -29,6 +29,7 @@ from qconvert.checkpoint.shard_index import (
 )
 from qconvert.checkpoint.unindexed_files import duplicate_folders, names_a_part, sort_neighbours
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json, broken_file
 from qconvert.io.origin import Origin
 
@@ -101,12 +102,15 @@ def _named_weights(origin: Origin, root: str, config: Json) -> str | None:
 def _about_neighbours(unindexed: Sequence[str], strays: Sequence[str], is_named: bool) -> Iterator[Finding]:
     for file in unindexed:
         problem = "no index lists it, but it holds tensors of the model that no other file does, and is kept"
-        yield Finding("unindexed-file", file, problem, "A loader may miss it", "Add it to an index", "warning")
+        yield Finding(FindingCode.UNINDEXED_FILE, file, problem, "A loader may miss it", "Add it to an index")
     for file in strays:
-        code, problem = "stray-file", "it is not one of the model's shards, and is left out"
+        code, problem = FindingCode.STRAY_FILE, "it is not one of the model's shards, and is left out"
         if is_named and has_loader_name(posixpath.basename(file)):  # transformers does not take it for the model
-            code, problem = "unused-file", f"the config's {WEIGHTS_KEY} names other weights, so it is left out"
-        yield Finding(code, file, problem, "Some loaders read every file", "Remove it if it is stale", "warning")
+            code, problem = (
+                FindingCode.UNUSED_FILE,
+                f"the config's {WEIGHTS_KEY} names other weights, so it is left out",
+            )
+        yield Finding(code, file, problem, "Some loaders read every file", "Remove it if it is stale")
 
 
 def _config(origin: Origin, root: str, shard: str) -> tuple[str | None, Json]:

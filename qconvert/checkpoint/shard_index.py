@@ -9,6 +9,7 @@ from functools import partial
 
 from qconvert.checkpoint.contents import SHARD_NUMBER, read_document, too_many_tensors
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io import limits
 from qconvert.io.header import Shard, header_text, parse_header
 from qconvert.io.json_documents import broken_file
@@ -17,7 +18,7 @@ from qconvert.io.origin import Origin
 
 def missing(origin: Origin, file: str, problem: str = "this shard is missing") -> BrokenCheckpointError:
     return BrokenCheckpointError(
-        Finding("missing-file", origin.label(file), problem, "Loading fails", "Download it again")
+        Finding(FindingCode.MISSING_FILE, origin.label(file), problem, "Loading fails", "Download it again")
     )
 
 
@@ -113,7 +114,7 @@ def cross_checked(
 def _overlaid(name: str, stale: str, chosen: str) -> Finding:
     problem = f"it is in both {stale} and {chosen}, and the index chooses {chosen}"
     effect, mend = "A loader that reads every file may take the other", f"Remove it from {stale}"
-    return Finding("duplicate-tensor", name, problem, effect, mend, "warning")
+    return Finding(FindingCode.DUPLICATE_TENSOR, name, problem, effect, mend, "warning")
 
 
 def _without(shard: Shard, replaced: Sequence[str], listed: Mapping[str, str]) -> Shard:
@@ -136,20 +137,22 @@ def _disagreements(
             if held.setdefault(name, shard.file) != shard.file:
                 problem = f"it is in both {held[name]} and {shard.file}"
                 effect, mend = "A loader takes either one", "Remove the stale file, or name the file to use"
-                raise BrokenCheckpointError(Finding("duplicate-tensor", name, problem, effect, mend))
+                raise BrokenCheckpointError(Finding(FindingCode.DUPLICATE_TENSOR, name, problem, effect, mend))
     if listed is None:
         if len(shards) > 1:
             problem = f"{len(shards)} shards have no index, and are read as one model"
             yield Finding(
-                "no-index", origin.label(""), problem, "transformers does not find them", "Add the index", "warning"
+                FindingCode.NO_INDEX, origin.label(""), problem, "transformers does not find them", "Add the index"
             )
         return
     mend = "Regenerate the index, or download the checkpoint again"
     for name, file in listed.items():
         if held.get(name) != file:
             problem = f"{index} puts it in {file}, which does not hold it"
-            raise BrokenCheckpointError(Finding("index-mismatch", name, problem, "It is missing at load", mend))
+            raise BrokenCheckpointError(
+                Finding(FindingCode.INDEX_MISMATCH, name, problem, "It is missing at load", mend)
+            )
     for name, file in held.items():
         if name not in listed:
             problem = f"it is in {file} but not in {index}, and is kept"
-            yield Finding("unindexed-tensor", name, problem, "A loader may miss it", "Add it to the index", "warning")
+            yield Finding(FindingCode.UNINDEXED_TENSOR, name, problem, "A loader may miss it", "Add it to the index")

@@ -10,6 +10,7 @@ from qconvert.checkpoint.side_files import REPORT_FILE
 from qconvert.checks import Checked
 from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io import limits
 from qconvert.io.json_documents import Json, parse_json
 from qconvert.models.names import BLOCK
@@ -108,7 +109,7 @@ def check_baseline(
     if difference := _model_difference(earlier.tensors, tensors):
         problem = f"the baseline is of another model: {difference}"
         mend = "Give the report of an earlier release of this model"
-        finding = Finding("not-compared", "model", problem, "Its figures say nothing of this release", mend)
+        finding = Finding(FindingCode.NOT_COMPARED, "model", problem, "Its figures say nothing of this release", mend)
         return Checked([finding], f"against {earlier.name}")
     figures = _figures(summary)
     has_same_text = _has_same_text(earlier.logits, summary.get("logits", {}))
@@ -183,8 +184,8 @@ def _not_compared(figure: str, is_in_baseline: bool, is_in_run: bool, change: st
         problem = f"the baseline has a {_WORDS[figure]}, and this run has {lack}"
         mend = "Pass --logits, with the baseline's --text"
     if change:
-        return Finding("not-compared", figure, f"{problem}, though {change}", "It may be worse", mend)
-    return Finding("not-compared", figure, problem, "It may be worse", mend, "warning")
+        return Finding(FindingCode.NOT_COMPARED, figure, f"{problem}, though {change}", "It may be worse", mend)
+    return Finding(FindingCode.NOT_COMPARED, figure, problem, "It may be worse", mend, "warning")
 
 
 def _worse(
@@ -195,7 +196,7 @@ def _worse(
         form = ",.0f" if figure == "size" else ".4g"
         rise = f"its {_WORDS[figure]} rose from {before:{form}} to {value:{form}}{cause}"
         problem = f"{rise}, past the tolerance of {100 * tolerance:g}%"
-        yield Finding("regression", subject, problem, "This release is worse than the baseline", _MEND)
+        yield Finding(FindingCode.REGRESSION, subject, problem, "This release is worse than the baseline", _MEND)
 
 
 def _worse_tensors(earlier: EarlierRelease, tensors: Mapping[str, Row]) -> Iterator[Finding]:
@@ -212,4 +213,4 @@ def _lost_engines(earlier: EarlierRelease, verdicts: Iterable[Verdict]) -> Itera
         places = _places(verdict.loads, dict(verdict.gpus or {}))
         if "" not in places and earlier.engines.get(verdict.engine, set()) - places:
             problem = f"it loaded the baseline, and now: {verdict.reason.rstrip('.')}"
-            yield Finding("regression", verdict.engine, problem, "Its users may lose it", _MEND)
+            yield Finding(FindingCode.REGRESSION, verdict.engine, problem, "Its users may lose it", _MEND)

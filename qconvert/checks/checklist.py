@@ -26,18 +26,6 @@ Checks = dict[str, Checked]
 # Every check, in the order of the record.
 NAMES = ("files", "layout", "completeness", "config", "side files", "digests", "values", "error", "logits", "engine")
 NO_SOURCE = Checked(note="needs --against", ran=False)
-# Findings that do not keep a model from loading.
-OF_VALUES = (
-    "max-error",
-    "block-error",
-    "scale-bias",
-    "copy-differs",
-    "digest",
-    "channel-error",
-    "rescaling",
-    "dead-layer",
-    "adapter-differs",
-)
 
 
 def check_model(
@@ -116,6 +104,6 @@ def conclude(
 def doubted(verdicts: Iterable[Verdict], checks: Mapping[str, Checked]) -> list[Verdict]:
     """Engines were only ever tried on sound checkpoints."""
     found = findings_of({name: each for name, each in checks.items() if name not in ("config", "side files")})
-    fault = next((each.code for each in found if each.severity == "error" and each.code not in OF_VALUES), None)
+    fault = next((each.code for each in found if each.severity == "error" and each.code.facts.affects_loading), None)
     reason = f"Its form suits the engine, but it has the fault {fault}."
     return [Verdict(each.engine, None, reason, NOT_RUN) if each.loads and fault else each for each in verdicts]

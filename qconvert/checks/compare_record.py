@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from qconvert.checks.thresholds import Gates
 from qconvert.checks.waivers import unused
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.plan.source import StoredModel
 from qconvert.report.record import identity, make_record, versions
@@ -29,8 +30,8 @@ def joined_record(records: Mapping[str, Json], references: Sequence[StoredModel]
     for name, record in records.items():
         figures = {key: value for key, value in record["summary"].items() if key in (*KEPT, "logits")}
         variants.append({"name": name, "passed": record["passed"], **figures, "loads": record["loads"]})
-        own = (each for each in record["findings"] if each["code"] != "unused-waiver")
-        findings += (Finding(**each | {"subject": f"{name}: {each['subject']}"}) for each in own)
+        own = (each for each in record["findings"] if each["code"] != FindingCode.UNUSED_WAIVER)
+        findings += (Finding.from_json(each | {"subject": f"{name}: {each['subject']}"}) for each in own)
         counts |= {each["waiver"]: counts[each["waiver"]] + each["findings"] for each in record["waivers"]}
     source = identity(references[0].checkpoint)
     return make_record(

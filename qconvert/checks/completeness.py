@@ -10,6 +10,7 @@ from itertools import islice
 
 from qconvert.checks import Checked
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.models.expected import Expected, Form, Rule, common_name, expected_of
 from qconvert.models.formulas import INDICES, UNKNOWN, Settings, has_index
 from qconvert.models.model import Model
@@ -43,11 +44,15 @@ def compare(model: Model, expected: Expected | None) -> Checked:
 
 
 def _missing(name: str, problem: str) -> Finding:
-    return Finding("missing-tensor", name, problem, "A loader leaves it uninitialised", "Convert the model again")
+    return Finding(
+        FindingCode.MISSING_TENSOR, name, problem, "A loader leaves it uninitialised", "Convert the model again"
+    )
 
 
 def _misfit(name: str, problem: str) -> Finding:
-    return Finding("misfit-part", name, problem, "Loading fails", "Correct the config, or convert the model again")
+    return Finding(
+        FindingCode.MISFIT_PART, name, problem, "Loading fails", "Correct the config, or convert the model again"
+    )
 
 
 def _first_gap(numbers: Collection[int]) -> int:

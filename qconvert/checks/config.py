@@ -8,6 +8,7 @@ from qconvert.checkpoint.contents import STEMS, SUFFIX, Checkpoint
 from qconvert.checks.completeness import check_completeness
 from qconvert.checks.layer_lists import DROPPED, audit_lists
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.reading import Reading
 from qconvert.models.model import Model
@@ -19,28 +20,30 @@ from qconvert.weights.weight import Weight
 
 def audit_files(checkpoint: Checkpoint, reading: Reading) -> Iterator[Finding]:
     for finding in checkpoint.findings:
-        if finding.code == "stray-file" and posixpath.basename(finding.subject).removesuffix(SUFFIX) in STEMS:
+        if finding.code == FindingCode.STRAY_FILE and posixpath.basename(finding.subject).removesuffix(SUFFIX) in STEMS:
             problem = "it lies beside an index that does not list it"
             effect = "transformers loads it in place of the shards"
-            yield Finding("stray-file", finding.subject, problem, effect, "Remove it")
+            yield Finding(FindingCode.STRAY_FILE, finding.subject, problem, effect, "Remove it", "error")
         elif effect_on_loaders := _harm(finding, checkpoint, reading):
             yield replace(finding, effect=effect_on_loaders, severity="error")
         else:
             yield finding
     if not checkpoint.is_file and checkpoint.config_file is None and reading.stamp.quantization_config:
-        yield Finding("missing-file", "config.json", "it is missing", "Loading fails", "Restore it")
+        yield Finding(FindingCode.MISSING_FILE, "config.json", "it is missing", "Loading fails", "Restore it")
     elif not checkpoint.is_file and checkpoint.config_file and reading.layout == "bare":
         problem, effect = "it does not say that the weights are quantized", "A loader drops the scales, or fails"
-        yield Finding("not-declared", checkpoint.config_file, problem, effect, "Restore its quantization_config")
+        yield Finding(
+            FindingCode.NOT_DECLARED, checkpoint.config_file, problem, effect, "Restore its quantization_config"
+        )
 
 
 def _harm(finding: Finding, checkpoint: Checkpoint, reading: Reading) -> str | None:
     """What loaders make of a flaw in the files that qconvert reads past, if they get another model or none."""
-    if finding.code == "no-index" and checkpoint.config_file:
+    if finding.code == FindingCode.NO_INDEX and checkpoint.config_file:
         return "transformers does not find them"
-    if finding.code == "duplicate-tensor" and _has_other_copy(checkpoint, finding.subject):
+    if finding.code == FindingCode.DUPLICATE_TENSOR and _has_other_copy(checkpoint, finding.subject):
         return "Loaders read every file, and may take the other copy, which differs"
-    if finding.code == "unindexed-file" and _is_needed(finding.subject, checkpoint, reading):
+    if finding.code == FindingCode.UNINDEXED_FILE and _is_needed(finding.subject, checkpoint, reading):
         return "transformers does not read it, and leaves its layers uninitialised"
     return None
 
@@ -104,7 +107,7 @@ def _unscaled_readers_of_a_cache(reading: Reading, model: Model) -> Iterator[Fin
     if number is not None:
         problem = f"layer {number} reads a KV cache that has scales, but it has no k_scale"
         mend = "Give it the k_scale and v_scale of the layer whose cache it reads"
-        yield Finding("missing-part", "k_scale", problem, "vLLM decodes that cache with a scale of 1", mend)
+        yield Finding(FindingCode.MISSING_PART, "k_scale", problem, "vLLM decodes that cache with a scale of 1", mend)
 
 
 def _stray_input_scales(reading: Reading) -> Iterator[Finding]:
@@ -112,20 +115,22 @@ def _stray_input_scales(reading: Reading) -> Iterator[Finding]:
         is_input_scale = name.endswith(("_proj.input_scale", "_proj.input_global_scale")) and "experts" not in name
         if is_input_scale and f"{name.rpartition('.')[0]}.weight" not in reading.weights:
             problem, effect = "it is the input scale of a layer that is not there", "vLLM refuses an unknown tensor"
-            yield Finding("orphan-part", name, problem, effect, "Restore the layer, or remove the scale")
+            yield Finding(FindingCode.ORPHAN_PART, name, problem, effect, "Restore the layer, or remove the scale")
 
 
 def _quantized(weight: Weight, role: Role, reader: Reader) -> Iterator[Finding]:
     if role is Role.EMBEDDING and not reader.takes_embeddings:
         problem, effect = "an embedding is quantized", "Few loaders run that"
-        yield Finding("quantized-embedding", weight.name, problem, effect, "Leave it unquantized", "warning")
+        yield Finding(FindingCode.QUANTIZED_EMBEDDING, weight.name, problem, effect, "Leave it unquantized")
     elif role is Role.CONV1D and reader.name == "compressed-tensors" and not weight.transposed:
-        yield Finding("quantized-conv1d", weight.name, "a Conv1D layer is quantized", DROPPED, "Leave it unquantized")
+        yield Finding(
+            FindingCode.QUANTIZED_CONV1D, weight.name, "a Conv1D layer is quantized", DROPPED, "Leave it unquantized"
+        )
     if weight.activations == "static" and all(extra.kind == "constant" for extra in weight.extras):
         problem = "the config declares static activations, but it has no input scale"
         effect = "A loader quantizes its inputs with an uninitialised scale"
         mend = "Label the model weight-only, or calibrate it"
-        yield Finding("missing-input-scale", weight.name, problem, effect, mend)
+        yield Finding(FindingCode.MISSING_INPUT_SCALE, weight.name, problem, effect, mend)
 
 
 def _fused(weights: list[Weight], model: Model) -> Iterator[Finding]:
@@ -141,5 +146,10 @@ def _fused(weights: list[Weight], model: Model) -> Iterator[Finding]:
             )
             effect = "vLLM refuses the model" + ("" if is_sure else ", if it fuses them in this architecture")
             yield Finding(
-                "fused-scheme", weight.name, problem, effect, "Give them one scheme", "error" if is_sure else "warning"
+                FindingCode.FUSED_SCHEME,
+                weight.name,
+                problem,
+                effect,
+                "Give them one scheme",
+                "error" if is_sure else "warning",
             )

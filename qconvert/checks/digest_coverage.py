@@ -3,6 +3,7 @@
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.checks import Checked
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.stored_digests import key_of, read_digests
 from qconvert.report.wording import counted
 
@@ -15,6 +16,6 @@ def check_coverage(checkpoint: Checkpoint) -> Checked:
         if gone := len(read_digests(shard.metadata, shard.file).keys() - held):
             problem = f"it has lost {counted(gone, 'tensor')} since qconvert wrote it, or they were renamed"
             effect, mend = "A loader leaves them uninitialised", "Copy or download that file again"
-            findings.append(Finding("digest", shard.file, problem, effect, mend))
+            findings.append(Finding(FindingCode.DIGEST, shard.file, problem, effect, mend))
     without = len(held - checkpoint.digests.keys())
     return Checked(findings, f"but for {counted(without, 'tensor')} with none" if without else "")

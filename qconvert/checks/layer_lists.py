@@ -12,6 +12,7 @@ from qconvert.engines import engines_agree
 from qconvert.engines.case import Deployment
 from qconvert.engines.transformers import rules as transformers
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.module_names import ModuleNames
@@ -81,7 +82,7 @@ class _Lists:
                 continue
             if weight.scheme and self._is_wrongly_skipped(weight):
                 problem = "it is quantized, but the config ignores it"
-                yield Finding("not-declared", weight.name, problem, DROPPED, "Take it out of the ignore list")
+                yield Finding(FindingCode.NOT_DECLARED, weight.name, problem, DROPPED, "Take it out of the ignore list")
             elif not weight.scheme and self.model.role(weight.name) in EXCLUDED:
                 yield from self._forgotten(weight)
         if whole:
@@ -170,4 +171,6 @@ def _not_ignored(module: str, why: str, severity: Literal["error", "warning"]) -
     effect = "A loader leaves its scale uninitialised, and the logits are NaN"
     if severity == "warning":
         effect = "A loader may look for its scale and fail"
-    return Finding("not-ignored", module, problem, effect, f"Add {module} to the config's ignore list", severity)
+    return Finding(
+        FindingCode.NOT_IGNORED, module, problem, effect, f"Add {module} to the config's ignore list", severity
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.stamp import Stamp
 from qconvert.schemes.formats import E2M1, E4M3, E8M0, Format, integer
@@ -123,13 +124,17 @@ def judge_row(
     if error is None or not error <= limit:
         shown = "not finite" if error is None else f"{error:.4g}"
         mend = "Give it a finer scheme with --set, leave it unquantized with --skip, or raise --max-error"
-        yield Finding("max-error", name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend)
+        yield Finding(
+            FindingCode.MAX_ERROR, name, f"its relative error is {shown}, past the limit of {limit:.4g}", effect, mend
+        )
     if error is None:
         return
     most = tolerance.steps if gates.max_block_error is None else gates.max_block_error
     if on_grid and (steps is None or not steps <= most):
         problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
-        yield Finding("block-error", name, problem, effect, "Check that this is its source, and convert it again")
+        yield Finding(
+            FindingCode.BLOCK_ERROR, name, problem, effect, "Check that this is its source, and convert it again"
+        )
         return
     # Sound rounding shrinks a large tensor by about its squared error. It can shift a constant one further, but then
     # leaves no value more than half a step off.
@@ -143,7 +148,7 @@ def judge_row(
         and abs(gain - 1) > (max(tolerance.gain, noise / 2) if tolerance.gain else 0.01 + 2 * noise)
     ):
         problem, mend = f"its values are {gain:.4g} times the source's", "Correct its scales, or convert it again"
-        yield Finding("scale-bias", name, problem, effect, mend)
+        yield Finding(FindingCode.SCALE_BIAS, name, problem, effect, mend)
 
 
 def judge_flushed(row: Json, scheme: Scheme) -> Iterator[Finding]:
@@ -153,14 +158,14 @@ def judge_flushed(row: Json, scheme: Scheme) -> Iterator[Finding]:
     if share > usual and share * row["parameters"] >= 64:
         problem, effect = f"{share:.1%} of its values became zero", "The model loads without them"
         mend = "Look for an outlier with `inspect --stats`; smaller blocks or --skip keep its neighbours"
-        yield Finding("flushed", row["name"], problem, effect, mend, "warning")
+        yield Finding(FindingCode.FLUSHED, row["name"], problem, effect, mend)
 
 
 def judge_underflow(row: Json, limit: float) -> Iterator[Finding]:
     """Models have tensors that never left zero by more than noise, such as the biases of keys."""
     if (row["relative_error"] or 0) > limit:
         problem, effect = "its values are too small for float16 to hold closely", "They differ by less than 3e-8"
-        yield Finding("flushed", row["name"], problem, effect, "Use --dtype bfloat16 if they matter", "warning")
+        yield Finding(FindingCode.FLUSHED, row["name"], problem, effect, "Use --dtype bfloat16 if they matter")
 
 
 def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
@@ -168,11 +173,11 @@ def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
     if gates.min_quantized is not None and not share >= gates.min_quantized:
         problem = f"{share:.1%} of its parameters are quantized, under the limit of {gates.min_quantized:.1%}"
         effect, mend = "It loads, larger and slower than planned", "See which layers stay unquantized with --dry-run"
-        yield Finding("min-quantized", "checkpoint", problem, effect, mend)
+        yield Finding(FindingCode.MIN_QUANTIZED, "checkpoint", problem, effect, mend)
     if gates.max_size is not None and size > gates.max_size:
         problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"
         effect, mend = "It may not fit its device", "Choose a smaller scheme, or quantize more layers"
-        yield Finding("max-size", "checkpoint", problem, effect, mend)
+        yield Finding(FindingCode.MAX_SIZE, "checkpoint", problem, effect, mend)
 
 
 def judge_kl(summary: Json, gates: Gates) -> Iterator[Finding]:
@@ -181,7 +186,7 @@ def judge_kl(summary: Json, gates: Gates) -> Iterator[Finding]:
         shown = "unknown" if kl is None else f"{kl:.4g}"
         problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
         yield Finding(
-            "max-kl", "checkpoint", problem, "It predicts otherwise than the source does", _kl_advice(summary)
+            FindingCode.MAX_KL, "checkpoint", problem, "It predicts otherwise than the source does", _kl_advice(summary)
         )
 
 

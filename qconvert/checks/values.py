@@ -21,6 +21,7 @@ from qconvert.checks.thresholds import (
     scheme_like,
 )
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json, finite
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.model import Model
@@ -107,9 +108,9 @@ class Results:
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
         altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
         if measurement.errors is None or (is_copy and altered):
-            if all(finding.code in ("dead-layer", "digest") for finding in measurement.findings):
+            if all(finding.code in (FindingCode.DEAD_LAYER, FindingCode.DIGEST) for finding in measurement.findings):
                 problem, effect = "it is unquantized, yet differs from the source", "The model runs with it, altered"
-                self.findings.append(Finding("copy-differs", weight.name, problem, effect, "Copy it again"))
+                self.findings.append(Finding(FindingCode.COPY_DIFFERS, weight.name, problem, effect, "Copy it again"))
             return
         # A value is held to its grid only if it was rounded onto that grid from the reference, in one step.
         regular = isinstance(reference, Weight) and reference.is_regular if check.reversed else weight.is_regular
@@ -125,7 +126,7 @@ class Results:
         if is_cast and weight.format == F16 and measurement.errors.largest <= F16.smallest / 2:
             self.findings += judge_underflow(row, limit)
             limit = math.inf
-        if not any(finding.code == "non-finite" for finding in measurement.findings):
+        if not any(finding.code == FindingCode.NON_FINITE for finding in measurement.findings):
             self.findings += judge_row(row, measurement.errors, self.gates, limit, tolerance, on_grid)
             self._note_limits(row, limit, tolerance)
         if measurement.is_doubtful and not self.stamp.method:
@@ -136,7 +137,7 @@ class Results:
         if weight.scheme and weight.parameters and not (measurement.errors.xx or measurement.errors.largest):
             problem, effect = "all its values are zero, as the source's are", "The model computes without it"
             self.findings.append(
-                Finding("dead-layer", weight.name, problem, effect, "Check that it is meant", "warning")
+                Finding(FindingCode.DEAD_LAYER, weight.name, problem, effect, "Check that it is meant", "warning")
             )
         if lossy or source.scheme or may_differ or is_merged or is_cast:
             errors = measurement.errors if on_grid else replace(measurement.errors, steps=0.0)
@@ -165,11 +166,11 @@ class Results:
         """Biases and norms may be zero, and so may a layer, if a source or a digest shows that it always was."""
         name, model = check.candidate.name, self.model
         is_vector = not check.candidate.scheme and math.prod(model.shapes.get(name, ())) > 1
-        if finding.code == "bad-scale" and finding.subject == name and is_vector:
+        if finding.code == FindingCode.BAD_SCALE and finding.subject == name and is_vector:
             return None  # a model's own parameter, with the name of a cache's scale
-        if finding.code == "non-finite" and self._is_of_a_layer(name):
+        if finding.code == FindingCode.NON_FINITE and self._is_of_a_layer(name):
             return replace(finding, effect="It spreads to the model's every output", mend=AGAIN, severity="error")
-        if finding.code != "dead-layer":
+        if finding.code != FindingCode.DEAD_LAYER:
             return finding
         if check.reference or not (check.candidate.scheme or (model.architecture and name in model.shapes)):
             return None
@@ -187,10 +188,10 @@ class Results:
     @property
     def unexplained(self) -> list[Finding]:
         """The findings, less those of norms and biases that a rescaling accounts for."""
-        explained = self.explained | {each.subject for each in self.findings if each.code == "rescaling"}
+        explained = self.explained | {each.subject for each in self.findings if each.code == FindingCode.RESCALING}
         is_common = self.recognised["compensation"] >= max(self._rounded / 10, 2)
         findings = self.findings if is_common else [*self.findings, *self._doubts]
-        return [each for each in findings if not (each.code == "copy-differs" and each.subject in explained)]
+        return [each for each in findings if not (each.code == FindingCode.COPY_DIFFERS and each.subject in explained)]
 
     def summary(self, rows: Sequence[Json]) -> Json:
         """Over the converted weights: copies would only dilute it."""
@@ -230,9 +231,11 @@ class Results:
                 and self.model.is_surely_fused(weight.module)
                 and self.model.is_surely_fused(leader.removesuffix(".weight"))
             ):
-                yield Finding("fused-scale", weight.name, problem, "vLLM keeps one, and misreads the other layer", mend)
+                yield Finding(
+                    FindingCode.FUSED_SCALE, weight.name, problem, "vLLM keeps one, and misreads the other layer", mend
+                )
             else:
-                yield Finding("fused-scale", weight.name, problem, "vLLM takes the larger", mend, "warning")
+                yield Finding(FindingCode.FUSED_SCALE, weight.name, problem, "vLLM takes the larger", mend, "warning")
 
 
 def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
@@ -268,7 +271,7 @@ def judge_pair(
     for check, measurement in sorted(measured, key=lambda each: places.get(each[0].candidate.name, len(places))):
         weight, view = check.candidate, check.reference
         if weight.name not in reading.weights:  # a cache's scale
-            findings += (finding for finding in measurement.findings if finding.code != "dead-layer")
+            findings += (finding for finding in measurement.findings if finding.code != FindingCode.DEAD_LAYER)
             continue
         earlier = set(candidate.history.get(weight.name, ()))
         rows.append(weight_row(weight) | ({"scheme": max(earlier)} if earlier and not weight.scheme else {}))

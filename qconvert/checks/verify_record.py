@@ -15,6 +15,7 @@ from qconvert.checks.values import Results, joined_results, judge_pair
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.case import Deployment
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.inference.trial.engine_trial import Tried
 from qconvert.io.json_documents import Json
 from qconvert.io.origin import Origin
@@ -147,4 +148,4 @@ def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
 
 def _unmet(verdict: Verdict) -> Finding:
     engine, problem = verdict.engine, verdict.reason.rstrip(".")
-    return Finding("target", engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")
+    return Finding(FindingCode.TARGET, engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")

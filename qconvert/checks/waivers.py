@@ -5,6 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 
 
@@ -23,7 +24,7 @@ def checked_waivers(given: str | Iterable[str]) -> tuple[str, ...]:
 def covers(waiver: str, finding: Finding) -> bool:
     """The pattern is a glob for the subject, or for the module or folder that holds it."""
     code, _, pattern = waiver.partition(":")
-    if code != finding.code:
+    if code != finding.code or not finding.code.facts.can_be_waived:
         return False
     return pattern in ("", finding.subject) or any(
         fnmatchcase(finding.subject, glob) for glob in (pattern, f"{pattern}.*", f"{pattern.rstrip('/')}/*")
@@ -52,4 +53,4 @@ def waive(findings: Iterable[Finding], waivers: Sequence[str], is_final: bool) -
 
 def unused(waiver: str) -> Finding:
     problem, effect = "this waiver matches no finding", "It would hide such a fault in a later release"
-    return Finding("unused-waiver", waiver, problem, effect, "Correct it, or drop it", "warning")
+    return Finding(FindingCode.UNUSED_WAIVER, waiver, problem, effect, "Correct it, or drop it")

@@ -18,6 +18,7 @@ from qconvert.checkpoint.side_files import side_files
 from qconvert.checkpoint.training_leftovers import is_leftover
 from qconvert.checkpoint.unindexed_files import names_a_part
 from qconvert.errors import Finding, InputError, ResourceError
+from qconvert.finding_codes import FindingCode
 from qconvert.hub.byte_ranges import Range, Server
 from qconvert.hub.http_requests import Entry, RemoteFile, cause_of, explained, hub_api, hub_headers, list_files
 from qconvert.hub.spool import download, gather, range_of, scratch_size, spool
@@ -258,5 +259,5 @@ def _from_cache(checkpoint: Checkpoint, failure: str) -> Checkpoint:
     if not problems:
         return checkpoint
     problem = f"it is read from the cache alone: {'; '.join(problems)}"
-    warning = Finding("cached-copy", name, problem, "Files may be old or missing", "Run again online", "warning")
+    warning = Finding(FindingCode.CACHED_COPY, name, problem, "Files may be old or missing", "Run again online")
     return replace(checkpoint, findings=[*checkpoint.findings, warning])

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines.transformers.runner import memory_for, model_class
 from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
+from qconvert.finding_codes import FindingCode
 from qconvert.inference.model_device import choose_model_device
 from qconvert.inference.pretrained import pretrained
 from qconvert.io.json_documents import Json
@@ -75,7 +76,7 @@ def failures(checkpoint: Checkpoint) -> Generator[None]:
 
 def _broken(subject: str, problem: str, effect: str) -> BrokenCheckpointError:
     mend = "Check its config against its tensors, or convert it again with --target transformers"
-    return BrokenCheckpointError(Finding("load", subject, problem, effect, mend))
+    return BrokenCheckpointError(Finding(FindingCode.LOAD, subject, problem, effect, mend))
 
 
 def misloaded(checkpoint: Checkpoint, names: Sequence[str], kind: str) -> BrokenCheckpointError:

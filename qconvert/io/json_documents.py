@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io import limits
 
 Json = dict[str, Any]
@@ -14,7 +15,7 @@ Pairs = list[tuple[str, Any]]  # an object's members, as they were written
 
 
 def broken_file(label: str, problem: str, mend: str = "Download or export it again") -> BrokenCheckpointError:
-    return BrokenCheckpointError(Finding("broken-file", label, problem, "Loading fails", mend))
+    return BrokenCheckpointError(Finding(FindingCode.BROKEN_FILE, label, problem, "Loading fails", mend))
 
 
 def unique_keys(pairs: Pairs) -> Json:

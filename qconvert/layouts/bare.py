@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.codes_and_scales import (
     SCALES,
@@ -112,7 +113,9 @@ class BareReader(Reader):
                 return weight
             problem = f"it is {weight.data.tensor.dtype}, and has no scale"
             mend = "Restore its scale, or pass --unscaled if it truly has none"
-            raise BrokenCheckpointError(Finding("missing-part", name, problem, "A loader casts it as it is", mend))
+            raise BrokenCheckpointError(
+                Finding(FindingCode.MISSING_PART, name, problem, "A loader casts it as it is", mend)
+            )
         outer = catalog.first(f"{stem}_global_scale", f"{scale.name}_2")
         parents = None if outer else _inherited(catalog, name, ("weight_global_scale", "weight_scale_2"))
         if weight.format == E2M1 and (outer or parents or scale.dtype == "F8_E4M3" or block == NVFP4.block):

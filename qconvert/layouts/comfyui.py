@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
 from qconvert.layouts.bare import COMPANIONS, BareReader
@@ -182,11 +183,13 @@ class ComfyReader(BareReader):
         if self.misnamed:
             problem = f"{self.misnamed} layers are listed under another prefix than their tensors have"
             unless = f"{effect}, unless its loader strips the prefix"
-            yield Finding("bad-config", HEADER_KEY, problem, unless, "List their full names", "warning")
+            yield Finding(FindingCode.BAD_CONFIG, HEADER_KEY, problem, unless, "List their full names", "warning")
         for weight in weights:
             old = weight.scale and weight.scale.tensor.name.endswith("scale_weight") and self.old_markers
             if weight.scale and weight.module not in self.marked and not (old and not self.listed):
-                yield Finding("bad-config", weight.name, "it has a scale, but no marker", effect, "Add its marker")
+                yield Finding(
+                    FindingCode.BAD_CONFIG, weight.name, "it has a scale, but no marker", effect, "Add its marker"
+                )
 
 
 class ComfyWriter(Writer):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import narrow_codes, parts_of, scheme_of, signed_bytes, zeros
@@ -268,18 +269,22 @@ class CompressedTensorsReader(Reader):
             wanted = _format_of(weight)
             if {wanted, *OPEN_FORMATS, *(UNPACKED_FORMATS if wanted in UNPACKED_FORMATS else ())}.isdisjoint(named):
                 problem = f"it is stored as {wanted}, but the config's format is {named[0]}"
-                yield Finding("bad-config", weight.name, problem, "Loading fails", f"Set the format to {wanted}")
+                yield Finding(
+                    FindingCode.BAD_CONFIG, weight.name, problem, "Loading fails", f"Set the format to {wanted}"
+                )
         for weight in weights:
             assert weight.scheme
             assert weight.scale
             name, dtype, shape = weight.scale.tensor
             if dtype == "F8_E8M0":
                 effect = "transformers loads it and gives garbage"
-                yield Finding("misfit-part", name, "it is stored as F8_E8M0", effect, "Store the same bytes as U8")
+                yield Finding(
+                    FindingCode.MISFIT_PART, name, "it is stored as F8_E8M0", effect, "Store the same bytes as U8"
+                )
             grid = (*weight.shape[:-2], *weight.scheme.grid(*weight.geometry[1:]))
             if weight.scheme.block != TENSOR and not weight.transposed and shape != grid:
                 problem = f"its shape is {list(shape)}"
-                yield Finding("misfit-part", name, problem, "Loading fails", f"Reshape it to {list(grid)}")
+                yield Finding(FindingCode.MISFIT_PART, name, problem, "Loading fails", f"Reshape it to {list(grid)}")
 
 
 class CompressedTensorsWriter(Writer):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import (
     FP4,
@@ -125,12 +126,12 @@ class Fp8Reader(Reader):
             assert weight.scale
             if expert_dtype == "fp8" and weight.scheme.element.bits == 4:
                 problem, effect = "it holds FP4 pairs, but expert_dtype is fp8", "Loading fails"
-                yield Finding("bad-config", weight.name, problem, effect, 'Set expert_dtype to "fp4"')
+                yield Finding(FindingCode.BAD_CONFIG, weight.name, problem, effect, 'Set expert_dtype to "fp4"')
                 break
             if method == "mxfp8" and weight.scale.tensor.dtype not in EXPONENTS:
                 problem = f"it is {weight.scale.tensor.dtype}, where MXFP8 calls for exponent bytes"
                 effect, mend = "A loader casts it to bytes", 'Set quant_method to "fp8"'
-                yield Finding("misfit-part", weight.scale.tensor.name, problem, effect, mend)
+                yield Finding(FindingCode.MISFIT_PART, weight.scale.tensor.name, problem, effect, mend)
 
 
 class Fp8Writer(Writer):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.common.interfaces import Catalog, Reader
@@ -35,7 +36,7 @@ def read_alone(reader: Reader, unclaimed: Mapping[str, Tensor], objections: Obje
         try:
             weight = bare.pair(name, scale, reader.likely_blocks)
         except BrokenCheckpointError as error:
-            if module not in objections or objections[module].code == "missing-part":
+            if module not in objections or objections[module].code == FindingCode.MISSING_PART:
                 found[module] = error.finding
         else:
             if _is_unambiguous(reader, weight):
@@ -105,19 +106,21 @@ class MixedReader(Reader):
         model, tolerated = _model(self.catalog, weights), []
         for weight, objection in (self.departures[w.module] for w in weights if w.module in self.departures):
             role = model.role(_whole_name(weight))
-            misfits = objection is not None and objection.code == "misfit-part"
+            misfits = objection is not None and objection.code == FindingCode.MISFIT_PART
             # Engines have code of their own for tables, and run without a draft layer.
             uncertain = role in (Role.DRAFT, Role.UNKNOWN, Role.OTHER)
             if role is Role.EMBEDDING or (uncertain and not (misfits and self.main.declares(weight.module))):
                 tolerated.append(weight)
-            elif objection and objection.code != "missing-part":
+            elif objection and objection.code != FindingCode.MISSING_PART:
                 yield objection
             else:
                 problem = f"it is stored as {weight.scheme_name}, in a form that the config does not describe"
                 effect, mend = "Loading fails, or its scales are dropped", "Quantize the model again, in one layout"
-                yield Finding(objection.code if objection else "bad-config", weight.name, problem, effect, mend)
+                yield Finding(
+                    objection.code if objection else FindingCode.BAD_CONFIG, weight.name, problem, effect, mend
+                )
         if tolerated:
             first, others = tolerated[0], f", like {len(tolerated) - 1} more weights" if tolerated[1:] else ""
             problem = f"it is stored as {first.scheme_name}, in a form that the config does not describe{others}"
             effect, mend = "Only a loader that expects this can use it", "Check that your engine does"
-            yield Finding("mixed-conventions", first.name, problem, effect, mend, "warning")
+            yield Finding(FindingCode.MIXED_CONVENTIONS, first.name, problem, effect, mend)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import parts_of, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
@@ -69,7 +70,7 @@ class MlxReader(Reader):
         if not self.section:  # 4 bits in groups of 64 have the same shapes as 8 bits in groups of 32
             problem, effect = "it is packed by MLX, and only the model's config says in how many bits", "Loading fails"
             fix = "Name the folder that has its config.json"
-            raise BrokenCheckpointError(Finding("missing-file", f"{module}.weight", problem, effect, fix))
+            raise BrokenCheckpointError(Finding(FindingCode.MISSING_FILE, f"{module}.weight", problem, effect, fix))
         own = self.section.get(module)
         entry = own if isinstance(own, dict) else self.section
         mode = setting(entry, "mode", str, AFFINE)

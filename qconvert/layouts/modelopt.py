@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import (
@@ -186,11 +187,11 @@ class ModelOptReader(Reader):
         declared, mend = self._declared(weight.module), f"List each layer under {MIXED}"
         if declared is None:
             problem, effect = "it is quantized, but the config ignores it", "A loader drops its scales"
-            return Finding("not-declared", weight.name, problem, effect, mend)
+            return Finding(FindingCode.NOT_DECLARED, weight.name, problem, effect, mend)
         if declared[0] == weight.scheme:
             return None
         problem = f"it is stored as {weight.scheme_name}, but the config says {declared[0].name}"
-        return Finding("bad-config", weight.name, problem, "Loading fails", mend)
+        return Finding(FindingCode.BAD_CONFIG, weight.name, problem, "Loading fails", mend)
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         side = self.catalog.document(SIDE_FILE) if self.catalog.quantization else None
@@ -198,7 +199,9 @@ class ModelOptReader(Reader):
         theirs, ours = section.get("quant_algo") if isinstance(section, dict) else None, self.section.get("quant_algo")
         if theirs and ours and str(theirs).upper() != ours.upper():
             problem = f"its quant_algo is {theirs!s:.60}, but config.json's is {ours}"
-            yield Finding("bad-config", SIDE_FILE, problem, "Engines differ in which they read", "Make them agree")
+            yield Finding(
+                FindingCode.BAD_CONFIG, SIDE_FILE, problem, "Engines differ in which they read", "Make them agree"
+            )
 
 
 class ModelOptWriter(Writer):

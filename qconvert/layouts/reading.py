@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io import limits
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.config_section import quantization_of
@@ -166,7 +167,13 @@ def read_catalog(catalog: Catalog, expected: Mapping[str, Weight] | None = None)
         if weights.setdefault(owner.name, owner) is not owner:
             problem = "it is stored both unquantized and quantized"
             faults.append(
-                Finding("duplicate-tensor", owner.name, problem, "A loader takes either one", "Remove the stale one")
+                Finding(
+                    FindingCode.DUPLICATE_TENSOR,
+                    owner.name,
+                    problem,
+                    "A loader takes either one",
+                    "Remove the stale one",
+                )
             )
     return Reading(reader, Weights(weights), loose, faults, Stamp(), by_mlx)
 
@@ -193,7 +200,7 @@ def _orphan(tensor: Tensor) -> Finding | None:
     else:
         return None
     mend = "Restore the weight's other parts and its config, or remove it"
-    return Finding("orphan-part", name, problem, "A loader drops it, or casts it with no scale", mend)
+    return Finding(FindingCode.ORPHAN_PART, name, problem, "A loader drops it, or casts it with no scale", mend)
 
 
 def _within_limits(weight: Weight) -> Weight:

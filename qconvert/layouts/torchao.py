@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import (
     batch_axes,
@@ -132,7 +133,7 @@ class TorchaoReader(Reader):
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and NAMES_KEY not in self.catalog.metadata:
             problem, effect = "the header's metadata lacks it", "torchao does not recognise the file"
-            yield Finding("bad-config", NAMES_KEY, problem, effect, "Save the model again")
+            yield Finding(FindingCode.BAD_CONFIG, NAMES_KEY, problem, effect, "Save the model again")
 
 
 def _object(kind: str, data: object, version: int | None = None) -> Json:

@@ -10,6 +10,7 @@ from qconvert.checkpoint.contents import Checkpoint, folder_of, is_weights
 from qconvert.checkpoint.side_files import side_files
 from qconvert.checkpoint.submodels import Submodels, is_variant, open_submodels
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.origin import Origin
 from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import Stamp
@@ -82,7 +83,7 @@ def _empty_components(origin: Origin) -> Iterator[Finding]:
         if name not in present or (is_model and name not in filled):
             problem = f"{PIPELINE_FILE} lists this component, and its {'weights' if is_model else 'files'} are missing"
             effect = "The pipeline loads only if it is given one from elsewhere"
-            yield Finding("missing-file", f"{name}/", problem, effect, "Copy it from the source", "warning")
+            yield Finding(FindingCode.MISSING_FILE, f"{name}/", problem, effect, "Copy it from the source", "warning")
 
 
 def _compare_files(origin: Origin, own: Submodels, source: Origin, theirs: Submodels) -> Iterator[Finding]:
@@ -104,7 +105,11 @@ def _compare_files(origin: Origin, own: Submodels, source: Origin, theirs: Submo
                 yield _lost(file)
         elif not _same_bytes(origin, source, file):
             yield Finding(
-                "copy-differs", file, "it differs from the source's", "The model runs with it", "Copy it again"
+                FindingCode.COPY_DIFFERS,
+                file,
+                "it differs from the source's",
+                "The model runs with it",
+                "Copy it again",
             )
 
 
@@ -116,9 +121,11 @@ def _same_bytes(first: Origin, second: Origin, file: str) -> bool:
 
 def _lost(name: str) -> Finding:
     problem = "it is in the source but not in the checkpoint"
-    return Finding("missing-file", name, problem, "That part of the model does not load", "Convert the model again")
+    return Finding(
+        FindingCode.MISSING_FILE, name, problem, "That part of the model does not load", "Convert the model again"
+    )
 
 
 def _extra(name: str) -> Finding:
     problem = "the source has no such denoiser, so it is only scanned"
-    return Finding("extra-tensor", name, problem, "The pipeline runs with it", "Check that it belongs here", "warning")
+    return Finding(FindingCode.EXTRA_TENSOR, name, problem, "The pipeline runs with it", "Check that it belongs here")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Extent
 from qconvert.models.roles import Role
 from qconvert.models.wiring import rescalable
@@ -162,7 +163,7 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
                 "A loader uses it, or calls it unexpected",
             )
             findings.append(
-                Finding("extra-tensor", weight.name, problem, effect, "Check that it belongs here", "warning")
+                Finding(FindingCode.EXTRA_TENSOR, weight.name, problem, effect, "Check that it belongs here")
             )
         else:
             members = [names.get(member.name, member.name) for member in weights_in(view)]
@@ -172,7 +173,7 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
                 covered |= {name: sizes[name] + 1 for name in members}
                 problem = f"its shape, {list(weight.shape)}, is not the source's"
                 findings.append(
-                    Finding("shape-differs", weight.name, problem, "Loading fails", "Convert the model again")
+                    Finding(FindingCode.SHAPE_DIFFERS, weight.name, problem, "Loading fails", "Convert the model again")
                 )
                 view = None
         settled = turned.scheme or turned.name in candidate.history or (view and weights_in(view)[0].update)
@@ -181,6 +182,12 @@ def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check]
         if count < max(sizes[name], 1):
             problem = f"{'part of it' if count else 'it'} is in the source but not in the checkpoint"
             findings.append(
-                Finding("missing-tensor", name, problem, "The layer is left uninitialised", "Convert the model again")
+                Finding(
+                    FindingCode.MISSING_TENSOR,
+                    name,
+                    problem,
+                    "The layer is left uninitialised",
+                    "Convert the model again",
+                )
             )
     return checks, findings

@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
 from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING
@@ -127,7 +126,7 @@ def make_record(
         "command": command,
         "passed": all(finding.severity != "error" for finding in ordered),
         "summary": summary,
-        "findings": [asdict(finding) for finding in ordered],
+        "findings": [finding.to_json() for finding in ordered],
         "notes": list(notes),
         "loads": [
             {key: value for key, value in vars(verdict).items() if value or key != "gpus"} for verdict in verdicts

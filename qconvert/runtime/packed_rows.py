@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import DTYPE_BITS
 from qconvert.io.store import Store
 from qconvert.weights.packing import PLAIN, Packing, Part
@@ -167,7 +168,9 @@ def _unpack(raw: Bytes, matrix: Matrix) -> Bytes:
         if raw.size and (raw + np.uint8(_bias(matrix))).max() >> bits:
             problem = f"it holds values that do not fit the {bits} bits that its config gives them"
             effect, mend = "The weight is decoded wrongly", "Correct the config, or convert the model again"
-            raise BrokenCheckpointError(Finding("misfit-part", matrix.part.tensor.name, problem, effect, mend))
+            raise BrokenCheckpointError(
+                Finding(FindingCode.MISFIT_PART, matrix.part.tensor.name, problem, effect, mend)
+            )
     elif bits == 4:
         fields = _split(raw)
     else:

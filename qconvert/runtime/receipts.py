@@ -12,6 +12,7 @@ from typing import Any
 
 from qconvert.backends.base import ErrorSums
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.origin import Origin
 from qconvert.output.staging import part_path, receipt_path
 from qconvert.plan.schedule import Job
@@ -63,7 +64,7 @@ def _measurement(
     signs: str,
 ) -> Measurement:
     sums = ErrorSums(*errors) if errors else None
-    found = [Finding(*finding) for finding in findings]
+    found = [Finding(FindingCode(code), *texts) for code, *texts in findings]
     return Measurement(sums, identical, found, shared_scale, input_scale, signs=signs)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from qconvert.backends.base import Backend, FloatTile, Tile
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Extent, Store
 from qconvert.plan.files.sharding import batches
 from qconvert.runtime.measure.errors_against_source import Measurement
@@ -99,4 +100,4 @@ def check_digests(
                 what = "the source's tensor" if is_source else "it"
                 problem = f"{what} has changed since qconvert wrote it, by the digest in {files[tensor.name]}"
                 effect, mend = "The model loads, and computes with wrong weights", "Copy or download that file again"
-                result.findings = (*result.findings, Finding("digest", tensor.name, problem, effect, mend))
+                result.findings = (*result.findings, Finding(FindingCode.DIGEST, tensor.name, problem, effect, mend))

@@ -8,6 +8,7 @@ from typing import Any
 from qconvert.checks import Checked
 from qconvert.checks.files.config_defaults import COMMON, UNKNOWN, Defaults, Key, Settings, defaults_of, leaves
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 
 
@@ -29,7 +30,9 @@ def check_config(config: Json, source: Json, file: str) -> Checked:
         return Checked(note=f"the {'source' if config else 'checkpoint'} has no config", ran=False)
     found, unsure = changes(config, source)
     effect, mend = "Loaders build or run another model", "Restore the source's value, or waive it if it is intended"
-    findings = [Finding("config-differs", change.key, f"in {file}, {change}", effect, mend) for change in found]
+    findings = [
+        Finding(FindingCode.CONFIG_DIFFERS, change.key, f"in {file}, {change}", effect, mend) for change in found
+    ]
     but = f", but for {', '.join(unsure[:3])}, which only one states and transformers derives" if unsure else ""
     return Checked(findings, f"{file} against the source's{but}")
 

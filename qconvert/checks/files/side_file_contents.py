@@ -13,6 +13,7 @@ from qconvert.checks.files.config_changes import changes
 from qconvert.checks.files.config_defaults import defaults_of
 from qconvert.checks.files.tokenizer import audit_tokenizer, compare_tokenizers, differs, lost, vocabularies
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.models.census import architectures
 from qconvert.report.wording import counted
@@ -42,7 +43,7 @@ def check_side_files(checkpoint: Checkpoint, source: Checkpoint | None) -> Check
     findings = [
         each
         for each in (*findings, *unfound)
-        if first.setdefault(each.subject, each) is each or first[each.subject].code == "side-file-differs"
+        if first.setdefault(each.subject, each) is each or first[each.subject].code == FindingCode.SIDE_FILE_DIFFERS
     ]
     has_tokenizer = any(vocabularies(own, folder) for folder in set(map(folder_of, own.known)))
     return Checked(findings, counted(len(own.known) + len(code), "file") + ", with no tokenizer" * (not has_tokenizer))
@@ -51,7 +52,7 @@ def check_side_files(checkpoint: Checkpoint, source: Checkpoint | None) -> Check
 def _broken(own: SideDocuments, files: list[str]) -> Iterator[Finding]:
     for folder in own.origin.unreadable:
         problem, effect = "this folder cannot be read", "What it holds is missing from the release"
-        yield Finding("broken-file", folder, problem, effect, "Correct its permissions, or move it away")
+        yield Finding(FindingCode.BROKEN_FILE, folder, problem, effect, "Correct its permissions, or move it away")
     for file in files:
         try:
             own.parsed(file)
@@ -62,7 +63,7 @@ def _broken(own: SideDocuments, files: list[str]) -> Iterator[Finding]:
 def _adapter(own: SideDocuments) -> Iterator[Finding]:
     if ADAPTER in own.files:
         problem, effect = "a PEFT adapter lies beside the full weights", "transformers loads the folder as an adapter"
-        yield Finding("adapter", ADAPTER, problem, effect, "Merge the adapter, or move its files away")
+        yield Finding(FindingCode.ADAPTER, ADAPTER, problem, effect, "Merge the adapter, or move its files away")
 
 
 def _remote_code(own: SideDocuments) -> tuple[list[str], list[Finding]]:
@@ -79,7 +80,7 @@ def _remote_code(own: SideDocuments) -> tuple[list[str], list[Finding]]:
         if file is None:
             problem, effect = f"{named_by} needs this code, and it is missing", "Loading with trust_remote_code fails"
             severity: Any = "warning" if is_native else "error"
-            findings.append(Finding("missing-file", f"{path}.py", problem, effect, "Restore it", severity))
+            findings.append(Finding(FindingCode.MISSING_FILE, f"{path}.py", problem, effect, "Restore it", severity))
         elif file not in found:
             found[file] = None
             imports = (node for node in getattr(own.get(file), "body", ()) if isinstance(node, ast.ImportFrom))

@@ -17,6 +17,7 @@ from qconvert.checks.files.tokenizer_settings import (
 )
 from qconvert.checks.files.tokenizer_steps import other_behaviour, other_limits
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 
 MERGES = "merges.txt"
 WITHOUT_VOCABULARY = ("ByT5", "Canine", "Perceiver", "Dia")  # these read bytes or characters
@@ -24,7 +25,9 @@ WITHOUT_VOCABULARY = ("ByT5", "Canine", "Perceiver", "Dia")  # these read bytes 
 
 def lost(file: str) -> Finding:
     problem = "it is in the source but not in the checkpoint"
-    return Finding("missing-file", file, problem, "Loaders fail, or fall back on a default", "Copy it from the source")
+    return Finding(
+        FindingCode.MISSING_FILE, file, problem, "Loaders fail, or fall back on a default", "Copy it from the source"
+    )
 
 
 def differs(file: str, problem: str) -> Finding:
@@ -32,7 +35,7 @@ def differs(file: str, problem: str) -> Finding:
         "The model is given other inputs, or run otherwise",
         "Copy the source's, or waive it if it is intended",
     )
-    return Finding("side-file-differs", file, problem, effect, mend)
+    return Finding(FindingCode.SIDE_FILE_DIFFERS, file, problem, effect, mend)
 
 
 def vocabularies(side: SideDocuments, folder: str) -> list[str]:
@@ -47,12 +50,12 @@ def audit_tokenizer(own: SideDocuments, folder: str) -> Iterator[Finding]:
     needs_one = kind and not str(kind).startswith(WITHOUT_VOCABULARY) and "auto_map" not in config
     if (needs_one or folder + MERGES in own.files) and not vocabularies(own, folder):
         problem, effect = "the tokenizer's vocabulary is missing", "The tokenizer fails to load, or knows no words"
-        yield Finding("missing-file", folder + FAST, problem, effect, "Restore it from the model's source")
+        yield Finding(FindingCode.MISSING_FILE, folder + FAST, problem, effect, "Restore it from the model's source")
     for file, template in _templates(own, folder).values():
         if fault := _template_fault(template):
             problem = f"its chat template does not parse ({fault})"
             yield Finding(
-                "broken-file", file, problem, "Every chat request fails", "Restore it from the model's source"
+                FindingCode.BROKEN_FILE, file, problem, "Every chat request fails", "Restore it from the model's source"
             )
 
 

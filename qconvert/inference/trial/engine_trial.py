@@ -16,6 +16,7 @@ from qconvert.backends.select import checked_name
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines import Verdict
 from qconvert.errors import Finding, InputError, ResourceError
+from qconvert.finding_codes import FindingCode
 from qconvert.inference.pretrained import has_tokenizer, pretrained
 from qconvert.inference.trial import ENGINES
 from qconvert.inference.trial.process import Attempt, attempt
@@ -249,37 +250,45 @@ def _judge(trial: Trial, checkpoint: Checkpoint, ran: Attempt, source: Attempt |
     fix = f"Check its config against its tensors, or quantize again with --target {trial.engine}"
     effect = "The model would run with other weights than those in its files"
     if missing := result.get("missing"):
-        yield Finding("run-missing", trial.engine, f"the engine finds no values for {_some(missing)}", effect, fix)
+        yield Finding(
+            FindingCode.RUN_MISSING, trial.engine, f"the engine finds no values for {_some(missing)}", effect, fix
+        )
     elif not ran.done:
         stage, cause = _STAGES[result["stage"]], _cause(trial, checkpoint, ran)
         if ran.status is None:
             problem = f"the engine hung while {stage} ({cause})"
             yield Finding(
-                "run-timeout", trial.engine, problem, "It gave no result", "If it is slow, raise --run-timeout"
+                FindingCode.RUN_TIMEOUT,
+                trial.engine,
+                problem,
+                "It gave no result",
+                "If it is slow, raise --run-timeout",
             )
         else:
             problem = f"the engine {'failed' if 'error' in result else 'crashed'} while {stage} ({cause})"
-            yield Finding("run-failed", trial.engine, problem, f"It does not run in {title}", fix)
+            yield Finding(FindingCode.RUN_FAILED, trial.engine, problem, f"It does not run in {title}", fix)
     if not ran.done:
         return
     # Files may hold more than an engine builds, such as draft layers. A source shows which modules those are.
     unbuilt = {_module(name) for name in source.result["unused"]} if source else set()
     unused = [name for name in result["unused"] if _module(name) not in unbuilt]
     if ignored := unused if source else result["ignored"]:
-        yield Finding("run-unused", trial.engine, f"the engine has no use for {_some(ignored)}", effect, fix)
+        yield Finding(FindingCode.RUN_UNUSED, trial.engine, f"the engine has no use for {_some(ignored)}", effect, fix)
     elif unused:
         problem, effect = f"the engine builds no layer for {_some(unused)}", "The model runs without them"
         fix = "Pass --against to see whether the source has them too"
-        yield Finding("run-unused", trial.engine, problem, effect, fix, "warning")
+        yield Finding(FindingCode.RUN_UNUSED, trial.engine, problem, effect, fix, "warning")
     if not result["finite"]:
         problem = "the engine starts, but its outputs are NaN or infinite"
-        yield Finding("run-non-finite", trial.engine, problem, f"It gives nonsense in {title}", fix)
+        yield Finding(FindingCode.RUN_NON_FINITE, trial.engine, problem, f"It gives nonsense in {title}", fix)
 
 
 def _differs(trial: Trial, error: float, limit: float) -> Finding:
     problem = f"its outputs differ from the source's by {error:.3g}, past the limit of {limit:g}"
     fix = "If its weights pass, the engine misreads them or the model needs a finer scheme; or raise --max-output-error"
-    return Finding("run-differs", trial.engine, problem, f"In {trial.title} it does not behave as the source does", fix)
+    return Finding(
+        FindingCode.RUN_DIFFERS, trial.engine, problem, f"In {trial.title} it does not behave as the source does", fix
+    )
 
 
 def _cause(trial: Trial, checkpoint: Checkpoint, ran: Attempt) -> str:

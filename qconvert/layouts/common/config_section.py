@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from qconvert.errors import BrokenCheckpointError, Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -40,7 +41,7 @@ def with_dtype(config: Json, name: str, stated: bool = False) -> Json:
 
 
 def config_fault(problem: str, effect: str, mend: str, severity: Literal["error", "warning"] = "error") -> Finding:
-    return Finding("bad-config", "quantization_config", problem, effect, mend, severity)
+    return Finding(FindingCode.BAD_CONFIG, "quantization_config", problem, effect, mend, severity)
 
 
 def bad_config(problem: str) -> BrokenCheckpointError:

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
 from qconvert.layouts.common.config_section import setting
@@ -64,7 +65,7 @@ class Catalog:
             problem = "this part of a quantized weight is missing"
             effect = "The layer loads with an uninitialised part, or not at all"
             raise BrokenCheckpointError(
-                Finding("missing-part", name, problem, effect, "Restore it, or convert the model again")
+                Finding(FindingCode.MISSING_PART, name, problem, effect, "Restore it, or convert the model again")
             )
         if tensor.dtype not in dtypes:
             raise misfit(name, f"its dtype is {tensor.dtype}, where the layout calls for {' or '.join(dtypes)}")
@@ -140,12 +141,14 @@ def words(count: int, bits: int) -> int:
 def misfit(name: str, problem: str) -> BrokenCheckpointError:
     effect = "Loading fails, or the weight is decoded wrongly"
     return BrokenCheckpointError(
-        Finding("misfit-part", name, problem, effect, "Correct the config, or convert the model again")
+        Finding(FindingCode.MISFIT_PART, name, problem, effect, "Correct the config, or convert the model again")
     )
 
 
 def open_question(name: str, problem: str, mend: str) -> BrokenCheckpointError:
-    return BrokenCheckpointError(Finding("needs-flag", name, problem, "Only its own loader can decode it", mend))
+    return BrokenCheckpointError(
+        Finding(FindingCode.NEEDS_FLAG, name, problem, "Only its own loader can decode it", mend)
+    )
 
 
 class Reader(ABC):

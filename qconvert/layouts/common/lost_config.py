@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 
 _SIGNS = {
     "weight_packed": "packed compressed-tensors weights",
@@ -16,4 +17,6 @@ def lost_config(label: str, last_names: Collection[str]) -> Finding | None:
     if looks is None:
         return None
     problem, effect = f"it looks like {looks}, and its config is missing", "Only that says how they are packed"
-    return Finding("missing-file", label, problem, effect, "Name the whole model's folder, with config.json", "warning")
+    return Finding(
+        FindingCode.MISSING_FILE, label, problem, effect, "Name the whole model's folder, with config.json", "warning"
+    )

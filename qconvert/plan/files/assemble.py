@@ -11,6 +11,7 @@ from json.encoder import encode_basestring_ascii
 from qconvert.checkpoint.contents import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.checkpoint.local_paths import public_metadata
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor, file_size
 from qconvert.io.json_documents import Json, dump_json
 from qconvert.layouts.common.interfaces import Description
@@ -56,7 +57,7 @@ def _departures(source: StoredModel) -> Iterator[Finding]:
         first, count = next(iter(reader.departures)), len(reader.departures)
         problem = f"it is stored otherwise than the source's config says{f', like {count - 1} more' * (count > 1)}"
         effect, mend = "It is decoded as its own tensors imply", "Run `qconvert verify` on the source"
-        yield Finding("mixed-conventions", first, problem, effect, mend, "warning")
+        yield Finding(FindingCode.MIXED_CONVENTIONS, first, problem, effect, mend)
 
 
 def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard], index_file: str | None) -> Json:

@@ -11,6 +11,7 @@ from qconvert.checkpoint.side_files import UNMENTIONED, sort_files
 from qconvert.checkpoint.submodels import open_submodels
 from qconvert.checkpoint.training_leftovers import is_leftover
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
+from qconvert.finding_codes import FindingCode
 
 MOST_NAMED = 20  # in one note
 UNUSED_NOTE = "Left out, as no loader or reader of the model uses them (--include copies more)"
@@ -61,7 +62,7 @@ def plan_sides(
     }
     problem = "it is a link to a file outside the folder, whose content is copied"
     findings = [
-        Finding("linked-file", file, problem, "It ships with the model", "Check that it should", "warning")
+        Finding(FindingCode.LINKED_FILE, file, problem, "It ships with the model", "Check that it should")
         for file in filter(origin.leads_outside, copies)
     ]
     return SideFiles(

@@ -10,6 +10,7 @@ from qconvert.checkpoint.file_references import read_small
 from qconvert.checkpoint.local_paths import loaded_paths, public_config, public_text
 from qconvert.checkpoint.side_files import CARD_FILE
 from qconvert.errors import Finding, InputError
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json, dump_json, parse_json
 from qconvert.io.origin import Origin
 from qconvert.plan.conversion import Conversion
@@ -56,4 +57,6 @@ def _needed_paths(origin: Origin, configs: dict[str, Json]) -> Iterator[Finding]
             problem = f"its {key} is a local path, from which loaders take a part of the model"
             effect = "The release shows that path, and loads only where it exists"
             mend = "Put a Hub id there, or pass --waive local-path"
-            yield Finding("local-path", file, problem, effect, mend, "warning" if origin.revision else "error")
+            yield Finding(
+                FindingCode.LOCAL_PATH, file, problem, effect, mend, "warning" if origin.revision else "error"
+            )

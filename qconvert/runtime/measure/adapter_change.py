@@ -6,6 +6,7 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Store
 from qconvert.plan.verification import Check
 from qconvert.runtime import numpy_decoding, tiles
@@ -46,7 +47,7 @@ def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], 
                 f"it holds {share:.0%} of the adapter's change",
                 "The model is not the one that was trained",
             )
-            result.add(Finding("adapter-differs", weight.name, problem, effect, "Merge the adapter again"))
+            result.add(Finding(FindingCode.ADAPTER_DIFFERS, weight.name, problem, effect, "Merge the adapter again"))
 
 
 def _untrained(weight: Weight) -> Weight:

@@ -15,6 +15,7 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend, ErrorSums, QuantizedTile
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Store
 from qconvert.plan.verification import Check, Rescaling
 from qconvert.runtime import numpy_decoding, tiles
@@ -166,7 +167,7 @@ def _explain(stores: Sequence[Store], case: _Case, link: Rescaling, factors: Arr
 def _mismatch(changed: str, other: str) -> Finding:
     problem = f"it differs from the source, and {other} is not rescaled to match"
     return Finding(
-        "rescaling", changed, problem, _EFFECT, "Convert the model again, with all that a norm feeds rescaled"
+        FindingCode.RESCALING, changed, problem, _EFFECT, "Convert the model again, with all that a norm feeds rescaled"
     )
 
 
@@ -233,5 +234,5 @@ def _misfit(name: str, kind: str, sums: Sums, usual: Any, length: int, limit: fl
     is_certain = sums.bias > np.maximum(LOUD * usual, SIGMAS**2 * (sums.ee - sums.bias) / length)
     for at in np.flatnonzero(is_certain & (abs(sums.gains - 1) > limit)):
         problem = f"its {kind} {at} is {sums.gains[at]:.3g} times what the source implies"
-        return Finding("channel-error", name, problem, _EFFECT, _MEND)
+        return Finding(FindingCode.CHANNEL_ERROR, name, problem, _EFFECT, _MEND)
     return None

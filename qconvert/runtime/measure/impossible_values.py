@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert.backends.base import Backend, FloatTile, QuantizedTile, Tile, carrier
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Store
 from qconvert.layouts.common.interfaces import FLOATS
 from qconvert.runtime import numpy_decoding
@@ -36,7 +37,9 @@ def non_finite(view: View, span: Span, tile: Tile, whose: str) -> Finding | None
     if place is None:
         return None
     problem = f"{whose}{position(view, span, *place)} is NaN or infinite"
-    return Finding("non-finite", weights_in(view)[0].name, problem, "It spreads to the model's every output", AGAIN)
+    return Finding(
+        FindingCode.NON_FINITE, weights_in(view)[0].name, problem, "It spreads to the model's every output", AGAIN
+    )
 
 
 def scan_floats(backend: Backend, store: Store, weight: Weight) -> Iterator[Finding]:
@@ -58,9 +61,14 @@ def _non_finite_float(weight: Weight, tile: FloatTile, offset: int) -> Finding:
     problem = f"{which} is {'NaN' if is_nan.any() else 'infinite'}"
     # Masks and biases hold infinities on purpose; a layer's weight never does.
     if is_nan.any() or weight.name.endswith(".weight"):
-        return Finding("non-finite", weight.name, problem, "It spreads to the model's every output", AGAIN)
+        return Finding(FindingCode.NON_FINITE, weight.name, problem, "It spreads to the model's every output", AGAIN)
     return Finding(
-        "non-finite", weight.name, problem, "That is sound only in a mask", "Check that it is meant", "warning"
+        FindingCode.NON_FINITE,
+        weight.name,
+        problem,
+        "That is sound only in a mask",
+        "Check that it is meant",
+        "warning",
     )
 
 
@@ -69,10 +77,16 @@ def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
         return None
     name, scales = weight.scale.tensor.name, numpy_decoding.widen(tile.scales.values)
     if not np.isfinite(scales).all():
-        return Finding("bad-scale", name, "a scale is NaN or infinite", "Its whole block decodes to NaN", AGAIN)
+        return Finding(
+            FindingCode.BAD_SCALE, name, "a scale is NaN or infinite", "Its whole block decodes to NaN", AGAIN
+        )
     if (scales < 0).any() and not tile.element.is_integer:  # some integer quantizers do flip a block on purpose
         return Finding(
-            "bad-scale", name, "a scale is negative", "Its block changes sign, or kernels ignore the sign", AGAIN
+            FindingCode.BAD_SCALE,
+            name,
+            "a scale is negative",
+            "Its block changes sign, or kernels ignore the sign",
+            AGAIN,
         )
     if (scales == 0).any() and not weight.bias:  # a constant block is all bias
         # An all-zero block may honestly have no scale. Under codes that are not zero, one was lost.
@@ -82,7 +96,12 @@ def scan_scales(weight: Weight, tile: QuantizedTile) -> Finding | None:
         lost = tile.element.bits > 4 and bool(np.abs(unscaled).max() > 0)
         effect = "Its block decodes to zeros, and to NaN where an engine divides by it"
         return Finding(
-            "bad-scale", name, "a scale is zero", effect, AGAIN, "error" if lost or not scales.any() else "warning"
+            FindingCode.BAD_SCALE,
+            name,
+            "a scale is zero",
+            effect,
+            AGAIN,
+            "error" if lost or not scales.any() else "warning",
         )
     return None
 
@@ -96,11 +115,11 @@ def all_zero(weight: Weight) -> Finding:
 
 def _bad_cache_scale(name: str, value: float) -> Finding:
     effect = "An engine with a quantized KV cache divides by it"
-    return Finding("bad-scale", name, f"it is {value:g}", effect, "Calibrate the model again")
+    return Finding(FindingCode.BAD_SCALE, name, f"it is {value:g}", effect, "Calibrate the model again")
 
 
 def _dead(name: str, problem: str) -> Finding:
-    return Finding("dead-layer", name, problem, "The model loads, and computes without it", AGAIN)
+    return Finding(FindingCode.DEAD_LAYER, name, problem, "The model loads, and computes without it", AGAIN)
 
 
 def scan_codes(backend: Backend, store: Store, weight: Weight) -> Finding | None:
@@ -137,7 +156,7 @@ def scan_companions(store: Store, weight: Weight) -> tuple[list[Finding], float 
             shared_scale = float(numbers[0])
         if weight.global_scale and not ((numbers > 0) & np.isfinite(numbers)).all():
             effect = "The whole weight decodes wrongly"
-            findings.append(Finding("bad-scale", shared.tensor.name, f"it is {numbers.min()}", effect, AGAIN))
+            findings.append(Finding(FindingCode.BAD_SCALE, shared.tensor.name, f"it is {numbers.min()}", effect, AGAIN))
     for tensor, kind, content in weight.extras:
         if content is None and tensor.dtype in FLOATS and tensor.nbytes:
             numbers = read_numbers(store, tensor)
@@ -145,7 +164,7 @@ def scan_companions(store: Store, weight: Weight) -> tuple[list[Finding], float 
                 findings.append(_bad_cache_scale(tensor.name, numbers.min()))
             elif not np.isfinite(numbers).all() or (kind in INPUT_SCALES and numbers[0] <= 0):
                 effect, mend = "The layer's inputs become NaN or zero", "Calibrate the model again"
-                findings.append(Finding("bad-scale", tensor.name, f"it is {numbers.min()}", effect, mend))
+                findings.append(Finding(FindingCode.BAD_SCALE, tensor.name, f"it is {numbers.min()}", effect, mend))
             elif kind in INPUT_SCALES:
                 input_scale = float(numbers[0])
     return findings, shared_scale, input_scale

@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
 )
 
 from qconvert.checks.completeness import compare
+from qconvert.finding_codes import FindingCode
 from qconvert.models.census import architectures
 from qconvert.models.expected import Expected, common_name
 from qconvert.models.formulas import INDICES
@@ -275,8 +276,8 @@ def prune(entry, model_type, model):
     def key(name):
         return glob_of(common_name(re.sub(r"\{\w\}", "0", name), entry["prefix"])) + "."
 
-    missing = tuple({key(each.subject) for each in findings if each.code == "missing-tensor"})
-    misfit = {key(each.subject) for each in findings if each.code == "misfit-part"}
+    missing = tuple({key(each.subject) for each in findings if each.code == FindingCode.MISSING_TENSOR})
+    misfit = {key(each.subject) for each in findings if each.code == FindingCode.MISFIT_PART}
     entry["rules"] = [
         rule for rule in entry["rules"] if not any(key(form[0]).startswith(missing) for form in (rule[2], *rule[3]))
     ]
