@@ -1,6 +1,6 @@
 """Running jobs and rounds of checks on this machine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from qconvert.io.store import Store
 from qconvert.output.shard_file import ShardFile, Syncer
 from qconvert.output.staging import part_path
 from qconvert.plan.schedule import Job
-from qconvert.plan.verification import CheckBatch
+from qconvert.plan.verification import Check, CheckBatch
 from qconvert.runtime.convert_batch import convert_batch, read_back
 from qconvert.runtime.measure.adapter_change import check_updates
 from qconvert.runtime.measure.channels import check_channels
@@ -59,7 +59,9 @@ def _run_job(
             checks = list(map(batch.check_of, operations := list(batch.operations)))
             made = convert_batch(pool, source, output, operations, checks)
             known, stored = read_back(pool, output, operations, checks, made)
-            results = check_batch(pool, (output, source), checks, known)
+            # These read back just as they were made, with no rounding but to their dtype.
+            exact = {op.target.name for op in operations if op.target.name in known and not op.roundings}
+            results = _measure_weights(pool, (output, source), checks, known, exact)
             check_digests(pool, source, batch.extents, (op.source for op in operations), results, is_source=True)
             note_signs((output, source), checks, results)
             measurements += results
@@ -90,12 +92,28 @@ def run_checks(
 
 def run_batch(pool: Pool, stores: Sequence[Store], batch: CheckBatch) -> list[Measurement]:
     """`stores` hold the candidate, and any reference."""
-    results = check_batch(pool, stores, batch.checks)
-    check_channels(pool, stores, batch.checks, results)
-    check_updates(pool, stores, batch.checks, results)
+    results = _measure_weights(pool, stores, batch.checks)
     for side, store in enumerate(stores):
         extents = batch.reference_extents if side else batch.candidate_extents
         views = (check.reference if side else check.candidate for check in batch.checks)
         check_digests(pool, store, extents, views, results, is_source=bool(side))
     note_signs(stores, batch.checks, results)
+    return results
+
+
+def _measure_weights(
+    pool: Pool,
+    stores: Sequence[Store],
+    checks: Sequence[Check],
+    known: Mapping[str, Measurement] | None = None,
+    exact: Collection[str] = (),
+) -> list[Measurement]:
+    """Returns a measurement of each weight. A conversion and `verify` both take these steps, and no others.
+
+    A conversion gives the measurements that it took as it wrote (`known`), and the names of the weights that it has
+    proven to be the source's values in another dtype (`exact`). For those, the source is not read again.
+    """
+    results = check_batch(pool, stores, checks, known)
+    check_channels(pool, stores, checks, results)
+    check_updates(pool, stores, checks, results, exact)
     return results

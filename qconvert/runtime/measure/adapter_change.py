@@ -1,6 +1,6 @@
 """Whether a dense checkpoint holds an adapter's change, which can be smaller than rounding's allowed error."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -19,12 +19,17 @@ TILE_VALUES, MOST_TILES = 1 << 16, 16  # a sample of each weight, whose every va
 ROOM, SIGMAS = 0.1, 5
 
 
-def check_updates(pool: Pool, stores: Sequence[Store], checks: Sequence[Check], results: Sequence[Measurement]) -> None:
-    """The checkpoint's change from the base is projected on that of a merge in the same dtype, and should give 1."""
+def check_updates(
+    pool: Pool, stores: Sequence[Store], checks: Sequence[Check], results: Sequence[Measurement], exact: Collection[str]
+) -> None:
+    """The checkpoint's change from the base is projected on that of a merge in the same dtype, and should give 1.
+
+    The weights named in `exact` are known to be that very merge, so they are not read.
+    """
     for (weight, merged, *_), result in zip(checks, results, strict=True):
         if not (isinstance(merged, Weight) and merged.update and merged.update.terms):
             continue
-        if weight.scheme or not weight.format or result.errors is None or result.findings:
+        if weight.scheme or not weight.format or result.errors is None or result.findings or weight.name in exact:
             continue
 
         def measure(backend: Backend, span: tiles.Span, own: Weight = weight, other: Weight = merged) -> Array:

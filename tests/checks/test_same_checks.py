@@ -1,0 +1,37 @@
+"""A conversion keeps only what `verify --against` would pass, since both run the same checks."""
+
+import pytest
+
+import qconvert
+from qconvert.runtime import convert_batch
+from qconvert.runtime.measure import adapter_change
+from tests import adapters
+from tests.checkpoints import TINY_LLAMA, codes_of
+
+
+@pytest.fixture(scope="module")
+def faint_adapter(tmp_path_factory):
+    """An adapter whose change is smaller than the error that a cast is allowed."""
+    folder = tmp_path_factory.mktemp("faint") / "adapter"
+    return adapters.save_adapter(TINY_LLAMA, folder, size=0.0001, target_modules=["up_proj"])
+
+
+def test_a_merge_that_loses_its_adapter_is_not_published(tmp_path, faint_adapter, monkeypatch):
+    write_tile = convert_batch.tiles.write_tile
+    convert_tile = convert_batch.convert_tile
+
+    def convert_and_then_write_the_base(backend, stores, prepared, span):
+        convert_tile(backend, stores, prepared, span)
+        operation = prepared.operation
+        base = convert_batch.tiles.read_tile(backend, stores[0], operation.source._replace(update=None), span)
+        write_tile(backend, stores[1], operation.target, span, base)
+
+    monkeypatch.setattr(convert_batch, "convert_tile", convert_and_then_write_the_base)
+    record = qconvert.convert(TINY_LLAMA, adapter=faint_adapter, output=tmp_path / "out")
+    assert codes_of(record) == {"adapter-differs"}
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_sound_merge_does_not_read_its_base_again(tmp_path, faint_adapter, monkeypatch):
+    monkeypatch.setattr(adapter_change, "tiles", None)  # so that any read by this check raises
+    assert qconvert.convert(TINY_LLAMA, adapter=faint_adapter, output=tmp_path / "out")["passed"]
