@@ -38,6 +38,7 @@ class FindingCode(StrEnum):
     INDEX_MISMATCH = "index-mismatch", CodeFacts("The index lists a tensor that its shard does not hold")
     DUPLICATE_TENSOR = "duplicate-tensor", CodeFacts("A tensor is stored twice")
     NO_INDEX = "no-index", CodeFacts("The shards have no index", severity="warning")
+    INDEX_METADATA = "index-metadata", CodeFacts("The index has no `metadata` object", severity="warning")
     UNINDEXED_TENSOR = (
         "unindexed-tensor",
         CodeFacts("A shard holds a tensor that the index does not list", severity="warning"),

@@ -63,11 +63,12 @@ def _open_model(origin: Origin, root: str, index_file: str | None) -> Checkpoint
     candidates = [file for file in present if file.endswith(SUFFIX)]
     standard = read_document(origin, f"{root}config.json")
     named = None if index_file else _named_weights(origin, root, standard or {})
+    index_findings: list[Finding] = []
     if named and named.endswith(SUFFIX):
         listed, files = None, [named]
     else:
         index_file = index_file or named or _find_index(origin, root, present)
-        listed = read_index(origin, root, index_file) if index_file else None
+        listed, index_findings = read_index(origin, root, index_file) if index_file else (None, [])
         files = sorted(set(listed.values())) if listed else _unindexed(origin, root, candidates)
     # A shard of the same numbered series belongs to the model, even if the index names none of its tensors.
     series = set(map(_series, files))
@@ -76,6 +77,7 @@ def _open_model(origin: Origin, root: str, index_file: str | None) -> Checkpoint
     config_file, config = (f"{root}config.json", standard) if named and standard else _config(origin, root, files[0])
     found, attached, strays = sort_neighbours(origin, shards, config, sorted(set(candidates) - set(files)))
     unindexed = [shard.file for shard in found]
+    findings += index_findings
     findings += _about_neighbours(unindexed, strays, bool(named))
     return Checkpoint(
         origin, False, root, [*shards, *found], index_file, config_file, config, findings, unindexed, attached

@@ -130,10 +130,11 @@ class PickledFolder(Folder):
         if file in self._outlines:
             return self._outlines[file]
         if file.endswith(INDEX_SUFFIX):
-            listed = (read_document(self._plain, self.real(file), is_index=True) or {}).get("weight_map")
+            index = read_document(self._plain, self.real(file), is_index=True) or {}
+            listed = index.get("weight_map")
             if isinstance(listed, dict):
                 listed = {name: shown_as(str(shard)) or shard for name, shard in listed.items()}
-            text = dump_json({"weight_map": listed})
+            text = dump_json(index | {"weight_map": listed})
             return self._outlines.setdefault(file, Outline(text, len(text), []))
         tensors, same = self._load(file), dict[object, list[str]]()
         for name, held in tensors.items():

@@ -6,6 +6,7 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from qconvert.checkpoint.contents import SHARD_NUMBER, read_document, too_many_tensors
 from qconvert.errors import BrokenCheckpointError, Finding, InputError
@@ -78,9 +79,17 @@ def resolve_entry(origin: Origin, root: str, entry: str, document: str) -> str:
     return root + path
 
 
-def read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
+class ShardIndex(NamedTuple):
+    """What an index file says, and the flaws in it that do not keep us from reading the shards."""
+
+    weight_map: dict[str, str]  # the file of each tensor
+    findings: list[Finding]
+
+
+def read_index(origin: Origin, root: str, file: str) -> ShardIndex:
     label = origin.label(file)
-    listed = (read_document(origin, file, is_index=True) or {}).get("weight_map")
+    document = read_document(origin, file, is_index=True) or {}
+    listed = document.get("weight_map")
     if not isinstance(listed, dict) or not listed or {*map(type, listed.values())} != {str}:
         problem = "an index needs a weight_map from tensor names to file names"
         raise broken_file(label, problem, "Name the model's folder if this is no index, or else download it again")
@@ -88,7 +97,11 @@ def read_index(origin: Origin, root: str, file: str) -> dict[str, str]:
         raise too_many_tensors(label)
     resolved = {entry: resolve_entry(origin, root, entry, file) for entry in set(listed.values())}
     listed.update(zip(listed, map(resolved.__getitem__, listed.values()), strict=True))
-    return listed
+    if isinstance(document.get("metadata"), dict):
+        return ShardIndex(listed, [])
+    problem = 'it has no "metadata" object'
+    effect = "transformers and diffusers fail on it"
+    return ShardIndex(listed, [Finding(FindingCode.INDEX_METADATA, file, problem, effect, 'Add "metadata": {} to it')])
 
 
 def cross_checked(

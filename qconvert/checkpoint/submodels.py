@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.contents import SHARD_NUMBER, SUFFIX, Checkpoint, folder_of, is_weights, read_document
 from qconvert.checkpoint.shard_index import cross_checked, read_index, read_shards, whole_series
@@ -39,13 +39,13 @@ def open_submodels(origin: Origin, copies: Sequence[str]) -> Submodels:
             continue
         try:
             index = None if entry in files else entry
-            listed = read_index(origin, folder_of(entry), index) if index else None
+            listed, findings = read_index(origin, folder_of(entry), index) if index else (None, [])
             own = sorted(set(listed.values())) if listed else whole_series(origin, entry, files)
             # A download of one variant brings the indexes of the others, and the model's own shards are read already.
             is_absent = folder_of(entry) in filled or all(file in origin.files for file in own)
             if not (is_absent and files.keys().isdisjoint(own)):
                 claimed.update(own)
-                found.sound[name] = _open(origin, folder_of(entry), own, listed, index)
+                found.sound[name] = replace(_open(origin, folder_of(entry), own, listed, index), findings=findings)
         except BrokenCheckpointError as error:
             found.broken[name] = error.finding
     return found

@@ -41,6 +41,8 @@ def _harm(finding: Finding, checkpoint: Checkpoint, reading: Reading) -> str | N
     """What loaders make of a flaw in the files that qconvert reads past, if they get another model or none."""
     if finding.code == FindingCode.NO_INDEX and checkpoint.config_file:
         return "transformers does not find them"
+    if finding.code == FindingCode.INDEX_METADATA and checkpoint.config_file == f"{checkpoint.root}config.json":
+        return finding.effect
     if finding.code == FindingCode.DUPLICATE_TENSOR and _has_other_copy(checkpoint, finding.subject):
         return "Loaders read every file, and may take the other copy, which differs"
     if finding.code == FindingCode.UNINDEXED_FILE and _is_needed(finding.subject, checkpoint, reading):

@@ -49,6 +49,8 @@ def pair_submodels(candidate: Checkpoint, reference: Checkpoint | None) -> tuple
         return {}, []
     own, theirs = _submodels(candidate), Submodels({}, {}, [])
     findings = [*own.broken.values(), *_empty_components(candidate.origin)]
+    for submodel in own.sound.values():
+        findings += submodel.findings
     if reference and not reference.is_file and bool(reference.root) == bool(candidate.root):
         theirs = _submodels(reference)
         for finding in theirs.broken.values():

@@ -148,6 +148,8 @@ def test_a_component_is_the_same_however_it_is_sharded(source, out):
         put(out / "vae", files[name], {name: tensor})
     (out / "vae" / FILE).unlink()
     put(out / "vae", f"{FILE}.index.json", {"weight_map": files})
+    assert [finding["code"] for finding in qconvert.verify(out, source)["findings"]] == ["index-metadata"]
+    put(out / "vae", f"{FILE}.index.json", {"metadata": {}, "weight_map": files})
     put(out / "vae", f"{FILE}.index.fp16.json", {"weight_map": {"x": "not-downloaded.safetensors"}})
     assert not qconvert.verify(out, source)["findings"]
     flip(out / "vae/part1.safetensors")

@@ -66,7 +66,7 @@ def save(parent, *shards, quantization=None, config=None, metadata=None, documen
     documents = dict(documents)
     if len(shards) > 1:
         homes = {key: name for name, tensors in zip(names, shards, strict=True) for key in tensors}
-        documents["model.safetensors.index.json"] = {"weight_map": homes}
+        documents["model.safetensors.index.json"] = {"metadata": {}, "weight_map": homes}
     if quantization or config:
         documents["config.json"] = {**(config or {}), **({"quantization_config": quantization} if quantization else {})}
     for name, document in documents.items():

@@ -25,7 +25,7 @@ def save(folder, *shards, config=LLAMA):
         files = ["model.safetensors"]
     else:
         index = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
     for file, shard in zip(files, shards, strict=True):
         save_file(shard, folder / file)
     return folder
