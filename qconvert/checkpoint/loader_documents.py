@@ -4,7 +4,6 @@ import ast
 import posixpath
 import re
 import warnings
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -91,31 +90,19 @@ def _parse(file: str, content: bytes) -> Any:
         raise broken_file(file, f"it is cut short or damaged ({error})", _RESTORE) from None
 
 
-def _pieces(model: bytes) -> list[str]:
-    fields = list(_fields(model))
-    if fields[-1][0] == 1:
+def _pieces(content: bytes) -> list[str]:
+    """Returns the pieces of a SentencePiece model, in the order of their ids. Raises ValueError if it is damaged."""
+    # The library's processor would not do: it loads a file that is cut short between two pieces.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError:
+        raise ValueError("it is not a whole SentencePiece model") from None
+    if not (model.HasField("trainer_spec") or model.HasField("normalizer_spec")):
         raise ValueError("the settings that follow its pieces are missing")
-    return [dict(_fields(value)).get(1, b"").decode() for number, value in fields if number == 1]
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Of a protocol buffer: each one's number and bytes."""
-    at = 0
-
-    def number() -> int:
-        nonlocal at
-        for count, byte in enumerate(message[at : at + 10]):
-            if byte < 0x80:
-                digits, at = message[at : at + count + 1], at + count + 1
-                return sum((digit & 0x7F) << 7 * place for place, digit in enumerate(digits)) if count else byte
-        raise ValueError("it ends inside a number")
-
-    while at < len(message):
-        field, kind = divmod(number(), 8)
-        size = {0: 0, 1: 8, 5: 4}.get(kind) if kind != 2 else number()
-        if kind == 0:
-            number()
-        if size is None or at + size > len(message):
-            raise ValueError("it ends inside a field")
-        yield field, message[at : at + size]
-        at += size
+    pieces = [entry.piece for entry in model.pieces]
+    if not all(isinstance(piece, str) for piece in pieces):  # protobuf gives bytes for what it cannot decode
+        raise ValueError("a piece is not UTF-8")
+    return pieces
