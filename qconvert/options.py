@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, TypeVar, get_args
 
-from qconvert.checks.thresholds import Gates
+from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
 from qconvert.inputs.locate import Source, on_hub, path_of
@@ -85,10 +85,10 @@ def machine_of(options: ReadOptions) -> tuple[str, int | None]:
     return checked_name(options.get("device", "auto"), options.get("threads")), options.get("threads")
 
 
-def gates_of(options: GateOptions, max_kl: float | None = None) -> Gates:
+def thresholds_of(options: GateOptions, max_kl: float | None = None) -> Thresholds:
     size = size_of("--max-size", options.get("max_size"))
     limits = options.get("max_error"), options.get("max_block_error"), options.get("min_quantized"), size, max_kl
-    return Gates(*limits, checked_waivers(options.get("waive") or ()))
+    return Thresholds(*limits, checked_waivers(options.get("waive") or ()))
 
 
 def size_of(flag: str, size: int | str | None) -> int | None:

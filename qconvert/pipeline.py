@@ -14,7 +14,7 @@ from qconvert.checkpoint.contents import SUFFIX
 from qconvert.checkpoint.hub_ids import is_hub_id
 from qconvert.checkpoint.side_files import CARD_FILE, REPORT_FILE
 from qconvert.checks.conversion_record import check_dry_run, check_jobs, check_output
-from qconvert.checks.thresholds import Gates
+from qconvert.checks.thresholds import Thresholds
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inputs.locate import Source
 from qconvert.io.json_documents import Json
@@ -23,12 +23,12 @@ from qconvert.options import (
     ReadOptions,
     WriteOptions,
     advancing,
-    gates_of,
     globs_of,
     hint_settings,
     hints_of,
     machine_of,
     reports_of,
+    thresholds_of,
 )
 from qconvert.output.destination import output_for, refuse_occupied, refuse_overlap
 from qconvert.output.overwrite import manifest
@@ -49,24 +49,28 @@ if TYPE_CHECKING:
     from qconvert.inference.trial.engine_trial import Tried
 
 
-class KlGate(NamedTuple):
+class KlThreshold(NamedTuple):
     limit: float
     start: Callable[[], Callable[[StoredModel], "Tried"]]  # runs the source, and gives what holds a model to it
 
 
-def convert(plan: Callable[[], Conversion], options: WriteOptions, kl: KlGate | None = None) -> Json:
+def convert(plan: Callable[[], Conversion], options: WriteOptions, kl: KlThreshold | None = None) -> Json:
     """Returns the record. `plan` reads the source and plans, and is all that tells one verb from another."""
-    started, gates, reports = time.monotonic(), gates_of(options, kl.limit if kl else None), reports_of(options)
+    started, thresholds, reports = (
+        time.monotonic(),
+        thresholds_of(options, kl.limit if kl else None),
+        reports_of(options),
+    )
     conversion, output = _place(plan(), options)
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     if run["dry_run"]:
-        record = check_dry_run(conversion, gates)
+        record = check_dry_run(conversion, thresholds)
         try:
             refuse_occupied(output, conversion.source.is_file, options.get("overwrite", False), conversion.files)
         except InputError as error:
             record["notes"].append(f"A real run would stop: {error}")
     else:
-        record = _run_check_publish(conversion, output, gates, kl, options, run)
+        record = _run_check_publish(conversion, output, thresholds, kl, options, run)
     if not run["published"]:  # the folder must stay as it was: absent, or an earlier output
         inside = [path for path in reports if path.resolve().is_relative_to(output.resolve())]
         record["notes"] += [f"{path} lies in the output, which was not written, so it is left out." for path in inside]
@@ -168,13 +172,18 @@ def _beside(output: Path, file: str) -> Path:
 
 
 def _run_check_publish(
-    conversion: Conversion, output: Path, gates: Gates, kl: KlGate | None, options: WriteOptions, run: Json
+    conversion: Conversion,
+    output: Path,
+    thresholds: Thresholds,
+    kl: KlThreshold | None,
+    options: WriteOptions,
+    run: Json,
 ) -> Json:
     from qconvert.runtime.workers import workers_for
 
     source, overwrite = conversion.source, options.get("overwrite", False)
     # What headers, configs and side files can show is shown before any work.
-    jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), gates)
+    jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), thresholds)
     if refusal:
         return refusal
     stage = Stage(output, source.is_file, overwrite, conversion.files)
@@ -205,7 +214,7 @@ def _run_check_publish(
         measurements, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start)
         assembled = cache(partial(_assemble, conversion, stage))
         run_model = (lambda: hold(read(assembled(), {})[0])) if hold else None
-        record = check_output(conversion, jobs, measurements, checks, gates, calibrated, run_model)
+        record = check_output(conversion, jobs, measurements, checks, thresholds, calibrated, run_model)
         if record["passed"]:
             _publish(conversion, record, stage, assembled(), options, run)
     return record

@@ -15,7 +15,7 @@ from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.trial.engine_trial import Tried
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json
-from qconvert.options import CompareOptions, adapter_name, gates_of, hints_of, reports_of
+from qconvert.options import CompareOptions, adapter_name, hints_of, reports_of, thresholds_of
 from qconvert.plan.source import matching, open_candidate
 
 
@@ -37,7 +37,11 @@ def compare(
     """
     refuse_unknown("compare", options, CompareOptions)
     with guarded():
-        started, gates, reports = time.monotonic(), gates_of({"waive": options.get("waive", ())}), reports_of(options)
+        started, thresholds, reports = (
+            time.monotonic(),
+            thresholds_of({"waive": options.get("waive", ())}),
+            reports_of(options),
+        )
         listed = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else list(checkpoints)
         names = [str(each) for each in listed]
         if not names or len(set(names)) < len(names):
@@ -51,16 +55,16 @@ def compare(
             try:
                 opened[name] = open_candidate(given, options.get("revision"), hints_of(options))
             except BrokenCheckpointError as error:
-                records[name] = unreadable(error.finding, references[0], settings, gates)
+                records[name] = unreadable(error.finding, references[0], settings, thresholds)
         held = predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
         pairs = ((matching(parts, references), matching(references, parts)) for parts in opened.values())
-        each = [Verification(*pair, settings, gates, held(pair[0][0])) for pair in pairs]
+        each = [Verification(*pair, settings, thresholds, held(pair[0][0])) for pair in pairs]
         run = dict[str, object]()
         records |= zip(opened, pipeline.compare(each, options, run), strict=True)
-        record = joined_record({name: records[name] for name in names}, references, gates)
+        record = joined_record({name: records[name] for name in names}, references, thresholds)
         record["options"] = {
             "adapter": adapter_name(adapter),
             "text": None if text is None else path_of(text).name,
-            "waive": list(gates.waive),
+            "waive": list(thresholds.waive),
         }
         return pipeline.finish(record, run, started, reports)

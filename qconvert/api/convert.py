@@ -164,7 +164,7 @@ def quantize(
             )
             return _noting(conversion, adapter, dtype)
 
-        return pipeline.convert(plan, options, None if max_kl is None else pipeline.KlGate(max_kl, run_source))
+        return pipeline.convert(plan, options, None if max_kl is None else pipeline.KlThreshold(max_kl, run_source))
 
 
 def _activations(recipe: Recipe, asked: str | None, layout: str | None) -> str | None:

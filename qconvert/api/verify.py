@@ -20,10 +20,10 @@ from qconvert.io.json_documents import Json
 from qconvert.options import (
     GateOptions,
     adapter_name,
-    gates_of,
     hints_of,
     reports_of,
     targets_of,
+    thresholds_of,
 )
 from qconvert.plan.source import matching, open_candidate
 
@@ -55,10 +55,10 @@ def verify(
     """
     refuse_unknown("verify", options, GateOptions)
     with guarded():
-        started, gates, hints = time.monotonic(), gates_of(options, max_kl), hints_of(options)
+        started, thresholds, hints = time.monotonic(), thresholds_of(options, max_kl), hints_of(options)
         targets, reports = targets_of(target, tensor_parallel), reports_of(options)
         if against is None:
-            needs: Json = {"--max-error": gates.max_error, "--max-block-error": gates.max_block_error}
+            needs: Json = {"--max-error": thresholds.max_error, "--max-block-error": thresholds.max_block_error}
             needs |= {"--max-output-error": max_output_error, "--adapter": adapter}
             for flag, value in (needs | {"--logits": logits or None, "--against-revision": against_revision}).items():
                 if value is not None:
@@ -88,7 +88,7 @@ def verify(
         try:
             candidates = open_candidate(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
-            return pipeline.finish(unreadable(error.finding, reference, settings, gates), ran, started, reports)
+            return pipeline.finish(unreadable(error.finding, reference, settings, thresholds), ran, started, reports)
         candidates, references = matching(candidates, references), matching(references, candidates)
         # First, so that a missing extra or text is refused before the weights are read.
         held, first = Tried(), candidates[0]
@@ -98,5 +98,7 @@ def verify(
                 held = predicting(source, text, trust_remote_code, options, max_kl is not None)(first)
             tried = run_trial(trial, first.checkpoint, source.checkpoint if source else None)
         tried = replace(tried, summary=held.summary | tried.summary, findings=[*held.findings, *tried.findings])
-        record = pipeline.verify(Verification(candidates, references, settings, gates, tried, earlier), options, ran)
+        record = pipeline.verify(
+            Verification(candidates, references, settings, thresholds, tried, earlier), options, ran
+        )
         return pipeline.finish(record, ran | tried.run, started, reports)

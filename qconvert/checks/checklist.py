@@ -11,7 +11,7 @@ from qconvert.checks.completeness import check_completeness
 from qconvert.checks.config import audit_weights
 from qconvert.checks.files.config_changes import check_config
 from qconvert.checks.files.side_file_contents import check_side_files
-from qconvert.checks.thresholds import Gates, judge_kl, judge_totals
+from qconvert.checks.thresholds import Thresholds, judge_kl, judge_totals
 from qconvert.checks.waivers import waive
 from qconvert.engines import Verdict
 from qconvert.engines.interface import NOT_RUN
@@ -70,7 +70,7 @@ def findings_of(checks: Mapping[str, Checked]) -> list[Finding]:
 def conclude(
     command: str,
     checks: Mapping[str, Checked],
-    gates: Gates,
+    thresholds: Thresholds,
     summary: Json,
     rows: list[Json],
     verdicts: Iterable[Verdict],
@@ -81,10 +81,10 @@ def conclude(
     **sections: object,
 ) -> Json:
     """The record. `more` are findings of no check. `unreached` says why the checks that are left out have not run."""
-    found = [*findings_of(checks), *more, *judge_totals(summary, gates)]
+    found = [*findings_of(checks), *more, *judge_totals(summary, thresholds)]
     if command == "verify" or "logits" in summary:  # a conversion runs the model last, if it gets so far
-        found += judge_kl(summary, gates)
-    findings, waivers = waive(found, gates.waive, is_final=not unreached)
+        found += judge_kl(summary, thresholds)
+    findings, waivers = waive(found, thresholds.waive, is_final=not unreached)
     listed = {name: Checked(note=unreached, ran=False) for name in NAMES} | dict(checks)
     return make_record(
         command,
@@ -95,7 +95,7 @@ def conclude(
         notes,
         checks=[{"name": name, "ran": each.ran, "note": each.note} for name, each in listed.items()],
         waivers=waivers,
-        options=settings | gates.settings,
+        options=settings | thresholds.settings,
         versions=versions(),
         **sections,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from qconvert.checks.thresholds import Gates
+from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.waivers import unused
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
@@ -24,9 +24,9 @@ KEPT = (
 )
 
 
-def joined_record(records: Mapping[str, Json], references: Sequence[StoredModel], gates: Gates) -> Json:
+def joined_record(records: Mapping[str, Json], references: Sequence[StoredModel], thresholds: Thresholds) -> Json:
     """A finding's subject starts with its variant's name. A waiver need match in only one."""
-    variants, findings, counts = [], list[Finding](), dict.fromkeys(gates.waive, 0)
+    variants, findings, counts = [], list[Finding](), dict.fromkeys(thresholds.waive, 0)
     for name, record in records.items():
         figures = {key: value for key, value in record["summary"].items() if key in (*KEPT, "logits")}
         variants.append({"name": name, "passed": record["passed"], **figures, "loads": record["loads"]})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from qconvert.checks import Checked
 from qconvert.checks.checklist import Checks, check_folder, check_model, conclude, doubted, findings_of, joined
-from qconvert.checks.thresholds import Gates
+from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.waivers import fails
 from qconvert.io.json_documents import Json
 from qconvert.layouts.mlx import NAME as MLX
@@ -35,14 +35,14 @@ if TYPE_CHECKING:
 STOPPED = "stopped before any work"
 
 
-def check_dry_run(conversion: Conversion, gates: Gates) -> Json:
+def check_dry_run(conversion: Conversion, thresholds: Thresholds) -> Json:
     """It reads nothing of a Hub repository but headers and configs."""
     checks = _check_plans(conversion, [None] * len(conversion.plans), conversion.source.origin.is_local)
-    return _record(conversion, gates, _rows(conversion), checks, unreached="dry run")
+    return _record(conversion, thresholds, _rows(conversion), checks, unreached="dry run")
 
 
 def check_jobs(
-    conversion: Conversion, scheduled: Iterable[tuple[list[Job], Reading]], gates: Gates
+    conversion: Conversion, scheduled: Iterable[tuple[list[Job], Reading]], thresholds: Thresholds
 ) -> tuple[list[Job], Checks, Json | None]:
     """Checks each planned output as it reads back. Returns all the jobs, the checks, and a record if they fail."""
     jobs = list[Job]()
@@ -53,8 +53,12 @@ def check_jobs(
             yield written
 
     checks = _check_plans(conversion, readings(), True)
-    if fails(findings_of(checks), gates.waive) or gates.min_quantized is not None or gates.max_size is not None:
-        record = _record(conversion, gates, _rows(conversion), checks, unreached=STOPPED)
+    if (
+        fails(findings_of(checks), thresholds.waive)
+        or thresholds.min_quantized is not None
+        or thresholds.max_size is not None
+    ):
+        record = _record(conversion, thresholds, _rows(conversion), checks, unreached=STOPPED)
         return jobs, checks, None if record["passed"] else record
     return jobs, checks, None
 
@@ -81,7 +85,7 @@ def check_output(
     jobs: Sequence[Job],
     measurements: Iterator["Measurement"],
     checks: Checks,
-    gates: Gates,
+    thresholds: Thresholds,
     calibrated: "Calibrated | None",
     run_model: "Callable[[], Tried] | None",
 ) -> Json:
@@ -92,7 +96,7 @@ def check_output(
     steps = ((op, batch.check_of(op)) for job in jobs for batch in job.batches for op in batch.operations)
     measured = zip(rows, steps, measurements, strict=True)
     for plan in conversion.plans:
-        each.append(Results(gates, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
+        each.append(Results(thresholds, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
         for row, (operation, check), measurement in islice(measured, sum(len(s.contents) for s in plan.shards)):
             each[-1].add(row, check, measurement, operation.roundings)
     results = joined_results(prefixes(conversion.source), each)
@@ -104,12 +108,12 @@ def check_output(
         "engine": Checked(note="needs verify --run", ran=False),
     }
     summary = results.summary(rows) | ({"method": _method(rows, calibrated)} if calibrated else {})
-    if run_model and fails(findings_of(checks), gates.waive):
+    if run_model and fails(findings_of(checks), thresholds.waive):
         checks["logits"] = Checked(note="another check failed", ran=False)
     elif run_model:
         tried = run_model()
         summary, checks["logits"] = summary | tried.summary, Checked(tried.findings, ran=bool(tried.summary))
-    return _record(conversion, gates, rows, checks, summary)
+    return _record(conversion, thresholds, rows, checks, summary)
 
 
 def _method(rows: Sequence[Json], calibrated: "Calibrated") -> Json:
@@ -159,7 +163,7 @@ def _formats(plans: Sequence[Plan], summary: Json) -> Json:
 
 def _record(
     conversion: Conversion,
-    gates: Gates,
+    thresholds: Thresholds,
     rows: list[Json],
     checks: Checks,
     measured: Json | None = None,
@@ -174,7 +178,7 @@ def _record(
     return conclude(
         conversion.command,
         checks,
-        gates,
+        thresholds,
         summary,
         rows,
         doubted(joined_verdicts(plan.verdicts for plan in plans), checks),

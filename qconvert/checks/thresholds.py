@@ -1,4 +1,4 @@
-"""Gates: the limits that a checkpoint must meet. NaN meets none."""
+"""Thresholds: the limits that a checkpoint must meet. NaN meets none."""
 
 import math
 import re
@@ -23,7 +23,7 @@ NEGLIGIBLE = 1e-10
 
 
 @dataclass(frozen=True)
-class Gates:
+class Thresholds:
     max_error: float | None = None  # None: a default for each scheme
     max_block_error: float | None = None
     min_quantized: float | None = None
@@ -112,13 +112,13 @@ def default_max_error(schemes: Collection[Scheme], stamp: Stamp, tolerance: Tole
 
 
 def judge_row(
-    row: Json, errors: "ErrorSums", gates: Gates, limit: float, tolerance: Tolerance, on_grid: bool
+    row: Json, errors: "ErrorSums", thresholds: Thresholds, limit: float, tolerance: Tolerance, on_grid: bool
 ) -> Iterator[Finding]:
     """`limit` is the row's default; `on_grid` says that it was rounded from the very values that it is held against."""
     name, error, steps, gain = row["name"], row["relative_error"], row["block_error"], row["gain"]
     effect = "The model loads, and computes with wrong weights"
-    if gates.max_error is not None:
-        limit = gates.max_error
+    if thresholds.max_error is not None:
+        limit = thresholds.max_error
     elif (row["max_abs_error"] or math.inf) < NEGLIGIBLE and (steps or 0) <= 0.51:
         return
     if error is None or not error <= limit:
@@ -129,7 +129,7 @@ def judge_row(
         )
     if error is None:
         return
-    most = tolerance.steps if gates.max_block_error is None else gates.max_block_error
+    most = tolerance.steps if thresholds.max_block_error is None else thresholds.max_block_error
     if on_grid and (steps is None or not steps <= most):
         problem = f"a value is {steps or math.inf:.3g} steps of its block's grid off, past the limit of {most:g}"
         yield Finding(
@@ -139,7 +139,7 @@ def judge_row(
     # Sound rounding shrinks a large tensor by about its squared error. It can shift a constant one further, but then
     # leaves no value more than half a step off.
     noise = 1 - row["cosine"] ** 2
-    suspect = steps > 0.6 if on_grid else noise > 1e-6 and gates.max_error is None
+    suspect = steps > 0.6 if on_grid else noise > 1e-6 and thresholds.max_error is None
     # A few outliers can hold most of a tensor's energy, and then the gain is only that of their own rounding.
     suspect = suspect and (gain - 1) ** 2 * errors.xx > FEW_VALUES * errors.largest**2
     if (
@@ -168,23 +168,23 @@ def judge_underflow(row: Json, limit: float) -> Iterator[Finding]:
         yield Finding(FindingCode.FLUSHED, row["name"], problem, effect, "Use --dtype bfloat16 if they matter")
 
 
-def judge_totals(summary: Json, gates: Gates) -> Iterator[Finding]:
+def judge_totals(summary: Json, thresholds: Thresholds) -> Iterator[Finding]:
     share, size = summary["quantized_share"], summary["bytes"]
-    if gates.min_quantized is not None and not share >= gates.min_quantized:
-        problem = f"{share:.1%} of its parameters are quantized, under the limit of {gates.min_quantized:.1%}"
+    if thresholds.min_quantized is not None and not share >= thresholds.min_quantized:
+        problem = f"{share:.1%} of its parameters are quantized, under the limit of {thresholds.min_quantized:.1%}"
         effect, mend = "It loads, larger and slower than planned", "See which layers stay unquantized with --dry-run"
         yield Finding(FindingCode.MIN_QUANTIZED, "checkpoint", problem, effect, mend)
-    if gates.max_size is not None and size > gates.max_size:
-        problem = f"its shards take {size:,} bytes, past the limit of {gates.max_size:,}"
+    if thresholds.max_size is not None and size > thresholds.max_size:
+        problem = f"its shards take {size:,} bytes, past the limit of {thresholds.max_size:,}"
         effect, mend = "It may not fit its device", "Choose a smaller scheme, or quantize more layers"
         yield Finding(FindingCode.MAX_SIZE, "checkpoint", problem, effect, mend)
 
 
-def judge_kl(summary: Json, gates: Gates) -> Iterator[Finding]:
+def judge_kl(summary: Json, thresholds: Thresholds) -> Iterator[Finding]:
     kl = summary.get("logits", {}).get("kl")
-    if gates.max_kl is not None and not (kl is not None and kl <= gates.max_kl):
+    if thresholds.max_kl is not None and not (kl is not None and kl <= thresholds.max_kl):
         shown = "unknown" if kl is None else f"{kl:.4g}"
-        problem = f"its KL divergence from the source is {shown}, where the limit is {gates.max_kl:g}"
+        problem = f"its KL divergence from the source is {shown}, where the limit is {thresholds.max_kl:g}"
         yield Finding(
             FindingCode.MAX_KL, "checkpoint", problem, "It predicts otherwise than the source does", _kl_advice(summary)
         )

@@ -11,7 +11,7 @@ from qconvert.checks.thresholds import (
     RECOGNISED,
     RESCALED,
     STAMPED,
-    Gates,
+    Thresholds,
     Tolerance,
     bf16_steps,
     default_max_error,
@@ -62,7 +62,7 @@ def _statistics(errors: ErrorSums | None) -> Json:
 class Results:
     """Collects one check at a time."""
 
-    gates: Gates
+    thresholds: Thresholds
     stamp: Stamp
     model: Model = field(default_factory=lambda: Model({}, {}))
     has_digests: bool = True
@@ -106,7 +106,7 @@ class Results:
         is_cast = self.stamp.cast and measurement.identical is None and not (lossy or source.scheme or source.update)
         is_copy = not (lossy or source.scheme or may_differ or measurement.is_rescaled or is_merged or is_cast)
         # A copy in another dtype passes if it holds the same values, or if the user has set a limit.
-        altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.gates.max_error is None)
+        altered = measurement.identical is False or (row["max_abs_error"] != 0 and self.thresholds.max_error is None)
         if measurement.errors is None or (is_copy and altered):
             if all(finding.code in (FindingCode.DEAD_LAYER, FindingCode.DIGEST) for finding in measurement.findings):
                 problem, effect = "it is unquantized, yet differs from the source", "The model runs with it, altered"
@@ -127,10 +127,10 @@ class Results:
             self.findings += judge_underflow(row, limit)
             limit = math.inf
         if not any(finding.code == FindingCode.NON_FINITE for finding in measurement.findings):
-            self.findings += judge_row(row, measurement.errors, self.gates, limit, tolerance, on_grid)
+            self.findings += judge_row(row, measurement.errors, self.thresholds, limit, tolerance, on_grid)
             self._note_limits(row, limit, tolerance)
         if measurement.is_doubtful and not self.stamp.method:
-            self._doubts += judge_row(row, measurement.errors, self.gates, limit, NEAREST, on_grid)
+            self._doubts += judge_row(row, measurement.errors, self.thresholds, limit, NEAREST, on_grid)
         self._rounded += weight.scheme is not None
         if weight.scheme and not source.scheme:
             self.findings += judge_flushed(row, weight.scheme)
@@ -146,8 +146,8 @@ class Results:
                 self.worst = row["relative_error"], weight.name
 
     def _note_limits(self, row: Json, limit: float, tolerance: Tolerance) -> None:
-        limit = limit if self.gates.max_error is None else self.gates.max_error
-        steps = tolerance.steps if self.gates.max_block_error is None else self.gates.max_block_error
+        limit = limit if self.thresholds.max_error is None else self.thresholds.max_error
+        steps = tolerance.steps if self.thresholds.max_block_error is None else self.thresholds.max_block_error
         if math.isfinite(limit):
             key = row["scheme"], limit, None if row["block_error"] is None else finite(steps)
             worst = self.limits.setdefault(key, [0.0, 0.0])
@@ -256,12 +256,12 @@ def joined_results(names: Sequence[str], each: Sequence[Results]) -> Results:
 
 
 def judge_pair(
-    pair: Pair, batches: Sequence[CheckBatch], measurements: Iterator[Measurement], gates: Gates
+    pair: Pair, batches: Sequence[CheckBatch], measurements: Iterator[Measurement], thresholds: Thresholds
 ) -> tuple[list[Json], Results, list[Finding]]:
     """Takes a measurement for each of the pair's checks. The findings are of scales that belong to no weight."""
     (candidate, reference), reading = pair, pair.candidate.reading
     results, rows, findings = (
-        Results(gates, reading.stamp, candidate.model, bool(candidate.checkpoint.digests)),
+        Results(thresholds, reading.stamp, candidate.model, bool(candidate.checkpoint.digests)),
         [],
         list[Finding](),
     )
@@ -281,7 +281,7 @@ def judge_pair(
         earlier = (earlier ^ theirs) - ({weight.scheme_name} & theirs) if is_ours else earlier - theirs
         # With a limit from the user, a dense linear layer may have been rounded by some other tool.
         may_differ = (
-            gates.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
+            thresholds.max_error is not None and not weight.scheme and candidate.model.role(weight.name) in ROUNDABLE
         )
         results.add(rows[-1], check, measurement, earlier, may_differ and not reading.reader, not theirs)
     return rows, results, findings

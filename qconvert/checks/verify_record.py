@@ -10,7 +10,7 @@ from qconvert.checks.baseline import EarlierRelease, check_baseline
 from qconvert.checks.checklist import NO_SOURCE, Checks, check_folder, check_model, conclude, doubted, joined
 from qconvert.checks.config import audit_files
 from qconvert.checks.digest_coverage import check_coverage
-from qconvert.checks.thresholds import Gates
+from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.values import Results, joined_results, judge_pair
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.case import Deployment
@@ -37,7 +37,7 @@ class Verification:
     candidates: Sequence[StoredModel]
     references: Sequence[StoredModel]
     settings: Json
-    gates: Gates
+    thresholds: Thresholds
     tried: Tried  # what came of running it
     baseline: EarlierRelease | None = None
 
@@ -66,31 +66,45 @@ class Verification:
         return [batch for batches, _ in self.plans for batch in batches]
 
 
-def unreadable(finding: Finding, reference: StoredModel | None, settings: Json, gates: Gates) -> Json:
+def unreadable(finding: Finding, reference: StoredModel | None, settings: Json, thresholds: Thresholds) -> Json:
     """No waiver applies, since nothing else has been checked."""
-    summary = totals([], "unknown", 0, 0) | Results(gates, Stamp()).summary([])
+    summary = totals([], "unknown", 0, 0) | Results(thresholds, Stamp()).summary([])
     checks, source = {"files": Checked([finding])}, identity(reference.checkpoint) if reference else None
     record = conclude(
-        "verify", checks, Gates(), summary, [], [], settings, unreached="unreadable", checkpoint=None, source=source
+        "verify",
+        checks,
+        Thresholds(),
+        summary,
+        [],
+        [],
+        settings,
+        unreached="unreadable",
+        checkpoint=None,
+        source=source,
     )
-    return record | {"options": settings | gates.settings}
+    return record | {"options": settings | thresholds.settings}
 
 
 def check_checkpoint(verification: Verification, measured: Sequence[Measurement]) -> Json:
     """Rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings."""
     checkpoint, source = verification.candidates[0].checkpoint, verification.source
     (pairs, unpaired), (submodels, lost), plans = verification.parts, verification.submodels, verification.plans
-    gates, tried, names, measurements = verification.gates, verification.tried, prefixes(checkpoint), iter(measured)
+    thresholds, tried, names, measurements = (
+        verification.thresholds,
+        verification.tried,
+        prefixes(checkpoint),
+        iter(measured),
+    )
     rows, each, parts = list[Json](), list[Results](), list[tuple[str, Checks]]()
     for prefix, pair, (batches, unmatched) in zip(names, pairs, plans, strict=False):
-        own, results, loose = judge_pair(pair, batches, measurements, gates)
+        own, results, loose = judge_pair(pair, batches, measurements, thresholds)
         rows += [named_row(prefix, row) for row in own]
         parts.append((prefix, _check_part(pair, unmatched) | {"values": Checked(loose)}))
         each.append(results)
     results = joined_results(names, each)
     findings = [*results.findings, *unpaired, *lost]
     for (file, pair), (batches, unmatched) in zip(submodels.items(), plans[len(pairs) :], strict=True):
-        copied = judge_pair(pair, batches, measurements, gates)[1]
+        copied = judge_pair(pair, batches, measurements, thresholds)[1]
         findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.unexplained))
     checks = joined([*parts, ("", check_folder(checkpoint, source) | {"values": Checked(findings)})])
     checks |= {
@@ -116,7 +130,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     return conclude(
         "verify",
         checks,
-        gates,
+        thresholds,
         summary,
         rows,
         settled,

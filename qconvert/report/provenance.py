@@ -61,7 +61,7 @@ def _flag(name: str, value: object) -> list[str]:
     return [word for each in values for word in (flag, str(each))]
 
 
-def gates(record: Json) -> Iterator[tuple[str, str, str, str]]:
+def threshold_rows(record: Json) -> Iterator[tuple[str, str, str, str]]:
     """Those with a number for a limit. The findings have all the rest."""
     summary, options = record["summary"], record.get("options", {})
 

@@ -3,7 +3,7 @@
 import pytest
 
 import qconvert
-from qconvert.checks.thresholds import Gates, judge_kl
+from qconvert.checks.thresholds import Thresholds, judge_kl
 from qconvert.report import wording
 from tests.checkpoints import TINY_LLAMA
 
@@ -60,7 +60,7 @@ def test_a_requantization_says_what_its_figure_is_against(tmp_path, by_way_of_de
 def test_advice_on_kl_is_of_ways_that_are_still_open(rounding, perplexity, precision, advice):
     logits = {"kl": 1.0, "source_perplexity": perplexity}
     summary = {"schemes": {"any": 1}, "precisions": [precision], "rounding": rounding, "logits": logits}
-    assert [finding.mend for finding in judge_kl(summary, Gates(max_kl=0.1))] == [advice]
+    assert [finding.mend for finding in judge_kl(summary, Thresholds(max_kl=0.1))] == [advice]
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,8 @@ def _sections(record: Json) -> Iterator[str]:
         yield _list("Result", [*wording.facts(record), *(("note", note) for note in record["notes"])])
     yield _list("Engines", verdicts.loads(record))
     yield _list("Checks and gates", wording.checks(record))
-    if gates := list(provenance.gates(record)):
-        yield _table(provenance.GATE_HEADINGS, gates, 2)
+    if rows := list(provenance.threshold_rows(record)):
+        yield _table(provenance.GATE_HEADINGS, rows, 2)
     yield _list("How it was made", provenance.facts(record))
     if worst := wording.worst(record, 10):
         yield f"<h2>Worst tensors</h2>{_table(wording.STATISTIC_HEADINGS, map(wording.statistics_row, worst), 2)}"

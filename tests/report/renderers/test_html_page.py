@@ -18,7 +18,7 @@ def test_it_says_how_it_was_made_and_the_command_makes_it_again(cli, tmp_path, m
     record = qconvert.quantize(TINY_LLAMA, "NVFP4", output=tmp_path / "out", report=tmp_path / "r.html", **options)
     page = html.unescape((tmp_path / "r.html").read_text())
     assert all(words in page for words in ("tiny-llama, 1.35 MB", "numba", "Legend", "at least 50%", "at most 1 GB"))
-    limits = {gate: limit for gate, result, _, limit in provenance.gates(record) if result == "within"}
+    limits = {gate: limit for gate, result, _, limit in provenance.threshold_rows(record) if result == "within"}
     assert limits["The worst tensor's error, nvfp4"] == "at most 30%"
     (again := tmp_path / "again").mkdir()
     (again / "tiny-llama").symlink_to(TINY_LLAMA)
