@@ -24,7 +24,7 @@ from benchmarks import accuracy
 from qconvert.inference.layered_model import LayeredModel
 from qconvert.methods.gptq.token_batches import batches_for
 from qconvert.pipeline import read
-from qconvert.plan.request import Calibrating
+from qconvert.plan.request import Dataset
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "distilbert/distilgpt2"]
 SCHEMES, TOOLS = ["nvfp4", "int4-group32"], ["qconvert", "llm-compressor", "auto-round"]
@@ -44,7 +44,7 @@ class Bench:
         if not path.exists():
             model = LayeredModel(read(self.source, {})[0], torch.device("cpu"), False, self.work)
             with torch.no_grad():
-                *fitted, held_out = batches_for(model, Calibrating(None, TOKENS, 0, False), 0, lambda _: None)
+                *fitted, held_out = batches_for(model, Dataset(None, TOKENS, 0, False), 0, lambda _: None)
             path.write_text(json.dumps([each for batch in (held_out, *fitted) for each in batch.tolist()]))
         return path
 

@@ -8,8 +8,9 @@ from qconvert.errors import InputError, QconvertError, ResourceError
 if TYPE_CHECKING:
     from qconvert.api.calibrate import calibrate
     from qconvert.api.compare import compare
-    from qconvert.api.convert import convert, dequantize, quantize
+    from qconvert.api.convert import convert, dequantize
     from qconvert.api.inspect import devices, inspect
+    from qconvert.api.quantize import quantize
     from qconvert.api.verify import verify
     from qconvert.training import DelayedScalingFP8, QuantizedTensor, dequantize_tensor, fake_quantize, quantize_tensor
 
@@ -32,25 +33,31 @@ __all__ = [
     "verify",
 ]
 
-# Names load on first use, so that importing the package costs nothing and only training imports torch.
-_HOMES = {
-    "calibrate": "api.calibrate",
-    "compare": "api.compare",
-    "convert": "api.convert",
-    "quantize": "api.convert",
-    "dequantize": "api.convert",
-    "inspect": "api.inspect",
-    "devices": "api.inspect",
-    "verify": "api.verify",
+# The module of each verb. The other names in `__all__`, but for the errors, are in `qconvert.training`.
+_VERB_MODULES = {
+    "calibrate": "qconvert.api.calibrate",
+    "compare": "qconvert.api.compare",
+    "convert": "qconvert.api.convert",
+    "dequantize": "qconvert.api.convert",
+    "devices": "qconvert.api.inspect",
+    "inspect": "qconvert.api.inspect",
+    "quantize": "qconvert.api.quantize",
+    "verify": "qconvert.api.verify",
 }
 
 
 def __getattr__(name: str) -> Any:
+    """Loads a public name on first use, so that importing the package costs nothing and only training needs torch."""
     if name not in __all__:
         raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
-    if name in _HOMES and (problem := import_module("qconvert.io.system").unsupported()):
+    if name not in _VERB_MODULES:
+        return getattr(import_module("qconvert.training"), name)
+    from qconvert.io import system
+
+    problem = system.unsupported()
+    if problem:
         raise ResourceError(problem)
-    return getattr(import_module(f"qconvert.{_HOMES.get(name, 'training')}"), name)
+    return getattr(import_module(_VERB_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

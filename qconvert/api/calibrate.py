@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from qconvert import pipeline
+from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded
 from qconvert.api.predictions import runnable
 from qconvert.checkpoint.contents import SUFFIX, Checkpoint
@@ -13,27 +13,26 @@ from qconvert.errors import Finding, InputError
 from qconvert.finding_codes import FindingCode
 from qconvert.inputs.calibration_file import is_calibration, write_calibration
 from qconvert.inputs.locate import Source, path_of
-from qconvert.inputs.text_file import read_text
 from qconvert.io.json_documents import Json
 from qconvert.io.origin import unchanging
-from qconvert.options import Progress, ReadOptions, adapter_name, advancing, check_tokens, machine_of
+from qconvert.options import Progress, ReadOptions, adapter_name, check_tokens, machine_of, progress_counter
 from qconvert.output.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
-from qconvert.plan.request import Calibrating
+from qconvert.pipeline.publishing import finish
+from qconvert.plan.request import Dataset, read_dataset
 from qconvert.plan.source import StoredModel
+from qconvert.plan.steps import StepOptions
 from qconvert.report.record import identity, make_record, versions
 
 if TYPE_CHECKING:
     from qconvert.inference.attention import Maxima
     from qconvert.inference.input_statistics import Gathered
 
-TOKENS = 8192
 
-
-class Measured(NamedTuple):
+class Observations(NamedTuple):
     """What one run of a model showed."""
 
-    linear: "Gathered"
-    cache: "Maxima"
+    linear: "Gathered"  # the inputs of its linear layers
+    cache: "Maxima"  # the keys and values of its attention layers
     tokens: int
     is_short: bool  # the text ended before the tokens that were asked for
 
@@ -43,11 +42,11 @@ def calibrate(
     output: Source,
     *,
     text: Source | None = None,
-    tokens: int = TOKENS,
-    seed: int = 0,
+    tokens: int = defaults.CALIBRATE_TOKENS,
+    seed: int = defaults.SEED,
     adapter: Source | None = None,
     revision: str | None = None,
-    device: str = "auto",
+    device: str = defaults.DEVICE,
     threads: int | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
@@ -63,10 +62,11 @@ def calibrate(
         check_tokens(tokens, seed)
         options: ReadOptions = {"revision": revision, "device": device, "threads": threads}
         device, threads = machine_of(options)
-        opened = pipeline.read(source, options, adapter)[0]
-        checkpoint = opened.checkpoint
+        model = pipeline.read(source, options, StepOptions(adapter=adapter))[0]
+        checkpoint = model.checkpoint
         _check_output(path, checkpoint, text, overwrite)
-        asked = Calibrating(None if text is None else read_text(text, tokens), tokens, seed, trust_remote_code)
+        dataset = read_dataset(text, tokens, seed, trust_remote_code)
+
         # Imported here, so that a refusal does not wait for torch.
         from qconvert.inference.loading import require_extra
         from qconvert.inference.model_device import choose_model_device
@@ -75,62 +75,31 @@ def calibrate(
         require_extra("calibrate")
         machine = choose_model_device(device, threads)
         with unchanging(checkpoint.origin):
-            with runnable(opened, options) as ready:
-                measured = _measure(ready, asked, machine.name, threads, progress)
-            weights = sample_weights(opened)
-        gathered = measured.linear
-        if not gathered.modules:
+            with runnable(model, options) as loadable:
+                observations = _observe(loadable, dataset, machine.name, threads, progress)
+            weight_samples = sample_weights(model)
+        if not observations.linear.modules:
             raise InputError(f"The text reached no linear layer of {checkpoint.label}, so there is nothing to record.")
-        settings = {"text": text and Path(text).name, "tokens": measured.tokens, "seed": None if text else seed}
-        settings["adapter"] = adapter_name(adapter)
-        vectors = {module: (squares.numpy(), maxima.numpy()) for module, (squares, maxima) in gathered.modules.items()}
-        write_calibration(path, vectors, settings | {"source": identity(checkpoint)}, measured.cache, weights)
-        findings = [_unseen(gathered.unseen)] if gathered.unseen else []
-        summary = {"modules": len(vectors), "tokens": measured.tokens}
-        sections = {"options": settings, "versions": versions(), "source": identity(checkpoint)}
-        record = make_record("calibrate", summary, [], findings, (), _notes(measured, tokens), **sections)
+
+        settings = {
+            "text": Path(text).name if text else None,
+            "tokens": observations.tokens,
+            "seed": None if text else seed,
+            "adapter": adapter_name(adapter),
+        }
+        vectors = {}
+        for module, statistic in observations.linear.modules.items():
+            vectors[module] = (statistic.squares.numpy(), statistic.maxima.numpy())
+        details = settings | {"source": identity(checkpoint)}
+        write_calibration(path, vectors, details, observations.cache, weight_samples)
+
+        record = _record(checkpoint, observations, settings, asked_tokens=tokens)
         run = {"output": str(path), "device": machine.name, "device_reason": machine.reason}
-        return record | {"run": run | {"seconds": round(time.monotonic() - started, 3)}}
-
-
-def _measure(
-    source: StoredModel, asked: Calibrating, device: str, threads: int | None, progress: Progress | None
-) -> Measured:
-    from qconvert.inference.attention import as_stored, watching_caches
-    from qconvert.inference.input_statistics import statistics
-    from qconvert.inference.loading import load
-    from qconvert.inference.recording import record
-    from qconvert.inference.tokens import encode_to_fit, sample, windows
-
-    opening, body = encode_to_fit(source.checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
-    # Only the eager experts multiply by one expert's matrix at a time.
-    with load(source.checkpoint, device, threads, asked.trust_remote_code, experts_implementation="eager") as loaded:
-        if body:
-            sequences = windows(loaded.model, opening, body, asked.tokens)
-        else:
-            sequences = sample(loaded.model, opening, asked.tokens, asked.seed, advancing(progress, 2 * asked.tokens))
-        count = sum(map(len, sequences))
-        drawn = 0 if body else asked.tokens
-        with watching_caches(loaded.model) as cached:
-            seen = record(loaded.model, sequences, advancing(progress, drawn + count, drawn))
-        linear = statistics(source, loaded.model, seen)
-        cache = as_stored(source, loaded.model, cached)
-    return Measured(linear, cache, count, is_short=count < asked.tokens - len(opening))
-
-
-def _notes(measured: Measured, asked_tokens: int) -> list[str]:
-    notes = []
-    if measured.is_short:
-        notes.append(f"The text has only {measured.tokens:,} of the {asked_tokens:,} tokens asked for.")
-    if idle := measured.linear.idle:
-        notes.append(
-            f"No token was routed to {len(idle)} experts' layers, such as {idle[0]}. "
-            "They have the statistics of the experts beside them."
-        )
-    return notes
+        return finish(record, run, started, reports=())
 
 
 def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overwrite: bool) -> None:
+    """Raises, before the model runs, if the calibration file cannot or must not be written at this path."""
     if path.suffix != SUFFIX:
         raise InputError(f"The output {path} will be a safetensors file. Give it a name that ends in {SUFFIX}.")
     # In the model's folder, loaders that read every safetensors file would take it for a shard.
@@ -145,7 +114,57 @@ def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overw
         raise InputError(f"The output {path} cannot be written. Choose another place.")
 
 
-def _unseen(names: list[str]) -> Finding:
+def _observe(
+    source: StoredModel, dataset: Dataset, device: str, threads: int | None, progress: Progress | None
+) -> Observations:
+    """Loads the model and runs it on the dataset, watching its linear layers and its KV cache."""
+    from qconvert.inference.attention import as_stored, watching_caches
+    from qconvert.inference.input_statistics import statistics
+    from qconvert.inference.loading import load
+    from qconvert.inference.recording import record
+    from qconvert.inference.tokens import encode_to_fit, sample, windows
+
+    opening, body = encode_to_fit(source.checkpoint, dataset.documents, dataset.tokens, dataset.trust_remote_code)
+    # Only the eager experts multiply by one expert's matrix at a time.
+    with load(source.checkpoint, device, threads, dataset.trust_remote_code, experts_implementation="eager") as loaded:
+        if body:
+            sequences = windows(loaded.model, opening, body, dataset.tokens)
+        else:
+            advance = progress_counter(progress, 2 * dataset.tokens)
+            sequences = sample(loaded.model, opening, dataset.tokens, dataset.seed, advance)
+        count = sum(map(len, sequences))
+        drawn = 0 if body else dataset.tokens
+        with watching_caches(loaded.model) as cached:
+            seen = record(loaded.model, sequences, progress_counter(progress, drawn + count, drawn))
+        linear = statistics(source, loaded.model, seen)
+        cache = as_stored(source, loaded.model, cached)
+    return Observations(linear, cache, count, is_short=count < dataset.tokens - len(opening))
+
+
+def _record(checkpoint: Checkpoint, observations: Observations, settings: Json, asked_tokens: int) -> Json:
+    """Returns the record of a calibration, but for its `run` section."""
+    unseen = observations.linear.unseen
+    findings = [_unseen_layers(unseen)] if unseen else []
+    summary = {"modules": len(observations.linear.modules), "tokens": observations.tokens}
+    notes = _notes(observations, asked_tokens)
+    sections = {"options": settings, "versions": versions(), "source": identity(checkpoint)}
+    return make_record("calibrate", summary, [], findings, (), notes, **sections)
+
+
+def _notes(observations: Observations, asked_tokens: int) -> list[str]:
+    notes = []
+    if observations.is_short:
+        notes.append(f"The text has only {observations.tokens:,} of the {asked_tokens:,} tokens asked for.")
+    idle = observations.linear.idle
+    if idle:
+        notes.append(
+            f"No token was routed to {len(idle)} experts' layers, such as {idle[0]}. "
+            "They have the statistics of the experts beside them."
+        )
+    return notes
+
+
+def _unseen_layers(names: list[str]) -> Finding:
     problem = f"the text never reached {len(names)} linear layers, this among them"
     effect = "A search weighs their columns without calibration, and they can have no static input scale"
     return Finding(FindingCode.UNCALIBRATED, names[0], problem, effect, "For static activations, --skip them")

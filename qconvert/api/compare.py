@@ -1,22 +1,24 @@
 """compare: several checkpoints against one source, side by side."""
 
-import os
 import time
 from collections.abc import Sequence
 from typing import Unpack
 
-from qconvert import pipeline
+from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.predictions import predicting
+from qconvert.api.predictions import predict
 from qconvert.api.reporting import reported
 from qconvert.checks.compare_record import joined_record
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.trial.engine_trial import Tried
-from qconvert.inputs.locate import Source, path_of
+from qconvert.inputs.locate import Source
 from qconvert.io.json_documents import Json
-from qconvert.options import CompareOptions, adapter_name, hints_of, reports_of, thresholds_of
-from qconvert.plan.source import matching, open_candidate
+from qconvert.options import CompareOptions, adapter_name, as_sources, file_name, hints_of, reports_of, thresholds_of
+from qconvert.pipeline.publishing import finish
+from qconvert.pipeline.verifying import verify_together
+from qconvert.plan.source import StoredModel, matching, open_candidate
+from qconvert.plan.steps import StepOptions
 
 
 @reported
@@ -37,34 +39,43 @@ def compare(
     """
     refuse_unknown("compare", options, CompareOptions)
     with guarded():
-        started, thresholds, reports = (
-            time.monotonic(),
-            thresholds_of({"waive": options.get("waive", ())}),
-            reports_of(options),
-        )
-        listed = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else list(checkpoints)
-        names = [str(each) for each in listed]
-        if not names or len(set(names)) < len(names):
-            raise InputError("compare needs one checkpoint or more, each named once.")
+        started = time.monotonic()
+        thresholds = thresholds_of({"waive": options.get("waive", ())})
+        reports = reports_of(options)
+        variants = _by_name(checkpoints)
         if text is not None and not logits:
             raise InputError("--text needs --logits.")
-        references = pipeline.read(against, options | {"revision": against_revision}, adapter)
-        settings: Json = {"target": [], "tensor_parallel": 1, "run": None}
-        records, opened = dict[str, Json](), {}
-        for name, given in zip(names, listed, strict=True):
+        references = pipeline.read(against, options | {"revision": against_revision}, StepOptions(adapter=adapter))
+
+        # Each variant gets the record that a plain `verify` would give it.
+        settings: Json = {"target": [], "tensor_parallel": defaults.TENSOR_PARALLEL, "run": None}
+        records: dict[str, Json] = {}
+        readable: dict[str, list[StoredModel]] = {}
+        for name, checkpoint in variants.items():
             try:
-                opened[name] = open_candidate(given, options.get("revision"), hints_of(options))
+                readable[name] = open_candidate(checkpoint, options.get("revision"), hints_of(options))
             except BrokenCheckpointError as error:
                 records[name] = unreadable(error.finding, references[0], settings, thresholds)
-        held = predicting(references[0], text, trust_remote_code, options) if logits else lambda _: Tried()
-        pairs = ((matching(parts, references), matching(references, parts)) for parts in opened.values())
-        each = [Verification(*pair, settings, thresholds, held(pair[0][0])) for pair in pairs]
-        run = dict[str, object]()
-        records |= zip(opened, pipeline.compare(each, options, run), strict=True)
-        record = joined_record({name: records[name] for name in names}, references, thresholds)
-        record["options"] = {
-            "adapter": adapter_name(adapter),
-            "text": None if text is None else path_of(text).name,
-            "waive": list(thresholds.waive),
-        }
-        return pipeline.finish(record, run, started, reports)
+
+        compare_with_source = predict(references[0], text, trust_remote_code, options) if logits else None
+        verifications = []
+        for parts in readable.values():
+            candidates = matching(parts, references)
+            counterparts = matching(references, parts)
+            tried = compare_with_source(candidates[0]) if compare_with_source else Tried()
+            verifications.append(Verification(candidates, counterparts, settings, thresholds, tried))
+
+        run: Json = {}
+        records.update(zip(readable, verify_together(verifications, options, run), strict=True))
+        record = joined_record({name: records[name] for name in variants}, references, thresholds)
+        record["options"] = {"adapter": adapter_name(adapter), "text": file_name(text), "waive": list(thresholds.waive)}
+        return finish(record, run, started, reports)
+
+
+def _by_name(checkpoints: Sequence[Source]) -> dict[str, Source]:
+    """Returns the checkpoints, in order, by their names in the record. Raises if there is none, or one is repeated."""
+    listed = as_sources(checkpoints)
+    variants = {str(checkpoint): checkpoint for checkpoint in listed}
+    if not variants or len(variants) < len(listed):
+        raise InputError("compare needs one checkpoint or more, each named once.")
+    return variants

@@ -1,6 +1,7 @@
-"""inspect and devices."""
+"""inspect and devices: the two verbs that only describe."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
@@ -11,7 +12,7 @@ from qconvert.inputs.locate import Source
 from qconvert.io.json_documents import Json, finite
 from qconvert.layouts.common.config_section import quantization_of
 from qconvert.layouts.common.lost_config import lost_config
-from qconvert.options import ReadOptions, advancing, hints_of
+from qconvert.options import ReadOptions, device_of, hints_of, progress_counter
 from qconvert.plan.source import StoredModel, open_parts
 from qconvert.report import SCHEMA_VERSION
 from qconvert.report.joined_parts import joined_layout, named_findings, named_row, prefixes
@@ -26,68 +27,91 @@ def inspect(path: Source = ".", *, stats: bool = False, **options: Unpack[ReadOp
     refuse_unknown("inspect", options, ReadOptions)
     with guarded():
         parts = open_parts(path, options.get("revision"), hints_of(options))
-        whole, each = parts[0].checkpoint, [_rows(part) for part in parts]
+        rows_by_part = [_rows(part) for part in parts]
         if stats:
-            _add_stats(parts, each, options)
-        rows, findings = list[Json](), list[Finding]()
-        for prefix, part, own in zip(prefixes(whole), parts, each, strict=True):
-            rows += [named_row(prefix, row) for row in own]
-            lost = _lost_config(part)
-            faults = [lost] if lost else [replace(fault, severity="warning") for fault in part.reading.faults]
-            findings += named_findings(prefix, (*part.checkpoint.findings, *faults))
-        resolved, described = (row for row in rows if row["scheme"] != UNRESOLVED), identity(whole)
-        layout = joined_layout(UNRESOLVED if _lost_config(part) else part.reading.layout for part in parts)
-        summary = totals(resolved, layout, described["bytes"], described["files"])
-        precisions = Counter(precision_of(weight) for part in parts for weight in part.reading.weights.quantized)
-        summary["precisions"] = [name for name, _ in precisions.most_common()]
-        summary |= stored_formats(parts, summary)
-        return make_record("inspect", summary, rows, findings, checkpoint=described)
+            _add_stats(parts, rows_by_part, options)
+
+        checkpoint = parts[0].checkpoint
+        rows: list[Json] = []
+        findings: list[Finding] = []
+        for prefix, part, part_rows in zip(prefixes(checkpoint), parts, rows_by_part, strict=True):
+            rows += [named_row(prefix, row) for row in part_rows]
+            findings += named_findings(prefix, _findings(part))
+        description = identity(checkpoint)
+        return make_record("inspect", _summary(parts, rows, description), rows, findings, checkpoint=description)
+
+
+def _summary(parts: Sequence[StoredModel], rows: Sequence[Json], description: Json) -> Json:
+    """Returns the totals of the weights that can be decoded, with their layout, precisions and formats."""
+    resolved = (row for row in rows if row["scheme"] != UNRESOLVED)
+    layout = joined_layout(UNRESOLVED if _lost_config(part) else part.reading.layout for part in parts)
+    summary = totals(resolved, layout, description["bytes"], description["files"])
+    precisions: Counter[str] = Counter()
+    for part in parts:
+        precisions.update(map(precision_of, part.reading.weights.quantized))
+    summary["precisions"] = [name for name, _ in precisions.most_common()]
+    return summary | stored_formats(parts, summary)
+
+
+def _findings(part: StoredModel) -> list[Finding]:
+    """Returns what is wrong with a part. A weight that cannot be decoded is only a warning here."""
+    missing_config = _lost_config(part)
+    if missing_config:
+        return [*part.checkpoint.findings, missing_config]
+    warnings = [replace(fault, severity="warning") for fault in part.reading.faults]
+    return [*part.checkpoint.findings, *warnings]
 
 
 def _lost_config(part: StoredModel) -> Finding | None:
-    """One finding in place of one for each tensor, where none of a packed checkpoint can be read."""
-    checkpoint, reading = part.checkpoint, part.reading
+    """Returns one finding in place of one for each tensor, if a packed checkpoint has lost the config to read it by."""
+    checkpoint = part.checkpoint
+    reading = part.reading
     if not reading.faults or reading.weights.quantized or quantization_of(checkpoint.config):
         return None
     if any(fault.code == FindingCode.NEEDS_FLAG for fault in reading.faults):
         return None
-    return lost_config(checkpoint.label, {name.rpartition(".")[2] for name in checkpoint.tensors})
+    suffixes = {name.rpartition(".")[2] for name in checkpoint.tensors}
+    return lost_config(checkpoint.label, suffixes)
 
 
 def _rows(part: StoredModel) -> list[Json]:
-    rows, claimed = list[Json](), set[str]()
+    """Returns a row for each weight, which lists the tensors that store it, and one for each tensor of no weight."""
+    rows: list[Json] = []
+    claimed: set[str] = set()
     for weight in part.reading.weights.values():
         stored = {tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)} for tensor in weight.tensors}
         rows.append(weight_row(weight) | {"parts": stored})
         claimed.update(stored)
+
     # Parts of weights that cannot be decoded, as in a shard whose scales lie in the next, are still shown.
-    rows += [
-        weight_row(dense(tensor)) | {"scheme": UNRESOLVED, "parts": {}}
-        for name, tensor in part.checkpoint.tensors.items()
-        if name not in claimed and part.reading.faults
-    ]
+    if part.reading.faults:
+        for name, tensor in part.checkpoint.tensors.items():
+            if name not in claimed:
+                rows.append(weight_row(dense(tensor)) | {"scheme": UNRESOLVED, "parts": {}})
+
     for row in rows:
         row["bits_per_weight"] = 8 * row["bytes"] / max(row["parameters"], 1)
     return rows
 
 
-def _add_stats(parts: list[StoredModel], each: list[list[Json]], options: ReadOptions) -> None:
+def _add_stats(parts: Sequence[StoredModel], rows_by_part: Sequence[list[Json]], options: ReadOptions) -> None:
+    """Reads every value, and gives each row its range and its counts. A row that cannot be decoded gets None."""
     from qconvert.backends.select import choose
     from qconvert.runtime.measure.value_ranges import measure_stats
 
-    size = sum(weight.nbytes for part in parts for weight in part.reading.weights.values())
-    device = choose(options.get("device", "auto"), options.get("threads"), 0)
-    advance = advancing(options.get("progress"), size)
-    for part, rows in zip(parts, each, strict=True):
-        measured = measure_stats(part, device, advance)
+    total_bytes = 0
+    for part in parts:
+        total_bytes += sum(weight.nbytes for weight in part.reading.weights.values())
+    device = choose(device_of(options), options.get("threads"), 0)
+    advance = progress_counter(options.get("progress"), total_bytes)
+    for part, rows in zip(parts, rows_by_part, strict=True):
+        stats_by_name = measure_stats(part, device, advance)
         for row in rows:
-            found = measured.get(row["name"])
-            row |= {
-                "min": found and finite(found.min),
-                "max": found and finite(found.max),
-                "zeros": found and found.zeros,
-                "non_finite": found and found.non_finite,
-            }
+            stats = stats_by_name.get(row["name"])
+            row["min"] = finite(stats.min) if stats else None
+            row["max"] = finite(stats.max) if stats else None
+            row["zeros"] = stats.zeros if stats else None
+            row["non_finite"] = stats.non_finite if stats else None
 
 
 def devices() -> Json:

@@ -19,62 +19,72 @@ def with_scales_checked(
 
     A dry run reads no weights from the Hub, so it leaves the check of such a model to the real run.
     """
-    if is_dry_run and not all(model.checkpoint.origin.is_local for model in (*parts, *templates)):
+    is_local = all(model.checkpoint.origin.is_local for model in (*parts, *templates))
+    if is_dry_run and not is_local:
         return list(parts)
     if templates:
         for part in parts:
             _check_template(part, template_for(part, templates), request)
-    first, *others = parts
-    if request.calibration and not others:  # the planner refuses one for several denoisers
-        notes = _check_calibration(first, request.calibration)
-        first = replace(first, notes=[*first.notes, *notes])
-    return [first, *others]
+    # The planner refuses a calibration file for several denoisers.
+    if not request.calibration or len(parts) > 1:
+        return list(parts)
+    source = parts[0]
+    notes = _check_calibration(source, request.calibration)
+    return [replace(source, notes=[*source.notes, *notes])]
 
 
 def _check_calibration(source: StoredModel, calibration: Calibration) -> list[str]:
-    """Returns a note for a file that does not say which weights it measured."""
+    """Raises if the file was measured on another model. Returns a note if it does not say which weights it measured."""
     checkpoint = source.checkpoint
     if checkpoint.overlay:
         model = f"{checkpoint.label} with this adapter"
-        mend = "Run `qconvert calibrate` with the same --adapter."
+        advice = "Run `qconvert calibrate` with the same --adapter."
     else:
         model = checkpoint.label
-        mend = "Run `qconvert calibrate` on this model."
+        advice = "Run `qconvert calibrate` on this model."
+
     if calibration.weights:
-        if difference := _difference(source, calibration.weights):
-            raise InputError(f"{calibration.label} was measured on another model than {model}: {difference}. {mend}")
+        difference = _difference(source, calibration.weights)
+        if difference:
+            raise InputError(f"{calibration.label} was measured on another model than {model}: {difference}. {advice}")
         return []
     if checkpoint.overlay and calibration.source == identity(checkpoint):
-        raise InputError(f"{calibration.label} was measured on {checkpoint.label} without the adapter. {mend}")
+        raise InputError(f"{calibration.label} was measured on {checkpoint.label} without the adapter. {advice}")
     return ["The calibration file does not say which weights it measured. Calibrate again to have that checked."]
 
 
 def _check_template(source: StoredModel, template: StoredModel, request: Request) -> None:
+    """Raises if activation or cache scales would be copied from a template that was made from another model."""
     borrowed = borrowed_scales(template, request)
     if not borrowed:
         return
     from qconvert.runtime.measure.weight_samples import sample_weights
 
-    if source.checkpoint.overlay:  # its change may be smaller than the template's rounding
-        difference: str | None = "this one has an adapter"
+    difference: str | None
+    if source.checkpoint.overlay:
+        # Samples could not tell, since an adapter's change may be smaller than the template's rounding.
+        difference = "this one has an adapter"
     else:
         difference = _difference(source, sample_weights(template))
-    if difference:
-        mend = "Run `qconvert calibrate` on this model, and pass the file as --calibration"
-        if request.calibration:
-            mend = "--calibration does not give it, so name the scheme and layout in place of --like"
-        raise InputError(
-            f"--like {template.checkpoint.label}: its {borrowed[0]} was measured on another model than "
-            f"{source.checkpoint.label} ({difference}). {mend}."
-        )
+    if not difference:
+        return
+
+    if request.calibration:
+        advice = "--calibration does not give it, so name the scheme and layout in place of --like"
+    else:
+        advice = "Run `qconvert calibrate` on this model, and pass the file as --calibration"
+    raise InputError(
+        f"--like {template.checkpoint.label}: its {borrowed[0]} was measured on another model than "
+        f"{source.checkpoint.label} ({difference}). {advice}."
+    )
 
 
 def _difference(source: StoredModel, measured: Mapping[str, WeightSample]) -> str | None:
-    """In words, how the source differs from the model whose samples these are. None if it is that model."""
+    """Says in words how the source differs from the model whose samples these are. Returns None if it is that model."""
     from qconvert.runtime.measure.weight_samples import differing_weight, sample_weights
 
-    own = sample_weights(source, among=measured)
-    if not own:
+    source_samples = sample_weights(source, among=measured)
+    if not source_samples:
         return "they have no weight in common"
-    name = differing_weight(own, measured)
+    name = differing_weight(source_samples, measured)
     return None if name is None else f"{name} differs"

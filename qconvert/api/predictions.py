@@ -1,4 +1,4 @@
-"""--logits and --max-kl: running a source once, and holding other models to what it predicts."""
+"""--logits and --max-kl: running a source once, and comparing other models' predictions with its own."""
 
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
@@ -17,35 +17,42 @@ from qconvert.plan.source import StoredModel
 
 @contextmanager
 def runnable(source: StoredModel, options: ReadOptions) -> Generator[StoredModel]:
-    """The source in files that an engine loads. With an adapter, that is a merged copy in the temporary folder."""
+    """Yields the source in files that an engine can load. With an adapter, that is a temporary merged copy."""
     if not source.checkpoint.overlay:
         yield source
         return
     with TemporaryDirectory(prefix="qconvert-merged-") as folder:
-        own: WriteOptions = {"output": Path(folder, "model"), "threads": options.get("threads"), "device": "cpu"}
-        if not (record := pipeline.convert(partial(dense_conversion, [source], None), own))["passed"]:
-            raise InputError("The source cannot be run: {subject}: {problem}.".format_map(record["findings"][0]))
-        yield pipeline.read(Path(folder, "model"), {})[0]
+        merged = Path(folder, "model")
+        merge_options: WriteOptions = {"output": merged, "threads": options.get("threads"), "device": "cpu"}
+        record = pipeline.convert(partial(dense_conversion, [source], max_shard_size=None), merge_options)
+        if not record["passed"]:
+            finding = record["findings"][0]
+            raise InputError(f"The source cannot be run: {finding['subject']}: {finding['problem']}.")
+        yield pipeline.read(merged, {})[0]
 
 
-def predicting(
+def predict(
     source: StoredModel, text: Source | None, trust_remote_code: bool, options: ReadOptions, needs_kl: bool = False
 ) -> Callable[[StoredModel], Tried]:
-    """Runs the source, and returns what holds another model's predictions against its own."""
+    """Runs the source, and returns a function that runs another model and compares the predictions of the two.
+
+    With `needs_kl`, a source that gives embeddings in place of logits is refused.
+    """
     from qconvert.inference.loading import require_extra
     from qconvert.inference.logits import baseline, hold_against
 
     require_extra("--logits")
     device, threads = machine_of(options)
-    with runnable(source, options) as ready:
-        wanted = baseline(ready, text, device, trust_remote_code, threads=threads)
-    if needs_kl and not wanted.has_logits:
+    with runnable(source, options) as loadable:
+        predictions = baseline(loadable, text, device, trust_remote_code, threads=threads)
+    if needs_kl and not predictions.has_logits:
         raise InputError(f"--max-kl needs logits, and {source.checkpoint.label} gives embeddings. Drop the flag.")
 
-    def hold(candidate: StoredModel) -> Tried:
+    def compare_with_source(candidate: StoredModel) -> Tried:
         try:
-            return Tried({"logits": hold_against(candidate, wanted, device, trust_remote_code, threads)})
+            figures = hold_against(candidate, predictions, device, trust_remote_code, threads)
         except BrokenCheckpointError as error:
             return Tried(findings=[error.finding])
+        return Tried(summary={"logits": figures})
 
-    return hold
+    return compare_with_source

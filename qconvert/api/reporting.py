@@ -3,26 +3,35 @@
 import inspect
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
 from qconvert.api.guard import guarded
 from qconvert.io.json_documents import Json
+from qconvert.options import as_sources
 from qconvert.report.refusal import explain, refusal_record
 from qconvert.report.writing import check_reports, write_refusal
 
 P = ParamSpec("P")
 # The parameters, of any verb, that name something to be read.
-INPUTS = (
-    *("source", "checkpoint", "checkpoints", "against", "adapter", "like"),
-    *("baseline", "recipe", "calibration", "text"),
+INPUT_PARAMETERS = (
+    "source",
+    "checkpoint",
+    "checkpoints",
+    "against",
+    "adapter",
+    "like",
+    "baseline",
+    "recipe",
+    "calibration",
+    "text",
 )
 
 
 def reported(verb: Callable[P, Json]) -> Callable[P, Json]:
-    """Decorates a verb that takes `report`."""
+    """Decorates a verb that takes `report`. If the verb raises, each report says why, and the error goes on up."""
     signature = inspect.signature(verb)
 
     @wraps(verb)
@@ -33,26 +42,26 @@ def reported(verb: Callable[P, Json]) -> Callable[P, Json]:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = bound.arguments | kwargs
-        reports = _paths(arguments, "report")
-        inputs = _paths(arguments, *INPUTS)
+        reports = _paths(arguments, ["report"])
+        inputs = _paths(arguments, INPUT_PARAMETERS)
         try:
             with guarded():
                 check_reports(reports, inputs)
             return verb(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
-            record = refusal_record(verb.__name__, *explain(error), time.monotonic() - started)
-            write_refusal(record, reports, inputs, _paths(arguments, "output"))
+            status, message = explain(error)
+            record = refusal_record(verb.__name__, status, message, time.monotonic() - started)
+            write_refusal(record, reports, inputs, _paths(arguments, ["output"]))
             raise
 
     return run
 
 
-def _paths(arguments: Mapping[str, Any], *names: str) -> list[Path]:
-    """Every path that these arguments hold. An empty one is left for the verb to refuse."""
+def _paths(arguments: Mapping[str, Any], parameters: Iterable[str]) -> list[Path]:
+    """Returns every path that these parameters were given. An empty one is left for the verb to refuse."""
     paths = []
-    for name in names:
-        value = arguments.get(name) or ()
-        for each in [value] if isinstance(value, str | os.PathLike) else value:
-            if os.fspath(each).strip():
-                paths.append(Path(os.path.expanduser(each)))
+    for parameter in parameters:
+        for path in as_sources(arguments.get(parameter) or ()):
+            if os.fspath(path).strip():
+                paths.append(Path(os.path.expanduser(path)))
     return paths

@@ -1,8 +1,8 @@
-"""--budget: the planner's choice of layers, given a way to measure them."""
+"""--budget: joins the planner's choice of layers to the runtime's measurements, which the planner cannot import."""
 
 from collections.abc import Mapping, Sequence
 
-from qconvert.options import ReadOptions
+from qconvert.options import ReadOptions, device_of
 from qconvert.plan.operations import Quantize
 from qconvert.plan.quantize.bit_budget import Noise, spend_budget
 from qconvert.plan.recipe import Recipe
@@ -11,13 +11,16 @@ from qconvert.plan.source import StoredModel
 
 
 def within_budget(source: StoredModel, request: Request, bits: float, options: ReadOptions) -> Recipe:
+    """Returns the request's recipe with the layers that gain most lifted to 8 bits, up to an average of `bits`."""
+
     def measure(operations: Sequence[Quantize]) -> Mapping[str, Noise]:
         # Imported here, so that a refusal loads neither NumPy nor a compiler.
         from qconvert.backends.select import choose, workload
         from qconvert.runtime.measure.scheme_costs import survey
 
-        load = workload(source.checkpoint.size, len(operations), request.rule.name == "search")
-        device = choose(options.get("device", "auto"), options.get("threads"), load)
+        searches = request.rule.name == "search"
+        load = workload(source.checkpoint.size, len(operations), searches)
+        device = choose(device_of(options), options.get("threads"), load)
         return survey(source.checkpoint, operations, request.rule, device)
 
     return spend_budget(source, request, bits, measure)

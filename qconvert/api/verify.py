@@ -2,30 +2,44 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
-from qconvert import pipeline
+from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.predictions import predicting, runnable
+from qconvert.api.predictions import predict, runnable
 from qconvert.api.reporting import reported
 from qconvert.checks.baseline import read_baseline
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.pretrained import pretrained
-from qconvert.inference.trial.engine_trial import Tried, run_trial, trial_of
+from qconvert.inference.trial.engine_trial import Trial, Tried, run_trial, trial_of
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json
 from qconvert.options import (
     GateOptions,
+    ReadOptions,
     adapter_name,
+    device_of,
+    file_name,
     hints_of,
     reports_of,
     targets_of,
     thresholds_of,
 )
-from qconvert.plan.source import matching, open_candidate
+from qconvert.pipeline.publishing import finish
+from qconvert.pipeline.verifying import verify_checkpoint
+from qconvert.plan.source import StoredModel, matching, open_candidate
+from qconvert.plan.steps import StepOptions
+
+
+class _LogitsCheck(NamedTuple):
+    """What `--logits` and its flags ask for."""
+
+    text: Source | None
+    trust_remote_code: bool
+    needs_kl: bool
 
 
 @reported
@@ -35,7 +49,7 @@ def verify(
     *,
     against_revision: str | None = None,
     target: str | Sequence[str] = (),
-    tensor_parallel: int = 1,
+    tensor_parallel: int = defaults.TENSOR_PARALLEL,
     logits: bool = False,
     text: Source | None = None,
     max_kl: float | None = None,
@@ -55,25 +69,40 @@ def verify(
     """
     refuse_unknown("verify", options, GateOptions)
     with guarded():
-        started, thresholds, hints = time.monotonic(), thresholds_of(options, max_kl), hints_of(options)
-        targets, reports = targets_of(target, tensor_parallel), reports_of(options)
+        started = time.monotonic()
+        thresholds = thresholds_of(options, max_kl)
+        hints = hints_of(options)
+        targets = targets_of(target, tensor_parallel)
+        reports = reports_of(options)
         if against is None:
-            needs: Json = {"--max-error": thresholds.max_error, "--max-block-error": thresholds.max_block_error}
-            needs |= {"--max-output-error": max_output_error, "--adapter": adapter}
-            for flag, value in (needs | {"--logits": logits or None, "--against-revision": against_revision}).items():
-                if value is not None:
-                    raise InputError(f"{flag} needs --against, to have something to compare with.")
+            _refuse_without_source(
+                {
+                    "--max-error": thresholds.max_error,
+                    "--max-block-error": thresholds.max_block_error,
+                    "--max-output-error": max_output_error,
+                    "--adapter": adapter,
+                    "--logits": logits or None,
+                    "--against-revision": against_revision,
+                }
+            )
         if not logits and (text is not None or max_kl is not None):
             raise InputError("--text and --max-kl need --logits.")
         if baseline is None and tolerance is not None:
             raise InputError("--tolerance needs --baseline.")
-        earlier = None if baseline is None else read_baseline(path_of(baseline), tolerance)
-        machine = tensor_parallel, options.get("device", "auto"), options.get("threads")
-        trial = trial_of(run, engine_python, run_timeout, max_output_error, trust_remote_code, *machine)
-        references = (
-            [] if against is None else pipeline.read(against, options | {"revision": against_revision}, adapter)
+
+        earlier_release = None if baseline is None else read_baseline(path_of(baseline), tolerance)
+        logits_check = _LogitsCheck(text, trust_remote_code, needs_kl=max_kl is not None) if logits else None
+        device = device_of(options)
+        threads = options.get("threads")
+        trial = trial_of(
+            run, engine_python, run_timeout, max_output_error, trust_remote_code, tensor_parallel, device, threads
         )
-        reference, ran = references[0] if references else None, dict[str, object]()
+
+        source_parts: list[StoredModel] = []
+        if against is not None:
+            source_options = options | {"revision": against_revision}
+            source_parts = pipeline.read(against, source_options, StepOptions(adapter=adapter))
+        source = source_parts[0] if source_parts else None
         settings = {
             "target": targets,
             "tensor_parallel": tensor_parallel,
@@ -81,24 +110,52 @@ def verify(
             "adapter": adapter_name(adapter),
             "baseline": None if baseline is None else path_of(baseline).resolve().name,
             "tolerance": tolerance,
-            "text": None if text is None else path_of(text).name,
+            "text": file_name(text),
             "max_output_error": max_output_error,
             "trust_remote_code": trust_remote_code,
         }
         try:
-            candidates = open_candidate(checkpoint, options.get("revision"), hints)
+            parts = open_candidate(checkpoint, options.get("revision"), hints)
         except BrokenCheckpointError as error:
-            return pipeline.finish(unreadable(error.finding, reference, settings, thresholds), ran, started, reports)
-        candidates, references = matching(candidates, references), matching(references, candidates)
-        # First, so that a missing extra or text is refused before the weights are read.
-        held, first = Tried(), candidates[0]
-        with runnable(reference, options) if reference and (logits or trial) else nullcontext() as source:
-            if logits and source:
-                pretrained(first.checkpoint, trust_remote_code)  # refused before the source is run
-                held = predicting(source, text, trust_remote_code, options, max_kl is not None)(first)
-            tried = run_trial(trial, first.checkpoint, source.checkpoint if source else None)
-        tried = replace(tried, summary=held.summary | tried.summary, findings=[*held.findings, *tried.findings])
-        record = pipeline.verify(
-            Verification(candidates, references, settings, thresholds, tried, earlier), options, ran
-        )
-        return pipeline.finish(record, ran | tried.run, started, reports)
+            return finish(unreadable(error.finding, source, settings, thresholds), {}, started, reports)
+        candidates = matching(parts, source_parts)
+        references = matching(source_parts, parts)
+
+        # The models run first, so that a missing extra or text is refused before the weights are read.
+        tried = _run_models(candidates[0], source, logits_check, trial, options)
+        verification = Verification(candidates, references, settings, thresholds, tried, earlier_release)
+        run_section: Json = {}
+        record = verify_checkpoint(verification, options, run_section)
+        return finish(record, run_section | tried.run, started, reports)
+
+
+def _refuse_without_source(flags: Json) -> None:
+    """Raises for the first of these flags that has a value. Each of them needs `--against`."""
+    for flag, value in flags.items():
+        if value is not None:
+            raise InputError(f"{flag} needs --against, to have something to compare with.")
+
+
+def _run_models(
+    candidate: StoredModel,
+    source: StoredModel | None,
+    logits_check: _LogitsCheck | None,
+    trial: Trial | None,
+    options: ReadOptions,
+) -> Tried:
+    """Does `--logits` and then `--run`, and returns what they found together. With neither, that is empty."""
+    if not logits_check and not trial:
+        return Tried()
+    with ExitStack() as stack:
+        if source:
+            source = stack.enter_context(runnable(source, options))
+        compared = Tried()
+        if logits_check and source:
+            text, trust_remote_code, needs_kl = logits_check
+            # A checkpoint that transformers could not find is refused before the source is run.
+            pretrained(candidate.checkpoint, trust_remote_code)
+            compare_with_source = predict(source, text, trust_remote_code, options, needs_kl)
+            compared = compare_with_source(candidate)
+            del compare_with_source  # it holds the source's logits, and the engine may need that memory
+        tried = run_trial(trial, candidate.checkpoint, source.checkpoint if source else None)
+    return replace(tried, summary=compared.summary | tried.summary, findings=[*compared.findings, *tried.findings])

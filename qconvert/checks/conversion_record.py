@@ -15,6 +15,7 @@ from qconvert.io.json_documents import Json
 from qconvert.layouts.mlx import NAME as MLX
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
+from qconvert.methods.method import MethodSummary
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.operations import InScheme, Operation
@@ -29,7 +30,6 @@ from qconvert.weights.weight import weights_in
 
 if TYPE_CHECKING:
     from qconvert.inference.trial.engine_trial import Tried
-    from qconvert.runtime.chosen_codes import Calibrated
     from qconvert.runtime.measure.errors_against_source import Measurement
 
 STOPPED = "stopped before any work"
@@ -86,7 +86,7 @@ def check_output(
     measurements: Iterator["Measurement"],
     checks: Checks,
     thresholds: Thresholds,
-    calibrated: "Calibrated | None",
+    method: MethodSummary | None,
     run_model: "Callable[[], Tried] | None",
 ) -> Json:
     """`run_model` is called only if all else has passed."""
@@ -107,7 +107,7 @@ def check_output(
         "logits": Checked(note="needs verify --logits", ran=False),
         "engine": Checked(note="needs verify --run", ran=False),
     }
-    summary = results.summary(rows) | ({"method": _method(rows, calibrated)} if calibrated else {})
+    summary = results.summary(rows) | ({"method": _method(rows, method)} if method else {})
     if run_model and fails(findings_of(checks), thresholds.waive):
         checks["logits"] = Checked(note="another check failed", ran=False)
     elif run_model:
@@ -116,10 +116,10 @@ def check_output(
     return _record(conversion, thresholds, rows, checks, summary)
 
 
-def _method(rows: Sequence[Json], calibrated: "Calibrated") -> Json:
+def _method(rows: Sequence[Json], method: MethodSummary) -> Json:
     """Gives each row its output errors, and returns their medians."""
-    for row in (row for row in rows if row["name"] in calibrated.errors):
-        outputs, *errors = calibrated.errors[row["name"]]
+    for row in (row for row in rows if row["name"] in method.errors):
+        outputs, *errors = method.errors[row["name"]]
         row["output_error"], row["rtn_output_error"] = (
             math.sqrt(each / outputs) if outputs else None for each in errors
         )
@@ -127,7 +127,7 @@ def _method(rows: Sequence[Json], calibrated: "Calibrated") -> Json:
     medians = {
         key: median(row[key] for row in measured) if measured else None for key in ("output_error", "rtn_output_error")
     }
-    return {"name": "gptq", **calibrated.counts, **medians}
+    return {"name": method.name, **method.counts, **medians}
 
 
 def _rows(conversion: Conversion) -> list[Json]:

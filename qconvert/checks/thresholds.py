@@ -10,6 +10,8 @@ from qconvert.errors import Finding, InputError
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.stamp import Stamp
+from qconvert.methods import moves_weights
+from qconvert.methods.method import Tolerance
 from qconvert.schemes.formats import E2M1, E4M3, E8M0, Format, integer
 from qconvert.schemes.scheme import NVFP4, ROW, Scheme
 
@@ -46,16 +48,6 @@ class Thresholds:
             )
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """How far one way of choosing codes may leave a weight from its source."""
-
-    steps: float  # the worst value's error, in steps of its block's grid
-    growth: float = 1.0  # of the relative error, over the limit for rounding to nearest
-    ruin: float = 0.35  # neither that nor an option widens a limit past this, where a model stops working
-    gain: float = 0.0  # how far the gain may lie from 1; if zero, that goes by the weight's error
-
-
 # Rounding to nearest gives half a step, and tools that compute in BF16 reach 1.
 NEAREST = Tolerance(steps=1.5)
 # The source is known only as well as the factors are, and those come from a norm in BF16.
@@ -64,8 +56,6 @@ RECOGNISED = {
     "compensation": Tolerance(steps=math.inf, growth=2, ruin=0.45, gain=0.06),
     "tuning": Tolerance(steps=2, growth=1.25, gain=0.07),  # it clips on purpose
 }
-# By the method in our stamp. Our GPTQ also makes up for the errors of earlier layers.
-STAMPED = {"rtn": Tolerance(steps=0.51), "gptq": Tolerance(steps=math.inf, growth=3, ruin=0.5, gain=0.06)}
 FEW_VALUES = 16
 
 _NAME = re.compile(r"(mx)?(int|fp|nf)([1-8])(?:-e(\d)m([1-3]))?[a-z]*(?:-(\w+))?(?:-asym|-affine)?")
@@ -197,7 +187,7 @@ def _kl_advice(summary: Json) -> str:
         return "Mend what kept it from being measured, or drop --max-kl"
     if not summary["schemes"]:
         return "Check that this is its source"
-    is_calibrated = summary.get("rounding") == "gptq" or "compensation" in summary.get("recognised", ())
+    is_calibrated = moves_weights(summary.get("rounding")) or "compensation" in summary.get("recognised", ())
     is_language_model = logits.get("source_perplexity") is not None
     precisions = summary.get("precisions", ())
     ways = []

@@ -10,9 +10,7 @@ from qconvert.checks.thresholds import (
     NEAREST,
     RECOGNISED,
     RESCALED,
-    STAMPED,
     Thresholds,
-    Tolerance,
     bf16_steps,
     default_max_error,
     judge_flushed,
@@ -24,6 +22,9 @@ from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json, finite
 from qconvert.layouts.stamp import Stamp
+from qconvert.methods import METHODS
+from qconvert.methods.method import Tolerance
+from qconvert.methods.rtn import RTN
 from qconvert.models.model import Model
 from qconvert.models.names import BLOCK
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
@@ -119,7 +120,7 @@ class Results:
         if not on_grid:
             row["block_error"] = None
         is_direct = is_direct and weight.scheme is not None and not source.scheme and not self.stamp.cast
-        tolerance = STAMPED["rtn"] if is_cast else self._tolerance(weight, measurement, is_direct)
+        tolerance = RTN.tolerance if is_cast else self._tolerance(weight, measurement, is_direct)
         if source.update and weight.scheme:  # the merge may have been stored in BF16 before it was quantized
             tolerance = replace(tolerance, steps=tolerance.steps + bf16_steps(weight.scheme))
         limit = default_max_error(lossy, self.stamp, tolerance)
@@ -155,7 +156,8 @@ class Results:
 
     def _tolerance(self, weight: Weight, measurement: Measurement, is_direct: bool) -> Tolerance:
         """Our stamp says how codes were chosen. Of another tool's, the values themselves tell."""
-        if stamped := STAMPED.get(self.stamp.method):
+        if self.stamp.method in METHODS:
+            stamped = METHODS[self.stamp.method].tolerance
             return stamped if is_direct or stamped.steps > NEAREST.steps else NEAREST
         # Only GPTQ stores each column's group, and such a weight has no grid by which to tell.
         rounding = "compensation" if weight.groups else measurement.rounding

@@ -88,7 +88,7 @@ def cli(**_: Any) -> None:
 @flags.target_flags
 @click.option(
     "--method",
-    type=Registered("plan.request:Method"),
+    type=Registered("methods:METHODS"),
     help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
 )
 @click.option(

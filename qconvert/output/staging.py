@@ -30,7 +30,7 @@ def receipt_path(part: Path) -> Path:
 
 
 class Stage:
-    """It holds `layers/` (GPTQ's codes), `parts/` (shards and receipts), `new/` (the output) and `old/` (the last)."""
+    """It holds `layers/` (chosen codes), `parts/` (shards and receipts), `new/` (the output) and `old/` (the last)."""
 
     def __init__(self, output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:
         self.shown, self.output = output, Path(os.path.realpath(output))

@@ -132,7 +132,7 @@ class Quantize(InScheme):
 
     scale_set: str  # equal for weights that share a global or per-tensor scale
     importance: Importance | None = None
-    chosen: str | None = None  # the file in which GPTQ has left its codes and scales
+    chosen: str | None = None  # the file in which a method has left its codes and scales
 
     @property
     def block_rows(self) -> int:

@@ -5,46 +5,62 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from qconvert import defaults
 from qconvert.inputs.calibration_file import Calibration
-from qconvert.inputs.text_file import Document
+from qconvert.inputs.locate import Source
+from qconvert.inputs.text_file import Document, read_text
+from qconvert.plan.method_traits import ROUND_TO_NEAREST, MethodTraits
 from qconvert.plan.recipe import Recipe
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import Activations
 
-Method = Literal["rtn", "gptq"]
 KvCache = Literal["fp8"]
-TOKENS = 32768
 
 
 @dataclass(frozen=True)
-class Calibrating:
-    """What a method that runs the model runs it on."""
+class Dataset:
+    """The text that a model is run on, by `calibrate` or by a method such as GPTQ."""
 
-    text: Sequence[Document] | None  # None has the model sample its own
+    # The rows of `--text`. None has the model sample its own text, starting from `seed`.
+    documents: Sequence[Document] | None
     tokens: int
     seed: int
+    # Whether the checkpoint's own Python code may tokenize the text and run on it.
     trust_remote_code: bool
+
+
+def read_dataset(text: Source | None, tokens: int, seed: int, trust_remote_code: bool) -> Dataset:
+    """Returns what a model is to be run on, with as much of the file of `--text` as so many tokens need."""
+    documents = None if text is None else read_text(text, tokens)
+    return Dataset(documents, tokens, seed, trust_remote_code)
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `quantize` that the planner acts on, once they have been checked and their files read."""
+
     recipe: Recipe
     rule: ScaleRule
+    # None, here and for the next two, leaves the choice to the planner.
     layout: str | None = None
     scale_format: Format | None = None
     activations: Activations | None = None
+    # The statistics that `qconvert calibrate` recorded.
     calibration: Calibration | None = None
+    # The engines that must load the result.
     targets: Sequence[str] = ()
-    tensor_parallel: int = 1
+    tensor_parallel: int = defaults.TENSOR_PARALLEL
+    # In bytes. None follows the source's shards.
     max_shard_size: int | None = None
-    method: Method = "rtn"
+    method: MethodTraits = ROUND_TO_NEAREST
     kv_cache: bool = False
-    int8_activations: Activations | None = None  # for int8 layers, in place of `activations`
+    # For int8 layers, in place of `activations`.
+    int8_activations: Activations | None = None
     # With no rule named, `rule` stands until the operations are known, and the planner then picks the best.
     picks_rule: bool = field(default=False, compare=False)
 
     @cached_property
     def fresh(self) -> bool:
         """Whether scales must be chosen anew, even for a source that has the scheme already."""
-        return self.rule != ScaleRule() or self.method != "rtn"
+        return self.rule != ScaleRule() or self.method.runs_model

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from qconvert import defaults
 from qconvert.io.json_documents import Json
 from qconvert.report import wording
 
 GATE_HEADINGS = ("gate", "result", "measured", "limit")
-_DEFAULTS = {"tensor_parallel": 1, "method": "rtn"}
+_DEFAULTS = {"tensor_parallel": defaults.TENSOR_PARALLEL, "method": defaults.METHOD}
 
 
 def facts(record: Json) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from qconvert.io.json_documents import Json
+from qconvert.methods import moves_weights
 from qconvert.models.layer_table import rows_of
 
 TABLE = Path(__file__).with_name("usual.tsv")
@@ -43,7 +44,7 @@ def kl_range(summary: Json, logits: Json) -> tuple[int, float, float] | None:
         return None
     (bits,) = widths
     is_gptq = (
-        "method" in summary or summary.get("rounding") == "gptq" or "compensation" in summary.get("recognised", ())
+        "method" in summary or moves_weights(summary.get("rounding")) or "compensation" in summary.get("recognised", ())
     )
     if (bits, is_gptq) not in KL:
         return None

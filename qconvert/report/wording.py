@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from qconvert.io.json_documents import Json
+from qconvert.methods import METHODS, moves_weights
 
 FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "fix")
 RECOGNISED = {
@@ -187,7 +188,7 @@ def _error(summary: Json) -> str:
         words += f" from its {', '.join(schemes)} source, whose own error is not counted"
     elif schemes := summary.get("earlier_schemes"):
         words += f", with that of its earlier rounding to {', '.join(schemes)}"
-    elif summary.get("rounding") == "gptq" or summary.get("recognised"):
+    elif moves_weights(summary.get("rounding")) or summary.get("recognised"):
         words += " in the weights, which its method moves on purpose to bring the outputs closer"
     elif has_coarse_inputs(summary):
         words += " in the weights alone. Rounding the inputs can do far more harm, which only a KL divergence shows"
@@ -210,8 +211,9 @@ def _method(method: Json) -> str:
     searched = f", and the search for {method['searched']:,} outside the decoder layers or reached by no token" * bool(
         method["searched"]
     )
+    title = METHODS[method["name"]].title
     return (
-        f"GPTQ on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; "
+        f"{title} on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; "
         "median output error "
         f"{percent(method['output_error'])}, where rounding to nearest has {percent(method['rtn_output_error'])}"
     )

@@ -32,14 +32,6 @@ class Chosen:
     input_amax: dict[str, float] = field(default_factory=dict)  # by module
 
 
-class Calibrated(NamedTuple):
-    """What the record says of the whole pass."""
-
-    errors: dict[str, OutputError]
-    counts: dict[str, int]
-    resumed: int  # layers that an earlier run had finished
-
-
 def layer_path(folder: Path, number: int) -> Path:
     return folder / f"layer-{number}.chosen"
 

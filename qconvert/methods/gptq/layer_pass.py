@@ -4,7 +4,7 @@ import gc
 import hashlib
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import groupby, islice
@@ -24,22 +24,22 @@ from qconvert.inference.tokens import encode_to_fit
 from qconvert.inputs.calibration_file import Calibration
 from qconvert.io.origin import unchanging
 from qconvert.io.system import sync, trim_heap
+from qconvert.methods.gptq import GPTQ
 from qconvert.methods.gptq.decoder_layer import compensate_layer
 from qconvert.methods.gptq.output_head import compensate_head, head_operation
 from qconvert.methods.gptq.token_batches import batches_for
+from qconvert.methods.method import MethodSummary, StartProgress
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.quantize.activations import with_input_scales
-from qconvert.plan.request import Calibrating
+from qconvert.plan.request import Dataset
 from qconvert.plan.schedule import Job
 from qconvert.plan.source import StoredModel
-from qconvert.runtime.chosen_codes import Calibrated, Chosen, layer_path, read_facts, save_layer
+from qconvert.runtime.chosen_codes import Chosen, layer_path, read_facts, save_layer
 from qconvert.runtime.convert_batch import prepare
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.receipts import fingerprint
 from qconvert.weights.weight import input_scale_of, weights_in
-
-Start = Callable[[int, int], Callable[[int], None] | None]  # from the work in all and that done, to what counts more
 
 
 class State(NamedTuple):
@@ -59,18 +59,18 @@ def choose_device(device: str, threads: int | None) -> Device:
 
 def choose_codes(
     source: StoredModel,
-    asked: Calibrating,
+    dataset: Dataset,
     jobs: Sequence[Job],
     folder: Path,
     machine: Device,
-    start: Start,
-) -> tuple[list[Job], Calibrated]:
+    start_progress: StartProgress,
+) -> tuple[list[Job], MethodSummary]:
     """The jobs, with their operations pointed at what was chosen."""
-    checkpoint = source.checkpoint
+    checkpoint, asked, start = source.checkpoint, dataset, start_progress
     place = torch.device(machine.name)
     operations = [op for job in jobs for batch in job.batches for op in batch.operations]
     try:
-        encoded = encode_to_fit(checkpoint, asked.text, asked.tokens, asked.trust_remote_code)
+        encoded = encode_to_fit(checkpoint, asked.documents, asked.tokens, asked.trust_remote_code)
         folder = _own_folder(folder, _resume_key(checkpoint, asked, encoded, jobs, place))
         with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
             model = LayeredModel(source, place, asked.trust_remote_code, folder)
@@ -90,12 +90,14 @@ def choose_codes(
         whole.input_amax |= facts.input_amax
     counts = {"tokens": sum(map(Tensor.numel, state.batches)), "held_out_tokens": state.batches[-1].numel()}
     counts |= {"weights": len(files), "searched": sum(isinstance(op, Quantize) for op in operations) - len(files)}
-    return _revised(jobs, operations, files, whole.input_amax, source), Calibrated(whole.errors, counts, resumed)
+    return _revised(jobs, operations, files, whole.input_amax, source), MethodSummary(
+        GPTQ.name, whole.errors, counts, resumed
+    )
 
 
 def _resume_key(
     checkpoint: Checkpoint,
-    asked: Calibrating,
+    asked: Dataset,
     encoded: tuple[list[int], list[int]],
     jobs: Sequence[Job],
     place: torch.device,
@@ -144,15 +146,15 @@ def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int,
 def _run(
     model: LayeredModel,
     layers: Mapping[int, Sequence[Operation]],
-    asked: Calibrating,
+    asked: Dataset,
     encoded: tuple[list[int], list[int]],
     folder: Path,
     threads: int,
-    start: Start,
+    start: StartProgress,
 ) -> tuple[State, int]:
     """Returns the last state, and how many layers an earlier run had finished."""
     sizes = [sum(weight.nbytes for weight in model.weights_of(number)) for number in range(len(model.layers))]
-    state, sampling = _load(folder, model.device), 0 if asked.text else sum(sizes)
+    state, sampling = _load(folder, model.device), 0 if asked.documents else sum(sizes)
     advance = start(sampling + sum(sizes), sampling + sum(sizes[: state.done]) if state else 0) or (lambda _: None)
     if state is None:
         state = _save(folder, State(0, batches_for(model, asked, encoded, sampling, advance), None, None))

@@ -10,7 +10,7 @@ from qconvert.engines.transformers.runner import memory_for
 from qconvert.errors import InputError
 from qconvert.inference.layered_model import LayeredModel
 from qconvert.inference.tokens import WINDOW, sample, windows
-from qconvert.plan.request import Calibrating
+from qconvert.plan.request import Dataset
 
 LENGTH = 256  # of a sample
 BATCH_TOKENS = 2048
@@ -22,7 +22,7 @@ CACHE_BYTES = 1 << 30  # of keys and values, on a CPU
 
 def batches_for(
     model: LayeredModel,
-    asked: Calibrating,
+    asked: Dataset,
     encoded: tuple[list[int], list[int]],
     work: int,
     advance: Callable[[int], None],
@@ -46,7 +46,7 @@ def batched(sequences: list[Tensor]) -> list[Tensor]:
 
 
 def _sample(
-    model: LayeredModel, opening: list[int], asked: Calibrating, length: int, work: int, advance: Callable[[int], None]
+    model: LayeredModel, opening: list[int], asked: Dataset, length: int, work: int, advance: Callable[[int], None]
 ) -> list[Tensor]:
     sizes = [sum(each.numel() * each.itemsize for each in layer.parameters()) for layer in model.layers]
     checkpoint, is_cpu = model.source.checkpoint, model.device.type == "cpu"

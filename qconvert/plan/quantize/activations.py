@@ -22,7 +22,7 @@ from qconvert.weights.weight import View, geometry_of, input_scale_of, weights_i
 def with_activations(operations: Operations, source: StoredModel, request: Request) -> tuple[Operations, list[str]]:
     """The operations with their input scales and importance, and notes for the user."""
     rule, calibration = request.rule, request.calibration
-    if request.method == "gptq":  # its own pass gives the input scales; the search serves layers that it never reaches
+    if request.method.gives_input_scales:  # the search still serves the layers that its run never reaches
         return Operations.of(_with_importance(list(operations), source, request)), []
     if not calibration and rule.name != "search":  # nothing tells one expert from another
         with_input_scales(operations.kinds, source.model, rule, None)  # refuses static inputs that have no scale

@@ -113,7 +113,7 @@ def borrowed_scales(template: StoredModel, request: Request) -> list[str]:
 
 def _is_borrowed(extra: Extra, request: Request) -> bool:
     if extra.kind in INPUT_SCALES:
-        return request.calibration is None and request.method == "rtn"
+        return request.calibration is None and not request.method.gives_input_scales
     is_scale = extra.kind == "other" and extra.tensor.name.endswith("scale")
     return is_scale and measured_cache_scale(extra.tensor, request) is None
 

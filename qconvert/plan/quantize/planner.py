@@ -7,6 +7,7 @@ from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.stamp import Stamp
 from qconvert.plan.files.assemble import assemble
+from qconvert.plan.method_traits import MethodTraits
 from qconvert.plan.operation_choice import dropped_note
 from qconvert.plan.operations import Copy, Operation, Quantize, Repack
 from qconvert.plan.quantize.activations import with_activations
@@ -66,17 +67,17 @@ def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> Unshar
     return replace(plan, operations=operations, stamp=stamp, notes=notes, rule=rule)
 
 
-def _stamped(plan: UnshardedPlan, source: StoredModel, rule: ScaleRule, method: str) -> Stamp:
+def _stamped(plan: UnshardedPlan, source: StoredModel, rule: ScaleRule, method: MethodTraits) -> Stamp:
     """The plan's stamp, with how its codes were chosen. `verify` sets its limits by that.
 
     Codes that are only moved have the error of the rule and the method that first chose them.
     """
     if not any(isinstance(op, Repack) for op in plan.operations.kinds):
-        return replace(plan.stamp, scale_rule=rule.name, margin=rule.margin, method=method)
+        return replace(plan.stamp, scale_rule=rule.name, margin=rule.margin, method=method.name)
     earlier = source.reading.stamp
     return replace(
         plan.stamp,
         scale_rule=rule.name if earlier.scale_rule == "max" else earlier.scale_rule,
         margin=earlier.margin,
-        method=earlier.method if method == "rtn" else method,
+        method=method.name if method.runs_model else earlier.method,
     )

@@ -1,0 +1,293 @@
+"""quantize: from its options to a `Request`, and from that to a plan for the pipeline."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
+
+from qconvert import defaults, pipeline
+from qconvert.api.convert import with_steps_recorded
+from qconvert.api.guard import guarded, refuse_unknown
+from qconvert.api.measured_scales import with_scales_checked
+from qconvert.api.reporting import reported
+from qconvert.api.spend_budget import within_budget
+from qconvert.errors import InputError
+from qconvert.inputs.calibration_file import read_calibration
+from qconvert.inputs.locate import Source, path_of
+from qconvert.io.json_documents import Json
+from qconvert.methods import METHODS
+from qconvert.methods.method import Method
+from qconvert.options import (
+    WriteOptions,
+    check_tokens,
+    dense_format_of,
+    file_name,
+    max_shard_size_of,
+    one_of,
+    targets_of,
+)
+from qconvert.plan.conversion import Conversion, ModelRun, quantization
+from qconvert.plan.quantize.pipeline_parts import encoders_named
+from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
+from qconvert.plan.request import Dataset, KvCache, Request, read_dataset
+from qconvert.plan.source import StoredModel, matching
+from qconvert.plan.steps import StepOptions
+from qconvert.schemes.presets import W8A8, preset_named
+from qconvert.schemes.scaling import ScaleRule
+from qconvert.weights.weight import Activations
+
+if TYPE_CHECKING:
+    from qconvert.inference.trial.engine_trial import Tried
+
+# The scale rule of a request that names none, until the planner has picked the best.
+_PLAIN_RULE = ScaleRule().name
+
+
+@reported
+def quantize(
+    source: Source = ".",
+    scheme: str | None = None,
+    *,
+    skip: Iterable[str] = (),
+    set: Mapping[str, str] | None = None,
+    recipe: Source | None = None,
+    like: Source | None = None,
+    budget: float | None = None,
+    layout: str | None = None,
+    target: str | Sequence[str] = (),
+    tensor_parallel: int = defaults.TENSOR_PARALLEL,
+    scale_rule: str | None = None,
+    margin: int | None = None,
+    scale_dtype: str | None = None,
+    activations: str | None = None,
+    calibration: Source | None = None,
+    method: str = defaults.METHOD,
+    text: Source | None = None,
+    tokens: int | None = None,
+    seed: int | None = None,
+    trust_remote_code: bool = False,
+    adapter: Source | None = None,
+    dtype: str | None = None,
+    kv_cache: str | None = None,
+    max_kl: float | None = None,
+    **options: Unpack[WriteOptions],
+) -> Json:
+    """Quantize a checkpoint, verify the result and publish it. The arguments are the command's flags.
+
+    A failed gate is not an exception: the record's `passed` is False, and nothing is published.
+    """
+    refuse_unknown("quantize", options, WriteOptions)
+    with guarded():
+        file_recipe = Recipe() if recipe is None else read_recipe(path_of(recipe))
+        flag_recipe = make_recipe(scheme, skip, set, scale_rule, margin)
+        whole_recipe = file_recipe.then(flag_recipe)
+        # The record's other settings are resolved. As flags, some of those would ask for more than was asked, so the
+        # command in a report shows these.
+        as_given = {
+            "scheme": scheme,
+            "skip": list(flag_recipe.skip),
+            "set": dict(set or {}),
+            "recipe": file_name(recipe),
+            "scale_rule": scale_rule,
+            "margin": margin,
+            "activations": activations,
+            "calibration": file_name(calibration),
+            "text": file_name(text),
+            "trust_remote_code": trust_remote_code,
+        }
+        resolved_activations = _resolve_activations(whole_recipe, activations, layout)
+
+        # A method that runs the model takes --text, and its output is not judged on the text that it was fitted to.
+        chosen_method = METHODS[one_of("--method", method, METHODS)]
+        text_is_for_kl = max_kl is not None and not chosen_method.traits.runs_model
+        method_text = None if text_is_for_kl else text
+        dataset = _dataset_for(chosen_method, method_text, tokens, seed, trust_remote_code)
+
+        request = Request(
+            recipe=whole_recipe,
+            rule=_scale_rule(whole_recipe, chosen_method),
+            method=chosen_method.traits,
+            layout=layout,
+            scale_format=dense_format_of("--scale-dtype", scale_dtype),
+            activations=_checked_activations(resolved_activations),
+            calibration=None if calibration is None else read_calibration(path_of(calibration)),
+            targets=tuple(targets_of(target, tensor_parallel)),
+            tensor_parallel=tensor_parallel,
+            max_shard_size=max_shard_size_of(options),
+            kv_cache=_stores_kv_scales(kv_cache),
+            int8_activations=_int8_activations(whole_recipe, activations),
+            picks_rule=whole_recipe.scale_rule is None and chosen_method.scale_rule is None,
+        )
+        if like is not None:
+            _refuse_flags_beside_like(request, budget)
+
+        settings = _settings(request, budget, kv_cache) | {"as_given": as_given}
+        if dataset:
+            settings |= {"text": file_name(text), "tokens": dataset.tokens, "seed": dataset.seed}
+        quantizer = _Quantizer(
+            source=source,
+            options=options,
+            steps=StepOptions(adapter=adapter, dtype=dense_format_of("--dtype", dtype)),
+            request=request,
+            like=like,
+            budget=budget,
+            dataset=dataset,
+            input_files=[path for path in (recipe, calibration, text) if path],
+            settings=settings,
+        )
+        kl_threshold = None
+        if max_kl is not None:
+            kl_text = text if text_is_for_kl else None
+            kl_threshold = pipeline.KlThreshold(max_kl, partial(quantizer.run_source, kl_text, trust_remote_code))
+        return pipeline.convert(quantizer.plan, options, kl_threshold)
+
+
+@dataclass(frozen=True)
+class _Quantizer:
+    """The checked options of one call of `quantize`. It reads the source only when the pipeline asks for the plan."""
+
+    source: Source
+    options: WriteOptions
+    steps: StepOptions
+    request: Request
+    like: Source | None
+    budget: float | None
+    dataset: Dataset | None  # for a method that runs the model
+    input_files: Sequence[Source]
+    settings: Json
+
+    @cached_property
+    def source_parts(self) -> list[StoredModel]:
+        """The source's parts. They are read once, for both the plan and `--max-kl`."""
+        return pipeline.read(self.source, self.options, self.steps, encoders_named(self.request.recipe))
+
+    def plan(self) -> Conversion:
+        """Reads the source and any `--like` checkpoint, and plans the output."""
+        source_parts = self.source_parts
+        like_parts = [] if self.like is None else pipeline.read(self.like, self.options | {"revision": None})
+        parts = matching(source_parts, like_parts)
+        templates = matching(like_parts, source_parts)
+        parts = with_scales_checked(parts, templates, self.request, is_dry_run=bool(self.options.get("dry_run")))
+
+        spend_budget = None if self.budget is None else partial(within_budget, bits=self.budget, options=self.options)
+        conversion = quantization(parts, self.request, templates, spend_budget)
+
+        planned_settings = {
+            "like": templates[0].checkpoint.origin.name if templates else None,
+            "scale_rule": _planned_scale_rule(conversion),
+        }
+        conversion = replace(
+            conversion,
+            settings=self.settings | planned_settings,
+            input_files=[path_of(path).resolve() for path in self.input_files],
+            model_run=ModelRun(self.request.method.name, parts[0], self.dataset) if self.dataset else None,
+        )
+        return with_steps_recorded(conversion, self.steps)
+
+    def run_source(self, text: Source | None, trust_remote_code: bool) -> Callable[[StoredModel], "Tried"]:
+        """Runs the source for `--max-kl`, and returns a function that compares a model's predictions with its own."""
+        from qconvert.api.predictions import predict
+
+        return predict(self.source_parts[0], text, trust_remote_code, self.options, needs_kl=True)
+
+
+def _resolve_activations(recipe: Recipe, flag: str | None, layout: str | None) -> str | None:
+    """Returns `--activations`, or else what a scheme's name such as W8A8 implies. The dense layout implies none."""
+    implied = preset_named(recipe.typed).activations
+    if implied and flag not in (None, implied):
+        scheme_name = recipe.scheme.name if recipe.scheme else None
+        raise InputError(f"{recipe.typed} means --activations {implied}. For {flag}, use --scheme {scheme_name}.")
+    if flag:
+        return flag
+    return None if layout == "dense" else implied
+
+
+def _checked_activations(activations: str | None) -> Activations | None:
+    if activations is None:
+        return None
+    return cast(Activations, one_of("--activations", activations, get_args(Activations)))
+
+
+def _int8_activations(recipe: Recipe, flag: str | None) -> Activations | None:
+    """Returns how engines are to treat the inputs of int8 layers, where that differs from the other layers'.
+
+    They are rounded only if `--activations` or the name W8A8 asks for it. A name such as FP8_DYNAMIC does not.
+    """
+    preset = preset_named(recipe.typed)
+    if flag or preset == W8A8:
+        return None
+    if recipe.sets_w8a8:
+        return "dynamic"
+    return "none" if preset.activations else None
+
+
+def _stores_kv_scales(kv_cache: str | None) -> bool:
+    """Whether `--kv-cache` was given. Raises if its value is unknown."""
+    if kv_cache is None:
+        return False
+    one_of("--kv-cache", kv_cache, get_args(KvCache))
+    return True
+
+
+def _scale_rule(recipe: Recipe, method: Method) -> ScaleRule:
+    """Returns the scale rule that the user named, or else the method's, or else the plain one."""
+    name = recipe.scale_rule
+    if name is None:
+        name = method.scale_rule or _PLAIN_RULE
+    return ScaleRule(cast(Any, name), recipe.margin or 0)
+
+
+def _planned_scale_rule(conversion: Conversion) -> str:
+    """Returns the rule that the record names: the first that any part uses besides the plain one."""
+    for plan in conversion.plans:
+        if plan.rule.name != _PLAIN_RULE:
+            return plan.rule.name
+    return _PLAIN_RULE
+
+
+def _dataset_for(
+    method: Method, text: Source | None, tokens: int | None, seed: int | None, trust_remote_code: bool
+) -> Dataset | None:
+    """Returns what the method runs the model on. One that does not run it gets None, and takes none of these flags."""
+    if not method.traits.runs_model:
+        if (text, tokens, seed) != (None, None, None):
+            names = " or ".join(name for name, other in METHODS.items() if other.traits.runs_model)
+            raise InputError(f"--text, --tokens and --seed need --method {names}. --text also serves --max-kl.")
+        return None
+    tokens = defaults.METHOD_TOKENS if tokens is None else tokens
+    seed = defaults.SEED if seed is None else seed
+    check_tokens(tokens, seed)
+    return read_dataset(text, tokens, seed, trust_remote_code)
+
+
+def _refuse_flags_beside_like(request: Request, budget: float | None) -> None:
+    recipe = request.recipe
+    chooses_layers = recipe.scheme or recipe.skip or recipe.rules or budget
+    chooses_format = request.layout or request.scale_format or request.activations or request.kv_cache
+    if chooses_layers or chooses_format:
+        raise InputError(
+            "--like takes the schemes, skips and layout from its checkpoint. Drop the flags that set them."
+        )
+
+
+def _settings(request: Request, budget: float | None, kv_cache: str | None) -> Json:
+    """Returns the resolved options, as the record states them. The plan later fills in `like` and `scale_rule`."""
+    recipe = request.recipe
+    return {
+        "scheme": recipe.scheme.name if recipe.scheme else None,
+        "skip": list(recipe.skip),
+        "set": {pattern: scheme.name if scheme else "dense" for pattern, scheme in recipe.rules},
+        "like": None,
+        "budget": budget,
+        "layout": request.layout,
+        "target": list(request.targets),
+        "tensor_parallel": request.tensor_parallel,
+        "scale_rule": request.rule.name,
+        "margin": request.rule.margin,
+        "scale_dtype": request.scale_format.name if request.scale_format else None,
+        "activations": request.activations,
+        "calibration": request.calibration.digest if request.calibration else None,
+        "max_shard_size": request.max_shard_size,
+        "method": request.method.name,
+        "kv_cache": kv_cache,
+    }

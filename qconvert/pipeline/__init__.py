@@ -1,0 +1,116 @@
+"""The pipeline: read, plan, run, check, publish. `verifying.py` is the same, with nothing to run or publish.
+
+NumPy and the kernels are imported only once there is work for them, so that a dry run or a refusal is quick.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from qconvert.checks.conversion_record import check_dry_run, check_jobs, check_output
+from qconvert.checks.thresholds import Thresholds
+from qconvert.errors import BrokenCheckpointError
+from qconvert.inputs.locate import Source
+from qconvert.io.json_documents import Json
+from qconvert.options import ReadOptions, WriteOptions, hints_of, progress_counter, reports_of, thresholds_of
+from qconvert.output.staging import Stage
+from qconvert.pipeline.method_pass import choose_devices, run_method
+from qconvert.pipeline.placement import note_occupied_output, place_output, reports_outside
+from qconvert.pipeline.publishing import assemble_output, check_repository, finish, publish
+from qconvert.plan.conversion import Conversion
+from qconvert.plan.schedule import schedule
+from qconvert.plan.source import StoredModel, open_parts
+from qconvert.plan.steps import NO_STEPS, StepOptions, apply_steps
+from qconvert.report.joined_parts import named_findings, prefixes
+
+if TYPE_CHECKING:
+    from qconvert.inference.trial.engine_trial import Tried
+
+
+class KlThreshold(NamedTuple):
+    """The gate of `--max-kl`. `run_source` returns a function that compares a model's predictions with the source's."""
+
+    limit: float
+    run_source: Callable[[], Callable[[StoredModel], "Tried"]]
+
+
+def read(
+    source: Source, options: ReadOptions, steps: StepOptions = NO_STEPS, text_encoders: Collection[str] = ()
+) -> list[StoredModel]:
+    """Reads a checkpoint's headers and configs, and returns its parts as they are after the steps.
+
+    A language model is one part. A diffusers pipeline has one for each denoiser, and one for each text encoder whose
+    name matches a glob in `text_encoders`.
+    """
+    parts = open_parts(source, options.get("revision"), hints_of(options), text_encoders)
+    for part, prefix in zip(parts, prefixes(parts[0].checkpoint), strict=True):
+        faults = named_findings(prefix, part.reading.faults)
+        if faults:
+            raise BrokenCheckpointError(faults[0])
+    return apply_steps(parts, steps)
+
+
+def convert(plan: Callable[[], Conversion], options: WriteOptions, kl_threshold: KlThreshold | None = None) -> Json:
+    """Makes a checkpoint and returns the record. `plan` reads the source and plans; only that differs between verbs."""
+    started = time.monotonic()
+    thresholds = thresholds_of(options, max_kl=kl_threshold.limit if kl_threshold else None)
+    reports = reports_of(options)
+    conversion, output = place_output(plan(), options)
+
+    run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
+    if run["dry_run"]:
+        record = check_dry_run(conversion, thresholds)
+        note_occupied_output(conversion, output, options, record)
+    else:
+        record = _run_check_publish(conversion, output, thresholds, kl_threshold, options, run)
+
+    if not run["published"]:
+        reports = reports_outside(output, reports, record)
+    return finish(record, run, started, reports)
+
+
+def _run_check_publish(
+    conversion: Conversion,
+    output: Path,
+    thresholds: Thresholds,
+    kl_threshold: KlThreshold | None,
+    options: WriteOptions,
+    run: Json,
+) -> Json:
+    """Writes the shards in the stage, and publishes them if they pass. Returns the record, and fills in `run`."""
+    from qconvert.runtime.workers import workers_for
+
+    # What headers, configs and side files can show is shown before any work.
+    jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), thresholds)
+    if refusal:
+        return refusal
+
+    # The repository, the source's run, the cluster and the device are checked outside the stage, where a refusal
+    # costs no finished shard.
+    source = conversion.source
+    stage = Stage(output, source.is_file, options.get("overwrite", False), conversion.files)
+    check_repository(conversion, output, jobs, stage, options)
+    compare_with_source = kl_threshold.run_source() if kl_threshold else None
+    devices = choose_devices(conversion, options)
+    batches = [batch for job in jobs for batch in job.batches]
+
+    with workers_for(options.get("ray"), devices.jobs, devices.threads, batches) as workers, stage:
+        run |= workers.description
+        jobs, method_summary = run_method(conversion, jobs, stage, devices, options, run)
+        start_progress = partial(progress_counter, options.get("progress"), workers.size)
+        measured, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start_progress)
+
+        # The output is put together only if it is to be run or published, and then once.
+        assembled = cache(partial(assemble_output, conversion, stage))
+        run_output = partial(_run_output, assembled, compare_with_source) if compare_with_source else None
+        record = check_output(conversion, jobs, measured, checks, thresholds, method_summary, run_output)
+        if record["passed"]:
+            publish(conversion, record, stage, assembled(), options, run)
+    return record
+
+
+def _run_output(assembled: Callable[[], Path], compare_with_source: Callable[[StoredModel], "Tried"]) -> "Tried":
+    """Runs the staged output for `--max-kl`, and returns how far its predictions lie from the source's."""
+    return compare_with_source(read(assembled(), {})[0])
