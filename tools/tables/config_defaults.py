@@ -185,7 +185,7 @@ def settled(values, row):
         for parent in parents:
             level = level.setdefault(parent, {})
         level[key] = value
-    return {".".join(key): value for key, value in Settings(nested, Defaults(renamed=row["renamed"])).stated.items()}
+    return {".".join(key): value for key, value in Settings.of(nested, Defaults(renamed=row["renamed"])).stated.items()}
 
 
 def model_rows(older):

@@ -3,127 +3,207 @@
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qconvert.checks import Checked
-from qconvert.checks.files.config_defaults import COMMON, UNKNOWN, Defaults, Key, Settings, defaults_of, leaves
+from qconvert.checks.files.config_defaults import (
+    COMMON,
+    ROPE,
+    UNKNOWN,
+    Defaults,
+    Key,
+    Settings,
+    defaults_of,
+    key_within,
+    leaves,
+    level_of,
+)
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 
+_MOST_KEYS_IN_NOTE = 3
+_LONGEST_VALUE = 80  # characters, as a message shows it
+_LONGEST_WHOLE_LIST = 60  # characters; a longer list is shown from its first difference on
+_USUAL_VALUES = {"rope_type": "default", "partial_rotary_factor": 1}
+
 
 @dataclass(frozen=True)
 class Change:
+    """One setting that differs, with both values as a message shows them."""
+
     key: str  # dotted, as the file spells it
-    ours: str
-    theirs: str
-    is_added: bool = False  # the source does not state it
-    has_default: bool = False
-    is_one_sided: bool = False
+    value: str
+    source_value: str
+    is_added: bool  # the source does not state it
+    has_default: bool  # the side that may leave it out has a value all the same
+    is_one_sided: bool  # only one of the two states it
 
     def __str__(self) -> str:
-        return f"{self.key} is {self.ours}, and in the source {self.theirs}"
+        return f"{self.key} is {self.value}, and in the source {self.source_value}"
+
+
+class ConfigComparison(NamedTuple):
+    """What came of comparing two configs."""
+
+    changes: list[Change]
+    incomparable_keys: list[str]  # one side states them, and the other derives them by a rule that we lack
 
 
 def check_config(config: Json, source: Json, file: str) -> Checked:
-    if not config or not source:
-        return Checked(note=f"the {'source' if config else 'checkpoint'} has no config", ran=False)
-    found, unsure = changes(config, source)
-    effect, mend = "Loaders build or run another model", "Restore the source's value, or waive it if it is intended"
+    """Finds each setting of a model's config that differs from its source's. `file` is the name that messages give."""
+    if not config:
+        return Checked(note="the checkpoint has no config", ran=False)
+    if not source:
+        return Checked(note="the source has no config", ran=False)
+    comparison = compare_configs(config, source)
+    effect = "Loaders build or run another model"
+    mend = "Restore the source's value, or waive it if it is intended"
     findings = [
-        Finding(FindingCode.CONFIG_DIFFERS, change.key, f"in {file}, {change}", effect, mend) for change in found
+        Finding(FindingCode.CONFIG_DIFFERS, change.key, f"in {file}, {change}", effect, mend)
+        for change in comparison.changes
     ]
-    but = f", but for {', '.join(unsure[:3])}, which only one states and transformers derives" if unsure else ""
-    return Checked(findings, f"{file} against the source's{but}")
+    note = f"{file} against the source's"
+    if comparison.incomparable_keys:
+        keys = ", ".join(comparison.incomparable_keys[:_MOST_KEYS_IN_NOTE])
+        note += f", but for {keys}, which only one states and transformers derives"
+    return Checked(findings, note)
 
 
-def changes(config: Json, source: Json, defaults: Defaults | None = None) -> tuple[list[Change], list[str]]:
-    """What differs, and the keys that cannot be compared. Without `defaults`, a config's type or class gives them."""
+def compare_configs(config: Json, source: Json, defaults: Defaults | None = None) -> ConfigComparison:
+    """Compares what two configs mean to their loader. Without `defaults`, the source's type or class gives them."""
     if dict(leaves(config)) == dict(leaves(source)):  # as in a conversion, which then need not read the table
-        return [], []
+        return ConfigComparison([], [])
     defaults = defaults or defaults_of(str(source.get("model_type") or source.get("_class_name")))
-    ours, theirs = Settings(config, defaults), Settings(source, defaults)
-    versions = {str(each.get("transformers_version")) for each in (config, source)}
-    found, unsure = dict[str, Change](), []
-    for key in theirs.stated | ours.stated:
-        teller, other = (ours, theirs) if key in ours.stated else (theirs, ours)
-        if _agree(key, teller, other, versions) or (key in other.stated and _agree(key, other, teller, versions)):
+    settings = Settings.of(config, defaults)
+    source_settings = Settings.of(source, defaults)
+    versions = {str(config.get("transformers_version")), str(source.get("transformers_version"))}
+    changes: dict[str, Change] = {}
+    incomparable_keys = []
+    for key in source_settings.stated | settings.stated:
+        stating, other = (settings, source_settings) if key in settings.stated else (source_settings, settings)
+        if _agrees(key, stating, other, versions):
             continue
-        name = ".".join(teller.spelled.get(key, key))
+        if key in other.stated and _agrees(key, other, stating, versions):
+            continue
+        name = ".".join(stating.spelled.get(key, key))
         if other.value(key) is UNKNOWN:
-            unsure.append(name)
-        elif key != ("architectures",) or theirs.stated.get(key):  # saving a model adds the name of its class
-            is_added, has_default = key not in theirs.stated, other.value(key) is not None
-            found.setdefault(
-                name, Change(name, *_both(key, ours, theirs), is_added, has_default, key not in other.stated)
-            )
-    return list(found.values()), unsure
+            incomparable_keys.append(name)
+            continue
+        if key == ("architectures",) and not source_settings.stated.get(key):
+            continue  # saving a model adds the name of its class
+        start = _first_shown_item(settings.value(key), source_settings.value(key))
+        change = Change(
+            key=name,
+            value=_described_value(key, settings, start),
+            source_value=_described_value(key, source_settings, start),
+            is_added=key not in source_settings.stated,
+            has_default=other.value(key) is not None,
+            is_one_sided=key not in other.stated,
+        )
+        changes.setdefault(name, change)
+    return ConfigComparison(list(changes.values()), incomparable_keys)
 
 
-def _agree(key: Key, teller: Settings, other: Settings, versions: set[str]) -> bool:
-    """Whether `other` means the value that `teller` states, or is what loading and saving makes of it."""
-    value, meant, resaved = teller.stated[key], other.value(key), len(versions) > 1
-    if _same(value, meant) or (meant is None and _same(value, _usual(key, other))):
+def _agrees(key: Key, stating: Settings, other: Settings, versions: set[str]) -> bool:
+    """Whether `other` means the value that `stating` gives a key, or is what loading and saving makes of it.
+
+    `versions` are those of transformers that saved the two configs.
+    """
+    value = stating.stated[key]
+    meant = other.value(key)
+    if _is_same(value, meant):
         return True
-    common, rows = defaults_of(COMMON), other.rows(key)
-    name, row = rows[0]
-    level = key[: len(key) - name.count(".") - 1]
-    heirs = [(*level, *each.split(".")) for each, rule in row.derived.items() if name in rule["from"]]
-    is_passed_on = all(heir in other.stated for heir in heirs)
-    if resaved and is_passed_on and name in row.forced and _same(meant, row.values.get(name)):
-        return all(_same(teller.value((*level, gate)), row.values.get(gate)) for gate in row.forced[name])
+    if meant is None and _is_same(value, _usual_value(key, other)):
+        return True
+    is_resaved = len(versions) > 1
+    name, row = other.rows(key)[0]
+    level = level_of(key, name)
+    derived_keys = [key_within(level, derived) for derived, rule in row.derived.items() if name in rule["from"]]
+    is_passed_on = all(derived in other.stated for derived in derived_keys)
+    if is_resaved and is_passed_on and name in row.forced and _is_same(meant, row.values.get(name)):
+        # Loading has reset it, which is right only if none of the switches that would keep it is set.
+        return all(_is_same(stating.value((*level, switch)), row.values.get(switch)) for switch in row.forced[name])
     if other.stated.get(key) is not None:
         return False
-    if is_passed_on and (heirs or resaved) and (name in row.consumed or name in common.consumed):
+    is_consumed = name in row.consumed or name in defaults_of(COMMON).consumed
+    if is_consumed and is_passed_on and (derived_keys or is_resaved):
         return True
     if key in other.stated:
         return False
-    older = [each.older[own] for own, each in rows if own in each.older]
-    if older and _same(value, older[0]) and (meant is None or any(each.startswith("4.") for each in versions)):
+    may_mean_older_default = meant is None or any(version.startswith("4.") for version in versions)
+    if may_mean_older_default and _is_older_default(key, value, other):
         return True
+    return meant is None and _is_common_default(key, value, other)
+
+
+def _is_older_default(key: Key, value: Any, settings: Settings) -> bool:
+    """Whether transformers 4 had this default for the key, where the present version has another."""
+    for name, row in settings.rows(key):
+        if name in row.older:
+            return _is_same(value, row.older[name])
+    return False
+
+
+def _is_common_default(key: Key, value: Any, settings: Settings) -> bool:
+    """Whether this is the default that all model types share for the key."""
+    name, row = settings.rows(key)[0]
     # Whether a head is tied is each architecture's own choice, so for an unknown one there is no default.
-    is_shared = meant is None and name in common.values and (name != "tie_word_embeddings" or bool(row.values or level))
-    return is_shared and _same(value, common.values[name])
+    if name == "tie_word_embeddings" and not row.values and not level_of(key, name):
+        return False
+    common = defaults_of(COMMON).values
+    return name in common and _is_same(value, common[name])
 
 
-def _usual(key: Key, settings: Settings) -> Any:
-    """What models take for a key that has no value in their config."""
-    level = key[: key.index("rope_parameters")] if "rope_parameters" in key else key[:-1]
+def _usual_value(key: Key, settings: Settings) -> Any:
+    """Returns what models take for a key that has no value in their config, or None if there is no such habit."""
+    level = key[: key.index(ROPE)] if ROPE in key else key[:-1]
 
-    def beside(name: str) -> Any:
+    def value_beside(name: str) -> Any:
         return settings.value((*level, name))
 
     match key[-1]:
         case "head_dim":
-            width, heads = beside("hidden_size"), beside("num_attention_heads")
-            return width // heads if type(width) is type(heads) is int and heads else None
+            width = value_beside("hidden_size")
+            heads = value_beside("num_attention_heads")
+            if type(width) is int and type(heads) is int and heads:
+                return width // heads
+            return None
         case "num_key_value_heads":
-            return beside("num_attention_heads")
+            return value_beside("num_attention_heads")
         case "original_max_position_embeddings" if level != key[:-1]:
-            return beside(key[-1]) or beside("max_position_embeddings")
-    return {"rope_type": "default", "partial_rotary_factor": 1}.get(key[-1])
+            return value_beside("original_max_position_embeddings") or value_beside("max_position_embeddings")
+    return _USUAL_VALUES.get(key[-1])
 
 
-def _same(first: Any, second: Any) -> bool:
-    if type(first) is type(second) is float:
+def _is_same(first: Any, second: Any) -> bool:
+    if type(first) is float and type(second) is float:
         return math.isclose(first, second, rel_tol=1e-12)
     return bool(first == second)
 
 
-def _both(key: Key, ours: Settings, theirs: Settings) -> tuple[str, str]:
-    """Two long lists are shown from where they part."""
-    first, second, start = ours.value(key), theirs.value(key), 0
-    if isinstance(first, list) and isinstance(second, list) and len(str(first)) > 60:
-        pairs = enumerate(zip(first, second, strict=False))
-        start = next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+def _first_shown_item(value: Any, source_value: Any) -> int:
+    """Returns the index at which two long lists part. Any other two values are shown whole, from 0."""
+    are_lists = isinstance(value, list) and isinstance(source_value, list)
+    if not are_lists or len(str(value)) <= _LONGEST_WHOLE_LIST:
+        return 0
+    for index, (item, source_item) in enumerate(zip(value, source_value, strict=False)):
+        if item != source_item:
+            return index
+    return min(len(value), len(source_value))
 
-    def text(side: Settings, value: Any) -> str:
-        words = f"{shown(value[start:])} from item {start} on" if start else shown(value)
-        return words if key in side.stated else "absent" if value is None else f"absent (so {words})"
 
-    return text(ours, first), text(theirs, second)
+def _described_value(key: Key, settings: Settings, start: int) -> str:
+    value = settings.value(key)
+    text = f"{shown(value[start:])} from item {start} on" if start else shown(value)
+    if key in settings.stated:
+        return text
+    return "absent" if value is None else f"absent (so {text})"
 
 
 def shown(value: Any) -> str:
+    """Returns a value as JSON, cut to fit in a message."""
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return text[: _LONGEST_VALUE - len("...")] + "..."

@@ -29,17 +29,28 @@ _TEXTS = (
 _TEXTS_WITH_RUNS_OF_SPACES = ("if x:\n    y  = 1\n\n\treturn\r\nend",)
 _TEXTS_WITH_OUTER_SPACES = (" leading", "trailing ", "\nline\n")
 _SAMPLED_TOKENS = 200
+_PROBED_ADDED_TOKENS = 4
+_EMPTY_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
+Probe = str | tuple[str, str]  # a text, or a pair of texts
 
 
-def other_limits(ours: Json, source: Json) -> Iterator[str]:
-    """How the two differ in cutting and padding every text."""
-    for key, omitted in _LIMITS.items():
-        mine, other = (omitted | each[key] if isinstance(each.get(key), dict) else None for each in (ours, source))
-        if mine != other:
-            yield f"its {key} is {_described(mine, other)}, and in the source {_described(other, mine)}"
+def limit_differences(document: Json, source: Json) -> Iterator[str]:
+    """Yields a sentence if two `tokenizer.json` files truncate text differently, and one if they pad it differently."""
+    for key in _LIMITS:
+        limit = _limit_in(document, key)
+        source_limit = _limit_in(source, key)
+        if limit != source_limit:
+            yield f"its {key} is {_described(limit, source_limit)}, and in the source {_described(source_limit, limit)}"
+
+
+def _limit_in(document: Json, key: str) -> Json | None:
+    """Returns the settings of truncation or of padding, with those that older files omit, or None if it is off."""
+    stated = document.get(key)
+    return _LIMITS[key] | stated if isinstance(stated, dict) else None
 
 
 def _described(limit: Json | None, other: Json | None) -> str:
+    """Describes one side's truncation or padding by what sets it apart from the other side's."""
     if limit is None:
         return "off"
     if other is None:
@@ -47,36 +58,27 @@ def _described(limit: Json | None, other: Json | None) -> str:
     return shown({key: value for key, value in limit.items() if other.get(key) != value})
 
 
-def other_behaviour(ours: Json, source: Json) -> str | None:
-    """A text that the two encode or decode differently, in a sentence, or None if none is found."""
-    is_one_model = _is_one_model(ours["model"], source["model"])
-    if is_one_model and all(ours.get(step) == source.get(step) for step in _STEPS):
+def behaviour_difference(document: Json, source: Json) -> str | None:
+    """Returns a sentence on a text that the two encode or decode differently, or None if none is found."""
+    is_same_model = _is_same_model(document["model"], source["model"])
+    if is_same_model and all(document.get(step) == source.get(step) for step in _STEPS):
         return None
     for key, default in _UNSEEN_IN_TRIALS.items():
-        mine, other = (each["model"].get(key) or default for each in (ours, source))
-        if mine != other:
-            return f"its {key} is {shown(mine)}, and in the source {shown(other)}"
+        value = document["model"].get(key) or default
+        source_value = source["model"].get(key) or default
+        if value != source_value:
+            return f"its {key} is {shown(value)}, and in the source {shown(source_value)}"
     try:
-        tokenizer = _loaded(source)
-        texts = _probes(tokenizer, ours, source)
-        # A setting of the model, such as `ignore_merges`, may show on only a few of its own tokens.
-        words = [] if is_one_model else sorted(tokenizer.get_vocab(with_added_tokens=False))
-        wanted = _results(tokenizer, texts, words)
-        if is_one_model:  # it takes most of the time to load
-            hollow = _loaded(ours | {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []})
-            for step in _STEPS:
-                setattr(tokenizer, step, getattr(hollow, step))
-        found = _results(tokenizer if is_one_model else _loaded(ours), texts, words)
+        probe = _first_differing_probe(document, source, is_same_model)
     except Exception as error:  # the library raises nothing narrower
         return f"it is not the source's, and one of them does not load ({error})"
-    for text, mine, other in zip((*texts, *words), found, wanted, strict=True):
-        if mine != other:
-            return f"it encodes or decodes {shown(text)} otherwise than the source's"
-    return None
+    if probe is None:
+        return None
+    return f"it encodes or decodes {shown(probe)} otherwise than the source's"
 
 
 def values_under(key: str, document: Any) -> Iterator[Any]:
-    """Every value of this key, at any depth, since steps are nested in sequences."""
+    """Yields every value of this key, at any depth, since steps are nested in sequences."""
     if isinstance(document, dict):
         if key in document:
             yield document[key]
@@ -86,42 +88,83 @@ def values_under(key: str, document: Any) -> Iterator[Any]:
             yield from values_under(key, member)
 
 
-def _is_one_model(ours: Json, source: Json) -> bool:
-    """Merges have two spellings, and are compared elsewhere. Older files omit the type, and settings that are off."""
-    ignored = {"merges"} if "type" in ours and "type" in source else {"merges", "type"}
-    return all((ours.get(key) or None) == (source.get(key) or None) for key in (ours.keys() | source.keys()) - ignored)
+def _is_same_model(model: Json, source_model: Json) -> bool:
+    """Whether two `model` sections agree, but for their merges, which have two spellings and are compared elsewhere.
+
+    Older files omit the type, and the settings that are off.
+    """
+    keys = (model.keys() | source_model.keys()) - {"merges"}
+    if "type" not in model or "type" not in source_model:
+        keys.discard("type")
+    return all((model.get(key) or None) == (source_model.get(key) or None) for key in keys)
+
+
+def _first_differing_probe(document: Json, source: Json, is_same_model: bool) -> Probe | None:
+    """Runs both tokenizers on sample texts, and returns the first on which they differ."""
+    tokenizer = _loaded(source)
+    texts = _probes(tokenizer, document, source)
+    # A setting of the model, such as `ignore_merges`, may show on only a few of its own tokens.
+    words = [] if is_same_model else sorted(tokenizer.get_vocab(with_added_tokens=False))
+    source_results = _results(tokenizer, texts, words)
+    if is_same_model:  # the model takes most of the time to load, so only the steps around it are exchanged
+        steps_alone = _loaded(document | {"model": _EMPTY_MODEL, "added_tokens": []})
+        for step in _STEPS:
+            setattr(tokenizer, step, getattr(steps_alone, step))
+    else:
+        tokenizer = _loaded(document)
+    results = _results(tokenizer, texts, words)
+    for probe, result, source_result in zip([*texts, *words], results, source_results, strict=True):
+        if result != source_result:
+            return probe
+    return None
 
 
 def _loaded(document: Json) -> "Tokenizer":
+    """Returns the tokenizer of a `tokenizer.json`, with truncation and padding off."""
     from tokenizers import Tokenizer
 
     return Tokenizer.from_str(json.dumps(document | dict.fromkeys(_LIMITS)))
 
 
-def _probes(tokenizer: "Tokenizer", ours: Json, source: Json) -> list[str | tuple[str, str]]:
-    """Ordinary text, a pair of texts, the vocabulary's own words, and each string that a step looks for."""
+def _probes(tokenizer: "Tokenizer", document: Json, source: Json) -> list[Probe]:
+    """Returns ordinary text, the vocabulary's own words, each string that a step looks for, and a pair of texts."""
     size = tokenizer.get_vocab_size(with_added_tokens=False)
     sample = tokenizer.decode(list(range(0, size, size // _SAMPLED_TOKENS + 1)))
-    own_words = " ".join(word for word in sample.split() if word.isalnum())
-    steps = [each.get(step) for each in (ours, source) for step in _STEPS]
+    vocabulary_words = " ".join(word for word in sample.split() if word.isalnum())
+    steps = [document.get(step) for step in _STEPS] + [source.get(step) for step in _STEPS]
     sought = [f"a{string}b" for string in values_under("String", steps) if string.strip(" ▁")]
-    texts = [*_TEXTS, own_words, own_words.upper(), *sought]
-    # transformers rebuilds a SentencePiece tokenizer as it loads it, and its versions treat spaces differently:
-    # a Unigram model's everywhere, and a BPE model's at the edges, where `Metaspace` has replaced a normalizer.
-    if not isinstance(source["model"]["vocab"], list):
-        texts += _TEXTS_WITH_RUNS_OF_SPACES
-        mine, other = ("Metaspace" in values_under("type", each.get("pre_tokenizer")) for each in (ours, source))
-        if mine == other:
-            texts += _TEXTS_WITH_OUTER_SPACES
-            texts += [f"a {token['content']}b" for token in (source.get("added_tokens") or [])[:4]]
+    texts = [*_TEXTS, vocabulary_words, vocabulary_words.upper(), *sought, *_probes_of_spaces(document, source)]
     return [*texts, ("A question?", "Its answer.")]
 
 
-def _results(tokenizer: "Tokenizer", texts: list[str | tuple[str, str]], words: list[str]) -> list[object]:
-    """One for each text, and then one for each word, which goes through the model alone."""
+def _probes_of_spaces(document: Json, source: Json) -> list[str]:
+    """Returns the texts with unusual spaces on which the two must agree.
+
+    transformers rebuilds a SentencePiece tokenizer as it loads it, and its versions treat spaces differently:
+    a Unigram model's everywhere, and a BPE model's at the edges, where `Metaspace` has replaced a normalizer.
+    """
+    is_unigram = isinstance(source["model"]["vocab"], list)
+    if is_unigram:
+        return []
+    texts = list(_TEXTS_WITH_RUNS_OF_SPACES)
+    if _has_metaspace(document) == _has_metaspace(source):
+        added_tokens = source.get("added_tokens") or []
+        texts += _TEXTS_WITH_OUTER_SPACES
+        texts += [f"a {token['content']}b" for token in added_tokens[:_PROBED_ADDED_TOKENS]]
+    return texts
+
+
+def _has_metaspace(document: Json) -> bool:
+    return "Metaspace" in values_under("type", document.get("pre_tokenizer"))
+
+
+def _results(tokenizer: "Tokenizer", texts: list[Probe], words: list[str]) -> list[object]:
+    """Returns what a tokenizer makes of each text, and then of each word, which goes through its model alone."""
     results: list[object] = []
     for text in texts:
         encoding = tokenizer.encode(*text) if isinstance(text, tuple) else tokenizer.encode(text)
         results.append((encoding.ids, encoding.type_ids, tokenizer.decode(encoding.ids).strip()))
     model = tokenizer.model
-    return results + [[token.id for token in model.tokenize(word)] for word in words]
+    for word in words:
+        results.append([token.id for token in model.tokenize(word)])
+    return results
