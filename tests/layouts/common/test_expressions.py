@@ -1,4 +1,3 @@
-import gc
 import pickle
 import random
 import re
@@ -19,7 +18,21 @@ def little_patience(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "source", ["(.*)*!", r"(\w+\.?)+X", "(.|.)*!", ".*" * 20 + "!", ".?" * 60 + "!", "(|)" * 60 + "!"]
+    "source",
+    [
+        "(.*)*!",
+        r"(\w+\.?)+X",
+        "(.|.)*!",
+        ".*" * 20 + "!",
+        ".?" * 60 + "!",
+        "(|)" * 60 + "!",
+        r"(?:[^!]|\w)*!",
+        r"(?:[\w.]|[\w.])*!",
+        "(?=(.*)*!)",
+        "(?>(.*)*!)",
+        "(.*)*!|model",
+        "(?x) #[\n (.*)*! #]",
+    ],
 )
 def test_a_pattern_that_backtracks_is_refused_and_the_next_one_works(source):
     with pytest.raises(qconvert.InputError, match="takes too long"):
@@ -45,16 +58,41 @@ def test_every_answer_is_that_of_re():
         )
 
 
-def test_usual_patterns_need_no_process_and_none_outlives_its_patterns():
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "source",
+    [
+        r"(\w+\.)*[[:alpha:]]+",
+        r"(\w+\.)*(?:dawn){e<=1}",
+        r"(\w+\.)*\d{,2}\.mlp",
+        r"(\w+\.)*\d{,}\.mlp",
+        r"([^.]+\.)+down",
+        r"([^]^]+\.)down(_)*",
+        r"(?i)(\w+\.)*DOWN",
+        r"(?a)(\w+\.)*down",
+        "(?x) (\\w+ \\.)* down  # the [last] name",
+        r"(?#[)(\w+\.)*down",
+        r"(\w+)\.(\w)*_\1",
+        r"(\w+\.)*(?<![^.])down_proj\Z",
+    ],
+)
+def test_syntax_that_regex_reads_otherwise_means_what_it_does_to_re(source):
+    pattern = Pattern(source)
+    for name in (NAME, "a.:]", "a.dawn{e<=1}"):
+        assert pattern.match(name) == bool(re.match(source, name))
+        assert pattern.search(name) == bool(re.search(source, name))
+
+
+@pytest.mark.parametrize("source", ["((a{9999}){9999}){9999}", "(" * 50 + "a" + ")+" * 50])
+def test_a_pattern_that_would_fill_memory_when_compiled_is_refused(source):
+    with pytest.raises(qconvert.InputError, match="past the limit"):
+        Pattern(source).match(NAME)
+
+
+def test_usual_patterns_are_never_refused_however_often_they_match():
     for source in (r".*layers\.\d+\.mlp\.experts\.\d+\..*", rf".*\.({'|'.join(map(str, range(90)))})\..*"):
         pattern = Pattern(source)
-        assert pattern.match(NAME) and not hasattr(pattern, "_child")
-    pattern = Pattern(r"(\w+\.)*down")
-    pattern.match(NAME)
-    process = pattern._child.process
-    del pattern
-    gc.collect()  # earlier tests leave patterns in tracebacks
-    assert process.returncode is not None
+        assert all(pattern.match(NAME) for _ in range(20_000))
 
 
 def test_a_checkpoint_with_such_a_pattern_is_refused(model, tmp_path, cli):
