@@ -28,7 +28,8 @@ from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
-from qconvert.weights.weight import Activations, Extra, Weight, oriented
+from qconvert.weights.derived import oriented
+from qconvert.weights.weight import Activations, Extra, Weight
 
 NAME = "fp8"
 DEFAULT_BLOCK = (128, 128)

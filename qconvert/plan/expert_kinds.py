@@ -16,7 +16,8 @@ from qconvert.io.header import Tensor, Tensors
 from qconvert.models.names import Member, expert_in
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.plan.source import StoredModel
-from qconvert.weights.weight import View, Weight, dense, oriented, renamer, weights_in
+from qconvert.weights.derived import oriented, renamer
+from qconvert.weights.weight import View, Weight, dense, weights_in
 
 T = TypeVar("T")
 

@@ -19,7 +19,8 @@ from qconvert.models.stacks import (
     projections_in,
     separate_stack,
 )
-from qconvert.weights.weight import Slice, Stack, View, Weight, geometry_of, oriented
+from qconvert.weights.derived import oriented
+from qconvert.weights.weight import Slice, Stack, View, Weight, geometry_of
 
 
 def known_stacking(model: Model, name: str) -> Stacking:

@@ -17,7 +17,8 @@ from qconvert.plan.operations import Operation
 from qconvert.plan.reading_back import reading_of
 from qconvert.plan.records import Plan, PlannedShard
 from qconvert.plan.verification import BATCH_BYTES, BATCH_WEIGHTS, Check
-from qconvert.weights.weight import Weight, oriented
+from qconvert.weights.derived import oriented
+from qconvert.weights.weight import Weight
 
 
 @dataclass(frozen=True)

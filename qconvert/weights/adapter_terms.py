@@ -1,4 +1,4 @@
-"""What an adapter does to one weight, as steps that `runtime/merging.py` applies in order to each tile that is read."""
+"""What an adapter does to one weight, as terms that the runtime applies in order to each tile that it reads."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from qconvert.io.header import Tensor
 
 
 class LowRank(NamedTuple):
-    """Adds scale · B · A. With a magnitude, each output is then rescaled to that norm (DoRA)."""
+    """A term that adds scale · B · A. With a magnitude, each output is then rescaled to that norm (DoRA)."""
 
     a: Tensor
     b: Tensor
@@ -19,27 +19,27 @@ class LowRank(NamedTuple):
 
 
 class TokenRows(NamedTuple):
-    """Replaces the rows of some tokens."""
+    """A term that replaces the rows of some tokens."""
 
     values: Tensor
     tokens: tuple[int, ...]
 
 
 class Shift(NamedTuple):
-    """Adds scale · values to a bias."""
+    """A term that adds scale · values to a bias."""
 
     values: Tensor
     scale: float
 
 
 class Gain(NamedTuple):
-    """Multiplies every value."""
+    """A term that multiplies every value by the scale."""
 
     scale: float
 
 
 class Resize(NamedTuple):
-    """The stored tensor has this shape, and is cut or padded with zeros to the weight's. It comes first."""
+    """A term that cuts the stored tensor to the weight's shape, or pads it with zeros. It comes before any other."""
 
     stored_shape: tuple[int, ...]
 
@@ -48,7 +48,7 @@ Term = LowRank | TokenRows | Shift | Gain | Resize
 
 
 class Update(NamedTuple):
-    """It marks a source's weight that an adapter has replaced or adds to. Its values are then in no stored form."""
+    """The mark of a source's weight that an adapter replaces or adds to, so that no stored tensor has its values."""
 
     dtype: str  # of the base model's tensor, unless that is quantized
     terms: tuple[Term, ...] = ()
@@ -56,18 +56,23 @@ class Update(NamedTuple):
     @property
     def tensors(self) -> list[Tensor]:
         """The adapter's tensors that the terms read."""
-        return [field for term in self.terms for field in term if isinstance(field, Tensor)]
+        tensors: list[Tensor] = []
+        for term in self.terms:
+            tensors.extend(field for field in term if isinstance(field, Tensor))
+        return tensors
 
     @property
     def shared_bytes(self) -> int:
-        """How many bytes of those tensors belong to other experts."""
+        """How many bytes of the terms' tensors belong to other experts than this weight's."""
         shared = 0
         for term in self.terms:
             if isinstance(term, LowRank) and term.expert is not None:
-                shared += (term.a.nbytes + term.b.nbytes) * (term.experts - 1) // term.experts
+                of_all_experts = term.a.nbytes + term.b.nbytes
+                shared += of_all_experts * (term.experts - 1) // term.experts
         return shared
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Equal for the updates of experts that can share one plan."""
-        return self.dtype, *[(type(term), getattr(term, "scale", None)) for term in self.terms]
+        """A key that is equal for the updates of experts that can share one plan."""
+        term_forms = [(type(term), getattr(term, "scale", None)) for term in self.terms]
+        return self.dtype, *term_forms

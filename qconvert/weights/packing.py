@@ -1,18 +1,19 @@
-"""How a matrix of codes, scales or zero points lies in a stored tensor. `packing.arrays` does the moving."""
+"""How a matrix of codes, scales or zero points lies in a stored tensor. The runtime does the moving."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from qconvert.io.header import Tensor
 
-HIGH_FIRST = (1, 0)
-AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+HIGH_FIRST = (1, 0)  # the first of two 4-bit fields lies in the byte's high half
+AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # AWQ's order of the eight 4-bit fields in a word
 
 
 @dataclass(frozen=True)
 class Packing:
-    """By default: row after row, and fields narrower than a byte fill each row from its low bits up.
+    """How a matrix lies in a stored tensor.
 
+    By default it lies row after row, and fields narrower than a byte fill each row from its low bits up.
     Little-endian 32-bit words filled from the low bits are the same bytes, so they need nothing more.
     """
 
@@ -34,5 +35,7 @@ SWIZZLED = Packing(swizzled=True)
 
 
 class Part(NamedTuple):
+    """One stored tensor of a weight, such as its codes or its scales, and how the matrix lies in it."""
+
     tensor: Tensor
     packing: Packing = PLAIN

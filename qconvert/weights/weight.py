@@ -1,10 +1,10 @@
 """A logical weight, and the stored tensors that make it up."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from qconvert.io.header import Tensor
 from qconvert.schemes.formats import BY_DTYPE, E4M3, E8M0, Format
@@ -14,6 +14,7 @@ from qconvert.weights.packing import PLAIN, TRANSPOSED, Part
 
 Activations = Literal["none", "dynamic", "static"]
 INPUT_SCALES = ("input_scale", "input_scale_inverse")  # kinds of `Extra`
+_NARROWEST_KERNEL_BLOCK = 16  # columns
 
 
 class Extra(NamedTuple):
@@ -29,7 +30,7 @@ class Extra(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """value = level × scale × gain, in blocks that run on from row to row. NumPy decodes it.
+    """An encoding in which value = level × scale × gain, in blocks that run on from row to row. NumPy decodes it.
 
     Its tables are the weight's extras of that kind: the levels, unless codes are integers; then, if the scales are
     themselves codes, their levels and their scales.
@@ -68,13 +69,18 @@ class Weight(NamedTuple):
 
     @property
     def geometry(self) -> tuple[int, int, int]:
-        """Batch, rows and columns. A convolution's kernel is one row for each output channel."""
-        if len(self.shape) == 2 and not self.transposed:
-            return 1, *self.shape
-        if len(self.shape) > 3 and not self.transposed:
-            return 1, self.shape[0], math.prod(self.shape[1:])
-        *batch, rows, columns = (1, 1, *self.shape)
-        return (math.prod(batch), columns, rows) if self.transposed else (math.prod(batch), rows, columns)
+        """The number of matrices, and the rows and columns of each. A convolution has a row for each output channel."""
+        shape = self.shape
+        if len(shape) == 2 and not self.transposed:
+            return 1, shape[0], shape[1]
+        if len(shape) > 3 and not self.transposed:
+            return 1, shape[0], math.prod(shape[1:])
+        batch = math.prod(shape[:-2])
+        rows = shape[-2] if len(shape) > 1 else 1
+        columns = shape[-1] if shape else 1
+        if self.transposed:
+            return batch, columns, rows
+        return batch, rows, columns
 
     @property
     def parameters(self) -> int:
@@ -82,134 +88,121 @@ class Weight(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        parts = (*self.places, *self.extras)
-        own = [part.tensor for part in parts if part is not None]
-        return [*own, *self.update.tensors] if self.update else own
+        """Every stored tensor that it is made of: its parts, its extras, and what an adapter adds to it."""
+        tensors = [part.tensor for part in self.places if part is not None]
+        for extra in self.extras:
+            tensors.append(extra.tensor)
+        if self.update:
+            tensors += self.update.tensors
+        return tensors
 
     @property
     def places(self) -> tuple[Part | None, ...]:
+        """Its parts in a fixed order, with None for each that it lacks, so that two weights' parts can be paired."""
         return self.data, self.scale, self.zero, self.bias, self.global_scale, self.groups
 
     @property
     def parts(self) -> list[Part]:
-        """Those that take part in decoding."""
+        """The parts that decoding reads."""
         return [part for part in self.places if part]
 
     def decodes_like(self, other: "Weight") -> bool:
-        return self is other or self._replace(extras=other.extras, activations=other.activations) == other
+        """Returns whether the two differ at most in their extras and activations, which decoding ignores."""
+        if self is other:
+            return True
+        return self._replace(extras=other.extras, activations=other.activations) == other
 
     @property
     def overall_scale(self) -> Part | None:
+        """The outermost scale: the global one if there is one."""
         return self.global_scale or self.scale
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its stored tensors, counting only its share of an adapter's tensors for several experts."""
         total = sum(tensor.nbytes for tensor in self.tensors)
-        return total - self.update.shared_bytes if self.update else total
+        if self.update:
+            total -= self.update.shared_bytes
+        return total
 
     @property
     def format(self) -> Format | None:
-        """Of its codes or values; None for a dense tensor of a type that is only ever copied."""
-        return self.scheme.element if self.scheme else BY_DTYPE.get(self.data.tensor.dtype)
+        """The format of its codes or values, or None for a dense tensor of a type that is only ever copied."""
+        if self.scheme:
+            return self.scheme.element
+        return BY_DTYPE.get(self.data.tensor.dtype)
 
     @property
     def scale_format(self) -> Format | None:
+        """The format of its stored scales, or None if it has none."""
         if self.scale is None or self.scheme is None:
             return None
+        stored_format = BY_DTYPE.get(self.scale.tensor.dtype)
+        if stored_format:
+            return stored_format
         # Raw bytes are the scheme's own scale format, or else exponents.
-        return BY_DTYPE.get(self.scale.tensor.dtype) or (E4M3 if self.scheme.scale_format == E4M3 else E8M0)
+        return E4M3 if self.scheme.scale_format == E4M3 else E8M0
 
     @property
     def is_regular(self) -> bool:
-        """Whether kernels can apply its scales: they multiply, over whole rows or 16, 32, 64… columns."""
+        """Whether kernels can apply its scales, which must be aligned and must multiply."""
         return self.is_aligned and not self.scale_divides
 
     @property
     def is_aligned(self) -> bool:
-        width = self.scheme and self.scheme.block[1]
-        aligned = not width or width >= self.geometry[2] or (width >= 16 and width.bit_count() == 1)
-        return aligned and self.groups is None and self.lookup is None
+        """Whether each scale covers whole rows, or a run of 16, 32, 64… neighbouring columns."""
+        if self.groups is not None or self.lookup is not None:
+            return False
+        width = self.scheme.block[1] if self.scheme else None
+        if not width or width >= self.geometry[2]:
+            return True
+        return width >= _NARROWEST_KERNEL_BLOCK and width.bit_count() == 1
 
     @property
     def scheme_name(self) -> str:
         return self.scheme.name if self.scheme else "dense"
 
 
-@dataclass(frozen=True, slots=True)
-class Slice:
-    """Evenly spaced rows of one matrix in a batch: one projection of one of a stack of experts."""
-
-    weight: Weight
-    index: int
-    first: int
-    step: int
-    rows: int
-
-
-@dataclass(frozen=True, slots=True)
-class Stack:
-    """The reverse: for each matrix of a batch, the views whose rows follow, or alternate with, one another."""
-
-    members: tuple[tuple[Weight | Slice, ...], ...]
-    interleaved: bool
-
-
-View = Weight | Slice | Stack
-
-
-def weights_in(view: View) -> list[Weight]:
-    if isinstance(view, Stack):
-        return [each.weight if isinstance(each, Slice) else each for matrix in view.members for each in matrix]
-    return [view.weight if isinstance(view, Slice) else view]
-
-
-def geometry_of(view: View) -> tuple[int, int, int]:
-    if isinstance(view, Stack):
-        sizes = [geometry_of(member) for member in view.members[0]]
-        return len(view.members), sum(rows for _, rows, _ in sizes), sizes[0][2]
-    return (1, view.rows, view.weight.geometry[2]) if isinstance(view, Slice) else view.geometry
-
-
-def is_affine(view: View | None) -> bool:
-    return view is not None and any(weight.bias for weight in weights_in(view))
+def dense(tensor: Tensor, transposed: bool = False) -> Weight:
+    """Returns the weight that an unquantized tensor is."""
+    packing = TRANSPOSED if transposed else PLAIN
+    return Weight(tensor.name, tensor.shape, Part(tensor, packing), transposed=transposed)
 
 
 def precision_of(weight: Weight) -> str:
-    """As the field writes it, such as W4A16. Only FP4 has activations of 4 bits."""
+    """Returns the bits of a weight and of its activations as the field writes them, such as W4A16; "" if dense."""
     if weight.scheme is None:
         return ""
     element = weight.scheme.element
-    inputs = 16 if weight.activations == "none" else 4 if element.bits == 4 and not element.is_integer else 8
-    return f"W{element.bits}A{inputs}"
+    if weight.activations == "none":
+        activation_bits = 16
+    elif element.bits == 4 and not element.is_integer:  # only FP4 has activations of 4 bits
+        activation_bits = 4
+    else:
+        activation_bits = 8
+    return f"W{element.bits}A{activation_bits}"
 
 
 def input_scale_of(weight: Weight) -> Extra | None:
-    return next((extra for extra in weight.extras if extra.kind in INPUT_SCALES), None)
-
-
-def batched(weight: Weight, count: int) -> Weight:
-    """So many like it, in tensors with one more axis."""
-    parts: dict[str, Any] = {
-        field: Part(part.tensor._replace(shape=(count, *part.tensor.shape)), part.packing)
-        for field, part in weight._asdict().items()
-        if isinstance(part, Part)
-    }
-    return weight._replace(shape=(count, *weight.shape), **parts)
-
-
-def dense(tensor: Tensor, transposed: bool = False) -> Weight:
-    return Weight(tensor.name, tensor.shape, Part(tensor, TRANSPOSED if transposed else PLAIN), transposed=transposed)
+    """Returns the stored scale of a weight's input activations, or its inverse, if it has either."""
+    for extra in weight.extras:
+        if extra.kind in INPUT_SCALES:
+            return extra
+    return None
 
 
 class Weights(Mapping[str, Weight]):
-    """By dense name. An unquantized one is held as its tensor and made on demand, since there may be 300,000."""
+    """A checkpoint's weights, by their dense names.
+
+    An unquantized one is kept as its tensor and made into a `Weight` on demand, since there may be 300,000.
+    """
 
     def __init__(self, stored: Mapping[str, Weight | Tensor]) -> None:
         self.stored = stored
 
     def __getitem__(self, name: str) -> Weight:
-        held = self.stored[name]
-        return dense(held) if isinstance(held, Tensor) else held
+        entry = self.stored[name]
+        return dense(entry) if isinstance(entry, Tensor) else entry
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -222,52 +215,60 @@ class Weights(Mapping[str, Weight]):
 
     @cached_property
     def quantized(self) -> list[Weight]:
-        return [held for held in self.stored.values() if isinstance(held, Weight) and held.scheme]
+        return [entry for entry in self.stored.values() if isinstance(entry, Weight) and entry.scheme]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: held.shape for name, held in self.stored.items()}
+        return {name: entry.shape for name, entry in self.stored.items()}
 
 
-def renamer(weight: Weight) -> Callable[[str], Weight]:
-    """Gives the same weight under another name. Each of its tensors' names must start with its module's."""
-    start = len(weight.module)
-    parts = [(place, *part.tensor, part.packing) for place, part in enumerate(weight) if isinstance(part, Part)]
-    extras_place = Weight._fields.index("extras")
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Evenly spaced rows of one matrix in a batch: one projection of one of a stack of experts."""
 
-    def rename(name: str) -> Weight:
-        module = name.removesuffix(".weight")
-        fields: list[Any] = [name, *weight[1:]]
-        for place, old, dtype, shape, packing in parts:
-            fields[place] = Part(Tensor(name if old == weight.name else module + old[start:], dtype, shape), packing)
-        if weight.extras:
-            fields[extras_place] = tuple(
-                Extra(Tensor(module + old[start:], dtype, shape), kind, content)
-                for (old, dtype, shape), kind, content in weight.extras
-            )
-        return Weight._make(fields)
-
-    return rename
+    weight: Weight
+    index: int  # of the matrix in the batch
+    first: int  # the first row
+    step: int
+    rows: int  # how many there are
 
 
-def oriented(weight: Weight, transposed: bool) -> Weight:
-    """The same stored tensors, with the matrix taken the given way round."""
-    if weight.transposed == transposed:
-        return weight
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """A batch of matrices that is put together from other weights, as when separate experts are stacked."""
 
-    def turn(part: Part, narrow: bool) -> Part:
-        packing = part.packing
-        shares_words = narrow or part.tensor.dtype in ("I32", "U32")  # as packed 8-bit codes do too
-        across = packing.across != shares_words
-        return Part(part.tensor, replace(packing, transposed=not packing.transposed, across=across))
+    members: tuple[tuple[Weight | Slice, ...], ...]  # for each matrix, the views that give it its rows
+    interleaved: bool  # the members' rows alternate, where otherwise they follow one another
 
-    scheme = weight.scheme
-    narrow = scheme is not None and scheme.element.bits < 8 and not weight.data.packing.spread
-    return weight._replace(
-        transposed=transposed,
-        data=turn(weight.data, narrow),
-        scheme=scheme and replace(scheme, block=scheme.block[::-1]),
-        scale=weight.scale and turn(weight.scale, False),
-        zero=weight.zero and turn(weight.zero, narrow),
-        bias=weight.bias and turn(weight.bias, False),
-    )
+
+View = Weight | Slice | Stack
+
+
+def weights_in(view: View) -> list[Weight]:
+    """Returns the stored weight behind each member of a view, in order and with any repeats."""
+    if isinstance(view, Slice):
+        return [view.weight]
+    if not isinstance(view, Stack):
+        return [view]
+    weights = []
+    for matrix in view.members:
+        for member in matrix:
+            weights.append(member.weight if isinstance(member, Slice) else member)
+    return weights
+
+
+def geometry_of(view: View) -> tuple[int, int, int]:
+    """Returns the number of matrices in a view, and the rows and columns of each."""
+    if isinstance(view, Slice):
+        return 1, view.rows, view.weight.geometry[2]
+    if not isinstance(view, Stack):
+        return view.geometry
+    geometries = [geometry_of(member) for member in view.members[0]]
+    rows = sum(member_rows for _, member_rows, _ in geometries)
+    columns = geometries[0][2]
+    return len(view.members), rows, columns
+
+
+def is_affine(view: View | None) -> bool:
+    """Returns whether any weight in a view has a real-valued bias for each block."""
+    return view is not None and any(weight.bias for weight in weights_in(view))

@@ -8,8 +8,9 @@ from qconvert.io.header import Tensor
 from qconvert.layouts.common.interfaces import EXPONENTS, FLOATS, FP8, Catalog, misfit
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E4M3, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme
+from qconvert.weights.derived import oriented
 from qconvert.weights.packing import PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
-from qconvert.weights.weight import Extra, Weight, oriented
+from qconvert.weights.weight import Extra, Weight
 
 FP4 = ("U8", "I8", "F4")
 SCALES = (*FLOATS, *EXPONENTS)

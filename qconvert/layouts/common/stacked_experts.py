@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.interfaces import Catalog, misfit
+from qconvert.weights.derived import batched
 from qconvert.weights.packing import Part
-from qconvert.weights.weight import Extra, Weight, batched
+from qconvert.weights.weight import Extra, Weight
 
 _SHAPE = ".weight_shape"
 _BYTES_OF_SIDES = 16  # of a stored shape's rows and columns

@@ -32,18 +32,8 @@ from qconvert.plan.source import StoredModel
 from qconvert.schemes import formats
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import MLX_SCHEMES, Scheme
-from qconvert.weights.weight import (
-    Slice,
-    Stack,
-    View,
-    Weight,
-    batched,
-    dense,
-    geometry_of,
-    input_scale_of,
-    oriented,
-    weights_in,
-)
+from qconvert.weights.derived import batched, oriented
+from qconvert.weights.weight import Slice, Stack, View, Weight, dense, geometry_of, input_scale_of, weights_in
 
 
 class InLayout:

@@ -10,7 +10,8 @@ from qconvert.models.names import NUMBER
 from qconvert.plan.verification import Check
 from qconvert.runtime import numpy_decoding, tiles
 from qconvert.runtime.measure.errors_against_source import Measurement
-from qconvert.weights.weight import Weight, oriented
+from qconvert.weights.derived import oriented
+from qconvert.weights.weight import Weight
 
 SIGNS = 128  # of each matrix
 
