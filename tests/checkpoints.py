@@ -117,6 +117,17 @@ def editing_json(path):
     path.write_text(json.dumps(document))
 
 
+def int8_codes(tensors, module):
+    """An int8 weight's signed codes. Stored with weights only, they are four to an int32, each raised by 128."""
+    if f"{module}.weight" in tensors:
+        return tensors[f"{module}.weight"]
+    rows, columns = tensors[f"{module}.weight_shape"].tolist()
+    packed = tensors[f"{module}.weight_packed"]
+    shifted = torch.stack([packed >> shift for shift in (0, 8, 16, 24)], dim=-1)
+    raised = (shifted & 255).reshape(rows, 4 * packed.shape[1])
+    return (raised[:, :columns] - 128).to(torch.int8)
+
+
 def decode(tensors, module, scheme):
     """A core scheme's compressed-tensors weight in FP32, by torch's and ml_dtypes' own casts."""
     scale = tensors[f"{module}.weight_scale"].float()
@@ -125,6 +136,8 @@ def decode(tensors, module, scheme):
         nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), -1)
         codes = torch.from_numpy(nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
         return codes * (scale / tensors[f"{module}.weight_global_scale"]).repeat_interleave(16, 1)
+    if scheme == "int8-row":
+        return int8_codes(tensors, module).float() * scale
     codes = tensors[f"{module}.weight"].float()
     if scheme == "fp8-block128":
         scale = scale.repeat_interleave(128, 0)[: len(codes)]

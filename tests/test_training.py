@@ -50,7 +50,7 @@ def test_fake_quantize_equals_a_converted_file(scheme, tmp_path):
     dtype = (torch.bfloat16, torch.float16, torch.float32)[list(SCHEMES).index(scheme) % 3]
     weights = {name: (random(128, 256, seed=i) * (i + 1) / 50).to(dtype) for i, name in enumerate(names)}
     save_file(weights, tmp_path / "dense.safetensors")
-    qconvert.quantize(tmp_path / "dense.safetensors", scheme=scheme, output=tmp_path / "small.safetensors")
+    qconvert.quantize(tmp_path / "dense.safetensors", scheme, scale_rule="max", output=tmp_path / "small.safetensors")
     qconvert.dequantize(tmp_path / "small.safetensors", output=tmp_path / "back.safetensors", dtype=str(dtype)[6:])
     converted = load_file(tmp_path / "back.safetensors")
     fused = max(weights[name].abs().max().item() for name in names[:2]) if SCHEMES[scheme].shares_scale else None

@@ -79,13 +79,21 @@ def test_reported_statistics_are_those_of_the_written_bytes(tmp_path, model, sch
     assert row["max_abs_error"] == pytest.approx((x - y).abs().max().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("scheme", "part"), [("nvfp4", "weight_global_scale"), ("fp8-tensor", "weight_scale")])
-def test_fused_layers_share_one_scale_across_shards(tmp_path, model, scheme, part):
-    qconvert.quantize(model, scheme, output=tmp_path / "q", scale_dtype="float32")
+@pytest.mark.parametrize(
+    ("scheme", "rule", "part", "scale_for"),
+    [
+        ("nvfp4", "max", "weight_global_scale", lambda amax: 2688 / amax),
+        ("nvfp4", "search", "weight_global_scale", lambda amax: 1344 / amax),  # it leaves room for larger block scales
+        ("fp8-tensor", "max", "weight_scale", lambda amax: amax / 448),
+    ],
+    ids=["nvfp4-max", "nvfp4-search", "fp8-tensor"],
+)
+def test_fused_layers_share_one_scale_across_shards(tmp_path, model, scheme, rule, part, scale_for):
+    qconvert.quantize(model, scheme, output=tmp_path / "q", scale_rule=rule, scale_dtype="float32")
     scales = {name: tensor.item() for name, tensor in load(tmp_path / "q").items() if name.endswith(part)}
     amax = load(model)[f"{V}.weight"].float().abs().max().item()
     assert {scales[f"{module}.{part}"] for module in (Q, K, V)} == {scales[f"{V}.{part}"]}
-    assert scales[f"{V}.{part}"] == pytest.approx(2688 / amax if scheme == "nvfp4" else amax / 448)
+    assert scales[f"{V}.{part}"] == pytest.approx(scale_for(amax))
     assert scales[f"{GATE}.{part}"] == scales[f"{UP}.{part}"] != scales[f"{Q}.{part}"]
 
 

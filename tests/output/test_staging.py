@@ -306,9 +306,9 @@ def test_a_signal_exits_130_and_the_same_command_resumes(tmp_path, number):
     script = f"""
 import os, signal, time
 from qconvert.cli import main
-from qconvert.runtime import run
+from qconvert.runtime import local_jobs
 signal.signal(signal.SIGINT, signal.default_int_handler)
-real, calls = run.convert_batch, []
+real, calls = local_jobs.convert_batch, []
 def signalled(*arguments):
     if calls:
         os.kill(os.getpid(), {int(number)})
@@ -316,7 +316,7 @@ def signalled(*arguments):
             arguments[0].map(lambda *_: time.sleep(0.01), [0])
     calls.append(real(*arguments))
     return calls[0]
-run.convert_batch = signalled
+local_jobs.convert_batch = signalled
 main()
 """
     done = subprocess.run(

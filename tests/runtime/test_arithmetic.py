@@ -7,7 +7,7 @@ import torch
 
 import qconvert
 from qconvert.schemes.scheme import SCHEMES
-from tests.checkpoints import CORE, DOWN, decode, load, normal, one_weight, relative_error
+from tests.checkpoints import CORE, DOWN, decode, int8_codes, load, normal, one_weight, relative_error
 
 
 def convert(tmp_path, values, scheme, **options):
@@ -38,8 +38,10 @@ def test_zeros_get_positive_scales_and_come_back_exact(tmp_path, scheme, dtype):
 def test_nvfp4_scale_bytes_are_never_nan(tmp_path):
     values = torch.full((1, 48), 0.1)
     values[0, :16], values[0, 16:32] = 0, 1e-9
-    tensors, _ = convert(tmp_path, values, "nvfp4")
+    tensors, _ = convert(tmp_path, values, "nvfp4", scale_rule="max")
     assert tensors[f"{DOWN}.weight_scale"].view(torch.uint8).tolist() == [[1, 1, 0x7E]]
+    tensors, _ = convert(tmp_path, values, "nvfp4", scale_rule="search")
+    assert all(1 <= byte <= 0x7E for byte in tensors[f"{DOWN}.weight_scale"].view(torch.uint8).flatten())
 
 
 @pytest.mark.parametrize("values", [normal(8, 256), (normal(8, 256).float() * 5e-5).half(), normal(8, 256) * 1e-25])
@@ -51,7 +53,7 @@ def test_no_floor_crushes_small_int8_rows(tmp_path, values):
 def test_small_fp16_weights_keep_their_precision_in_nvfp4(tmp_path):
     values = normal(64, 256, dtype=torch.float32)
     values = (values * 0.0097 / values.abs().max()).half()
-    _, row = convert(tmp_path, values, "nvfp4")
+    _, row = convert(tmp_path, values, "nvfp4", scale_rule="max")
     assert 0.085 < row["relative_error"] < 0.1
 
 
@@ -59,7 +61,7 @@ def test_codes_are_chosen_against_the_stored_scale(tmp_path):
     # The second block's ideal scale, 17, is midway between 16 and 18 and is stored as 16. Against 17, 57 would be 3.
     values = torch.zeros(1, 32)
     values[0, 0], values[0, 16], values[0, 17] = 2688, 102, 57
-    convert(tmp_path, values, "nvfp4")
+    convert(tmp_path, values, "nvfp4", scale_rule="max")
     assert back(tmp_path)[0, 16:18].tolist() == [96, 64]
 
 
@@ -119,7 +121,7 @@ def test_scales_and_codes_follow_the_contract(tmp_path, dtype):
         tensors, _ = convert(tmp_path, values, "int8-row", scale_dtype=scale_dtype)
         scale = tensors[f"{DOWN}.weight_scale"]
         assert torch.equal(scale, (amax / 127.5).to(stored))
-        assert torch.equal(tensors[f"{DOWN}.weight"], (values.float() / scale.float()).round().clamp(-128, 127).char())
+        assert torch.equal(int8_codes(tensors, DOWN), (values.float() / scale.float()).round().clamp(-128, 127).char())
 
 
 def test_a_margin_leaves_headroom(tmp_path):
