@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from qconvert.backends.base import Array, Backend, Tally
+from qconvert.backends.cpu.arguments import TransferArguments
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cpu.program import Program, Slot, replay, word
 from qconvert.io.store import Store
@@ -164,4 +165,5 @@ class _Recorder(Store):
 
     def _transfer(self, function: str, name: str, offset: int, buffer: Array) -> None:
         size, slot = self._span(name, offset, buffer)[1].nbytes, self._slots[name]
-        self._cpu.call("byte_kernels.transfer", (function,), Slot(slot), Slot(slot + 1), offset, buffer, size)
+        arguments = TransferArguments(Slot(slot), Slot(slot + 1), offset, buffer, size)
+        self._cpu.call("byte_kernels.transfer", (function,), arguments)

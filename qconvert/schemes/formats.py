@@ -28,11 +28,10 @@ class Format:
 
     def __reduce__(self) -> str | tuple[object, ...]:
         """Each format exists once and is compared by identity, so it is pickled as the way to find it."""
-        return (
-            (integer, (self.bits,))
-            if self.is_integer
-            else {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}.get(self.name, self.name.upper())
-        )
+        if self.is_integer:
+            return integer, (self.bits,)
+        constant_names = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+        return constant_names.get(self.name, self.name.upper())
 
     @cached_property
     def is_integer(self) -> bool:
@@ -40,26 +39,35 @@ class Format:
 
     @cached_property
     def midpoint(self) -> int:
-        """A float's sign bit, and an integer's default zero point."""
+        """The code that is halfway up the range: a float's sign bit, and an integer's default zero point."""
         return 1 << (self.bits - 1)
 
     @cached_property
     def mantissa_bits(self) -> int:
-        return self.bits if self.is_integer else self.bits - self.exponent_bits - self.signed
+        if self.is_integer:
+            return self.bits
+        sign_bits = 1 if self.signed else 0
+        return self.bits - self.exponent_bits - sign_bits
 
     @cached_property
     def min_exponent(self) -> int:
-        """Near x the grid's step is 2^(max(exponent of x, min_exponent) − mantissa_bits).
+        """The exponent of the least normal value.
 
-        Integers obey the same formula, as floats that are all subnormal, so one rounding serves both.
+        Near x the grid's step is 2^(max(exponent of x, min_exponent) − mantissa_bits). Integers obey the same formula,
+        as floats that are all subnormal, so one rounding serves both.
         """
         return self.bits if self.is_integer else 1 - self.bias
 
     @cached_property
     def top_code(self) -> int:
         """The code of the largest finite value."""
-        codes = 1 << self.bits if self.is_integer or not self.signed else self.midpoint
-        return codes - 1 - {"top": 1, "ieee": 1 << self.mantissa_bits}.get(self.reserved, 0)
+        has_sign_bit = self.signed and not self.is_integer
+        last_code = self.midpoint - 1 if has_sign_bit else (1 << self.bits) - 1
+        if self.reserved == "top":
+            return last_code - 1
+        if self.reserved == "ieee":
+            return last_code - (1 << self.mantissa_bits)
+        return last_code
 
     @cached_property
     def largest(self) -> float:
@@ -67,6 +75,7 @@ class Format:
 
     @cached_property
     def top_step(self) -> float:
+        """The distance from the largest value to the one below it."""
         return self.largest - self.value(self.top_code - 1)
 
     @cached_property
@@ -77,46 +86,53 @@ class Format:
     @cached_property
     def smallest(self) -> float:
         """The least positive value that is still a normal FP32 number, which no device flushes to zero."""
-        return max(2.0 ** (self.min_exponent - self.mantissa_bits), 2.0**-126)
+        least_subnormal = 2.0 ** (self.min_exponent - self.mantissa_bits)
+        return max(least_subnormal, 2.0**-126)
 
     def value(self, code: int) -> float:
-        """What a code stands for. Every reserved code, infinities included, is NaN."""
+        """Returns the number that a code stands for. Every reserved code, infinities included, is NaN."""
         if self.is_integer:
             return float(code - self.midpoint)
-        negative, magnitude = divmod(code, self.midpoint) if self.signed else (0, code)
-        if magnitude > self.top_code or (self.reserved == "negative-zero" and code == self.midpoint):
+        is_negative, unsigned_code = divmod(code, self.midpoint) if self.signed else (0, code)
+        is_reserved_zero = self.reserved == "negative-zero" and code == self.midpoint
+        if unsigned_code > self.top_code or is_reserved_zero:
             return math.nan
-        exponent, fraction = divmod(magnitude, 1 << self.mantissa_bits)
-        if exponent == 0 and self.mantissa_bits:
-            size = math.ldexp(fraction, self.min_exponent - self.mantissa_bits)
+        exponent, fraction = divmod(unsigned_code, 1 << self.mantissa_bits)
+        if exponent == 0 and self.mantissa_bits:  # a subnormal
+            magnitude = math.ldexp(fraction, self.min_exponent - self.mantissa_bits)
         else:
-            size = math.ldexp(1 + fraction / (1 << self.mantissa_bits), exponent - self.bias)
-        return -size if negative else size
+            magnitude = math.ldexp(1 + fraction / (1 << self.mantissa_bits), exponent - self.bias)
+        return -magnitude if is_negative else magnitude
 
 
-F32 = Format("float32", 32, 8, 127, "ieee", dtype="F32")
-F16 = Format("float16", 16, 5, 15, "ieee", dtype="F16")
-BF16 = Format("bfloat16", 16, 8, 127, "ieee", dtype="BF16")
-E4M3 = Format("e4m3", 8, 4, 7, "top", dtype="F8_E4M3")
-E5M2 = Format("e5m2", 8, 5, 15, "ieee", dtype="F8_E5M2")
-E4M3FNUZ = Format("e4m3fnuz", 8, 4, 8, "negative-zero", dtype="F8_E4M3FNUZ")
-E5M2FNUZ = Format("e5m2fnuz", 8, 5, 16, "negative-zero", dtype="F8_E5M2FNUZ")
-E8M0 = Format("e8m0", 8, 8, 127, "top", signed=False, dtype="F8_E8M0")
-E2M3 = Format("e2m3", 6, 2, 1)
-E3M2 = Format("e3m2", 6, 3, 3)
-E2M1 = Format("e2m1", 4, 2, 1, dtype="F4")
-NF4, FP4 = (Format(name, 4, 2, 1, listed=True) for name in ("nf4", "fp4"))  # bitsandbytes' two
+F32 = Format("float32", bits=32, exponent_bits=8, bias=127, reserved="ieee", dtype="F32")
+F16 = Format("float16", bits=16, exponent_bits=5, bias=15, reserved="ieee", dtype="F16")
+BF16 = Format("bfloat16", bits=16, exponent_bits=8, bias=127, reserved="ieee", dtype="BF16")
+E4M3 = Format("e4m3", bits=8, exponent_bits=4, bias=7, reserved="top", dtype="F8_E4M3")
+E5M2 = Format("e5m2", bits=8, exponent_bits=5, bias=15, reserved="ieee", dtype="F8_E5M2")
+E4M3FNUZ = Format("e4m3fnuz", bits=8, exponent_bits=4, bias=8, reserved="negative-zero", dtype="F8_E4M3FNUZ")
+E5M2FNUZ = Format("e5m2fnuz", bits=8, exponent_bits=5, bias=16, reserved="negative-zero", dtype="F8_E5M2FNUZ")
+E8M0 = Format("e8m0", bits=8, exponent_bits=8, bias=127, reserved="top", signed=False, dtype="F8_E8M0")
+E2M3 = Format("e2m3", bits=6, exponent_bits=2, bias=1)
+E3M2 = Format("e3m2", bits=6, exponent_bits=3, bias=3)
+E2M1 = Format("e2m1", bits=4, exponent_bits=2, bias=1, dtype="F4")
+# The two formats of bitsandbytes.
+NF4 = Format("nf4", bits=4, exponent_bits=2, bias=1, listed=True)
+FP4 = Format("fp4", bits=4, exponent_bits=2, bias=1, listed=True)
 
 
 @cache
 def integer(bits: int) -> Format:
+    """Returns the integer format of this width, which is the same object each time."""
     return Format(f"int{bits}", bits)
 
 
 INT8 = integer(8)
 INT4 = integer(4)
 
+# The formats of weights that are not quantized, by name.
 DENSE = {format.name: format for format in (BF16, F16, F32)}
+# The formats that safetensors has a dtype for, by that dtype.
 BY_DTYPE = {
     format.dtype: format
     for format in (F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E8M0, E2M1)

@@ -1,4 +1,4 @@
-"""Scale rules, and the constants through which a method has a backend apply them."""
+"""Scale rules, and the constants through which a rounder has a backend apply them."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,15 +10,17 @@ from qconvert.schemes.scheme import Scheme
 RuleName = Literal["max", "search", "pow2"]
 RULES: tuple[RuleName, ...] = ("max", "search", "pow2")
 MAX_MARGIN = 8
-ZERO_BLOCK_SCALE = 1e-10
+ZERO_BLOCK_SCALE = 1e-10  # the scale of a block of zeros, where the format has one so small
 # A term of the search's objective saturates here, so that sixteen of them fit 32 bits.
 COST_CAP = 2.0**26
 
 
 @dataclass(frozen=True)
 class ScaleRule:
+    """How scales are chosen, as --scale-rule and --margin ask."""
+
     name: RuleName = "max"
-    margin: int = 0  # 2^margin of headroom
+    margin: int = 0  # scales are 2^margin times what the values need
 
     def __post_init__(self) -> None:
         if self.name not in RULES:
@@ -29,26 +31,27 @@ class ScaleRule:
 
 @dataclass(frozen=True)
 class Scaling:
-    """From a block's extremes to its scale. `backends/reference.py` says exactly how each constant is used."""
+    """The constants that turn a block's extremes into its scale. `reference.scale_by_rule` defines their use."""
 
     scheme: Scheme
     scale_format: Format
-    boost: float
-    divisor: float
-    floor: float
-    power_carry: int  # if not 0: added to a scale's FP32 bits before its mantissa is dropped
-    global_divides: bool
+    boost: float  # 2^margin
+    divisor: float  # a block's extent, divided by this, is its scale
+    floor: float  # the least scale
+    power_carry: int  # if not 0, scales are powers of two: this is added to the FP32 bits, and the mantissa dropped
+    global_divides: bool  # block scales are divided by the global scale, and not multiplied by it
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The scales that a search tries."""
+    """The scales that a search tries for each block."""
 
-    offsets: tuple[int, ...]  # from the block's own scale, in FP32 bits. 0 comes first, and the earlier wins a tie
+    # What is added to the FP32 bits of the max rule's scale. 0 comes first, and the earlier wins a tie.
+    offsets: tuple[int, ...]
+    # Squared errors are multiplied by this before they are truncated to integers.
     cost_gain: float
-    shifts: tuple[
-        float, ...
-    ] = ()  # with biases, one for each offset: codes' worth of the scale's change that they take up
+    # In an affine scheme, one for each offset: the bias falls by this many times what the scale rises by.
+    shifts: tuple[float, ...] = ()
 
 
 class Encoding(NamedTuple):

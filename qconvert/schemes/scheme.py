@@ -14,6 +14,8 @@ COLUMN: Block = (None, 1)
 
 @dataclass(frozen=True)
 class Scheme:
+    """The format of a weight's codes, the blocks that share a scale, and what else is stored beside the scales."""
+
     element: Format
     block: Block
     scale_format: Format | None = None  # None leaves the scale's dtype to the layout
@@ -26,18 +28,40 @@ class Scheme:
 
     @cached_property
     def name(self) -> str:
-        """Derived, so that schemes met only in other tools' files are named like ours."""
-        element, (rows, columns) = self.element, self.block
-        if self.global_scale and (element, self.block) == (E2M1, (1, 16)):
+        """The name is derived from the fields, so that schemes met only in other tools' files are named like ours."""
+        if self.global_scale and self.element == E2M1 and self.block == (1, 16):
             return "nvfp4"
-        family = element.name if element.is_integer or element.listed else f"fp{element.bits}"
-        variant = "" if family == element.name or element in (E4M3, E2M1) else f"-{element.name}"
         if self.scale_format == E8M0 and self.block == (1, 32):
-            return f"mx{family}{variant}"
-        shapes = {TENSOR: "tensor", COLUMN: "column", ROW: "token" if family == "fp8" else "row"}
-        blocked = f"group{columns}" if rows == 1 else f"block{rows}" if rows == columns else f"block{rows}x{columns}"
-        offset = "-affine" if self.affine else "-asym" if self.zero_point else ""
-        return f"{family}{variant}-{shapes.get(self.block, blocked)}{offset}"
+            return f"mx{self._element_name()}"
+        name = f"{self._element_name()}-{self._block_name()}"
+        if self.affine:
+            return f"{name}-affine"
+        if self.zero_point:
+            return f"{name}-asym"
+        return name
+
+    def _element_name(self) -> str:
+        """Returns "int4", "nf4", "fp8" for the usual float of a width, or "fp8-e5m2" for another."""
+        element = self.element
+        if element.is_integer or element.listed:
+            return element.name
+        if element in (E4M3, E2M1):
+            return f"fp{element.bits}"
+        return f"fp{element.bits}-{element.name}"
+
+    def _block_name(self) -> str:
+        rows, columns = self.block
+        if self.block == TENSOR:
+            return "tensor"
+        if self.block == COLUMN:
+            return "column"
+        if self.block == ROW:
+            return "token" if self._element_name().startswith("fp8") else "row"
+        if rows == 1:
+            return f"group{columns}"
+        if rows == columns:
+            return f"block{rows}"
+        return f"block{rows}x{columns}"
 
     @property
     def is_asymmetric(self) -> bool:
@@ -58,40 +82,81 @@ class Scheme:
             return False
         if self.name == other.name:
             return True
-        if self.scale_format or (other.affine and not self.affine) or (other.zero_point and not self.is_asymmetric):
+        if self.scale_format is not None:
             return False
-        sides = zip(self.block, other.block, strict=True)
-        return all(outer is None or (inner is not None and outer % inner == 0) for inner, outer in sides)
+        if other.affine and not self.affine:
+            return False
+        if other.zero_point and not self.is_asymmetric:
+            return False
+        return all(_side_divides(inner, outer) for inner, outer in zip(self.block, other.block, strict=True))
 
     def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        return self.block[0] or max(rows, 1), self.block[1] or max(columns, 1)
+        """Returns the rows and columns of one block, in a matrix of this shape. Neither is ever 0."""
+        block_rows, block_columns = self.block
+        return block_rows or max(rows, 1), block_columns or max(columns, 1)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape of the scales. It is rounded up: the last block of an axis may be short."""
-        height, width = self.block
-        return -(-rows // height) if height else 1, -(-columns // width) if width else 1
+        """Returns the shape of a matrix's scales. It is rounded up, since the last block of an axis may be short."""
+        block_rows, block_columns = self.block
+        blocks_down = -(-rows // block_rows) if block_rows else 1
+        blocks_across = -(-columns // block_columns) if block_columns else 1
+        return blocks_down, blocks_across
 
     def is_ragged(self, columns: int) -> bool:
-        return columns % (self.block[1] or 1) != 0
+        """Whether a row of this length ends in a short block."""
+        block_columns = self.block[1] or 1
+        return columns % block_columns != 0
+
+
+def _side_divides(inner: int | None, outer: int | None) -> bool:
+    """Whether blocks of side `inner` fit a whole number of times in one of side `outer`. None is the whole axis."""
+    if outer is None:
+        return True
+    return inner is not None and outer % inner == 0
 
 
 NVFP4 = Scheme(E2M1, (1, 16), E4M3, global_scale=True)
 MXFP4 = Scheme(E2M1, (1, 32), E8M0)
 MXFP8 = Scheme(E4M3, (1, 32), E8M0)
+FP4_GROUP16 = Scheme(E2M1, (1, 16), E4M3)  # NVFP4 with no global scale
 
+# The schemes that users can ask for, by name.
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme(INT8, ROW),
         Scheme(INT8, ROW, zero_point=True),
         Scheme(INT8, (1, 128)),
-        *(Scheme(fp8, block) for fp8 in (E4M3, E5M2) for block in (TENSOR, ROW, (1, 128), (128, 128))),
-        *(Scheme(INT4, (1, size), zero_point=asym) for asym in (False, True) for size in (32, 64, 128)),
+        Scheme(E4M3, TENSOR),
+        Scheme(E4M3, ROW),
+        Scheme(E4M3, (1, 128)),
+        Scheme(E4M3, (128, 128)),
+        Scheme(E5M2, TENSOR),
+        Scheme(E5M2, ROW),
+        Scheme(E5M2, (1, 128)),
+        Scheme(E5M2, (128, 128)),
+        Scheme(INT4, (1, 32)),
+        Scheme(INT4, (1, 64)),
+        Scheme(INT4, (1, 128)),
+        Scheme(INT4, (1, 32), zero_point=True),
+        Scheme(INT4, (1, 64), zero_point=True),
+        Scheme(INT4, (1, 128), zero_point=True),
         NVFP4,
         MXFP4,
         MXFP8,
     )
 }
-FP4_GROUP16 = Scheme(E2M1, (1, 16), E4M3)  # NVFP4 with no global scale
-_AFFINE = (Scheme(integer(bits), (1, size), affine=True) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128))
-MLX_SCHEMES = {scheme.name: scheme for scheme in (*_AFFINE, FP4_GROUP16)}  # no other layout holds them
+
+
+def _mlx_schemes() -> dict[str, Scheme]:
+    schemes = {}
+    for bits in (2, 3, 4, 5, 6, 8):
+        for group_size in (32, 64, 128):
+            scheme = Scheme(integer(bits), (1, group_size), affine=True)
+            schemes[scheme.name] = scheme
+    schemes[FP4_GROUP16.name] = FP4_GROUP16
+    return schemes
+
+
+# The further schemes that only MLX's layout can hold, by name.
+MLX_SCHEMES = _mlx_schemes()

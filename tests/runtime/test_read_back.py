@@ -75,11 +75,11 @@ def test_a_bit_that_changes_after_its_tile_was_compared_changes_the_report(tmp_p
 def test_an_encoder_that_goes_wrong_is_caught_although_its_bytes_reach_the_file(tmp_path, tall, monkeypatch):
     real = CpuBackend.call
 
-    def wrong(cpu, name, variant, *arguments):
+    def wrong(cpu, name, variant, arguments):
         """Its scales are a third of what they should be."""
-        if name == "kernels.choose_scales":
-            arguments = (*arguments[:9], arguments[9] / 3, *arguments[10:])
-        real(cpu, name, variant, *arguments)
+        if name == "scale_kernels.choose_scales":
+            arguments = arguments._replace(boost=arguments.boost / 3)
+        real(cpu, name, variant, arguments)
 
     monkeypatch.setattr(CpuBackend, "call", wrong)
     assert "max-error" in codes_of(qconvert.quantize(tall, "int8-row", output=tmp_path / "q"))

@@ -1,195 +1,254 @@
-"""Reading, rounding and writing sixteen values. These are inlined into kernels, where a `Form` is a constant."""
+"""Reading, rounding and writing sixteen values of a tile.
+
+These functions are inlined into kernels, where a `Grid` and `TileTraits` are constants, so only one branch remains.
+A value is "scaled" when it has been divided by its block's scale, and so can be compared with the format's grid.
+"""
 
 from typing import Any
 
-from qconvert.backends.cpu import simd as v
+from qconvert.backends.cpu import memory, simd
+from qconvert.backends.cpu.arguments import Operand
+from qconvert.backends.cpu.lanes import inlined
 from qconvert.backends.cpu.operands import (
     BRAIN_FLOAT,
-    EXPONENT,
+    EXPONENT_MASK,
     FULL_FLOAT,
     INTEGER,
     LANES,
-    MAGNITUDE,
-    SIGN,
-    Form,
+    MAGNITUDE_MASK,
+    MANTISSA_BITS,
+    POWER_OF_TWO,
+    SIGN_MASK,
     Grid,
-    Operand,
+    TileTraits,
 )
 
-Lanes = Any
-EXPONENT_BITS = 0x7F800000
-WHOLE = 1.5 * 2**23  # its last place is 1, so adding it rounds to an integer, which the low bits then hold
+Vector = Any
+# This number's last place in FP32 is 1, so adding it rounds to an integer, which the low bits then hold.
+INTEGER_ROUNDER = 1.5 * 2**MANTISSA_BITS
+LEAST_E8M0_BITS = 0x400000  # 2^−127, which is subnormal in FP32
+HALF_TO_FLOAT_SHIFT = 3  # with their signs aligned, FP16's exponent ends so many bits before FP32's
 
 
-@v.inlined
-def round_to(t: Lanes, grid: Grid) -> Lanes:
-    """To nearest even on a grid: adding a number whose last place is one step leaves the rounding to the FPU."""
-    if grid.kind == INTEGER:
-        return (t + WHOLE) - WHOLE
-    binade, factor = v.from_bits(v.maximum(v.bits_of(t) & EXPONENT_BITS, grid.least_normal)), 1.5 * (1 << grid.shift)
-    return v.multiply_add(binade, -factor, v.multiply_add(binade, factor, t))
+# Rounding.
 
 
-@v.inlined
-def _round_mantissa(x: Lanes, shift: int) -> Lanes:
-    """The same on the bits, for formats with FP32's range, where the magic number could overflow."""
-    bits = v.bits_of(x)
-    return (bits + ((bits >> shift) & 1) + ((1 << (shift - 1)) - 1)) >> shift
+@inlined
+def round_to(scaled: Vector, grid: Grid) -> Vector:
+    """Rounds to the nearest value of the grid, and a tie to the even one.
+
+    Adding a number whose last place is one step of the grid, and taking it away again, leaves that to the FPU.
+    """
+    if grid.family == INTEGER:
+        return (scaled + INTEGER_ROUNDER) - INTEGER_ROUNDER
+    binade = simd.from_bits(simd.maximum(simd.bits_of(scaled) & EXPONENT_MASK, grid.least_normal))
+    factor = 1.5 * (1 << grid.mantissa_shift)
+    shifted = simd.multiply_add(binade, factor, scaled)
+    return simd.multiply_add(binade, -factor, shifted)
 
 
-@v.inlined
-def clamp(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
-    if grid.kind == INTEGER:
-        return v.minimum(v.maximum(t, 0.0 - zero), grid.top_code - zero)
-    return v.limit(t, grid.largest)
+@inlined
+def _bfloat16_code(x: Vector) -> Vector:
+    """Rounds to the nearest BF16 on the bits. With FP32's range, the number that `round_to` adds could overflow."""
+    bits = simd.bits_of(x)
+    is_odd = (bits >> 16) & 1
+    # Just under half of the last kept place is added, so that a tie carries only from an odd code.
+    return (bits + is_odd + 0x7FFF) >> 16
 
 
-@v.inlined
-def _widen(code: Lanes, grid: Grid) -> Lanes:
-    """A float of up to 16 bits. Reserved codes become NaN, or stay infinite."""
-    if grid.kind == BRAIN_FLOAT:
-        return v.from_bits(v.extend(code) << 16)
-    if grid.kind == EXPONENT:
-        return v.from_bits(v.maximum(v.extend(code) << 23, 0x400000))
-    if v.HAS_HALVES and grid.half_gain:
-        # The sign goes to the top, and its copies fill the exponent's spare bits until they are cleared.
-        spare = grid.sign_shift - grid.shift - 3
-        half = v.signed_shift(code << (grid.sign_shift - 16), spare)
+@inlined
+def clamp(scaled: Vector, grid: Grid, zero_point: Vector) -> Vector:
+    """Clamps into the range that the format's codes cover."""
+    if grid.family == INTEGER:
+        return simd.minimum(simd.maximum(scaled, 0.0 - zero_point), grid.top_code - zero_point)
+    return simd.limit(scaled, grid.largest)
+
+
+@inlined
+def magnitude_bits(x: Vector) -> Vector:
+    """Returns |x| as integers. Those keep their order, put NaN and infinity above any number, and compare faster."""
+    return simd.bits_of(x) & MAGNITUDE_MASK
+
+
+@inlined
+def nearest_scale(scale: Vector, grid: Grid) -> Vector:
+    """Returns the nearest positive, finite value of a scale format. For E8M0, it must be given powers of two."""
+    scale = simd.minimum(simd.maximum(scale, grid.smallest), grid.largest)
+    if grid.family in (FULL_FLOAT, POWER_OF_TWO):
+        return scale
+    if grid.family == BRAIN_FLOAT:
+        return simd.from_bits(_bfloat16_code(scale) << 16)
+    stored = round_to(scale, grid)
+    if grid.width == 16:
+        # FP16's subnormals are coarse, and rounding far down would clip the block.
+        return simd.where(stored < scale * (1 - 2.0**-8), stored + grid.smallest, stored)
+    return stored
+
+
+@inlined
+def bias_below(depth: Vector, grid: Grid) -> Vector:
+    """Returns the storable bias that lies nearest to `depth` below zero. No bias lies above zero."""
+    return simd.where(depth > 0.0, 0.0 - nearest_scale(depth, grid), simd.floats(0))
+
+
+# From values to codes, and back.
+
+
+@inlined
+def code_of(scaled: Vector, grid: Grid, zero_point: Vector) -> Vector:
+    """Returns the nearest code, in each lane's low bits. Only an integer format uses the zero point."""
+    if grid.family == FULL_FLOAT:
+        return simd.bits_of(scaled)
+    if grid.family == BRAIN_FLOAT:
+        return _bfloat16_code(scaled)
+    if grid.family == POWER_OF_TWO:
+        return simd.bits_of(scaled) >> MANTISSA_BITS
+    if grid.family == INTEGER:
+        return simd.bits_of(clamp(scaled, grid, zero_point) + INTEGER_ROUNDER) + simd.truncate(zero_point)
+    magnitude = simd.absolute(simd.limit(scaled, grid.largest))
+    exponent = simd.maximum(simd.bits_of(magnitude) & EXPONENT_MASK, grid.least_normal)
+    # The addend's last place is one step of the grid, so the sum's low bits count steps from zero. Each binade below
+    # this one holds as many codes again. Those that the format lacks are taken off in the addend's low bits, which
+    # keeps it even.
+    missing_codes = -(grid.least_normal >> grid.mantissa_shift) % (1 << grid.width)
+    addend = simd.from_bits(exponent + ((grid.mantissa_shift << MANTISSA_BITS) + missing_codes))
+    unsigned_code = simd.bits_of(magnitude + addend) + (exponent >> grid.mantissa_shift)
+    sign = (simd.bits_of(scaled) & SIGN_MASK) >> grid.sign_shift
+    return unsigned_code | sign
+
+
+@inlined
+def _float_value(code: Vector, grid: Grid) -> Vector:
+    """Returns the values of 16-bit lanes of float codes, in FP32. Reserved codes become NaN, or stay infinite."""
+    if grid.family == BRAIN_FLOAT:
+        return simd.from_bits(simd.extend(code) << 16)
+    if grid.family == POWER_OF_TWO:
+        return simd.from_bits(simd.maximum(simd.extend(code) << MANTISSA_BITS, LEAST_E8M0_BITS))
+
+    if simd.HAS_HALVES and grid.half_gain:
+        # The code becomes an FP16 number, which the processor widens. Its sign goes to the top, and copies of the
+        # sign fill the exponent bits that it does not have, until they are cleared.
+        spare_bits = grid.sign_shift - grid.mantissa_shift - HALF_TO_FLOAT_SHIFT
+        half = simd.signed_shift(code << (grid.sign_shift - 16), spare_bits)
         if grid.width == 4:
-            half = half & ~0x7000
-        elif spare:  # E4M3. Only its NaN carries into the spare bit, which is then left set
+            half = half & ~0x7000  # E2M1 has three spare bits
+        elif spare_bits:
+            # E4M3 has one, 0x4000. Adding its last place carries into that only from its NaN, which leaves it set.
             half = half ^ ((half + 0x80) & 0x4000)
-        return v.from_halves(half) * grid.half_gain
-    wide = v.extend(code)
-    low = wide & (grid.sign_bit - 1)
-    size = v.from_bits((low << grid.shift) + grid.rebias)
-    # Read as if normal, a subnormal is halfway between its value and the least normal.
-    size = v.minimum(size, size + size - v.from_bits(v.ints(grid.least_normal)))
-    excess = (wide ^ grid.nan_code) - 1 if grid.nan_code > 0 else grid.top_code - low
-    # All ones is a NaN.
-    return v.from_bits(v.bits_of(size) | ((wide ^ low) << grid.sign_shift) | v.signed_shift(excess, 31))
+        return simd.from_halves(half) * grid.half_gain
+
+    wide_code = simd.extend(code)
+    unsigned_code = wide_code & (grid.sign_bit - 1)
+    as_normal = simd.from_bits((unsigned_code << grid.mantissa_shift) + grid.rebias)
+    # Read as if it were normal, a subnormal lies halfway between its value and the least normal.
+    as_subnormal = as_normal + as_normal - simd.from_bits(simd.ints(grid.least_normal))
+    magnitude = simd.minimum(as_normal, as_subnormal)
+    negative_if_reserved = (wide_code ^ grid.nan_code) - 1 if grid.nan_code > 0 else grid.top_code - unsigned_code
+    signed_bits = simd.bits_of(magnitude) | ((wide_code ^ unsigned_code) << grid.sign_shift)
+    # The shift gives all ones for a reserved code, and all ones is a NaN.
+    return simd.from_bits(signed_bits | simd.signed_shift(negative_if_reserved, 31))
 
 
-@v.inlined
-def operand(at: int) -> Operand:
-    w = v.word
-    return Operand(w(at), w(at + 8), w(at + 16), w(at + 24), w(at + 32), w(at + 40), w(at + 48))
+@inlined
+def load(grid: Grid, address: int, zero_point: Vector) -> Vector:
+    """Loads sixteen codes, and returns their values on the grid. Only an integer format uses the zero point."""
+    if grid.family == FULL_FLOAT:
+        return memory.load_floats(address)
+    if grid.width == 4:
+        if grid.family == INTEGER:
+            return simd.to_floats(memory.load_nibbles(address) & 0xF) - zero_point
+        if simd.HAS_AVX512:
+            value_of_every_code = _float_value(simd.narrow(simd.lane_numbers()), grid)
+            return simd.look_up(value_of_every_code, memory.load_nibbles(address))
+        return _float_value(simd.narrow(memory.load_nibbles(address) & 0xF), grid)
+    code = memory.load_bytes(address) if grid.width == 8 else memory.load_shorts(address)
+    if grid.family == INTEGER:
+        return simd.to_floats(simd.extend(code)) - zero_point
+    return _float_value(code, grid)
 
 
-@v.inlined
-def block_of(form: Form, tile: Operand, first: int, column: int) -> int:
-    return first + (column >> tile.column_shift) if form.grouped else first
+@inlined
+def store(grid: Grid, address: int, code: Vector) -> None:
+    """Stores sixteen codes, in as many bits as the format takes in a tile."""
+    if grid.width == 8:
+        memory.store_bytes(address, code)
+    elif grid.width == 4:
+        memory.store_nibbles(address, code)
+    elif grid.width == 16:
+        memory.store_shorts(address, code)
+    else:
+        memory.store(address, code)
 
 
-@v.inlined
-def first_block(form: Form, tile: Operand, row: int) -> int:
-    return row // tile.block_rows * tile.blocks_across if form.quantized else 0
+# Finding one's way in a tile.
 
 
-@v.inlined
-def zero_of(form: Form, tile: Operand, block: int) -> Lanes:
-    if form.biased:
-        return v.floats(0)
-    return v.floats(v.byte(tile.zeros + block)) if form.zero_point else v.floats(form.grid.sign_bit)
+@inlined
+def code_offset(grid: Grid, index: int) -> int:
+    """Returns how many bytes the first `index` codes take. The index is a multiple of 8."""
+    return (index >> 3) * grid.width
 
 
-@v.inlined
-def biased(form: Form, tile: Operand, block: int, x: Lanes, sign: float, left: int) -> Lanes:
-    """With its block's bias added or taken away, as far as the row goes."""
-    if form.biased:
-        return v.from_bits(inside(form, v.bits_of(x + v.floats(v.item(tile.zeros + 4 * block)) * sign), left))
+@inlined
+def address_of(traits: TileTraits, tile: Operand, row: int, column: int) -> int:
+    return tile.data + row * tile.row_bytes + code_offset(traits.grid, column)  # type: ignore[no-any-return]
+
+
+@inlined
+def first_block(traits: TileTraits, tile: Operand, row: int) -> int:
+    """Returns the number of the block in which a row begins."""
+    if traits.quantized:
+        return row // tile.block_rows * tile.blocks_across
+    return 0
+
+
+@inlined
+def block_of(traits: TileTraits, tile: Operand, row_block: int, column: int) -> int:
+    """Returns the number of a column's block, in the row that begins in `row_block`."""
+    if traits.grouped:
+        return row_block + (column >> tile.column_shift)
+    return row_block
+
+
+@inlined
+def step_of(traits: TileTraits, tile: Operand, block: int) -> Vector:
+    """Returns a block's scale, with the global scale folded in. It is 1 in a tile that is not quantized."""
+    if traits.quantized:
+        return simd.floats(memory.float32_at(tile.steps + 4 * block))
+    return simd.floats(1)
+
+
+@inlined
+def zero_point_of(traits: TileTraits, tile: Operand, block: int) -> Vector:
+    if traits.biased:
+        return simd.floats(0)
+    if traits.zero_point:
+        return simd.floats(memory.byte_at(tile.zeros + block))
+    return simd.floats(traits.grid.sign_bit)
+
+
+@inlined
+def within_row(traits: TileTraits, bits: Vector, remaining: int) -> Vector:
+    """Clears the lanes that lie past the row's end, which is `remaining` values away."""
+    if traits.ragged:
+        return bits & (simd.lane_numbers() < min(remaining, LANES))
+    return bits
+
+
+@inlined
+def add_bias(traits: TileTraits, tile: Operand, block: int, x: Vector, sign: float, remaining: int) -> Vector:
+    """Adds the block's bias times `sign`, if the tile has biases. Lanes past the row's end are then zero."""
+    if traits.biased:
+        bias = simd.floats(memory.float32_at(tile.zeros + 4 * block))
+        return simd.from_bits(within_row(traits, simd.bits_of(x + bias * sign), remaining))
     return x
 
 
-@v.inlined
-def step_of(form: Form, tile: Operand, block: int) -> Lanes:
-    return v.floats(v.item(tile.steps + 4 * block)) if form.quantized else v.floats(1)
-
-
-@v.inlined
-def address_of(form: Form, tile: Operand, row: int, column: int) -> int:
-    return tile.data + row * tile.stride + (column >> 3) * form.grid.width
-
-
-@v.inlined
-def inside(form: Form, x: Lanes, left: int) -> Lanes:
-    """Zeros past the row's end, which is `left` values away."""
-    return x & (v.lane_numbers() < min(left, LANES)) if form.ragged else x
-
-
-@v.inlined
-def load(grid: Grid, at: int, zero: Lanes) -> Lanes:
-    """Values on a format's own grid."""
-    if grid.kind == FULL_FLOAT:
-        return v.load_floats(at)
-    if grid.width == 4:
-        if grid.kind == INTEGER:
-            return v.to_floats(v.load4(at) & 15) - zero
-        if v.HAS_AVX512:
-            return v.look_up(_widen(v.narrow(v.lane_numbers()), grid), v.load4(at))
-        return _widen(v.narrow(v.load4(at) & 15), grid)
-    code = v.load8(at) if grid.width == 8 else v.load16(at)
-    return v.to_floats(v.extend(code)) - zero if grid.kind == INTEGER else _widen(code, grid)
-
-
-@v.inlined
-def read(form: Form, tile: Operand, row: int, column: int, columns: int, first: int) -> Lanes:
-    block = block_of(form, tile, first, column)
-    held = load(form.grid, address_of(form, tile, row, column), zero_of(form, tile, block))
-    x = v.from_bits(inside(form, v.bits_of(held), columns - column)) * step_of(form, tile, block)
-    return biased(form, tile, block, x, 1.0, columns - column)
-
-
-@v.inlined
-def magnitude(x: Lanes) -> Lanes:
-    """As integers, magnitudes keep their order, NaN and infinity outrank any number, and maxima cost less."""
-    return v.bits_of(x) & MAGNITUDE
-
-
-@v.inlined
-def nearest_scale(scale: Lanes, grid: Grid) -> Lanes:
-    scale = v.minimum(v.maximum(scale, grid.smallest), grid.largest)
-    if grid.kind in (FULL_FLOAT, EXPONENT):
-        return scale
-    if grid.kind == BRAIN_FLOAT:
-        return v.from_bits(_round_mantissa(scale, 16) << 16)
-    stored = round_to(scale, grid)
-    # FP16's subnormals are coarse, and rounding far down would clip the block.
-    return v.where(stored < scale * (1 - 2.0**-8), stored + grid.smallest, stored) if grid.width == 16 else stored
-
-
-@v.inlined
-def bias_below(depth: Lanes, grid: Grid) -> Lanes:
-    return v.where(depth > 0.0, 0.0 - nearest_scale(depth, grid), v.floats(0))
-
-
-@v.inlined
-def code_of(t: Lanes, grid: Grid, zero: Lanes) -> Lanes:
-    """The nearest code, in each lane's low bits."""
-    if grid.kind == FULL_FLOAT:
-        return v.bits_of(t)
-    if grid.kind == BRAIN_FLOAT:
-        return _round_mantissa(t, 16)
-    if grid.kind == EXPONENT:
-        return v.bits_of(t) >> 23
-    if grid.kind == INTEGER:
-        return v.bits_of(clamp(t, grid, zero) + WHOLE) + v.truncate(zero)
-    size = v.absolute(v.limit(t, grid.largest))
-    exponent = v.maximum(v.bits_of(size) & EXPONENT_BITS, grid.least_normal)
-    # The sum's low bits count steps from zero, and each binade below this one holds as many codes again.
-    # The binades that the format lacks are taken off in the addend's low bits, which keeps it even.
-    lacking = -(grid.least_normal >> grid.shift) % (1 << grid.width)
-    steps = v.bits_of(size + v.from_bits(exponent + ((grid.shift << 23) + lacking)))
-    return (steps + (exponent >> grid.shift)) | ((v.bits_of(t) & SIGN) >> grid.sign_shift)
-
-
-@v.inlined
-def store(grid: Grid, at: int, code: Lanes) -> None:
-    if grid.width == 8:
-        v.store8(at, code)
-    elif grid.width == 4:
-        v.store4(at, code)
-    elif grid.width == 16:
-        v.store16(at, code)
-    else:
-        v.store(at, code)
+@inlined
+def read(traits: TileTraits, tile: Operand, row: int, column: int, columns: int, row_block: int) -> Vector:
+    """Returns sixteen values of a tile, decoded to FP32, with zeros past the row's end."""
+    block = block_of(traits, tile, row_block, column)
+    on_grid = load(traits.grid, address_of(traits, tile, row, column), zero_point_of(traits, tile, block))
+    on_grid = simd.from_bits(within_row(traits, simd.bits_of(on_grid), columns - column))
+    x = on_grid * step_of(traits, tile, block)
+    return add_bias(traits, tile, block, x, 1.0, columns - column)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -17,46 +17,67 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
 
-_HERE = Path(__file__).parent
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # a call through it lets Python's lock go
+from qconvert.backends.cpu.arguments import Kernel
+
+_FOLDER = Path(__file__).parent
+_KERNEL_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # a call through it lets Python's lock go
 _LOADING = threading.Lock()
+_CHECKSUM_BYTES = 32
 
 
 class Compiled(NamedTuple):
+    """A kernel that is loaded. Other kernels call it by its address, and Python through `call`."""
+
     address: int
-    call: Callable[[int, int], None]
+    call: Kernel
 
 
 @cache
 def kernel(name: str, *variant: object) -> Compiled:
-    """`name` is a module of this package and one of its functions, which makes the kernel from `variant`."""
+    """Returns a kernel, which is compiled unless the cache has it.
+
+    `name` is "module.function": a function in this package, which makes the kernel when it is called with `variant`.
+    """
     with _LOADING:
         return _load(name, variant)
 
 
-@cache
+@cache  # threads that missed the cache of `kernel` together must still load it only once
 def _load(name: str, variant: tuple[object, ...]) -> Compiled:
-    symbol = f"{name.rpartition('.')[2]}_{hashlib.sha256(repr((_identity(), name, variant)).encode()).hexdigest()[:24]}"
-    code = next(_cached(symbol), None) or _save(symbol, _compile(symbol, name, variant))
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    address = _engine().get_function_address(symbol)
-    return Compiled(address, _SIGNATURE(address))
+    symbol = _symbol(name, variant)
+    code = next(_cached(symbol), None)
+    if not code:
+        code = _compile(symbol, name, variant)
+        _save(symbol, code)
+    loader = _loader()
+    loader.add_object_file(llvm.ObjectFileRef.from_data(code))
+    loader.finalize_object()
+    address = loader.get_function_address(symbol)
+    return Compiled(address, _KERNEL_PROTOTYPE(address))
 
 
 @cache
-def _engine() -> Any:
+def _loader() -> Any:
+    """Returns LLVM's execution engine, which links object files into this process."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_mcjit_compiler(
-        llvm.parse_assembly(""), llvm.Target.from_default_triple().create_target_machine()
-    )
+    empty_module = llvm.parse_assembly("")
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    return llvm.create_mcjit_compiler(empty_module, machine)
+
+
+def _symbol(name: str, variant: tuple[object, ...]) -> str:
+    """Returns a name for a kernel and its file, which changes whenever its machine code could."""
+    function_name = name.rpartition(".")[2]
+    description = repr((_build_identity(), name, variant))
+    return f"{function_name}_{hashlib.sha256(description.encode()).hexdigest()[:24]}"
 
 
 @cache
-def _identity() -> tuple[object, ...]:
-    """All that the code depends on: the sources that are compiled in, LLVM and the processor."""
-    files = sorted([*_HERE.glob("*.py"), _HERE.parent / "base.py", *(_HERE.parents[1] / "schemes").glob("*.py")])
+def _build_identity() -> tuple[object, ...]:
+    """Returns all that any kernel's code depends on: the sources that are compiled in, LLVM and the processor."""
+    schemes_folder = _FOLDER.parents[1] / "schemes"
+    files = sorted([*_FOLDER.glob("*.py"), _FOLDER.parent / "base.py", *schemes_folder.glob("*.py")])
     sources = hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
@@ -64,59 +85,72 @@ def _identity() -> tuple[object, ...]:
 
 
 def _compile(symbol: str, name: str, variant: tuple[object, ...]) -> bytes:
+    """Returns an object file that exports the kernel as `symbol`, and needs nothing of Numba's."""
+    from qconvert.backends.cpu import simd
+
+    module = _llvm_module(symbol, name, variant)
+    target = llvm.Target.from_triple(simd.TRIPLE)
+    machine = target.create_target_machine(simd.CPU_NAME, simd.CPU_FEATURES, opt=3, jit=True)
+    # The wrapper would report errors through Numba. No kernel has any, which LLVM can now see, and so it drops that.
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+    passes.getModulePassManager().run(module, passes)
+    calls_numba = any(function.name.startswith("numba_") for function in module.functions)
+    assert not calls_numba, f"{name} can raise an exception"
+    code: bytes = machine.emit_object(module)
+    return code
+
+
+def _llvm_module(symbol: str, name: str, variant: tuple[object, ...]) -> Any:
+    """Has Numba translate a kernel to LLVM's code, in which `symbol` is then the only name that is exported."""
     from numba import cfunc
 
-    from qconvert.backends.cpu.simd import TARGET
-
-    module, _, maker = name.partition(".")
-    function = getattr(import_module(f"{__package__}.{module}"), maker)(*variant)
-    compiled = cfunc("void(int64, int64)", error_model="numpy", _nrt=False)(function)
-    code = llvm.parse_assembly(compiled.inspect_llvm())
-    for each in (*code.functions, *code.global_variables):
-        if each.name == compiled.native_name:
-            each.name = symbol
-        elif not each.is_declaration:
-            each.linkage = "internal"
-    triple, cpu, features = TARGET
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
-    # The wrapper would report errors through Numba. No kernel has any, which LLVM can now see, and so it drops that.
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
-    builder.getModulePassManager().run(code, builder)
-    assert not any(each.name.startswith("numba_") for each in code.functions), f"{name} can raise an exception"
-    emitted: bytes = machine.emit_object(code)
-    return emitted
+    module_name, _, function_name = name.partition(".")
+    make_kernel = getattr(import_module(f"{__package__}.{module_name}"), function_name)
+    compiled = cfunc("void(int64, int64)", error_model="numpy", _nrt=False)(make_kernel(*variant))
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    return module
 
 
-def _folders() -> list[Path]:
-    if asked := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(asked, "qconvert")]
-    return [_HERE / "__pycache__", Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qconvert")]
+def _cache_folders() -> list[Path]:
+    """Returns the folders that may hold compiled kernels, in order of preference."""
+    chosen_folder = os.environ.get("NUMBA_CACHE_DIR")
+    if chosen_folder:
+        return [Path(chosen_folder, "qconvert")]
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [_FOLDER / "__pycache__", Path(user_cache, "qconvert")]
 
 
 def _cached(symbol: str) -> Iterator[bytes]:
-    """A file begins with its own checksum, since running a damaged one could do anything."""
-    for folder in _folders():
-        with suppress(OSError):
+    """Yields each intact copy of a kernel. A file begins with a checksum, since a damaged one could do anything."""
+    for folder in _cache_folders():
+        try:
             content = (folder / f"{symbol}.kernel").read_bytes()
-            if content[:32] == _checksum(symbol, content[32:]):
-                yield content[32:]
+        except OSError:
+            continue
+        code = content[_CHECKSUM_BYTES:]
+        if content[:_CHECKSUM_BYTES] == _checksum(symbol, code):
+            yield code
 
 
 def _checksum(symbol: str, code: bytes) -> bytes:
-    """With the symbol, so that one kernel's file cannot pass for another's."""
+    """The checksum covers the symbol too, so that one kernel's file cannot pass for another's."""
     return hashlib.sha256(symbol.encode() + code).digest()
 
 
-def _save(symbol: str, code: bytes) -> bytes:
-    """If no folder is writable, every run compiles."""
-    for folder in _folders():
+def _save(symbol: str, code: bytes) -> None:
+    """Keeps a kernel in the first folder that is writable. If none is, every run compiles."""
+    for folder in _cache_folders():
         draft = folder / f"{uuid.uuid4().hex}.draft"
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 draft.write_bytes(_checksum(symbol, code) + code)
                 draft.replace(folder / f"{symbol}.kernel")
-                break
+                return
             finally:
                 draft.unlink(missing_ok=True)
-    return code

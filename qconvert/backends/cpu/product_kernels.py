@@ -1,44 +1,58 @@
-"""The product of two FP32 matrices, as an adapter's merge needs it. See `kernels.py`.
+"""The product of two FP32 matrices, as an adapter's merge needs it. `arguments.py` says how a kernel is called.
 
 BLAS sums in an order that depends on the number of rows, and so on how a weight is cut. Here the order is fixed.
 """
 
-from qconvert.backends.cpu import simd as v
-from qconvert.backends.cpu.kernels import VECTOR, Kernel
+from qconvert.backends.cpu import memory, simd
+from qconvert.backends.cpu.arguments import Kernel, MultiplyArguments
+from qconvert.backends.cpu.lanes import inlined
+from qconvert.backends.cpu.operands import VECTOR_BYTES
 
-STRIP = 16 * VECTOR  # bytes of a row that are finished together, so that their part of the right matrix stays in cache
+# So much of each row of the result is finished together, so that its part of the right matrix stays in cache.
+STRIP_BYTES = 16 * VECTOR_BYTES
 
 
-@v.inlined
-def _six_rows(left: int, right: int, out: int, rank: int, stride: int, last: int) -> None:
-    """Of one vector's width, which fills AVX2's registers. The row numbered `last` stands in for those after it."""
-    r1, r2, r3, r4, r5 = min(1, last), min(2, last), min(3, last), min(4, last), min(5, last)
-    s0 = s1 = s2 = s3 = s4 = s5 = v.floats(0)
-    step = 4 * rank
+@inlined
+def _six_rows(left: int, panel: int, out: int, rank: int, out_row_bytes: int, last_row: int) -> None:
+    """Computes one vector in each of six rows of the result, which fills AVX2's registers.
+
+    If the matrix ends sooner, the row numbered `last_row` stands in for those after it.
+    """
+    row1 = min(1, last_row)
+    row2 = min(2, last_row)
+    row3 = min(3, last_row)
+    row4 = min(4, last_row)
+    row5 = min(5, last_row)
+    sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = simd.floats(0)
+    left_row_bytes = 4 * rank
     for term in range(rank):
-        y, x = v.load_floats(right + term * VECTOR), left + 4 * term
-        s0 = v.multiply_add(v.item(x), y, s0)
-        s1 = v.multiply_add(v.item(x + r1 * step), y, s1)
-        s2 = v.multiply_add(v.item(x + r2 * step), y, s2)
-        s3 = v.multiply_add(v.item(x + r3 * step), y, s3)
-        s4 = v.multiply_add(v.item(x + r4 * step), y, s4)
-        s5 = v.multiply_add(v.item(x + r5 * step), y, s5)
-    v.store(out, s0)
-    v.store(out + r1 * stride, s1)
-    v.store(out + r2 * stride, s2)
-    v.store(out + r3 * stride, s3)
-    v.store(out + r4 * stride, s4)
-    v.store(out + r5 * stride, s5)
+        right = memory.load_floats(panel + term * VECTOR_BYTES)
+        left_column = left + 4 * term
+        sum0 = simd.multiply_add(memory.float32_at(left_column), right, sum0)
+        sum1 = simd.multiply_add(memory.float32_at(left_column + row1 * left_row_bytes), right, sum1)
+        sum2 = simd.multiply_add(memory.float32_at(left_column + row2 * left_row_bytes), right, sum2)
+        sum3 = simd.multiply_add(memory.float32_at(left_column + row3 * left_row_bytes), right, sum3)
+        sum4 = simd.multiply_add(memory.float32_at(left_column + row4 * left_row_bytes), right, sum4)
+        sum5 = simd.multiply_add(memory.float32_at(left_column + row5 * left_row_bytes), right, sum5)
+    memory.store(out, sum0)
+    memory.store(out + row1 * out_row_bytes, sum1)
+    memory.store(out + row2 * out_row_bytes, sum2)
+    memory.store(out + row3 * out_row_bytes, sum3)
+    memory.store(out + row4 * out_row_bytes, sum4)
+    memory.store(out + row5 * out_row_bytes, sum5)
 
 
 def multiply() -> Kernel:
-    def kernel(a: int, tally: int) -> None:
-        left, panels, out = v.word(a), v.word(a + 8), v.word(a + 16)
-        rows, rank, stride = v.word(a + 24), v.word(a + 32), v.word(a + 40)
-        for strip in range(0, stride, STRIP):
+    """Multiplies a matrix of rows by a matrix in panels."""
+    read_arguments = memory.record_reader(MultiplyArguments)
+
+    def kernel(arguments: int, tally: int) -> None:
+        left, panels, out, rows, rank, out_row_bytes = read_arguments(arguments)
+        for strip in range(0, out_row_bytes, STRIP_BYTES):
             for row in range(0, rows, 6):
-                own, target = left + 4 * rank * row, out + row * stride
-                for at in range(strip, min(strip + STRIP, stride), VECTOR):
-                    _six_rows(own, panels + at * rank, target + at, rank, stride, rows - 1 - row)
+                left_row = left + 4 * rank * row
+                out_row = out + row * out_row_bytes
+                for offset in range(strip, min(strip + STRIP_BYTES, out_row_bytes), VECTOR_BYTES):
+                    _six_rows(left_row, panels + offset * rank, out_row + offset, rank, out_row_bytes, rows - 1 - row)
 
     return kernel

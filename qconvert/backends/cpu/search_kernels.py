@@ -1,179 +1,173 @@
-"""The CPU's kernels for the scale search. `kernels.py` says how a kernel is called."""
+"""The CPU's kernels for the scale search. `arguments.py` says how a kernel is called."""
 
 import numpy as np
 
-from qconvert.backends.cpu import elements as e
-from qconvert.backends.cpu import simd as v
-from qconvert.backends.cpu.kernels import VECTOR, Kernel
-from qconvert.backends.cpu.operands import LANES, Kind, grid_of
+from qconvert.backends.cpu import elements, memory, simd
+from qconvert.backends.cpu.arguments import Kernel, SearchArguments, WeightedSquaresArguments, field_offsets
+from qconvert.backends.cpu.lanes import inlined
+from qconvert.backends.cpu.operands import LANES, VECTOR_BYTES, TileType, grid_of
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import COST_CAP
 
-SQUARE = LANES * VECTOR  # bytes of the sixteen vectors that are transposed together
+SQUARE_BYTES = LANES * VECTOR_BYTES  # of the sixteen vectors that are transposed together
 LARGEST_FLOAT_BITS = 0x7F7FFFFF
+FIRST_BLOCK_OFFSET = field_offsets(SearchArguments)["first_block"]
+
+_read_search_arguments = memory.record_reader(SearchArguments)
 
 
-def weighted_squares(kind: Kind) -> Kernel:
+def weighted_squares(tile_type: TileType) -> Kernel:
     """Sums each row's squares, each times its column's weight, into sixteen partial sums.
 
     Every product is rounded before it is added, so the sums are the same on any processor.
     """
-    form = kind.form
+    read_arguments = memory.record_reader(WeightedSquaresArguments)
+    traits = tile_type.traits
 
-    def kernel(a: int, tally: int) -> None:
-        tile = e.operand(a)
-        rows = v.word(a + 56)
-        columns = v.word(a + 64)
-        weights = v.word(a + 72)
-        out = v.word(a + 80)
+    def kernel(arguments: int, tally: int) -> None:
+        tile, rows, columns, weights, out = read_arguments(arguments)
         for row in range(rows):
-            first = e.first_block(form, tile, row)
-            sums = v.floats(0)
+            row_block = elements.first_block(traits, tile, row)
+            sums = simd.floats(0)
             for column in range(0, columns, LANES):
-                x = e.read(form, tile, row, column, columns, first)
-                sums = sums + x * x * v.load_floats(weights + 4 * column)
-            v.store(out + row * VECTOR, sums)
+                x = elements.read(traits, tile, row, column, columns, row_block)
+                sums = sums + x * x * memory.load_floats(weights + 4 * column)
+            memory.store(out + row * VECTOR_BYTES, sums)
 
     return kernel
 
 
-def gather_blocks(kind: Kind, as_magnitudes: bool) -> Kernel:
-    """Copies sixteen blocks so that each lies in one lane, and no sum has to cross lanes.
+def gather_blocks(tile_type: TileType, as_magnitudes: bool) -> Kernel:
+    """Copies sixteen blocks to the scratch buffer so that each lies in one lane, and no sum has to cross lanes."""
+    traits = tile_type.traits
 
-    It reads the arguments of `search_scales`, whose word at 120 is the number of the first block.
-    """
-    form = kind.form
-
-    def kernel(a: int, tally: int) -> None:
-        tile = e.operand(a)
-        rows = v.word(a + 56)
-        columns = v.word(a + 64)
-        height = v.word(a + 72)
-        width = v.word(a + 80)
-        values = v.word(a + 96)
-        size = v.word(a + 104)
-        first = v.word(a + 120)
-        across = -(-columns // width)
-        top = first // across * height
-        left = first % across * width
+    def kernel(arguments: int, tally: int) -> None:
+        given = _read_search_arguments(arguments)
+        blocks_across = -(-given.columns // given.block_columns)
+        top = given.first_block // blocks_across * given.block_rows
+        left = given.first_block % blocks_across * given.block_columns
         for lane in range(LANES):
-            at = values + lane * VECTOR
-            for row in range(top, top + height):
-                row_first = e.first_block(form, tile, row) if row < rows else 0
-                for column in range(left, left + width, LANES):
-                    x = v.floats(0)
-                    if row < rows and column < columns:
-                        x = e.read(form, tile, row, column, columns, row_first)
-                    v.store(at, v.absolute(x) if as_magnitudes else x)
-                    at += SQUARE
-            left += width
-            if left >= columns:
-                top += height
+            address = given.scratch + lane * VECTOR_BYTES
+            for row in range(top, top + given.block_rows):
+                row_block = elements.first_block(traits, given.tile, row) if row < given.rows else 0
+                for column in range(left, left + given.block_columns, LANES):
+                    x = simd.floats(0)
+                    if row < given.rows and column < given.columns:
+                        x = elements.read(traits, given.tile, row, column, given.columns, row_block)
+                    memory.store(address, simd.absolute(x) if as_magnitudes else x)
+                    address += SQUARE_BYTES
+            left += given.block_columns
+            if left >= given.columns:
+                top += given.block_rows
                 left = 0
-        for at in range(values, values + size, SQUARE):
-            v.transpose(at)
+        for address in range(given.scratch, given.scratch + given.group_bytes, SQUARE_BYTES):
+            memory.transpose(address)
 
     return kernel
 
 
-@v.inlined
-def _gather_weights(a: int, first: int, weights: int) -> None:
+@inlined
+def _gather_weights(arguments: int, first_block: int, weights: int) -> None:
     """Lays out the weights of sixteen blocks' columns as `gather_blocks` lays out their values."""
-    columns = v.word(a + 64)
-    height = v.word(a + 72)
-    width = v.word(a + 80)
-    importance = v.word(a + 88)
-    size = v.word(a + 104)
-    gain = v.number(a + 112)
-    across = -(-columns // width)
+    given = _read_search_arguments(arguments)
+    blocks_across = -(-given.columns // given.block_columns)
     for lane in range(LANES):
-        at = weights + lane * VECTOR
-        left = (first + lane) % across * width
-        for _ in range(height):
-            for column in range(left, left + width, LANES):
-                weight = v.floats(gain)
-                if importance and column < columns:
-                    weight = v.load_floats(importance + 4 * column) * gain
-                is_inside = v.lane_numbers() < min(columns - column, LANES)
-                v.store(at, v.bits_of(weight) & is_inside)
-                at += SQUARE
-    for at in range(weights, weights + size, SQUARE):
-        v.transpose(at)
+        address = weights + lane * VECTOR_BYTES
+        left = (first_block + lane) % blocks_across * given.block_columns
+        for _ in range(given.block_rows):
+            for column in range(left, left + given.block_columns, LANES):
+                weight = simd.floats(given.cost_gain)
+                if given.importance and column < given.columns:
+                    weight = memory.load_floats(given.importance + 4 * column) * given.cost_gain
+                is_inside = simd.lane_numbers() < min(given.columns - column, LANES)
+                memory.store(address, simd.bits_of(weight) & is_inside)
+                address += SQUARE_BYTES
+    for address in range(weights, weights + given.group_bytes, SQUARE_BYTES):
+        memory.transpose(address)
 
 
 def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...], shifts: tuple[float, ...]) -> Kernel:
     """Tries every candidate scale on sixteen blocks at a time, and stores the cheapest for each.
 
+    `offsets` and `shifts` are those of `Candidates`, and `reference.search_scales` explains the cost.
     Groups of blocks that lie over the same columns are taken one after another, so that they share their weights.
     """
     grid = grid_of(element)
     scale_grid = grid_of(scale_format)
-    candidates = np.array(offsets, np.int32)
-    moves = np.array(shifts or offsets, np.float32)
+    scale_offsets = np.array(offsets, np.int32)
+    bias_shifts = np.array(shifts or offsets, np.float32)  # only an affine scheme reads them
     is_affine = bool(shifts)
     has_magnitudes = not element.is_integer  # a float's error does not depend on its sign
     penalises_clipping = element.is_integer and not is_affine
 
-    def kernel(a: int, tally: int) -> None:
-        terms_a_block = v.word(a + 72) * v.word(a + 80)
-        values = v.word(a + 96)
-        size = v.word(a + 104)
-        gather = v.word(a + 128)
-        count = v.word(a + 136)
-        scales = v.word(a + 144)
-        zeros = v.word(a + 152)
-        overall = v.item(v.word(a + 160))
-        divides = v.word(a + 168)
-        out = v.word(a + 176)
-        biases = v.word(a + 184)
-        period = v.word(a + 192)
-        for start in range(0, min(period, count), LANES):
-            _gather_weights(a, start, values + size)
-            for turn in range(-((start - count) // period)):
-                first = start + turn * period
-                v.store(a + 120, first)
-                v.call(gather, a, tally)
-                place = (first >> 3) * scale_grid.width
-                own_bias = zero = v.floats(0)
-                own = e.load(scale_grid, scales + place, zero)
+    def kernel(arguments: int, tally: int) -> None:
+        given = _read_search_arguments(arguments)
+        terms_per_block = given.block_rows * given.block_columns
+        global_scale = memory.float32_at(given.global_scale)
+        weights = given.scratch + given.group_bytes
+        for start in range(0, min(given.period, given.blocks), LANES):
+            _gather_weights(arguments, start, weights)
+            groups_over_these_columns = -((start - given.blocks) // given.period)
+            for group in range(groups_over_these_columns):
+                first_block = start + group * given.period
+                memory.store(arguments + FIRST_BLOCK_OFFSET, first_block)
+                memory.call_kernel(given.gather_kernel, arguments, tally)
+
+                # What the max rule chose for these blocks.
+                offset = elements.code_offset(scale_grid, first_block)
+                initial_bias = zero_point = simd.floats(0)
+                initial_scale = elements.load(scale_grid, given.scales + offset, zero_point)
                 if is_affine:
-                    own_bias = e.load(scale_grid, zeros + place, zero)
+                    initial_bias = elements.load(scale_grid, given.zeros + offset, zero_point)
+                elif given.zeros:
+                    zero_point = simd.to_floats(simd.extend(memory.load_bytes(given.zeros + first_block)))
                 else:
-                    zero = v.to_floats(v.extend(v.load8(zeros + first))) if zeros else v.floats(grid.sign_bit)
-                best = own
-                best_bias = bias = own_bias
-                least = v.doubles(0)
-                for number in range(len(candidates)):
-                    moved = v.from_bits(v.minimum(v.bits_of(own) + candidates[number], LARGEST_FLOAT_BITS))
-                    candidate = e.nearest_scale(moved, scale_grid)
+                    zero_point = simd.floats(grid.sign_bit)
+
+                best_scale = initial_scale
+                best_bias = bias = initial_bias
+                least_cost = simd.doubles(0)
+                for number in range(len(scale_offsets)):
+                    moved_bits = simd.minimum(simd.bits_of(initial_scale) + scale_offsets[number], LARGEST_FLOAT_BITS)
+                    scale = elements.nearest_scale(simd.from_bits(moved_bits), scale_grid)
                     if is_affine:
-                        bias = e.bias_below((candidate - own) * moves[number] - own_bias, scale_grid)
-                    step = candidate / overall if divides else candidate * overall
-                    inverse = 1.0 / step
-                    ratio = candidate / own
-                    penalty = v.floats(1 if number else 0)
-                    cost = v.doubles(0)
-                    for run in range(values, values + size, SQUARE):
-                        terms = v.ints(0)
+                        depth = (scale - initial_scale) * bias_shifts[number] - initial_bias
+                        bias = elements.bias_below(depth, scale_grid)
+                    step = scale / global_scale if given.global_divides else scale * global_scale
+                    inverse_step = 1.0 / step
+                    ratio = scale / initial_scale
+                    clipping_penalty = simd.floats(1 if number else 0)
+
+                    cost = simd.doubles(0)
+                    for square in range(given.scratch, weights, SQUARE_BYTES):
+                        terms = simd.ints(0)
                         for term in range(LANES):
-                            x = v.load_floats(run + term * VECTOR)
-                            t = (x - bias if is_affine else x) * inverse
-                            clamped = v.minimum(t, grid.largest) if has_magnitudes else e.clamp(t, grid, zero)
-                            error = t - e.round_to(clamped, grid)
+                            x = memory.load_floats(square + term * VECTOR_BYTES)
+                            scaled = (x - bias if is_affine else x) * inverse_step
+                            if has_magnitudes:
+                                clamped = simd.minimum(scaled, grid.largest)
+                            else:
+                                clamped = elements.clamp(scaled, grid, zero_point)
+                            error = scaled - elements.round_to(clamped, grid)
                             if penalises_clipping:
-                                error = v.multiply_add(t - clamped, penalty, error)
+                                error = simd.multiply_add(scaled - clamped, clipping_penalty, error)
                             error = error * ratio
-                            weighted = error * error * v.load_floats(run + size + term * VECTOR)
-                            terms = terms + v.truncate(v.minimum(weighted, COST_CAP))
-                        cost = cost + v.to_doubles(terms)  # whole numbers, so still exact
+                            weight_address = square + given.group_bytes + term * VECTOR_BYTES
+                            weighted = error * error * memory.load_floats(weight_address)
+                            terms = terms + simd.truncate(simd.minimum(weighted, COST_CAP))
+                        cost = cost + simd.to_doubles(terms)  # whole numbers, so still exact
+
                     if number == 0:
-                        least = cost - terms_a_block
+                        least_cost = cost - terms_per_block  # truncation hides less than 1 a term
                     else:
-                        best = v.where(cost < least, candidate, best)
-                        best_bias = v.where(cost < least, bias, best_bias)
-                        least = v.minimum(cost, least)
-                e.store(scale_grid, out + place, e.code_of(best, scale_grid, best))
+                        best_scale = simd.where(cost < least_cost, scale, best_scale)
+                        best_bias = simd.where(cost < least_cost, bias, best_bias)
+                        least_cost = simd.minimum(cost, least_cost)
+
+                scale_code = elements.code_of(best_scale, scale_grid, simd.floats(0))
+                elements.store(scale_grid, given.scales_out + offset, scale_code)
                 if is_affine:
-                    e.store(scale_grid, biases + place, e.code_of(best_bias, scale_grid, best_bias))
+                    bias_code = elements.code_of(best_bias, scale_grid, simd.floats(0))
+                    elements.store(scale_grid, given.biases_out + offset, bias_code)
 
     return kernel
