@@ -140,11 +140,11 @@ class Backend(ABC):
         return CpuBackend()
 
     @cached_property
-    def aside(self) -> "CpuBackend":
+    def untallied(self) -> "CpuBackend":
         """A further CPU backend, for values that are only on their way to a tile, and so must stay out of the tally."""
         return type(self.host)()
 
-    def able(self, affine: bool) -> "Backend":
+    def supporting(self, affine: bool) -> "Backend":
         """Returns this backend, or the CPU's if the work is in an affine scheme and this one has no kernels for it."""
         return self.host if affine and not self.takes_biases else self
 

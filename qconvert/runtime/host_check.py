@@ -28,8 +28,8 @@ def check_on_host(
 ) -> None:
     """Raises ResourceError unless the CPU makes the same bytes of a band of `original` as the device has."""
     start, stop = _band(operation, span, original.shape[1])
-    expected = operation.apply(backend.aside, _rows(original, start, stop), shared, importance)
-    if not np.isfinite(backend.aside.collect().errors.ee):
+    expected = operation.apply(backend.untallied, _rows(original, start, stop), shared, importance)
+    if not np.isfinite(backend.untallied.collect().errors.ee):
         return  # the source holds a NaN or an infinity, which the conversion goes on to name
     pairs = zip(_arrays(_rows(expected, 0, stop - start)), _arrays(_rows(converted, start, stop)), strict=True)
     if not all(np.array_equal(*pair) for pair in pairs):

@@ -47,7 +47,7 @@ def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
             return backend.host.weighted_squares(tile, weights)
 
     def column_squares(backend: Backend, item: tuple[View, Span]) -> Array:
-        x = numpy_decoding.to_float32(backend.aside, read_tile(backend, store, *item))
+        x = numpy_decoding.to_float32(backend.untallied, read_tile(backend, store, *item))
         with np.errstate(all="ignore"):
             squares: Array = np.square(x).sum(axis=0, dtype=np.float64)
         return squares

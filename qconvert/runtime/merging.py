@@ -64,7 +64,7 @@ class _Merger:
             self._adjust(out, first, term)
 
     def _stored(self, weight: Weight, first: int, last: int) -> Array:
-        return numpy_decoding.to_float32(self.backend.aside, self.read(weight, first, last))
+        return numpy_decoding.to_float32(self.backend.untallied, self.read(weight, first, last))
 
     def _fill_resized(self, out: Array, first: int, term: Resize) -> None:
         stored = self.weight._replace(shape=term.stored_shape)
@@ -98,10 +98,10 @@ class _Merger:
         _, rows, columns = self.weight.geometry
         if len(term.a.shape) == 3:  # each matrix of a 1-D convolution is one output channel, so one row of the product
             left, panels = self._factors(term, 0)
-            channel = self.backend.aside.multiply(left[self.matrix : self.matrix + 1], panels)
+            channel = self.backend.untallied.multiply(left[self.matrix : self.matrix + 1], panels)
             return channel[0, : rows * columns].reshape(rows, columns)[first:last]
         left, panels = self._factors(term, self.matrix if term.expert is None else term.expert)
-        return self.backend.aside.multiply(left[first:last], panels)[:, :columns]
+        return self.backend.untallied.multiply(left[first:last], panels)[:, :columns]
 
     def _factors(self, term: LowRank, expert: int) -> tuple[Array, Array]:
         """Two matrices whose product is the change to the rows as tiles hold them. The second is cut into panels."""

@@ -309,4 +309,4 @@ def write_scales(backend: Backend, store: Store, weight: Weight, span: Span, sca
 def _as_biases(backend: Backend, scales: Scales, midpoint: int, format: Format) -> FloatTile:
     """Those that stand for the zero points."""
     zeros = np.float32(midpoint) if scales.zeros is None else scales.zeros
-    return backend.aside.decode(numpy_decoding.as_tile(-numpy_decoding.widen(scales.values) * zeros), format, False)
+    return backend.untallied.decode(numpy_decoding.as_tile(-numpy_decoding.widen(scales.values) * zeros), format, False)

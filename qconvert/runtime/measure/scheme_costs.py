@@ -43,7 +43,7 @@ def _survey_batch(pool: Pool, store: Store, operations: Sequence[Operation]) -> 
     def measure(backend: Backend, item: tuple[int, Span]) -> tuple[float, float]:
         (number, span), op = item, operations[item[0]]
         assert isinstance(op, Quantize)
-        backend = backend.able(op.is_affine)
+        backend = backend.supporting(op.is_affine)
         tile = read_tile(backend, store, op.source, span)
         coded = op.encode(backend, backend.upload(tile), *prepared[number].arguments(span), compare=False)
         rounded = numpy_decoding.to_float32(backend.host, backend.download(coded))
