@@ -7,6 +7,7 @@ from dataclasses import replace
 from qconvert.checkpoint.contents import STEMS, SUFFIX, Checkpoint
 from qconvert.checks.completeness import check_completeness
 from qconvert.checks.layer_lists import DROPPED, audit_lists
+from qconvert.engines import fused_sets
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.layouts.common.interfaces import Reader
@@ -138,10 +139,12 @@ def _quantized(weight: Weight, role: Role, reader: Reader) -> Iterator[Finding]:
 def _fused(weights: list[Weight], model: Model) -> Iterator[Finding]:
     first: dict[str, Weight | None] = {}
     for weight in weights:
-        key = model.scheme_set(weight.module)
+        key = fused_sets.scheme_set(model, weight.module)
         leader = first.setdefault(key, weight)
         if leader and leader.scheme_name != weight.scheme_name:
-            is_sure = model.is_surely_fused(weight.module) and model.is_surely_fused(leader.module)
+            is_sure = fused_sets.is_surely_fused(model, weight.module) and fused_sets.is_surely_fused(
+                model, leader.module
+            )
             first[key] = None if is_sure else leader  # one error a set
             problem = (
                 f"it is {weight.scheme_name}, but {leader.name}, which engines fuse with it, is {leader.scheme_name}"

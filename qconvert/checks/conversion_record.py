@@ -12,7 +12,7 @@ from qconvert.checks.checklist import Checks, check_folder, check_model, conclud
 from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.waivers import fails
 from qconvert.io.json_documents import Json
-from qconvert.layouts.mlx import NAME as MLX
+from qconvert.layouts.mlx.layout import NAME as MLX
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.stamp import read_stamp
 from qconvert.methods.method import MethodSummary

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from qconvert.engines import engines_agree
-from qconvert.engines.case import Deployment
-from qconvert.engines.transformers import rules as transformers
+from qconvert.engines.deployment import Deployment
+from qconvert.engines.layer_lookup import answers_of_engines, engines_agree
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.layouts.auto_round import AutoRoundReader
@@ -20,7 +19,7 @@ from qconvert.layouts.common.patterns import BY_CLASS
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.gptq_awq import AwqReader, GptqReader
-from qconvert.layouts.mlx import MlxReader
+from qconvert.layouts.mlx.layout import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.reading import Reading
@@ -110,20 +109,7 @@ class _Lists:
     def _is_wrongly_skipped(self, weight: Weight) -> bool:
         if is_later_expert(weight.name) and self.reader.declares(weight.module):
             return False  # loaders look up only the first, and a model may have 90,000
-        return self._declares(weight.module) is False and not self._is_understood(weight)
-
-    def _is_understood(self, weight: Weight) -> bool:
-        """Whether the engines match the lists, by rules of their own, so that they build the layer as it is stored."""
-        if engines_agree(self.deployment, weight):
-            return True
-        if not isinstance(self.reader, ModelOptReader):  # the only layout that vLLM loads and transformers does not
-            return False
-        layer = self.model.vllm_layer(weight.module)
-        return bool(layer and layer.prefix and self.deployment.vllm_agrees(weight))
-
-    def _answers_of_engines(self, weight: Weight) -> list[bool | None]:
-        """Whether vLLM, and transformers, build this weight's layer as it is stored. None where that is unknown."""
-        return [self.deployment.vllm_agrees(weight), transformers.is_described(self.deployment, weight)]
+        return self._declares(weight.module) is False and not engines_agree(self.deployment, weight)
 
     def _forgotten(self, weight: Weight) -> Iterator[Finding]:
         """The finding for an unquantized layer, if the config declares it quantized."""
@@ -131,14 +117,18 @@ class _Lists:
         is_draft = role is Role.DRAFT or "shared_head" in weight.module
         if not (self._declares_draft(weight.module) if is_draft else self._declares(weight.module)):
             return
-        if self._is_understood(weight):
+        if engines_agree(self.deployment, weight):
             return
-        if not is_draft and not self.reader.declares(weight.module) and True in self._answers_of_engines(weight):
+        if (
+            not is_draft
+            and not self.reader.declares(weight.module)
+            and True in answers_of_engines(self.deployment, weight)
+        ):
             return  # a target reaches it under one loader's name only
         if is_draft:
             is_certain = role is Role.DRAFT and self._is_built_quantized(weight.module)
         else:
-            is_certain = role not in UNCERTAIN or False in self._answers_of_engines(weight)
+            is_certain = role not in UNCERTAIN or False in answers_of_engines(self.deployment, weight)
         yield _not_ignored(weight.module, f"it is unquantized ({role.value})", "error" if is_certain else "warning")
 
     def _declares_draft(self, module: str) -> bool | None:

@@ -18,6 +18,7 @@ from qconvert.checks.thresholds import (
     judge_underflow,
     scheme_like,
 )
+from qconvert.engines import fused_sets
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json, finite
@@ -223,15 +224,17 @@ class Results:
         for kind, value in ((shared, measurement.shared_scale), ("input scale", measurement.input_scale)):
             if value is None:
                 continue
-            first, leader = self._shared.setdefault((kind, self.model.scale_set(weight.module)), (value, weight.name))
+            first, leader = self._shared.setdefault(
+                (kind, fused_sets.scale_set(self.model, weight.module)), (value, weight.name)
+            )
             if math.isclose(first, value, rel_tol=1e-6):
                 continue
             problem = f"its {kind} is {value:.7g}, but {leader}, which vLLM fuses with it, has {first:.7g}"
             mend = "Quantize them with one shared scale"
             if (
                 kind == "global scale"
-                and self.model.is_surely_fused(weight.module)
-                and self.model.is_surely_fused(leader.removesuffix(".weight"))
+                and fused_sets.is_surely_fused(self.model, weight.module)
+                and fused_sets.is_surely_fused(self.model, leader.removesuffix(".weight"))
             ):
                 yield Finding(
                     FindingCode.FUSED_SCALE, weight.name, problem, "vLLM keeps one, and misreads the other layer", mend

@@ -13,7 +13,7 @@ from qconvert.checks.digest_coverage import check_coverage
 from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.values import Results, joined_results, judge_pair
 from qconvert.engines import Verdict, verdicts
-from qconvert.engines.case import Deployment
+from qconvert.engines.deployment import Deployment
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.inference.trial.engine_trial import Tried
@@ -144,7 +144,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
 def _check_part(pair: Pair, unmatched: Sequence[Finding]) -> Checks:
     (candidate, reference), checkpoint = pair, pair.candidate.checkpoint
     source = reference.checkpoint if reference else None
-    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file, candidate.is_in_mlx_form)
+    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file, candidate.is_rearranged)
     if reference:  # it names what is missing tensor by tensor, which need not be said twice
         subjects = (finding.subject.split(".") for finding in unmatched if finding.severity == "error")
         named = {".".join(words[: end + 1]) for words in subjects for end in range(len(words))}

@@ -225,7 +225,7 @@ def inspect(**arguments: Any) -> int:
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
 @click.option(
     "--run",
-    type=Registered("inference.trial:ENGINES"),
+    type=Registered("engines.registry:RUNNABLE"),
     help="Also load it in this engine, and run a few tokens.",
 )
 @click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")

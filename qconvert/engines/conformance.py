@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from qconvert.engines.case import Case, Deployment
+from qconvert.engines.deployment import Case, Deployment
 from qconvert.engines.interface import SERVED, TORCHAO
 from qconvert.models.layer_table import rows_of
 

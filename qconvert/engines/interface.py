@@ -1,27 +1,43 @@
-"""What an engine's file provides: rules that object to a checkpoint, and the evidence that can support a yes."""
+"""What an engine's folder provides: rules that object to a checkpoint, evidence for a yes, and demands on a plan."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
 
-from qconvert.engines.case import Case, Deployment
+from qconvert.engines.deployment import Case, Deployment
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.conv1d import Conv1dForm
+from qconvert.layouts.common.interfaces import Description
 from qconvert.layouts.registry import DENSE, READERS
+from qconvert.models.model import Model
 from qconvert.models.roles import Role
+from qconvert.schemes.scheme import Scheme
+from qconvert.weights.weight import Weight
 
-CT, FP8, MODELOPT, COMFYUI, TORCHAO = "compressed-tensors", "fp8", "modelopt", "comfyui", "torchao"
-SERVED = (CT, FP8, MODELOPT)
+# The layouts that rules speak of.
+CT = "compressed-tensors"
+FP8 = "fp8"
+MODELOPT = "modelopt"
+COMFYUI = "comfyui"
+TORCHAO = "torchao"
+SERVED = (CT, FP8, MODELOPT)  # those that we write for serving engines
 QUANTIZED = tuple(reader.name for reader in READERS)
 EVERY = (*QUANTIZED, DENSE)
+
 ONE_FILE = "One file has no config of its own; name the whole model folder."
 NO_CONFIG = "No config.json names its architecture; convert the whole model folder."
 NOT_RUN = "not run"
-RANKS = {False: 0, None: 1, True: 2}  # by `loads`, from the worst
+RANKS = {False: 0, None: 1, True: 2}  # by a verdict's `loads`, from the worst
 
 Subject = TypeVar("Subject", Case, Deployment)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether one engine loads a checkpoint, and how that is known."""
+
     engine: str
     loads: bool | None  # None if we do not know
     reason: str  # with the fix, if it does not load
@@ -35,37 +51,146 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Rule(Generic[Subject]):
-    """A rule never says yes: only a run can."""
+    """A reason why an engine fails, or may fail, on a checkpoint. A rule never says yes: only a run can."""
 
     layouts: Collection[str]
     applies: Callable[[Subject], object]  # if it gives a layer's name, that fills {layer} in the reason
     loads: bool | None
-    reason: str
+    reason: str  # it may also have {ranks} and, in a rule on weights, {scheme}
     evidence: str
 
 
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    weights: Sequence[Rule[Case]]
-    models: Sequence[Rule[Deployment]]
-    support: Callable[[Deployment], Verdict]  # what is known of checkpoints like this one
-    # Objections from the generated tables: forms with no kernel, and layers that the config misses.
-    checks: Sequence[Callable[[Deployment], Iterable[Verdict]]] = ()
+class Engine(ABC):
+    """One engine. It must give `support`. Every other member has a default that asks for nothing."""
+
+    name: ClassVar[str]  # the value of --target, and of `engine` in a record
+    title: ClassVar[str]  # its name in a sentence
+    runner: ClassVar[Path | None] = None  # its script for `verify --run`; inference/trial/__init__.py describes one
+    model_rules: ClassVar[Sequence[Rule[Deployment]]] = ()  # each is asked about the whole checkpoint
+    weight_rules: ClassVar[Sequence[Rule[Case]]] = ()  # each is asked about every form of weight in it
+    layout: ClassVar[str | None] = None  # the layout that --target gives it, if it loads only one of ours
+    conv1d_forms: ClassVar[Mapping[str, Conv1dForm]] = {}  # by layout: how it takes quantized Conv1D layers
+
+    # Its verdict on a checkpoint.
+
+    @abstractmethod
+    def support(self, deployment: Deployment) -> Verdict:
+        """Returns what runs have shown of checkpoints like this one, whatever the rules say."""
+
+    def further_objections(self, deployment: Deployment) -> Iterable[Verdict]:
+        """Returns the objections that no rule can state, such as those that come from a generated table."""
+        return ()
+
+    def stand_in(self, deployment: Deployment) -> str | None:
+        """Returns the name of another engine, if its verdict on this checkpoint counts as this one's."""
+        return None
 
     def objections(self, deployment: Deployment) -> Iterator[Verdict]:
-        for entry in self.models:
-            if deployment.layout in entry.layouts and (found := entry.applies(deployment)):
-                yield Verdict(
-                    self.name, entry.loads, entry.reason.format(layer=found, ranks=deployment.ranks), entry.evidence
-                )
-        for rule in self.weights:
-            for case in deployment.cases if deployment.layout in rule.layouts else ():
-                if found := rule.applies(case):
-                    reason = rule.reason.format(scheme=case.scheme.name, layer=found, ranks=deployment.ranks)
+        """Yields every reason why it fails, or may fail, on this checkpoint."""
+        yield from self._objections_to_model(deployment)
+        yield from self._objections_to_weights(deployment)
+        yield from self.further_objections(deployment)
+
+    def verdict(self, deployment: Deployment) -> Verdict:
+        """Returns the worst of its objections and its support."""
+        return _worst([*self.objections(deployment), self.support(deployment)])
+
+    def _objections_to_model(self, deployment: Deployment) -> Iterator[Verdict]:
+        for rule in self.model_rules:
+            if deployment.layout not in rule.layouts:
+                continue
+            cause = rule.applies(deployment)
+            if cause:
+                reason = rule.reason.format(layer=cause, ranks=deployment.ranks)
+                yield Verdict(self.name, rule.loads, reason, rule.evidence)
+
+    def _objections_to_weights(self, deployment: Deployment) -> Iterator[Verdict]:
+        for rule in self.weight_rules:
+            if deployment.layout not in rule.layouts:
+                continue
+            for case in deployment.cases:
+                cause = rule.applies(case)
+                if cause:
+                    reason = rule.reason.format(scheme=case.scheme.name, layer=cause, ranks=deployment.ranks)
                     yield Verdict(self.name, rule.loads, reason, rule.evidence)
-        for check in self.checks:
-            yield from check(deployment)
+
+    # How it builds a model's layers. `fused_sets.py` and `layer_lookup.py` join these answers.
+
+    def fused_members(self, model: Model, module: str) -> Sequence[str] | None:
+        """Returns the last names of the layers that it fuses with this one, itself included, the leader first.
+
+        The result is empty for a layer that it builds alone, and None if that is unknown.
+        """
+        return None
+
+    def listed_names(self, model: Model, module: str) -> list[str]:
+        """Returns the names under which a config that was written for it may list this module."""
+        return []
+
+    def knows_layers(self, deployment: Deployment) -> bool:
+        """Whether we know how it finds this checkpoint's layers in the config's skip and target lists."""
+        return False
+
+    def builds_as_stored(self, deployment: Deployment, weight: Weight) -> bool | None:
+        """Whether the config has it build this weight's layer in the weight's scheme. None if that is unknown."""
+        return None
+
+    def vouches_for(self, deployment: Deployment, weight: Weight) -> bool:
+        """Whether it builds this weight's layer as it is stored, in a layout of which no other engine has a say."""
+        return False
+
+    # Its demands on a plan. `demands.py` joins these answers.
+
+    def never_quantizes(self, deployment: Deployment, modules: Iterable[str]) -> Collection[str]:
+        """Returns those of these linear layers that it builds unquantized, whatever the config says."""
+        return ()
+
+    def quantized_stack_name(self, model: Model, stack: str, layout: str) -> str | None:
+        """Returns the name under which it takes this stack of experts quantized whole, if it needs that."""
+        return None
+
+    def splits_unquantized_stacks(self, model: Model, layout: str, quantizes_experts: bool) -> bool:
+        """Whether it needs even the stacks of experts that stay unquantized to be split."""
+        return False
+
+    def check_conv1d(self, form: Conv1dForm, scheme: Scheme, name: str) -> None:
+        """Raises InputError if this form is its own, and it cannot decode a Conv1D weight from this scheme."""
+        return
+
+    def config_settings(self, weights: Collection[Weight], layout: str, conv1d: Conv1dForm | None) -> Json:
+        """Returns what the quantization config must also say for it to load these quantized weights."""
+        return {}
+
+    def draft_names(self, model: Model, module: str) -> list[str]:
+        """Returns what it calls a module of a draft layer, where that is not the name in the files."""
+        return []
+
+    def respelled(self, description: Description, deployment: Deployment) -> Description:
+        """Returns the description with its own names for the layers that it would miss, or else the same object."""
+        return description
+
+    # Its part in `verify --run`.
+
+    def source_settings(self, config: Json) -> Json:
+        """Returns more entries for its runner's job, with which it runs the source as that is meant to be run."""
+        return {}
+
+
+def _worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """A failure outranks a doubt, and a doubt success. A GPU is named as loading only if nothing speaks against it."""
+    worst = min(verdicts, key=lambda verdict: (verdict.rank, verdict.gpus is not None))
+    if worst.gpus is None:
+        return worst
+    if any(verdict.loads is None for verdict in verdicts):
+        failing = {gpu: False for gpu, loads in worst.gpus.items() if not loads}
+        return replace(worst, gpus=failing)
+    outcomes = [verdict.gpus for verdict in verdicts if verdict.gpus]
+    gpus = {}
+    for gpu in worst.gpus:
+        gpus[gpu] = all(outcome.get(gpu, True) for outcome in outcomes)
+    loading = " and ".join(gpu for gpu, loads in gpus.items() if loads)
+    reason = f"{worst.reason} It loads on {loading}." if loading else worst.reason
+    return replace(worst, gpus=gpus, reason=reason)
 
 
 DEPARTS: Rule[Deployment] = Rule(
@@ -75,7 +200,7 @@ DEPARTS: Rule[Deployment] = Rule(
 
 REARRANGED: Rule[Deployment] = Rule(
     EVERY,
-    lambda s: s.reading.is_in_mlx_form(s.model),
+    lambda s: s.reading.is_rearranged(s.model),
     False,
     "mlx-lm has rearranged its tensors; start from the original model.",
     "ran with mlx-lm",

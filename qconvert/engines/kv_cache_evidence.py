@@ -1,6 +1,6 @@
 """Where the conformance run has tried our outputs with `--kv-cache`. A test holds these lists to its results."""
 
-from qconvert.engines.case import Deployment
+from qconvert.engines.deployment import Deployment
 from qconvert.layouts.stamp import KEY
 
 _DECODERS = (

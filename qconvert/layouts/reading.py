@@ -16,7 +16,7 @@ from qconvert.layouts.common.interfaces import FLOATS, PART_NAME, Catalog, Hints
 from qconvert.layouts.common.irregular_layers import weight_reader
 from qconvert.layouts.common.unread_encodings import refuse_unread, unread
 from qconvert.layouts.mixed import MixedReader, read_alone
-from qconvert.layouts.mlx import NAME as MLX
+from qconvert.layouts.mlx.layout import NAME as MLX
 from qconvert.layouts.modelopt_file import split_layers
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.layouts.stamp import KEY, Stamp, read_stamp
@@ -44,13 +44,26 @@ class Reading:
     def layout(self) -> str:
         return self.reader.name if self.reader else DENSE
 
-    def is_in_mlx_form(self, model: "Model") -> bool:
-        """Whether mlx-lm has renamed, altered or dropped tensors, so that only it can load them."""
+    def is_rearranged(self, model: "Model") -> bool:
+        """Whether the library that saved it has renamed, altered or dropped tensors, so that only it can load them."""
         if not self.saved_by_mlx:
             return False
-        from qconvert.models.mlx_form import is_rearranged  # `inspect` has to start quickly
+        from qconvert.layouts.mlx.rearranging import is_rearranged  # `inspect` has to start quickly
 
         return is_rearranged(model)
+
+    def header_format(self, model: "Model") -> str:
+        """Returns the `format` for the header metadata of what is made from it."""
+        return MLX if self.is_rearranged(model) else "pt"
+
+    def counterparts(self, model: "Model", original: "Reading", original_model: "Model") -> Mapping[str, Weight]:
+        """Returns the weights of the original that this checkpoint should have, under the names that it gives them."""
+        if self.layout != MLX and not self.saved_by_mlx:
+            return original.weights
+        from qconvert.layouts.mlx.rearranging import converted_weights  # `inspect` has to start quickly
+
+        is_renamed = self.is_rearranged(model) and not original.is_rearranged(original_model)
+        return converted_weights(original.weights, original_model, self.weights, is_renamed)
 
     def whole(self) -> "Reading":
         if self.faults:

@@ -12,12 +12,13 @@ from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader, GptOssWriter
 from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
-from qconvert.layouts.mlx import MlxReader, MlxWriter
+from qconvert.layouts.mlx.layout import MlxReader, MlxWriter
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
 from qconvert.layouts.modelopt_file import CONFIG_KEY
 from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.stamp import KEY
 from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader, TorchaoWriter
+from qconvert.schemes.scheme import Scheme
 
 # The first that recognises a checkpoint reads it. ComfyUI's markers outrank a side file, since its NVFP4 has
 # ModelOpt's names and another order.
@@ -40,6 +41,11 @@ READERS: tuple[type[Reader], ...] = (
 _WRITERS = CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter, GptOssWriter, MlxWriter, TorchaoWriter
 WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in _WRITERS}
 DENSE = "dense"
+
+
+def only_writer_of(scheme: Scheme) -> type[Writer] | None:
+    """Returns the one layout that holds a scheme, or None if the scheme belongs to no single layout."""
+    return next((writer for writer in _WRITERS if scheme in writer.exclusive_schemes), None)
 
 
 def describes_encoding(key: str, value: str, weight_names: Container[str]) -> bool:

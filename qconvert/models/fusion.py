@@ -1,6 +1,6 @@
 """Layers that engines join into one, and that must therefore agree.
 
-`Model` takes the sets from vLLM's own model where the table has it. These serve for every other architecture.
+`engines/fused_sets.py` takes the sets from an engine's own model where it has one. These serve for the rest.
 """
 
 # Each set is named by its first member. Diffusion engines join `to_q`'s.

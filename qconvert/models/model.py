@@ -5,21 +5,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from qconvert.io.json_documents import Json
 from qconvert.models import roles
 from qconvert.models.census import BASE_MODEL, Architecture, Trait, architectures
-from qconvert.models.fusion import SOMETIMES_FUSED, usual_leader
-from qconvert.models.layer_table import look_up, with_depth
-from qconvert.models.mlx_names import Fate, Loaded, MlxModel, mlx_model
+from qconvert.models.layer_table import look_up
 from qconvert.models.names import BLOCK, experts_of, layer_in
 from qconvert.models.renaming import loader_patterns, part_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, NUMBERED, Stacking, is_stack, stacking_named, stacking_of
-from qconvert.models.vllm_layers import NATIVE_MISTRAL, VllmLayer, VllmModel, vllm_model
+from qconvert.models.stacks import Stacking, is_stack, stacking_named, stacking_of
 from qconvert.schemes.formats import BF16, DENSE, E5M2, Format
 from qconvert.schemes.scheme import Scheme
 
+NATIVE_MISTRAL = "params.json"  # stands for a class, since Mistral's own format names none
 CONV1D_TYPES = frozenset({"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
 # Roles that only one architecture's source could tell us.
 EXCEPTIONS = {
@@ -38,7 +37,8 @@ class Model:
     shapes: Mapping[str, tuple[int, ...]]  # of every weight, by its dense name
     # By name, and by kind, so that repeated layers and experts are judged once.
     _roles: dict[object, Role] = field(default_factory=dict, compare=False, repr=False)
-    _vllm_layers: dict[tuple[str, str], VllmLayer | None] = field(default_factory=dict, compare=False, repr=False)
+    # What engines have worked out about this model, each under the name of the module that asks.
+    caches: dict[str, dict[Any, Any]] = field(default_factory=lambda: defaultdict(dict), compare=False, repr=False)
 
     @cached_property
     def type(self) -> str:
@@ -69,48 +69,6 @@ class Model:
     def base_prefix(self) -> str:
         return self.architecture.prefix if self.architecture else ""
 
-    @cached_property
-    def vllm(self) -> VllmModel | None:
-        return vllm_model(self.class_name)
-
-    def vllm_layer(self, module: str, method: str = "") -> VllmLayer | None:
-        """The layer that vLLM loads this module into, if we know. Of several, the first whose members are all here."""
-        if (module, method) not in self._vllm_layers:
-            self._vllm_layers[module, method] = self._find_vllm_layer(module, method)
-        return self._vllm_layers[module, method]
-
-    def _find_vllm_layer(self, module: str, method: str) -> VllmLayer | None:
-        parent, found = module.rpartition(".")[0], None
-        for layer, numbers in look_up(self.vllm.under(method), module, self.base_prefix) if self.vllm else ():
-            found = layer._replace(prefix=layer.prefix and layer.prefix.format(*with_depth(numbers, self._depth)))
-            if all(f"{parent}.{member}.weight" in self.shapes for member in layer.members):
-                break
-        return found
-
-    @cached_property
-    def mlx(self) -> MlxModel | None:
-        return mlx_model(self.type)
-
-    def in_mlx(self, name: str) -> Loaded | None:
-        """What mlx-lm makes of this tensor, if we know."""
-        stack = MLX_STACK.fullmatch(name)
-        name = f"{stack[1]}.experts.0.{stack[2]}" if stack else name
-        return self.mlx.loaded(name, self.base_prefix) if self.mlx else None
-
-    def mlx_quantizes(self, name: str) -> bool | None:
-        """Whether mlx-lm takes this weight quantized, if we know. It transposes a Conv1D layer's codes too."""
-        found = self.in_mlx(name)
-        if found is None:
-            return None
-        return found.fate is Fate.QUANTIZABLE or (found.fate is Fate.ALTERED and self.role(name) is Role.CONV1D)
-
-    def mlx_name(self, module: str) -> str:
-        """What mlx-lm calls this module, or the stack that it joins."""
-        found, leaf = self.in_mlx(f"{module}.weight"), module.rpartition(".")[2]
-        if found and found.fate is Fate.STACKED:
-            return f"{found.name}.{next((name for name, other in NUMBERED.items() if other == leaf), leaf)}"
-        return found.name.removesuffix(".weight") if found and found.name else module
-
     def transformers_name(self, module: str) -> str | None:
         """What transformers calls this module, if it is known to build it as a linear layer."""
         found = self.architecture and next(look_up(self.architecture.names, module, self.base_prefix), None)
@@ -118,22 +76,6 @@ class Model:
             return None
         base = "" if self.class_name == self.architecture.base_class else f"{self.base_prefix}."
         return found[0].format(*found[1]).replace(f"{BASE_MODEL}.", base)
-
-    def scale_set(self, module: str) -> str:
-        """A key that is equal for modules which share a global or per-tensor scale, and an input scale."""
-        parent, dot, last = module.rpartition(".")
-        layer = None if experts_of(module) else self.vllm_layer(module)
-        if layer is None or layer.split == "experts":
-            return parent + dot + usual_leader(last)
-        return parent + dot + layer.members[0] if layer.members else module
-
-    def scheme_set(self, module: str) -> str:
-        """A key that is equal for modules which need one scheme: a scale set, or all the experts of a layer."""
-        return experts_of(module) or self.scale_set(module)
-
-    def is_surely_fused(self, module: str) -> bool:
-        """Whether the place of this module in its set is more than a precaution."""
-        return module.rpartition(".")[2] not in SOMETIMES_FUSED or self.vllm_layer(module) is not None
 
     def has(self, trait: Trait) -> bool:
         """Whether the model, or a model inside it, has this trait."""
@@ -316,14 +258,14 @@ class Model:
         return bool(next(self._settings("tie_word_embeddings"), default))
 
     @cached_property
-    def _depth(self) -> int | None:
+    def depth(self) -> int | None:
         return self.count("num_hidden_layers")
 
     @cached_property
     def _first_draft(self) -> int | None:
         """DeepSeek and its kin number their draft layers on from the model's own."""
         keys = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-        return self._depth if any(map(self.count, keys)) else None
+        return self.depth if any(map(self.count, keys)) else None
 
     @cached_property
     def _matrices(self) -> list[str]:

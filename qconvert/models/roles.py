@@ -20,7 +20,7 @@ class Role(Enum):
     DRAFT = "draft (MTP) layer"
     BUNDLED = "text encoder or autoencoder beside the denoiser"
     SENSITIVE = "small or sensitive projection"
-    UNQUANTIZED_IN_VLLM = "layer that vLLM does not quantize"
+    UNQUANTIZED_IN_ENGINE = "layer that an engine does not quantize"
     OUTER = "projection outside the repeated layers"
     UNKNOWN = "not known to be a linear layer"
     OTHER = "not a matrix of a linear layer"
@@ -35,7 +35,7 @@ OPTIONAL = frozenset(
         Role.DRAFT,
         Role.BUNDLED,
         Role.SENSITIVE,
-        Role.UNQUANTIZED_IN_VLLM,
+        Role.UNQUANTIZED_IN_ENGINE,
         Role.OUTER,
         Role.UNKNOWN,
     }

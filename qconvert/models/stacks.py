@@ -21,7 +21,7 @@ _OTHER_STACKS = re.compile(
 # Step's experts have a stack for each projection. Apart, loaders take them as `moe.experts.N.gate_proj`.
 SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
 # So have those that mlx-lm saves.
-MLX_STACK = re.compile(r"(.*?)\.(?:switch_mlp|experts|experts\.switch_glu)\.((?:gate|up|down)_proj)\.weight")
+SWITCH_STACK = re.compile(r"(.*?)\.(?:switch_mlp|experts|experts\.switch_glu)\.((?:gate|up|down)_proj)\.weight")
 NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names for an expert's projections
 _DBRX_PROJECTIONS = ("w1", "v1", "w2")
 _FLATTENED = tuple(f".experts.mlp.{projection}" for projection in _DBRX_PROJECTIONS)
@@ -68,7 +68,7 @@ def stacking_named(name: str) -> Stacking | None:
 
 def separate_stack(name: str) -> re.Match[str] | None:
     """For the name of a stack of one projection: the module that holds the experts, and the projection."""
-    return SEPARATE_STACK.fullmatch(name) or MLX_STACK.fullmatch(name)
+    return SEPARATE_STACK.fullmatch(name) or SWITCH_STACK.fullmatch(name)
 
 
 def is_stack(name: str, shape: tuple[int, ...]) -> bool:
@@ -96,7 +96,7 @@ def stacking_of(
         return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
     if name.endswith(_FLATTENED):
         return Stacking.FLATTENED if len(shapes.get(name, ())) == 2 else None
-    if MLX_STACK.fullmatch(name):
+    if SWITCH_STACK.fullmatch(name):
         return Stacking.SEPARATE if len(shapes.get(name, ())) == 3 else None
     for pair in (_USUAL_PAIR, _GRANITE_PAIR, _ARIA_PAIR, _INKLING_PAIR, _UP_PAIR, _GATE_PAIR):
         for ending in pair:

@@ -4,7 +4,7 @@ from qconvert.io.header import Tensor
 from qconvert.layouts.common.config_section import with_dtype, without_quantization
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.stamp import Stamp
-from qconvert.models.stacks import MLX_STACK, Stacking, experts_in_stack, stacking_named
+from qconvert.models.stacks import SWITCH_STACK, Stacking, experts_in_stack, stacking_named
 from qconvert.plan import expert_views
 from qconvert.plan.expert_kinds import Operations, stand_ins_of
 from qconvert.plan.files.assemble import assemble
@@ -20,7 +20,7 @@ from qconvert.weights.weight import Slice, Stack, View, Weight, dense, weights_i
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
     weights, stamp = source.reading.weights, source.reading.stamp
     stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-    restacked = _experts(source, stacking, format) if source.is_quantized and not source.is_in_mlx_form else {}
+    restacked = _experts(source, stacking, format) if source.is_quantized and not source.is_rearranged else {}
     stand_ins = stand_ins_of(source, {name: name for name in restacked})
     kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
     planned = {weight.name: keep(source, weight, _reason(weight), format) for weight in kept}
@@ -37,7 +37,7 @@ def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> 
     weights, model = source.reading.weights, source.model
     apart: dict[str, Weight | Slice] = {}
     for name, shape in model.shapes.items():
-        if len(shape) == 3 and MLX_STACK.fullmatch(name):
+        if len(shape) == 3 and SWITCH_STACK.fullmatch(name):
             apart |= expert_views.split(weights[name], Stacking.SEPARATE, expert_views.is_numbered(model))
         elif stacking and _is_renamed_stack(source, name, stacking):
             apart |= expert_views.slices_of(model, weights[name])

@@ -11,8 +11,8 @@ from qconvert.models.model import Model
 from qconvert.models.names import expert_in, glob_of
 from qconvert.models.roles import Role
 from qconvert.models.stacks import (
-    MLX_STACK,
     NUMBERED,
+    SWITCH_STACK,
     Stacking,
     experts_in_stack,
     is_stack,
@@ -163,7 +163,7 @@ class Matcher:
             return wanted, oriented(own, wanted.transposed)
         if self.other.role(wanted.name) is Role.STACKED_EXPERTS and (how := self.other.stacking(wanted.name)):
             apart = ChainMap[str, Any](self.slices, cast(dict[str, Weight], self.weights))
-            if stack := MLX_STACK.fullmatch(wanted.name):
+            if stack := SWITCH_STACK.fullmatch(wanted.name):
                 return wanted, gathered(apart, stack[1], stack[2])
             if how not in self.stacks:
                 self.stacks[how] = stacks(apart, how)

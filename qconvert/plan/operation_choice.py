@@ -2,6 +2,7 @@
 
 from itertools import compress
 
+from qconvert.engines import fused_sets
 from qconvert.errors import InputError
 from qconvert.io import limits
 from qconvert.io.header import Tensor
@@ -62,7 +63,7 @@ def convert(
                 "with --scale-dtype or --like. To round them again, add --scale-rule search."
             )
     kind = Quantize if target.scheme else FakeQuantize
-    scale_set = source.model.scale_set(target.module)
+    scale_set = fused_sets.scale_set(source.model, target.module)
     return kind(view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set)
 
 

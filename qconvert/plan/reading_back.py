@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qconvert.engines import verdicts
-from qconvert.engines.case import Deployment
+from qconvert.engines.deployment import Deployment
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.config_section import quantization_of
 from qconvert.layouts.common.interfaces import Catalog, Hints

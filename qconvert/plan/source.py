@@ -52,13 +52,14 @@ class StoredModel:
         return bool(self.reading.weights.quantized)
 
     @property
-    def is_in_mlx_form(self) -> bool:
-        return self.reading.saved_by_mlx and self.reading.is_in_mlx_form(self.model)
+    def is_rearranged(self) -> bool:
+        """Whether the library that saved it has renamed, altered or dropped tensors."""
+        return self.reading.is_rearranged(self.model)
 
     @property
     def file_format(self) -> str:
         """For the headers of what is made from it."""
-        return "mlx" if self.is_in_mlx_form else "pt"
+        return self.reading.header_format(self.model)
 
     def model_format(self, weight: Weight | None = None) -> Format:
         """The dtype in which loaders will hold a weight."""

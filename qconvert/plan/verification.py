@@ -12,7 +12,6 @@ from qconvert.models.roles import Role
 from qconvert.models.wiring import rescalable
 from qconvert.plan.expert_views import Matcher
 from qconvert.plan.files.sharding import batches, extents_of
-from qconvert.plan.for_mlx import counterparts
 from qconvert.plan.source import StoredModel
 from qconvert.weights.weight import View, Weight, dense, geometry_of, weights_in
 
@@ -144,7 +143,7 @@ def _tied_embedding(reference: StoredModel, head: Weight) -> Weight | None:
 
 
 def _paired(candidate: StoredModel, reference: StoredModel) -> tuple[list[Check], list[Finding]]:
-    theirs = counterparts(candidate, reference)
+    theirs = candidate.reading.counterparts(candidate.model, reference.reading, reference.model)
     matcher = Matcher(theirs, reference.model, candidate.model)
     sizes = {name: weight.parameters for name, weight in theirs.items()}
     names = {weight.name: name for name, weight in theirs.items() if weight.name != name}

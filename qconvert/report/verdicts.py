@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from qconvert.io.json_documents import Json
 from qconvert.report.wording import counted, engine_result
 
-TITLES = {"vllm": "vLLM", "mlx": "mlx-lm", "comfyui": "ComfyUI"}
 NO_ENGINE = ", but no engine is known to load it"
 
 
@@ -25,12 +24,19 @@ def headline(record: Json) -> tuple[str, str]:
         return f"Dry run{doubt}", f"would write {run['output']}"
     ran, summary = {check["name"] for check in record.get("checks", ()) if check["ran"]}, record["summary"]
     proven = ["matches its source within the limits" if record["source"] else "is consistent"]
-    proven += [f"ran in {TITLES.get(name := summary['engine']['name'], name)}"] if "engine" in ran else []
+    proven += [f"ran in {_title(summary['engine']['name'])}"] if "engine" in ran else []
     rest = "; it was not compared with a source" * (not record["source"])
     if waived := sum(each["findings"] for each in record.get("waivers", ())):
         rest += f"; {counted(waived, 'finding')} waived"
     verdict, name = ("Verified", run["output"]) if "output" in run else ("Passed", record["checkpoint"]["name"])
     return verdict + doubt, f"{name} {' and '.join(proven)}{rest}"
+
+
+def _title(engine: str) -> str:
+    """Returns an engine's name in a sentence. A stored record may have one that this release does not know."""
+    from qconvert.engines import ENGINES  # `inspect` has to start quickly
+
+    return ENGINES[engine].title if engine in ENGINES else engine
 
 
 def is_qualified(verdict: str) -> bool:
@@ -51,7 +57,7 @@ def loads(record: Json) -> Iterator[tuple[str, str]]:
     summary, options = record["summary"], record.get("options", {})
     asked = [*options.get("target", ()), options.get("run")]
     for entry in relevant(record["loads"], summary.get("layout", ""), asked):
-        title: str = TITLES.get(entry["engine"]) or entry["engine"]
+        title = _title(entry["engine"])
         if (engine := summary.get("engine")) and engine["name"] == entry["engine"]:
             yield title, engine_result(engine)
             continue

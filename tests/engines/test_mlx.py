@@ -9,7 +9,8 @@ import transformers
 
 import qconvert
 from qconvert.engines.mlx.rules import VARIATIONS
-from qconvert.models import mlx_config, mlx_names
+from qconvert.layouts.mlx import config_keys as mlx_config
+from qconvert.layouts.mlx import names as mlx_names
 from qconvert.models.layer_table import rows_of
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json, load

@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.engines import TABLE
-from qconvert.engines.vllm.layer_names import renamed
+from qconvert.engines import ENGINES
+from qconvert.engines.fused_sets import scheme_set
+from qconvert.engines.vllm.config_lists import renamed
+from qconvert.engines.vllm.layers import vllm_layer, vllm_model
 from qconvert.layouts.registry import READERS
 from qconvert.models.model import Model
-from qconvert.models.vllm_layers import vllm_model
 from tests.checkpoints import codes_of, editing, editing_json, load, normal
 from tools.conformance.headers import file_names, read_outlines, write_hollow
 
@@ -202,7 +203,7 @@ def test_experts_with_a_stack_for_each_projection_go_apart_and_come_back(convert
 def test_the_architecture_decides_whether_a_gate_is_fused_with_the_queries(source, is_fused):
     parent, leaves = "model.layers.41.self_attn", ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj")
     model = Model(OUTLINES[source]["config"], {f"{parent}.{leaf}.weight": (8, 8) for leaf in leaves})
-    assert (model.scheme_set(f"{parent}.g_proj") == model.scheme_set(f"{parent}.q_proj")) == is_fused
+    assert (scheme_set(model, f"{parent}.g_proj") == scheme_set(model, f"{parent}.q_proj")) == is_fused
 
 
 @pytest.mark.parametrize(("class_name", "findings"), [("Step3p5ForCausalLM", []), ("Novel", ["warning"])])
@@ -224,7 +225,7 @@ def test_comfyui_takes_its_own_layout_and_only_float32_scales(model, tmp_path):
 
 def test_every_rule_objects_in_one_short_sentence_and_says_how_it_is_known():
     layouts = {"dense", *(reader.name for reader in READERS)}
-    for rule in (rule for engine in TABLE.values() for rule in (*engine.weights, *engine.models)):
+    for rule in (rule for engine in ENGINES.values() for rule in (*engine.weight_rules, *engine.model_rules)):
         assert not rule.loads and set(rule.layouts) <= layouts
         assert re.match("ran |read in |not run", rule.evidence)
         assert rule.reason.endswith(".") and len(rule.reason) <= 110
@@ -240,4 +241,4 @@ def test_a_broken_checkpoint_is_not_said_to_load(convert):
 @pytest.mark.parametrize("name", ["model.layers.#.self_attn.q_proj", "model.layers.{1}.mlp.up_proj", "layers.0|"])
 def test_a_name_with_marks_of_the_tables_stays_text(name):
     model = Model(OUTLINES["LlamaForCausalLM"]["config"], {})
-    assert (model.vllm_layer(name), model.transformers_name(name)) == (None, None)
+    assert (vllm_layer(model, name), model.transformers_name(name)) == (None, None)

@@ -1,5 +1,6 @@
 import pytest
 
+from qconvert.engines.fused_sets import scale_set, scheme_set
 from qconvert.models.fusion import FUSED_SETS
 from qconvert.models.model import Model
 
@@ -24,5 +25,5 @@ def test_no_layer_is_in_two_sets():
     ],
 )
 def test_fused_layers_share_a_scale_and_a_layers_experts_a_scheme(one, other, share_scale, share_scheme):
-    scale_set, scheme_set = UNKNOWN.scale_set, UNKNOWN.scheme_set
-    assert (scale_set(one) == scale_set(other), scheme_set(one) == scheme_set(other)) == (share_scale, share_scheme)
+    assert (scale_set(UNKNOWN, one) == scale_set(UNKNOWN, other)) == share_scale
+    assert (scheme_set(UNKNOWN, one) == scheme_set(UNKNOWN, other)) == share_scheme

@@ -15,13 +15,15 @@ from unittest import mock
 import numpy as np
 
 import qconvert
+from qconvert.engines import demands
+from qconvert.engines.registry import TARGETED_LAYOUTS
+from qconvert.engines.vllm.layers import vllm_layer, vllm_model
 from qconvert.errors import InputError
 from qconvert.inputs.calibration_file import Calibration, write_calibration
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.pipeline import read
-from qconvert.plan.quantize import loaded_forms
-from qconvert.plan.quantize.layout_choice import TARGETED_LAYOUTS, choose_layout
+from qconvert.plan.quantize.layout_choice import choose_layout
 from qconvert.plan.quantize.like_template import unsharded_like
 from qconvert.plan.reading_back import read_back
 from qconvert.plan.recipe import make_recipe
@@ -123,8 +125,8 @@ def _favouring(engines):
     """Has Conv1D layers written in the form for these engines, though they are no targets."""
     if not engines:
         return nullcontext()
-    form_for = loaded_forms.conv1d_form
-    return mock.patch.object(loaded_forms, "conv1d_form", lambda layout, _: form_for(layout, engines))
+    form_for = demands.conv1d_form
+    return mock.patch.object(demands, "conv1d_form", lambda layout, _: form_for(layout, engines))
 
 
 def options_of(case):
@@ -161,7 +163,7 @@ def measuring(subject):
     yield from MAIN
     yield from (f"like={vendor}" for vendor, (_, sources) in VENDORS.items() if subject.name in sources)
     yield from OWN_CASES.get(subject.name, ())
-    if subject.opened.model.vllm:
+    if vllm_model(subject.opened.model.class_name):
         few = (case for case in MAIN if not case.startswith(("mx", "int8")) and "static" not in case)
         yield from (f"{case} ranks=2" for case in (MAIN if subject.name in COMMON else few))
     if subject.blocks:
@@ -185,7 +187,7 @@ def measuring(subject):
 def _quantizable(subject, roles):
     model = subject.opened.model
     modules = (name.removesuffix(".weight") for name, role in subject.roles.items() if role in roles)
-    built = (module for module in modules if (layer := model.vllm_layer(module)) and layer.prefix is not None)
+    built = (module for module in modules if (layer := vllm_layer(model, module)) and layer.prefix is not None)
     return sorted({re.sub(r"\.\d+\.", ".*.", module) for module in built})
 
 

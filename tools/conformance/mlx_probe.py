@@ -13,13 +13,13 @@ from mlx_lm import utils
 from mlx_lm.models.base import BaseModelArgs
 
 from qconvert.inference.trial.engine_trial import output_error
+from qconvert.layouts.mlx.config_keys import NESTED, TIES
+from qconvert.layouts.mlx.names import Treatment
 from qconvert.models.layer_table import keys_of
-from qconvert.models.mlx_config import NESTED, TIES
-from qconvert.models.mlx_names import Fate
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, experts_of
 from qconvert.models.roles import Role
-from qconvert.models.stacks import MLX_STACK, STACKS, Stacking, experts_in_stack
+from qconvert.models.stacks import STACKS, SWITCH_STACK, Stacking, experts_in_stack
 
 ROPE = {"rope_theta", "rotary_emb_base", "rope_local_base_freq", "partial_rotary_factor", "rotary_pct", "rope_scaling"}
 OTHER_NAMES = ("num_experts", "num_local_experts", "head_dim")
@@ -91,7 +91,7 @@ def config_keys(config):
 
 
 def survey(folder):
-    """The rest of a row of `models/mlx_names.tsv`. Each tensor gets values of its own, by which it is found again."""
+    """The rest of a row of `layouts/mlx/names.tsv`. Each tensor gets values of its own, by which it is found again."""
     config = json.loads((folder / "config.json").read_text())
     kind, settings = utils._get_classes(config)
     model = kind(settings.from_dict(copy.deepcopy(config)))
@@ -101,7 +101,7 @@ def survey(folder):
     by_value = {(each.shape, np.array(each.astype(mx.float32)).tobytes()): name for name, each in loaded.items()}
     stacks = defaultdict(set)
     for name, each in loaded.items():
-        if each.ndim == 3 and MLX_STACK.fullmatch(name):
+        if each.ndim == 3 and SWITCH_STACK.fullmatch(name):
             stacks[name.rsplit(".", 2)[0]] |= _rows(each)
     tensors, rearranges, holders = {}, False, set()
     for name, each in given.items():
@@ -111,21 +111,23 @@ def survey(folder):
         is_expert = is_stack or (experts_of(name) and each.ndim == 2)
         ways = (_rows(each), _rows(each.swapaxes(-1, -2))) if is_expert else ()
         if holder := next((holder for holder, rows in stacks.items() if any(way <= rows for way in ways)), None):
-            fate, found = Fate.STACKED, holder
+            fate, found = Treatment.STACKED, holder
             holders.add(re.search(r"(?:experts\.)?\w+$", holder)[0])
             rearranges |= each.ndim == 3 and not ours.required_stacking  # nothing would say how to stack them again
-            rearranges |= not name.startswith(MLX_STACK.fullmatch(f"{holder}.up_proj.weight")[1])
+            rearranges |= not name.startswith(SWITCH_STACK.fullmatch(f"{holder}.up_proj.weight")[1])
         elif found:
             owner = modules.get(found.removesuffix(".weight"))
-            fate = Fate.QUANTIZABLE if hasattr(owner, "to_quantized") else Fate.KEPT
+            fate = Treatment.QUANTIZABLE if hasattr(owner, "to_quantized") else Treatment.KEPT
             rearranges |= found != name
         else:
             is_spare = role in (Role.TIED_HEAD, Role.VISION, Role.DRAFT)
-            fate = Fate.DROPPED if is_spare and name not in loaded else Fate.ALTERED
+            fate = Treatment.DROPPED if is_spare and name not in loaded else Treatment.ALTERED
             rearranges |= role is not Role.TIED_HEAD
         if each.ndim > 1 or found != name:
             tensors.setdefault(keys_of(name, ours.base_prefix)[0][-1], [fate.value, _template(name, found or "")])
         if stacking in (Stacking.GRANITE, Stacking.FLATTENED):  # whose names are not those of their experts
-            entry = [fate.value, _template(name, found)] if fate is Fate.STACKED else [Fate.QUANTIZABLE.value, ""]
+            entry = (
+                [fate.value, _template(name, found)] if fate is Treatment.STACKED else [Treatment.QUANTIZABLE.value, ""]
+            )
             tensors.setdefault(keys_of(experts_in_stack(name), ours.base_prefix)[0][-1], entry)
     return {"tensors": dict(sorted(tensors.items())), "stacks": min(holders, default=""), "rearranges": rearranges}

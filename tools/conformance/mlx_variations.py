@@ -2,7 +2,7 @@
 
     python -m tools.conformance.mlx_variations [--only MODEL_TYPE]...
 
-It covers the architectures of `qconvert/models/mlx_names.tsv`, so run `tools.conformance.others mlx` first.
+It covers the architectures of `qconvert/layouts/mlx/names.tsv`, so run `tools.conformance.others mlx` first.
 """
 
 import argparse
@@ -21,10 +21,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from qconvert.engines.mlx.rules import UNVARIED, VARIATIONS
-from qconvert.models import mlx_config
+from qconvert.layouts.mlx import config_keys as mlx_config
+from qconvert.layouts.mlx.config_keys import PARTIAL_ROPE, ROPE, SCALING, TIES, TRAINED_LENGTH, text_level
+from qconvert.layouts.mlx.names import mlx_model
 from qconvert.models.layer_table import rows_of
-from qconvert.models.mlx_config import PARTIAL_ROPE, ROPE, SCALING, TIES, TRAINED_LENGTH, text_level
-from qconvert.models.mlx_names import mlx_model
 from qconvert.models.model import Model
 from tools.conformance import mlx_probe, others
 from tools.conformance.sources import Source

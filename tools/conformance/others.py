@@ -24,10 +24,11 @@ from safetensors.torch import load_file, save_file
 import qconvert
 from qconvert import engines
 from qconvert.engines import conformance
-from qconvert.engines.case import Deployment
+from qconvert.engines.deployment import Deployment
 from qconvert.errors import InputError
-from qconvert.models import layer_table, mlx_names
-from qconvert.models.mlx_config import additions
+from qconvert.layouts.mlx import names as mlx_names
+from qconvert.layouts.mlx.config_keys import additions
+from qconvert.models import layer_table
 from qconvert.models.model import Model
 from qconvert.models.stacks import Stacking
 from qconvert.pipeline import read

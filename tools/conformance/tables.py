@@ -3,15 +3,16 @@
 import json
 import re
 
-from qconvert.engines import TABLE, conformance
+from qconvert.engines import ENGINES, conformance
 from qconvert.engines.transformers import rules as transformers
-from qconvert.engines.vllm.layer_names import renamed
+from qconvert.engines.vllm import layers as vllm_layers
+from qconvert.engines.vllm.config_lists import renamed
+from qconvert.engines.vllm.layers import REMOVED, SUPPORTED, VllmLayer
 from qconvert.engines.vllm.rules import GPUS
-from qconvert.models import layer_table, vllm_layers
+from qconvert.models import layer_table
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, experts_of
 from qconvert.models.stacks import experts_in_stack, is_stack
-from qconvert.models.vllm_layers import REMOVED, SUPPORTED, VllmLayer
 from tools.conformance.results import COLUMNS, FAILS, LOADS, SOURCE
 from tools.conformance.roster import REFERENCES
 from tools.tables.layer_tables import generalise
@@ -152,7 +153,7 @@ def write_measured(versions, rows, deployments, keeps_others):
     _write(conformance.TABLE, heading + lines_of(records))
     # A failure that the rules explain says nothing of the architecture: another shape or choice of layers may load.
     for engine, row, deployment in tried:
-        objections = [each for each in TABLE[engine].objections(deployment) if each.loads is False]
+        objections = [each for each in ENGINES[engine].objections(deployment) if each.loads is False]
         failing = {place for place, each in zip(GPUS, row.outcomes[2:], strict=True) if each == FAILS}
         explained = {gpu for each in objections for gpu in GPUS if not (each.gpus or {}).get(gpu)}
         if row.loads(engine) or not (objections and (engine == "transformers" or failing <= explained)):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from qconvert.engines.case import Deployment
 from qconvert.engines.conformance import record_of, signature_of, version_of
+from qconvert.engines.deployment import Deployment
 from qconvert.engines.interface import (
     COMFYUI,
     CT,
@@ -14,10 +14,10 @@ from qconvert.engines.interface import (
     MODELOPT,
     NOT_RUN,
     TORCHAO,
-    Engine,
     Rule,
     Verdict,
 )
+from qconvert.engines.transformers.engine import Transformers
 from qconvert.layouts.registry import DENSE
 from qconvert.layouts.stamp import read_stamp
 
@@ -26,12 +26,10 @@ _verdict = partial(Verdict, NAME)
 RAN, READ = (f"{how} diffusers {version_of(NAME)}" for how in ("ran with", "read in"))
 
 
-def _support(deployment: Deployment) -> Verdict:
+def support(deployment: Deployment) -> Verdict:
     model, own = deployment.model, signature_of(deployment)
     if not model.is_diffusers and deployment.in_pipeline:
-        from qconvert.engines import verdict_of
-
-        return replace(verdict_of("transformers", deployment), engine=NAME)
+        return replace(Transformers().verdict(deployment), engine=NAME)
     if not model.is_diffusers:
         return _verdict(False, "It runs only diffusion models, from folders of its own.", READ)
     if own.layout == DENSE:
@@ -48,10 +46,7 @@ def _support(deployment: Deployment) -> Verdict:
 
 
 # fmt: off
-DIFFUSERS = Engine(
-    name=NAME,
-    weights=(),
-    models=(
+MODEL_RULES: tuple[Rule[Deployment], ...] = (
         Rule((CT, FP8, COMFYUI), lambda s: s.model.is_diffusers, False,
              "It does not read this layout; use --target diffusers.", RAN),
         Rule((MODELOPT,), lambda s: s.model.is_diffusers, None, "It needs NVIDIA's modelopt package.", READ),
@@ -59,7 +54,5 @@ DIFFUSERS = Engine(
         Rule(EVERY, lambda s: s.model.is_denoiser and not s.model.is_diffusers, None,
              "It reads single-file checkpoints of some models only, and not quantized ones.", READ),
         DEPARTS,
-    ),
-    support=_support,
-)
+    )
 # fmt: on

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from qconvert.checkpoint.contents import WEIGHTS_KEY
-from qconvert.engines.case import Deployment
 from qconvert.engines.conformance import OTHERS, record_of, signature_of, version_of
-from qconvert.engines.interface import DEPARTS, EVERY, NO_CONFIG, NOT_RUN, ONE_FILE, Engine, Rule, Verdict
-from qconvert.layouts.mlx import NAME
+from qconvert.engines.deployment import Deployment
+from qconvert.engines.interface import DEPARTS, EVERY, NO_CONFIG, NOT_RUN, ONE_FILE, Rule, Verdict
+from qconvert.layouts.mlx.config_keys import TIED, UNTIED, missed_key, variations
+from qconvert.layouts.mlx.layout import NAME
+from qconvert.layouts.mlx.names import Treatment, loaded_tensor, mlx_model, takes_quantized
 from qconvert.layouts.registry import DENSE
 from qconvert.models.layer_table import rows_of
-from qconvert.models.mlx_config import TIED, UNTIED, missed_key, variations
-from qconvert.models.mlx_names import Fate
 
 # By model type: each setting that releases vary, and what goes wrong with it, or "" if the logits are transformers'.
 VARIATIONS = Path(__file__).with_name("variations.tsv")
@@ -24,7 +24,7 @@ RAN, READ = (f"{how} mlx-lm {version_of(NAME)}" for how in ("ran with", "read in
 UNTRIED = _verdict(None, "It has not been tried on this architecture in this form; use verify --run mlx.", NOT_RUN)
 
 
-def _support(deployment: Deployment) -> Verdict:
+def support(deployment: Deployment) -> Verdict:
     own, record = signature_of(deployment), record_of(NAME, deployment.model.type)
     if record is None:
         return UNTRIED
@@ -41,22 +41,24 @@ def _support(deployment: Deployment) -> Verdict:
     return _verdict(True, "It loads.", RAN) if is_shown else UNTRIED
 
 
-def _layer_that_is(deployment: Deployment, *fates: Fate | None) -> str | None:
+def _layer_that_is(deployment: Deployment, *fates: Treatment | None) -> str | None:
     model = deployment.model
-    for weight, _ in deployment.weights if model.mlx and not deployment.reading.is_in_mlx_form(model) else ():
+    for weight, _ in (
+        deployment.weights if mlx_model(model.type) and not deployment.reading.is_rearranged(model) else ()
+    ):
         if (
             weight.scheme
-            and not model.mlx_quantizes(weight.name)
-            and ((found := model.in_mlx(weight.name)) and found.fate) in fates
+            and not takes_quantized(model, weight.name)
+            and ((found := loaded_tensor(model, weight.name)) and found.treatment) in fates
         ):
             return weight.module
     return None
 
 
-def _unfollowed_settings(deployment: Deployment) -> Iterator[Verdict]:
+def unfollowed_settings(deployment: Deployment) -> Iterator[Verdict]:
     """mlx-lm has its own code for each architecture, and much of it ignores settings that transformers follows."""
     model = deployment.model
-    if model.mlx is None or "model_file" in model.config:
+    if mlx_model(model.type) is None or "model_file" in model.config:
         return
     problems = json.loads(rows_of(VARIATIONS).get(model.type, "{}"))
     if UNVARIED in problems:
@@ -78,10 +80,7 @@ def _lacks_code(deployment: Deployment) -> bool:
 
 
 # fmt: off
-MLX = Engine(
-    name=NAME,
-    weights=(),
-    models=(
+MODEL_RULES: tuple[Rule[Deployment], ...] = (
         Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
         Rule(EVERY, lambda s: not s.model.type, False, NO_CONFIG, READ),
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
@@ -94,13 +93,10 @@ MLX = Engine(
              "It takes GPT-2 only with no `transformer.` before its tensors' names, quantized or not.", READ),
         Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
              "It reads only the files named model*.safetensors, whatever the config says.", READ),
-        Rule((NAME,), lambda s: _layer_that_is(s, Fate.KEPT, Fate.ALTERED), False,
+        Rule((NAME,), lambda s: _layer_that_is(s, Treatment.KEPT, Treatment.ALTERED), False,
              "It cannot take {layer} quantized; keep that with --skip.", RAN),
         Rule((NAME,), lambda s: _layer_that_is(s, None), None,
              "It has not been tried with a layer such as {layer}; use verify --run mlx.", NOT_RUN),
         DEPARTS,
-    ),
-    support=_support,
-    checks=(_unfollowed_settings,),
-)
+    )
 # fmt: on

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from qconvert.engines import kv_cache_evidence
-from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.conformance import Signature, form_of, record_of, reference_runs, version_of
+from qconvert.engines.deployment import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.interface import (
     COMFYUI,
     CT,
@@ -18,7 +18,6 @@ from qconvert.engines.interface import (
     ONE_FILE,
     REARRANGED,
     TORCHAO,
-    Engine,
     Rule,
     Verdict,
     ragged,
@@ -140,7 +139,7 @@ def is_described(deployment: Deployment, weight: Weight) -> bool | None:
     return group.describes(weight.scheme) if group else weight.scheme is None
 
 
-def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
+def misnamed(deployment: Deployment) -> Iterator[Verdict]:
     """A model that is decoded on load is built unquantized, so its names do not matter."""
     for weight, _ in () if deployment.decoded else deployment.weights:
         if is_described(deployment, weight) is False:
@@ -165,7 +164,7 @@ def _with_torchao(model: Model, own: Signature) -> Verdict:
     return _verdict(None, "It has not been tried on this architecture in this form; use verify --run.", NOT_RUN)
 
 
-def _support(deployment: Deployment) -> Verdict:
+def support(deployment: Deployment) -> Verdict:
     model, own = deployment.model, signature_of(deployment)
     if own.layout == DENSE:
         return _verdict(True, "It is not quantized, so it loads if the original does.", RAN)
@@ -190,9 +189,7 @@ def _support(deployment: Deployment) -> Verdict:
 
 
 # fmt: off
-TRANSFORMERS = Engine(
-    name=NAME,
-    weights=(
+WEIGHT_RULES: tuple[Rule[Case], ...] = (
         Rule((CT, FP8), lambda c: _needs_stacks(c) and c.model.required_stacking in RUN_WITH_TORCHAO, False,
              "It takes this architecture's experts only stacked; use fp8-token with --layout torchao.", RAN),
         Rule((CT, FP8), _needs_stacks, False,
@@ -236,8 +233,8 @@ TRANSFORMERS = Engine(
              "It drops scales named weight_scale; use --layout compressed-tensors.", RAN_EARLIER),
         Rule((FP8,), _short_block, False,
              "Without an FP8 GPU it misreads the short last block of {layer}; use fp8-token.", RAN),
-    ),
-    models=(
+    )
+MODEL_RULES: tuple[Rule[Deployment], ...] = (
         Rule((CT,), lambda s: None in s.expert_schemes and _merges_experts(s.model) and _has_packed(s), False,
              "It loses unquantized experts beside packed layers; quantize the experts too, or use an FP8 scheme.", RAN),
         Rule((CT,), lambda s: len(s.expert_schemes - {None}) > 1 and _merges_experts(s.model), False,
@@ -259,8 +256,5 @@ TRANSFORMERS = Engine(
         Rule((CT,), _lacks_place_for_cache_scales, False,
              "It finds no place for the KV cache's scales in this architecture; leave --kv-cache out.", RAN),
         Rule((CT,), kv_cache_evidence.is_untried, None, kv_cache_evidence.UNTRIED, NOT_RUN),
-    ),
-    support=_support,
-    checks=(_misnamed,),
-)
+    )
 # fmt: on

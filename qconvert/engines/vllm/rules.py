@@ -6,7 +6,6 @@ from functools import partial
 
 from qconvert.checkpoint.contents import WEIGHTS_KEY
 from qconvert.engines import kv_cache_evidence
-from qconvert.engines.case import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.conformance import (
     SPLIT,
     STACKED,
@@ -17,6 +16,7 @@ from qconvert.engines.conformance import (
     signature_of,
     version_of,
 )
+from qconvert.engines.deployment import EXPERTS, LINEAR, Case, Deployment
 from qconvert.engines.interface import (
     COMFYUI,
     CT,
@@ -29,18 +29,19 @@ from qconvert.engines.interface import (
     QUANTIZED,
     REARRANGED,
     SERVED,
-    Engine,
     Rule,
     Verdict,
     ragged,
     with_role,
 )
+from qconvert.engines.vllm.built_model import built_model
+from qconvert.engines.vllm.layers import REMOVED, status_of, vllm_model
 from qconvert.engines.vllm.shapes import ends_inside_block, heads_split, heights, is_cut
 from qconvert.layouts.common.conv1d import Conv1dForm
 from qconvert.layouts.compressed_tensors import NAMED_FORMATS, CompressedTensorsReader
 from qconvert.layouts.registry import DENSE
+from qconvert.models.model import NATIVE_MISTRAL
 from qconvert.models.roles import Role
-from qconvert.models.vllm_layers import NATIVE_MISTRAL, REMOVED, status_of
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, SCHEMES, TENSOR
 
 NAME = "vllm"
@@ -111,7 +112,7 @@ def _kernels(deployment: Deployment) -> Iterator[Verdict]:
 
 def _unaligned_experts(deployment: Deployment) -> Iterator[Verdict]:
     """A model that builds its layers otherwise in this format has other kernels for it, which pad."""
-    has_own = deployment.model.vllm and NAMED_FORMATS[MXFP4] in deployment.model.vllm.exceptions
+    has_own = (built := vllm_model(deployment.model.class_name)) and NAMED_FORMATS[MXFP4] in built.exceptions
     for case in deployment.cases if deployment.layout == CT and not has_own else ():
         whole = replace(case, scheme=replace(case.scheme, block=(128, 128)))
         if case.experts and case.scheme == MXFP4 and (layer := ragged(whole) or whole.first(partial(is_cut, whole))):
@@ -125,7 +126,7 @@ def _cache_kernels(deployment: Deployment) -> Iterator[Verdict]:
 
 
 def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
-    for weight, role, layer in deployment.vllm_doubts if deployment.cases else ():
+    for weight, role, layer in built_model(deployment).doubts if deployment.cases else ():
         if len(weight.shape) < 2:
             continue
         if layer is None:
@@ -142,7 +143,7 @@ def _misnamed(deployment: Deployment) -> Iterator[Verdict]:
             yield _verdict(False, reason, RAN)
 
 
-def _support(deployment: Deployment) -> Verdict:
+def support(deployment: Deployment) -> Verdict:
     name, own = deployment.model.class_name, signature_of(deployment)
     record = record_of(NAME, name)
     if own.layout in OTHER_LAYOUTS:
@@ -213,9 +214,7 @@ def _is_outside(deployment: Deployment) -> bool:
 
 
 # fmt: off
-VLLM = Engine(
-    name=NAME,
-    weights=(
+WEIGHT_RULES: tuple[Rule[Case], ...] = (
         Rule(SERVED, _misreads_conv1d, False,
              "It transposes {layer} but not its scales; quantize the original with --target vllm.", RAN),
         Rule(SERVED, _misses_reordering, False,
@@ -240,8 +239,8 @@ VLLM = Engine(
         Rule((CT,),
              lambda c: c.experts and c.scheme.block == ROW and c.packed and (c.model.count("hidden_size") or 0) % 128,
              False, "Packed experts need a hidden size that divides by 128; use fp8-token.", RAN),
-    ),
-    models=(
+    )
+MODEL_RULES: tuple[Rule[Deployment], ...] = (
         Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
         Rule(EVERY, lambda s: not s.model.config, False, NO_CONFIG, READ),
         Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
@@ -259,8 +258,6 @@ VLLM = Engine(
         REARRANGED,
         Rule(SERVED, kv_cache_evidence.is_untried, None, kv_cache_evidence.UNTRIED, NOT_RUN),
         Rule((CT,), _unusual_inputs, None, "It has not been tried with activations that are rounded so.", NOT_RUN),
-    ),
-    support=_support,
-    checks=(_kernels, _misnamed, _unaligned_experts, _cache_kernels, _tensor_parallel),
-)
+    )
+CHECKS = (_kernels, _misnamed, _unaligned_experts, _cache_kernels, _tensor_parallel)
 # fmt: on

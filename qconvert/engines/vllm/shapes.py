@@ -1,10 +1,10 @@
 """The shapes into which vLLM fuses and splits a layer, held against the blocks of its scheme."""
 
-from qconvert.engines.case import Case, LayerShape
+from qconvert.engines.deployment import Case, LayerShape
+from qconvert.engines.vllm.layers import VllmLayer, vllm_layer
 from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
-from qconvert.models.vllm_layers import VllmLayer
 
 # For architectures that are not in the table, the usual meaning of a layer's last name.
 INPUT_SPLIT = frozenset(
@@ -24,7 +24,7 @@ RECURRENT_PARTS = (
 
 def _built(model: Model, layer: LayerShape) -> VllmLayer | None:
     """None for an expert too: all are split alike."""
-    return None if experts_of(layer.name) else model.vllm_layer(layer.name)
+    return None if experts_of(layer.name) else vllm_layer(model, layer.name)
 
 
 def heights(model: Model, layer: LayerShape) -> list[int] | None:

@@ -1,6 +1,6 @@
 """What runs in the engine's Python, which may have no qconvert and be as old as 3.10. No file here imports another.
 
-`child.py` is the program. Each engine is a file `in_NAME.py` that imports nothing heavy until it is called, with:
+`child.py` is the program. An engine's `runner.py` imports nothing heavy until it is called, and has:
 
 - `NEEDS`, the modules that must be installed;
 - `start(job)`, which imports the engine, and returns its `version` and `device` or raises if it cannot work here;
@@ -10,6 +10,3 @@
   with `job["strict"]` off;
 - `control(job)`, which runs a small sound model, and so raises if the fault is the machine's.
 """
-
-# By the flag's value, the name in a sentence.
-ENGINES = {"transformers": "transformers", "vllm": "vLLM", "mlx": "mlx-lm", "diffusers": "diffusers"}

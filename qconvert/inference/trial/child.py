@@ -47,7 +47,7 @@ def main(folder: Path) -> None:
         (folder / "result.part").write_text(json.dumps(result))
         (folder / "result.part").replace(folder / "result.json")
 
-    engine = runpy.run_path(str(Path(__file__).parents[2] / "engines" / job["engine"] / "runner.py"))
+    engine = runpy.run_path(job["runner"])
     tell(stage="start", absent=[name for name in engine["NEEDS"] if find_spec(name) is None])
     if job["task"] == "find":
         return

@@ -15,15 +15,13 @@ from numpy.typing import NDArray
 from qconvert.backends.select import checked_name
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines import Verdict
+from qconvert.engines.registry import ENGINES, RUNNABLE
 from qconvert.errors import Finding, InputError, ResourceError
 from qconvert.finding_codes import FindingCode
 from qconvert.inference.pretrained import has_tokenizer, pretrained
-from qconvert.inference.trial import ENGINES
 from qconvert.inference.trial.process import Attempt, attempt
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json, finite
-from qconvert.models.mlx_config import additions
-from qconvert.models.model import Model
 from qconvert.schemes.formats import DENSE
 
 OUTPUT_ERROR = 0.9  # docs/verify.md has the measurements
@@ -48,7 +46,7 @@ class Trial:
 
     @property
     def title(self) -> str:
-        return ENGINES[self.engine]
+        return ENGINES[self.engine].title
 
 
 @dataclass(frozen=True)
@@ -81,8 +79,8 @@ def trial_of(
         if given := [flag for flag, value in flags.items() if value is not None]:
             raise InputError(f"{given[0]} needs --run.")
         return None
-    if engine not in ENGINES:
-        raise InputError(f"--run is {engine!r}. Choose from {', '.join(ENGINES)}.")
+    if engine not in RUNNABLE:
+        raise InputError(f"--run is {engine!r}. Choose from {', '.join(RUNNABLE)}.")
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"--run-timeout is {seconds}. Give a positive number of seconds.")
     if max_output_error is not None and not 0 <= max_output_error < math.inf:
@@ -91,7 +89,7 @@ def trial_of(
     if program is None:
         raise InputError(f"--engine-python {python} is not a program. Name a Python, such as VENV/bin/python.")
     program = os.path.abspath(program)  # not resolved: a venv's Python is a link to another
-    found = attempt(program, {"engine": engine, "task": "find"}, FIND_SECONDS, {})
+    found = attempt(program, {"runner": str(ENGINES[engine].runner), "task": "find"}, FIND_SECONDS, {})
     if "absent" not in found.result:
         said = f" ({_brief(found.log[-1])})" if found.log else ""
         raise InputError(f"--engine-python {program} does not work as Python 3.10 or later{said}. Name a Python.")
@@ -155,7 +153,7 @@ def _seconds(trial: Trial, checkpoint: Checkpoint) -> float:
 
 def _attempt(trial: Trial, checkpoint: Checkpoint, task: str, **settings: object) -> Attempt:
     job = {
-        "engine": trial.engine,
+        "runner": str(ENGINES[trial.engine].runner),
         "task": task,
         "pretrained": pretrained(checkpoint, trial.trust_remote_code, trial.title),
         "config": checkpoint.config,
@@ -217,8 +215,8 @@ def _run(trial: Trial, checkpoint: Checkpoint, sequences: list[list[int]] | None
 
 
 def _baseline(trial: Trial, reference: Checkpoint) -> Attempt:
-    # The source is run as it is meant, even if mlx-lm would misread its config.
-    ran = _run(trial, reference, None, mlx_additions=additions(Model(reference.config, {})))
+    # The source is run as it is meant, even if the engine would misread its config.
+    ran = _run(trial, reference, None, **ENGINES[trial.engine].source_settings(reference.config))
     if ran.unexplained:
         _control(trial, reference)
     for finding in _judge(trial, reference, ran, ran):

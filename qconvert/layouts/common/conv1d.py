@@ -4,6 +4,7 @@ Engines disagree on which of the stored tensors they expect transposed, and a sq
 quantization config names the form.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 
@@ -32,6 +33,11 @@ def form_in(quantization: Json) -> Conv1dForm | None:
     if name is not None and name not in list(Conv1dForm):
         raise bad_config(f'{CONFIG_KEY} is {name!r:.60}, where "weight" or "all" is needed')
     return Conv1dForm(name) if name else None
+
+
+def has_conv1d(weights: Iterable[Weight]) -> bool:
+    """Whether one of these quantized weights is a Conv1D layer's."""
+    return any(weight.transposed and len(weight.shape) == 2 for weight in weights)
 
 
 def decodes_transposed(scheme: Scheme) -> bool:

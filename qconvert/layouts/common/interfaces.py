@@ -14,6 +14,7 @@ from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
 from qconvert.layouts.common.config_section import setting
+from qconvert.layouts.common.loader import Loader
 from qconvert.schemes.formats import BF16, F32, INT8, Format
 from qconvert.schemes.scheme import Block, Scheme
 from qconvert.weights.packing import PLAIN, Packing, Part
@@ -237,7 +238,8 @@ Layers = Iterable[tuple[str, Weight]]  # each module, and a weight that is store
 class Writer(ABC):
     name: ClassVar[str]
     only_stacks = False  # it quantizes stacked experts as they are, and nothing else
-    for_mlx = False  # it quantizes what mlx-lm does, embeddings included, and stacks experts as mlx-lm takes them
+    loader: ClassVar[Loader | None] = None  # if it has one that chooses and stacks layers in a way of its own
+    exclusive_schemes: ClassVar[Collection[Scheme]] = ()  # those that no other layout holds
 
     def __init__(self, options: WriterOptions) -> None:
         self.options = options

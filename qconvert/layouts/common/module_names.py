@@ -41,7 +41,7 @@ class ModuleNames:
         """Every name of this module, starting with the one given, which is its name in the files."""
         expert = expert_in(module)
         if expert is None or experts_of(module) is None:
-            return list(dict.fromkeys([module, *self._in_transformers(module), *self._in_vllm(module)]))
+            return list(dict.fromkeys([module, *self._in_transformers(module), *self._in_engines(module)]))
         if expert.parent not in self._of_experts:  # a layer may have thousands, which are all renamed alike
             self._of_experts[expert.parent] = self.of(expert.parent)
         names = []
@@ -69,31 +69,8 @@ class ModuleNames:
             return [name, f"{model.base_prefix}.{module}"]
         return [name]
 
-    def _in_vllm(self, module: str) -> list[str]:
-        model = self._model
-        built = model.vllm_layer(module)
-        if built is None or not built.prefix:
-            return names_of_draft_layer(model, module)
-        own = module.rpartition(".")[2]
-        if own in built.members and len(built.aliases) == len(built.members):  # a fused layer, and its place in it
-            parent = built.prefix.rpartition(".")[0]
-            return [f"{parent}.{built.aliases[built.members.index(own)]}", built.prefix]
-        return [built.prefix]
+    def _in_engines(self, module: str) -> list[str]:
+        # The one import that points up: a config is written for an engine, and may use its names.
+        from qconvert.engines.layer_lookup import listed_names
 
-
-def names_of_draft_layer(model: "Model", module: str) -> list[str]:
-    """What vLLM calls a module of a draft layer, where that is not its name in the files.
-
-    It numbers MiMo's and ERNIE's draft layers on from the model's own, and puts Step's inside an `mtp_block`.
-    """
-    depth = model.count("num_hidden_layers")
-    if depth is None:
-        return []
-    for stored in ("model.mtp_layers.", "model.mtp_block."):
-        number, _, inner = module.removeprefix(stored).partition(".")
-        if module.startswith(stored) and number.isdecimal() and len(number) < 10:
-            return [f"model.layers.{depth + int(number)}.{inner}"]
-    layer = layer_in(module)
-    if layer and layer.number >= depth and model.type.startswith("step3"):
-        return [f"{layer.prefix}mtp_block.{layer.inner}"]
-    return []
+        return listed_names(self._model, module)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
+from qconvert.engines import fused_sets
 from qconvert.errors import InputError
 from qconvert.inputs.calibration_file import Calibration
 from qconvert.models.model import Model
@@ -133,12 +134,12 @@ def with_input_scales(
 ) -> list[Operation]:
     maxima: dict[str, float] = defaultdict(float)
     for module, amax in calibration.amax.items() if calibration else ():
-        maxima[model.scale_set(module)] = max(maxima[model.scale_set(module)], amax)
+        maxima[fused_sets.scale_set(model, module)] = max(maxima[fused_sets.scale_set(model, module)], amax)
     result = []
     for op in operations:
         if isinstance(op, InScheme) and (extra := input_scale_of(op.target)) and extra.content is None:
             held, scheme = weights_in(op.source)[0], op.scheme
-            if (key := model.scale_set(op.target.module)) in maxima:
+            if (key := fused_sets.scale_set(model, op.target.module)) in maxima:
                 inner = scheme.scale_format.largest if scheme.global_scale and scheme.scale_format else 1
                 reach = scheme.element.largest * inner
                 op = replace(op, input_scale=max(maxima[key] * 2**rule.margin / reach, ZERO_BLOCK_SCALE))

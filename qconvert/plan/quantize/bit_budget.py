@@ -11,7 +11,7 @@ from typing import NamedTuple
 from qconvert.errors import InputError
 from qconvert.layouts.common.interfaces import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
-from qconvert.layouts.mlx import MlxWriter
+from qconvert.layouts.registry import only_writer_of
 from qconvert.models.names import BLOCK, experts_of
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.quantize.activations import importance_of
@@ -21,7 +21,7 @@ from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import INT8
-from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES, Scheme
+from qconvert.schemes.scheme import SCHEMES, Scheme
 from qconvert.weights.weight import geometry_of, weights_in
 
 # What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
@@ -117,7 +117,7 @@ def stored_bits(source: StoredModel, members: Iterable[InScheme]) -> int:
     """Scales included. The dense layout counts as the compressed-tensors file whose values it holds."""
     options, size = WriterOptions(source.model, None, ragged=False, experts=False), 0
     for op in members:
-        writer = (MlxWriter if op.scheme in MLX_SCHEMES.values() else CompressedTensorsWriter)(options)
+        writer = (only_writer_of(op.scheme) or CompressedTensorsWriter)(options)
         batch, rows, columns = geometry_of(op.source)
         if op.target.scheme:
             size += op.target.nbytes

@@ -5,18 +5,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from qconvert.engines.interface import TORCHAO
+from qconvert.engines import fused_sets
 from qconvert.errors import InputError
 from qconvert.layouts.common.interfaces import FLOATS
-from qconvert.layouts.registry import DENSE
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.models.stacks import experts_in_stack
 from qconvert.plan.expert_kinds import stand_ins_of
-from qconvert.plan.quantize.loaded_forms import conv1d_form
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES, Scheme
@@ -32,6 +30,7 @@ class Layer(NamedTuple):
     obstacle: str | None  # why it cannot be quantized at all
     copies: int  # how many it stands for: itself, and the experts that are like it
     is_usual: bool = False  # the layout's engine quantizes it by default, whatever its role
+    spared_because: str | None = None  # why a scheme does not apply to it, where its role does not say
 
 
 class Decision(NamedTuple):
@@ -57,20 +56,6 @@ class Selection:
         for members in self._fused.values():
             _agree(members, decisions, cannot_shape)
         return decisions
-
-    def of_stacks(self, layout: str) -> "Selection":
-        """For a layout that holds no other layer quantized."""
-        obstacle = f"the {layout} layout quantizes only stacked experts"
-        spared = (each.obstacle or each.role is Role.STACKED_EXPERTS for each in self.layers)
-        layers = [
-            each if stays else each._replace(obstacle=obstacle) for each, stays in zip(self.layers, spared, strict=True)
-        ]
-        return replace(self, layers=layers)
-
-    def runnable_in(self, layout: str) -> "Selection":
-        """Without the layers that this layout's loaders do not run quantized."""
-        layers = [each._replace(obstacle=each.obstacle or _unrunnable(each, layout)) for each in self.layers]
-        return replace(self, layers=layers)
 
     @cached_property
     def _fused(self) -> dict[str, list[Layer]]:
@@ -118,16 +103,8 @@ class Selection:
         }
 
 
-def _unrunnable(layer: Layer, layout: str) -> str | None:
-    if layer.role is Role.CONV1D and layout != DENSE and conv1d_form(layout, targets=()) is None:
-        return f"Conv1D layer, which loaders do not run in the {layout} layout; use --layout compressed-tensors"
-    if layer.role is Role.STACKED_EXPERTS and layout == TORCHAO and layer.fused.endswith("shared_experts"):
-        return f"stacked shared experts, which loaders do not run in the {layout} layout"
-    return None
-
-
-def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection:
-    """Experts that the same patterns take are decided together. `layout` is None where it is yet to be chosen."""
+def select(source: StoredModel, recipe: Recipe) -> Selection:
+    """Experts that the same patterns take are decided together."""
     weights = source.reading.weights
     # A tensor that is no module's `.weight` goes by its own name, which no module may shadow.
     shadowing = {f"{name}.weight" for name in weights if not name.endswith(".weight")} & weights.stored.keys()
@@ -150,14 +127,13 @@ def select(source: StoredModel, recipe: Recipe, layout: str | None) -> Selection
                 marks[name] = *marks.get(name, ()), number
     stand_ins = stand_ins_of(source, marks)
     layers = [_layer(source, weights[name], module_of(name), count) for name, count in Counter(stand_ins).items()]
-    selection = Selection(recipe, layers, stand_ins, matches)
-    return selection.runnable_in(layout) if layout else selection
+    return Selection(recipe, layers, stand_ins, matches)
 
 
 def fused_set(source: StoredModel, weight: Weight) -> str:
     """A key that is equal for weights that need one scheme."""
     is_stack = source.model.role(weight.name) is Role.STACKED_EXPERTS
-    return experts_in_stack(weight.name) if is_stack else source.model.scheme_set(weight.module)
+    return experts_in_stack(weight.name) if is_stack else fused_sets.scheme_set(source.model, weight.module)
 
 
 def _layer(source: StoredModel, weight: Weight, module: str, copies: int) -> Layer:
@@ -174,7 +150,7 @@ def _default(layer: Layer, scheme: Scheme | None) -> Decision:
     if layer.obstacle:
         return Decision(None, layer.obstacle)
     if layer.role in OPTIONAL and not layer.is_usual and not (layer.held and scheme is None):
-        return Decision(None, layer.role.value)
+        return Decision(None, layer.spared_because or layer.role.value)
     if scheme:
         return Decision(scheme, layer.role.value)
     return Decision(layer.held, "as in the source")

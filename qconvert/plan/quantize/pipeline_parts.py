@@ -13,6 +13,7 @@ from qconvert.plan.files.assemble import assemble
 from qconvert.plan.operation_choice import keep
 from qconvert.plan.operations import InScheme
 from qconvert.plan.quantize.decisions import select
+from qconvert.plan.quantize.layout_limits import runnable_in
 from qconvert.plan.quantize.like_template import plan_like
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.records import Plan, UnshardedPlan
@@ -69,7 +70,7 @@ def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[i
     for number, (name, part) in enumerate(zip(names, parts, strict=True)):
         if fnmatchcase(name, scope) and (scope.startswith(ENCODER) or not _is_encoder(part)):
             try:
-                select(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),)), None).agreed()
+                select(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),))).agreed()
                 found[number] = inner
             except InputError as error:
                 refusals.append(error)
@@ -83,7 +84,9 @@ def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[i
 
 def is_affected(part: StoredModel, request: Request) -> bool:
     """Not if it is skipped whole, has no linear layer, or is as the request wants it already."""
-    selection = select(part, request.recipe, request.layout)
+    selection = select(part, request.recipe)
+    if request.layout:
+        selection = runnable_in(selection, request.layout)
     wanted = {module: decision.scheme.name for module, decision in selection.agreed().items() if decision.scheme}
     held = {layer.module: layer.held.name for layer in selection.layers if layer.held}
     other_form = request.layout not in (None, part.reading.layout) or request.activations or request.scale_format

@@ -10,6 +10,8 @@ from qconvert.layouts.common.codes_and_scales import parts_of, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
 from qconvert.layouts.common.interfaces import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.layouts.common.unread_encodings import unread
+from qconvert.layouts.mlx.loader import MlxLoader
+from qconvert.layouts.mlx.names import loaded_module
 from qconvert.schemes.formats import Format, integer
 from qconvert.schemes.scheme import FP4_GROUP16, MLX_SCHEMES, MXFP4, MXFP8, NVFP4, Scheme
 from qconvert.weights.packing import Part
@@ -97,7 +99,9 @@ def _entry(scheme: Scheme) -> Json:
 class MlxWriter(Writer):
     """Tensors keep their names, which mlx-lm changes as it does an unquantized checkpoint's."""
 
-    name, for_mlx = NAME, True
+    name = NAME
+    loader = MlxLoader()
+    exclusive_schemes = frozenset(MLX_SCHEMES.values())
 
     @staticmethod
     def stored(scheme: Scheme) -> Scheme:
@@ -120,7 +124,7 @@ class MlxWriter(Writer):
 
     @property
     def settings(self) -> Json:
-        from qconvert.models.mlx_config import additions  # `inspect` has to start quickly
+        from qconvert.layouts.mlx.config_keys import additions  # `inspect` has to start quickly
 
         return without_quantization(additions(self.options.model))
 
@@ -142,5 +146,5 @@ class MlxWriter(Writer):
         section = _entry(usual)
         for module, scheme in schemes.items():
             if scheme != usual:
-                section |= dict.fromkeys((module, self.options.model.mlx_name(module)), _entry(scheme))
+                section |= dict.fromkeys((module, loaded_module(self.options.model, module)), _entry(scheme))
         return Description(section, keys=(SECTION, "quantization_config"))

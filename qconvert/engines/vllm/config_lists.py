@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from qconvert.engines.vllm.layers import VllmLayer, VllmModel
 from qconvert.layouts.common.config_section import names_setting
 from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.patterns import Targets
@@ -17,7 +18,6 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.modelopt import ModelOptReader
 from qconvert.models.names import experts_of, is_routed
-from qconvert.models.vllm_layers import VllmLayer, VllmModel
 from qconvert.schemes.scheme import Scheme
 
 R = TypeVar("R", bound=Reader)

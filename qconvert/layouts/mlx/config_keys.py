@@ -6,6 +6,7 @@ It gives no error for either. Without `rope_theta` it runs with a wrong one, and
 import math
 
 from qconvert.io.json_documents import Json
+from qconvert.layouts.mlx.names import mlx_model
 from qconvert.models.model import Model
 
 ROPE = "rope_parameters"
@@ -117,22 +118,24 @@ def _older_spellings(level: Json) -> Json:
 
 def additions(model: Model) -> Json:
     """What mlx-lm would miss in this config. The language model's section comes whole if it changes."""
-    if model.mlx is None:
+    architecture = mlx_model(model.type)
+    if architecture is None:
         return {}
     level = text_level(model.config)
-    added = {key: value for key, value in _older_spellings(level).items() if key in model.mlx.reads}
+    added = {key: value for key, value in _older_spellings(level).items() if key in architecture.reads}
     scaling = _scaling_for_mlx(level)
-    if SCALING in model.mlx.reads and scaling and scaling != level.get(SCALING):
+    if SCALING in architecture.reads and scaling and scaling != level.get(SCALING):
         added[SCALING] = scaling
-    if TIES not in level and (model.mlx.ties not in (None, model.is_tied) or TIES in model.mlx.needs):
+    if TIES not in level and (architecture.ties not in (None, model.is_tied) or TIES in architecture.needs):
         added[TIES] = model.is_tied
     # It insists on this key in some architectures, even where it is null.
-    added = dict.fromkeys({"rope_scaling"}.intersection(model.mlx.needs) - level.keys()) | added
+    added = dict.fromkeys({"rope_scaling"}.intersection(architecture.needs) - level.keys()) | added
     return {NESTED: level | added} if added and level is not model.config else added
 
 
 def missed_key(model: Model) -> str | None:
     """One that mlx-lm needs, or would take a wrong default for."""
+    architecture = mlx_model(model.type)
     added, nested = additions(model), model.config.get(NESTED)
     stated = {*model.config, *(nested if isinstance(nested, dict) else ())}
-    return min({*added.get(NESTED, added), *(model.mlx.needs if model.mlx else ())} - stated, default=None)
+    return min({*added.get(NESTED, added), *(architecture.needs if architecture else ())} - stated, default=None)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from qconvert.engines.vllm.layer_names import Lists, lists_of
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm, form_in
 from qconvert.layouts.common.interfaces import Reader
@@ -16,7 +15,6 @@ from qconvert.layouts.registry import DENSE
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
 from qconvert.models.roles import BY_DEFAULT, Role
-from qconvert.models.vllm_layers import VllmLayer
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.weight import Activations, Weight
@@ -119,24 +117,9 @@ class Deployment:
         return form_in(self.config)
 
     @cached_property
-    def vllm_lists(self) -> Lists[Any, Any] | None:
-        return lists_of(self.reader, self.model.vllm)
-
-    def vllm_agrees(self, weight: Weight) -> bool | None:
-        """Whether vLLM builds this weight's layer in the weight's scheme. None if the layer is unknown."""
-        if (lists := self.vllm_lists) is None or (layer := self.model.vllm_layer(weight.module, lists.method)) is None:
-            return None
-        return not layer.kind or (weight.scheme is None if layer.prefix is None else lists.fits(layer, weight.scheme))
-
-    @cached_property
-    def vllm_doubts(self) -> list[tuple[Weight, Role, VllmLayer | None]]:
-        """The weights with which it is not known to agree, and their layers. It runs without draft layers."""
-        if (lists := self.vllm_lists) is None:
-            return []
-        doubted = (
-            (weight, role) for weight, role in self.weights if role is not Role.DRAFT and not self.vllm_agrees(weight)
-        )
-        return [(weight, role, self.model.vllm_layer(weight.module, lists.method)) for weight, role in doubted]
+    def caches(self) -> dict[str, Any]:
+        """What engines have worked out about it, each under the name of the module that asks."""
+        return {}
 
     @cached_property
     def weights(self) -> list[tuple[Weight, Role]]:
