@@ -132,6 +132,22 @@ def _tensors(argument):
     return [argument] if isinstance(argument, torch.Tensor) else []
 
 
+def fused_multiply_add(x, y, z):
+    """Returns x × y + z in FP32, rounded once, as a GPU's instruction does.
+
+    FP64 holds the product exactly. A sum that it cannot hold is rounded to the odd neighbour, which then rounds to
+    FP32 as the exact sum would.
+    """
+    product = x.astype(np.float64) * y
+    total = product + z
+    part_of_z = total - product
+    lost = (product - (total - part_of_z)) + (z - part_of_z)
+    is_even = (total.view(np.int64) & 1) == 0
+    is_inexact = np.isfinite(total) & (lost != 0)
+    neighbour = np.nextafter(total, np.copysign(np.inf, lost))
+    return np.where(is_even & is_inexact, neighbour, total).astype(np.float32)
+
+
 def start():
     os.environ["TRITON_INTERPRET"] = "1"
     warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, about overflows that a GPU passes over in silence
@@ -148,6 +164,12 @@ def start():
 
     interpreter._patch_lang = patch_once
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+    # Triton 3.7's interpreter rounds the product before it adds, and the kernels' division needs the exact remainder.
+    def create_fma(x, y, z):
+        return interpreter.TensorHandle(fused_multiply_add(x.data, y.data, z.data), z.dtype.scalar)
+
+    interpreter.interpreter_builder.create_fma = create_fma
 
 
 def process():
