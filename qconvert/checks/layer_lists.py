@@ -10,6 +10,7 @@ from typing import Literal
 
 from qconvert.engines.deployment import Deployment
 from qconvert.engines.layer_lookup import answers_of_engines, engines_agree
+from qconvert.engines.vllm.draft_layers import builds_draft_as_declared, declares_draft
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.layouts.auto_round import AutoRoundReader
@@ -17,7 +18,6 @@ from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import BY_CLASS
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
-from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.mlx.layout import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
@@ -32,9 +32,6 @@ EXCLUDED = LINEAR_TO_LOADERS - {Role.CONV1D}  # what a config has to list when i
 # Roles that are linear layers only to some loaders, so a config that forgets them may still work.
 UNCERTAIN = frozenset({Role.ROUTER, Role.UNKNOWN, Role.SENSITIVE})
 DROPPED = "A loader drops its scales and casts the bare codes"
-# A draft layer's projection of its two inputs. vLLM 0.35's source builds it unquantized, except in these model types.
-_DRAFT_INPUTS = ("eh_proj", "input_proj", "mtp_linear_proj")
-_QUANTIZE_DRAFT_INPUTS = ("nemotron_h", "longcat_flash")
 
 
 def audit_lists(reading: Reading, model: Model, whole: bool) -> Iterator[Finding]:
@@ -126,34 +123,14 @@ class _Lists:
         ):
             return  # a target reaches it under one loader's name only
         if is_draft:
-            is_certain = role is Role.DRAFT and self._is_built_quantized(weight.module)
+            is_certain = role is Role.DRAFT and builds_draft_as_declared(self.reader, self.model, weight.module)
         else:
             is_certain = role not in UNCERTAIN or False in answers_of_engines(self.deployment, weight)
         yield _not_ignored(weight.module, f"it is unquantized ({role.value})", "error" if is_certain else "warning")
 
     def _declares_draft(self, module: str) -> bool | None:
         """Draft layers go by vLLM's reading of the config, since transformers builds none."""
-        reader = self.reader
-        names = self._names_of(module)
-        if isinstance(reader, Fp8Reader) and reader.skipped_in_vllm.names:
-            return not any(name in reader.skipped_in_vllm for name in names)
-        # With no list, it goes by the tensors.
-        if isinstance(reader, AwqReader):
-            return bool(reader.skipped) and not any(map(reader.is_skipped, names))
-        if isinstance(reader, GptqReader):
-            return module.endswith(reader.listed) and self._declares(module) is not False
-        if isinstance(reader, Fp8Reader):  # with no list, it quantizes every linear layer
-            return True
-        return self._declares(module)
-
-    def _is_built_quantized(self, module: str) -> bool:
-        """Whether an engine that runs a draft layer builds this module of it as the config says."""
-        if any(word in _DRAFT_INPUTS for word in module.split(".")):
-            return self.model.type in _QUANTIZE_DRAFT_INPUTS
-        if module.endswith("mtp.fc") and isinstance(self.reader, ModelOptReader):
-            # NVIDIA's NVFP4 releases of Qwen forget this one, and vLLM makes up for it.
-            return str(self.reader.section.get("quant_algo")).upper() != "NVFP4"
-        return True
+        return declares_draft(self.reader, module, self._names_of(module), self._declares(module))
 
 
 def _not_ignored(module: str, why: str, severity: Literal["error", "warning"]) -> Finding:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qconvert.engines.deployment import Deployment
 from qconvert.engines.interface import SERVED, Engine, Verdict
-from qconvert.engines.vllm import config_spelling, layers, rules
+from qconvert.engines.vllm import config_spelling, draft_layers, layers, rules
 from qconvert.engines.vllm.built_model import built_model
 from qconvert.layouts.common.conv1d import Conv1dForm
 from qconvert.layouts.common.interfaces import Description
@@ -67,7 +67,7 @@ class Vllm(Engine):
         return model.type.startswith("llama4") and layout in SERVED and quantizes_experts
 
     def draft_names(self, model: Model, module: str) -> list[str]:
-        return layers.draft_names(model, module)
+        return draft_layers.draft_names(model, module)
 
     def respelled(self, description: Description, deployment: Deployment) -> Description:
         return config_spelling.respelled(description, deployment)

@@ -7,16 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from qconvert.engines.vllm.draft_layers import draft_names
 from qconvert.models.layer_table import look_up, rows_of, with_depth
 from qconvert.models.model import Model
-from qconvert.models.names import layer_in
 
 TABLE = Path(__file__).with_name("layers.tsv")
 # The rows of classes that were not built.
 SUPPORTED = "supported"
 REMOVED = "removed"
-_DRAFT_PREFIXES = ("model.mtp_layers.", "model.mtp_block.")  # MiMo's and ERNIE's
-_MOST_DIGITS = 9  # in a layer's number
 
 
 class VllmLayer(NamedTuple):
@@ -103,20 +101,3 @@ def listed_names(model: Model, module: str) -> list[str]:
         alias = layer.aliases[layer.members.index(leaf)]
         return [f"{parent}.{alias}", layer.prefix]
     return [layer.prefix]
-
-
-def draft_names(model: Model, module: str) -> list[str]:
-    """Returns what vLLM calls a module of a draft layer, where that is not its name in the files.
-
-    It numbers MiMo's and ERNIE's draft layers on from the model's own, and puts Step's inside an `mtp_block`.
-    """
-    if model.depth is None:
-        return []
-    for prefix in _DRAFT_PREFIXES:
-        number, _, inner = module.removeprefix(prefix).partition(".")
-        if module.startswith(prefix) and number.isdecimal() and len(number) <= _MOST_DIGITS:
-            return [f"model.layers.{model.depth + int(number)}.{inner}"]
-    layer = layer_in(module)
-    if layer and layer.number >= model.depth and model.type.startswith("step3"):
-        return [f"{layer.prefix}mtp_block.{layer.inner}"]
-    return []
