@@ -21,6 +21,6 @@ def within_budget(source: StoredModel, request: Request, bits: float, options: R
         searches = request.rule.name == "search"
         load = workload(source.checkpoint.size, len(operations), searches)
         device = choose(device_of(options), options.get("threads"), load)
-        return survey(source.checkpoint, operations, request.rule, device)
+        return survey(source.checkpoint, operations, device)
 
     return spend_budget(source, request, bits, measure)

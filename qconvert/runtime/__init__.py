@@ -1,1 +1,1 @@
-"""Running a plan: tiles, workers and Ray. `inference` runs whole models."""
+"""Running a plan: passes over the tiles of weights, on this machine's threads or on a Ray cluster."""

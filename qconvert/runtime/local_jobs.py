@@ -1,6 +1,6 @@
-"""Running jobs and rounds of checks on this machine."""
+"""Running a conversion's jobs and a verification's batches on this machine."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -10,18 +10,29 @@ from qconvert.io.origin import Origin
 from qconvert.io.store import Store
 from qconvert.output.shard_file import ShardFile, Syncer
 from qconvert.output.staging import part_path
-from qconvert.plan.schedule import Job
+from qconvert.plan.schedule import Batch, Job
 from qconvert.plan.verification import Check, CheckBatch
 from qconvert.runtime.convert_batch import convert_batch, read_back
 from qconvert.runtime.measure.adapter_change import check_updates
 from qconvert.runtime.measure.channels import check_channels
 from qconvert.runtime.measure.errors_against_source import Measurement, check_batch
 from qconvert.runtime.measure.source_signs import note_signs
-from qconvert.runtime.pool import Pool
+from qconvert.runtime.pool import Advance, Pool
 from qconvert.runtime.receipts import save_receipt
-from qconvert.runtime.tile_digests import check_digests
+from qconvert.runtime.tile_digests import DigestedSide, check_digests
 
-Advance = Callable[[int], None]
+
+def batches_of(jobs: Iterable[Job]) -> list[Batch]:
+    """Returns the batches of all the jobs, in order."""
+    batches: list[Batch] = []
+    for job in jobs:
+        batches += job.batches
+    return batches
+
+
+def total_size(batches: Iterable[Batch | CheckBatch]) -> int:
+    """Returns the bytes that these batches count for in progress."""
+    return sum(batch.size for batch in batches)
 
 
 def run_jobs(
@@ -32,16 +43,19 @@ def run_jobs(
     advance: Advance | None = None,
     scratch: Path | None = None,
 ) -> list[list[Measurement]]:
-    """Convert and check each job, given with its fingerprint, leaving its shard and its receipt in `folder`."""
+    """Converts and checks each job, given with its fingerprint, and leaves its shard and its receipt in `folder`.
+
+    Returns the measurements of each job's weights. Downloads wait in `scratch`, or else in `folder`.
+    """
     with Pool(device, advance) as pool, Syncer(device.threads) as syncer:
 
-        def in_turn(some: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
-            batches = [batch.extents for job, _ in some for batch in job.batches]
-            with closing(origin.stream(batches, scratch or folder)) as sources:
-                return [_run_job(pool, syncer, sources, folder, *each) for each in some]
+        def run_in_turn(queue: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
+            extents = [batch.extents for batch in batches_of(job for job, _ in queue)]
+            with closing(origin.stream(extents, scratch or folder)) as sources:
+                return [_run_job(pool, syncer, sources, folder, job, fingerprint) for job, fingerprint in queue]
 
         # Local shards are made side by side. A download is one stream, which fetches ahead from shard to shard.
-        results = pool.map(lambda _, each: in_turn([each])[0], jobs) if origin.is_local else in_turn(jobs)
+        results = pool.map(lambda _, job: run_in_turn([job])[0], jobs) if origin.is_local else run_in_turn(jobs)
     syncer.check()
     return results
 
@@ -49,26 +63,37 @@ def run_jobs(
 def _run_job(
     pool: Pool, syncer: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
 ) -> list[Measurement]:
-    measurements, digests = list[Measurement](), dict[str, int]()
-    with closing(
-        ShardFile(part_path(folder, job.shard.file), job.shard.file, job.shard.head, job.shard.size, syncer)
-    ) as output:
+    """Makes one shard. `sources` gives a store for each of its batches."""
+    shard = job.shard
+    measurements: list[Measurement] = []
+    digests: dict[str, int] = {}
+    output = ShardFile(part_path(folder, shard.file), shard.file, shard.head, shard.size, syncer)
+    with closing(output):
         for batch in job.batches:
             syncer.check()
-            source = next(sources)
-            checks = list(map(batch.check_of, operations := list(batch.operations)))
-            made = convert_batch(pool, source, output, operations, checks)
-            known, stored = read_back(pool, output, operations, checks, made)
-            # These read back just as they were made, with no rounding but to their dtype.
-            exact = {op.target.name for op in operations if op.target.name in known and not op.roundings}
-            results = _measure_weights(pool, (output, source), checks, known, exact)
-            check_digests(pool, source, batch.extents, (op.source for op in operations), results, is_source=True)
-            note_signs((output, source), checks, results)
-            measurements += results
-            digests |= stored
-            output.release(op.target.data.tensor.name for op in operations)
+            batch_measurements, batch_digests = _convert_and_check(pool, next(sources), output, batch)
+            measurements += batch_measurements
+            digests |= batch_digests
         output.seal(digests, partial(save_receipt, folder, job, fingerprint, measurements))
     return measurements
+
+
+def _convert_and_check(
+    pool: Pool, source: Store, output: ShardFile, batch: Batch
+) -> tuple[list[Measurement], dict[str, int]]:
+    """Writes a batch, and returns a measurement of each of its weights and the digest of each of its tensors."""
+    operations = list(batch.operations)
+    checks = list(map(batch.check_of, operations))
+    written = convert_batch(pool, source, output, operations, checks)
+    confirmed, digests = read_back(pool, output, operations, checks, written)
+    # These read back just as they were made, with no rounding but to their dtype.
+    exact = {op.target.name for op in operations if op.target.name in confirmed and not op.roundings}
+    results = _measure_weights(pool, (output, source), checks, confirmed, exact)
+    source_views = (operation.source for operation in operations)
+    check_digests(pool, DigestedSide(source, batch.extents, source_views, is_source=True), results)
+    note_signs((output, source), checks, results)
+    output.release(operation.target.data.tensor.name for operation in operations)
+    return results, digests
 
 
 def run_checks(
@@ -78,25 +103,27 @@ def run_checks(
     device: Device,
     advance: Advance | None = None,
 ) -> list[Measurement]:
+    """Returns a measurement for each check of the batches, in order."""
+    sides = [(candidate, [batch.candidate_extents for batch in batches])]
+    if reference:
+        sides.append((reference, [batch.reference_extents for batch in batches]))
     measurements = []
-    with ExitStack() as stack:
-        pool = stack.enter_context(Pool(device, advance))
-        own = stack.enter_context(closing(candidate.stream([each.candidate_extents for each in batches], None)))
-        other = None
-        if reference:
-            other = stack.enter_context(closing(reference.stream([each.reference_extents for each in batches], None)))
-        for each in batches:
-            measurements += run_batch(pool, (next(own), next(other)) if other else (next(own),), each)
+    with Pool(device, advance) as pool, ExitStack() as stack:
+        streams = [stack.enter_context(closing(origin.stream(extents, None))) for origin, extents in sides]
+        for batch in batches:
+            stores = [next(stream) for stream in streams]
+            measurements += run_batch(pool, stores, batch)
     return measurements
 
 
 def run_batch(pool: Pool, stores: Sequence[Store], batch: CheckBatch) -> list[Measurement]:
-    """`stores` hold the candidate, and any reference."""
+    """Returns a measurement for each check of one batch. `stores` hold the candidate, and then any reference."""
     results = _measure_weights(pool, stores, batch.checks)
-    for side, store in enumerate(stores):
-        extents = batch.reference_extents if side else batch.candidate_extents
-        views = (check.reference if side else check.candidate for check in batch.checks)
-        check_digests(pool, store, extents, views, results, is_source=bool(side))
+    candidates = (check.candidate for check in batch.checks)
+    check_digests(pool, DigestedSide(stores[0], batch.candidate_extents, candidates, is_source=False), results)
+    if len(stores) > 1:
+        references = (check.reference for check in batch.checks)
+        check_digests(pool, DigestedSide(stores[1], batch.reference_extents, references, is_source=True), results)
     note_signs(stores, batch.checks, results)
     return results
 

@@ -1,6 +1,6 @@
-"""Worker threads, each with a backend of its own.
+"""Worker threads, each with its own backend.
 
-Work nests: an item, such as a shard, may map over items of its own, such as tiles. A worker does those itself, and
+Work nests: an item, such as a shard, may map over further items, such as its tiles. A worker does those itself, and
 only one with nothing else to start helps another. So workers seldom write to one file, where they would take turns.
 """
 
@@ -15,112 +15,141 @@ from qconvert.backends.select import Device
 
 T = TypeVar("T")
 R = TypeVar("R")
+Advance = Callable[[int], None]  # is told how many more bytes of work are done
 
 
 @dataclass(eq=False)
-class _Batch:
-    """One call of `Pool.map`."""
+class _MapCall:
+    """The state of one call of `Pool.map`."""
 
     function: Callable[[Backend, Any], Any]
     items: Sequence[Any]
     results: list[Any]
     limit: int  # items from this one on are not wanted: an earlier one has failed, or the caller has left
-    parent: "tuple[_Batch, int] | None"  # the item that made the call
-    failures: dict[int, BaseException] = field(default_factory=dict)
-    taken: int = 0
-    busy: int = 0
+    parent: "tuple[_MapCall, int] | None"  # the outer call, and the number of its item that made this one
+    failures: dict[int, BaseException] = field(default_factory=dict)  # by item number
+    started: int = 0
+    running: int = 0
 
     def wants(self, number: int) -> bool:
-        return number < self.limit and (self.parent is None or self.parent[0].wants(self.parent[1]))
+        """Whether this item's result is still needed, here and by every outer call."""
+        if number >= self.limit:
+            return False
+        if self.parent is None:
+            return True
+        outer_call, outer_number = self.parent
+        return outer_call.wants(outer_number)
 
     @property
     def is_open(self) -> bool:
-        return self.wants(self.taken)
+        """Whether a worker may start another of its items."""
+        return self.wants(self.started)
 
 
 class Pool:
-    def __init__(self, device: Device, advance: Callable[[int], None] | None = None) -> None:
-        self._backends = [device.backend(worker) for worker in range(device.threads)]
-        self.tilings: dict[Hashable, list[Any]] = {}  # what passes have worked out for each form of weight
-        self._advance, self._advancing = advance, threading.Lock()
-        self._lock, self._own = threading.Lock(), threading.local()
-        self._opened, self._settled = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._batches: list[_Batch] = []
+    """The threads of one device. They run from the start of a `with` block until its end."""
+
+    def __init__(self, device: Device, advance: Advance | None = None) -> None:
+        self.tilings: dict[Hashable, list[Any]] = {}  # how passes have cut and recorded each form of weight
+        self._device = device
+        self._advance = advance
+        self._advance_lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._work_added = threading.Condition(self._lock)
+        self._work_settled = threading.Condition(self._lock)
+        self._worker = threading.local()  # a worker's `backend`, and the `item` that it is running
+        self._backends: list[Backend] = []
+        self._threads: list[threading.Thread] = []
+        self._calls: list[_MapCall] = []
         self._closed = False
-        self._threads = [
-            threading.Thread(None, self._serve, "qconvert", (backend,), daemon=True) for backend in self._backends
-        ]
-        for thread in self._threads:
-            thread.start()
 
     def __enter__(self) -> Self:
+        self._backends = [self._device.backend(worker) for worker in range(self._device.threads)]
+        for backend in self._backends:
+            thread = threading.Thread(target=self._serve, name="qconvert", args=(backend,), daemon=True)
+            thread.start()
+            self._threads.append(thread)
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._closed = True
-            self._opened.notify_all()
+            self._work_added.notify_all()
         for thread in self._threads:
             thread.join()
 
     @property
     def backend(self) -> Backend:
-        """The calling worker's. The pool's owner borrows one, since all are idle between its calls of `map`."""
-        return getattr(self._own, "backend", self._backends[0])
+        """The calling worker's backend. The pool's owner borrows one, since all are idle between its calls of `map`."""
+        return getattr(self._worker, "backend", self._backends[0])
 
     def advance(self, size: int) -> None:
-        """Count bytes of work as done."""
+        """Counts `size` bytes of work as done."""
         if self._advance and size:
-            with self._advancing:
+            with self._advance_lock:
                 self._advance(size)
 
     def map(self, function: Callable[[Backend, T], R], items: Sequence[T]) -> list[R]:
-        """Results in order. Of several failures the earliest item's is raised, whichever thread met it first."""
-        batch = _Batch(function, items, [None] * len(items), len(items), getattr(self._own, "item", None))
+        """Calls the function on the workers, with a backend and each item, and returns the results in order.
+
+        Of several failures the earliest item's is raised, whichever thread met it first.
+        """
+        assert self._threads, "a pool works only inside its `with` block"
+        parent = getattr(self._worker, "item", None)
+        call = _MapCall(function, items, results=[None] * len(items), limit=len(items), parent=parent)
         try:
             with self._lock:
-                self._batches.append(batch)
-                self._opened.notify(len(items))
-            if batch.parent:
-                self._work(batch)
+                self._calls.append(call)
+                self._work_added.notify(len(items))
+            if parent:
+                self._work_on(call)
             with self._lock:
-                self._settled.wait_for(lambda: not (batch.is_open or batch.busy))
+                self._work_settled.wait_for(lambda: not (call.is_open or call.running))
         finally:
             with self._lock:  # after an interrupt, no worker may outlive the files that it uses
-                batch.limit = 0
-                self._settled.wait_for(lambda: not batch.busy)
-                self._batches = [other for other in self._batches if other is not batch]
-        if batch.failures:
-            raise batch.failures[min(batch.failures)]
-        if batch.taken < len(items):
+                call.limit = 0
+                self._work_settled.wait_for(lambda: not call.running)
+                self._calls = [other for other in self._calls if other is not call]
+        if call.failures:
+            raise call.failures[min(call.failures)]
+        if call.started < len(items):
             raise CancelledError
-        return batch.results
+        return call.results
 
     def _serve(self, backend: Backend) -> None:
-        self._own.backend = backend
+        """Runs one worker until the pool closes. It prefers an outermost call, and then the one with fewest workers."""
+        self._worker.backend = backend
         while True:
             with self._lock:
-                self._opened.wait_for(lambda: self._closed or any(batch.is_open for batch in self._batches))
+                self._work_added.wait_for(lambda: self._closed or any(call.is_open for call in self._calls))
                 if self._closed:
                     return
-                waiting = (batch for batch in self._batches if batch.is_open)
-                chosen = min(waiting, key=lambda batch: (batch.parent is not None, batch.busy))
-            self._work(chosen)
+                open_calls = (call for call in self._calls if call.is_open)
+                chosen = min(open_calls, key=lambda call: (call.parent is not None, call.running))
+            self._work_on(chosen)
 
-    def _work(self, batch: _Batch) -> None:
-        while True:
-            with self._lock:
-                if not batch.is_open:
-                    if not batch.busy:
-                        self._settled.notify_all()
-                    break
-                number, batch.taken, batch.busy = batch.taken, batch.taken + 1, batch.busy + 1
-            self._own.item = batch, number
+    def _work_on(self, call: _MapCall) -> None:
+        """Runs the call's items on this thread until none is left to start."""
+        while (number := self._start_item(call)) is not None:
+            self._worker.item = (call, number)
             try:
-                batch.results[number] = batch.function(self.backend, batch.items[number])
+                call.results[number] = call.function(self.backend, call.items[number])
             except BaseException as error:
                 with self._lock:
-                    batch.failures[number], batch.limit = error, min(batch.limit, number)
+                    call.failures[number] = error
+                    call.limit = min(call.limit, number)
             with self._lock:
-                batch.busy -= 1
-        self._own.item = batch.parent
+                call.running -= 1
+        self._worker.item = call.parent
+
+    def _start_item(self, call: _MapCall) -> int | None:
+        """Claims the call's next item and returns its number. With none left, the last worker wakes the caller."""
+        with self._lock:
+            if not call.is_open:
+                if not call.running:
+                    self._work_settled.notify_all()
+                return None
+            number = call.started
+            call.started += 1
+            call.running += 1
+            return number

@@ -1,103 +1,153 @@
 """Digests of tensors: from their bytes in a file, and from the tiles that make them, before those are written."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from qconvert.backends.base import Backend, FloatTile, Tile
+from qconvert.backends.base import Array, Backend, FloatTile, Tile
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Extent, Store
 from qconvert.plan.files.sharding import batches
 from qconvert.runtime.measure.errors_against_source import Measurement
 from qconvert.runtime.pool import Pool
-from qconvert.runtime.tiles import Span, is_single
-from qconvert.weights.packing import PLAIN, SIGNED
+from qconvert.runtime.tiles.cutting import Span
+from qconvert.runtime.tiles.stored_forms import is_single
+from qconvert.weights.packing import PLAIN, SIGNED, Part
 from qconvert.weights.weight import View, Weight, weights_in
 
-CALL_BYTES = 16 << 20
+CALL_BYTES = 16 << 20  # digested by one native call
 MODULUS = 1 << 64
 # A weight's digest is the sum of its parts', each times an odd number, so that it matters which part holds what.
-SCALE, ZERO, GLOBAL = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB
+DATA_FACTOR = 1
+SCALE_FACTOR = 0x1E3779B97F4A7C15
+ZERO_FACTOR = 0x3F58476D1CE4E5B9  # for biases too
+GLOBAL_FACTOR = 0x14D049BB133111EB
+_PART_FACTORS = (DATA_FACTOR, SCALE_FACTOR, ZERO_FACTOR, ZERO_FACTOR, GLOBAL_FACTOR)  # in the order of `Weight.places`
+
+_Piece = tuple[str, int, int]  # a tensor's name, and the start and stop of some of its bytes
+
+
+class DigestedSide(NamedTuple):
+    """One checkpoint's share of a batch of checks."""
+
+    store: Store
+    extents: Sequence[Extent]
+    views: Iterable[View | None]  # one for each check
+    is_source: bool
 
 
 def digest_tensors(pool: Pool, store: Store, names: Iterable[str]) -> dict[str, int]:
-    digests, places = dict.fromkeys(names, 0), store.places
-    pieces = [
-        (name, start, min(start + CALL_BYTES, size))
-        for name in digests
-        for size in (places[name].size,)
-        for start in range(0, size, CALL_BYTES)
-    ]
-
-    def run(backend: Backend, some: list[tuple[str, int, int]]) -> list[int]:
-        found = backend.host.digest_files([(*places[name][:2], start, stop) for name, start, stop in some])
-        return found or [_digest_slowly(backend, store, *piece) for piece in some]
-
-    calls = list(batches(pieces, lambda piece: piece[2] - piece[1], CALL_BYTES))
-    for some, found in zip(calls, pool.map(run, calls), strict=True):
-        for (name, _, _), digest in zip(some, found, strict=True):
+    """Reads each named tensor, and returns the digests of their stored bytes."""
+    digests = dict.fromkeys(names, 0)
+    pieces: list[_Piece] = []
+    for name in digests:
+        size = store.places[name].size
+        for start in range(0, size, CALL_BYTES):
+            pieces.append((name, start, min(start + CALL_BYTES, size)))
+    tasks = list(batches(pieces, lambda piece: piece[2] - piece[1], CALL_BYTES))
+    results = pool.map(lambda backend, task: _digest_pieces(backend, store, task), tasks)
+    for task, piece_digests in zip(tasks, results, strict=True):
+        for (name, _, _), digest in zip(task, piece_digests, strict=True):
             digests[name] = (digests[name] + digest) % MODULUS
     return digests
 
 
-def _digest_slowly(backend: Backend, store: Store, name: str, start: int, stop: int) -> int:
-    """After a failed read, since Python either gets through or names the fault."""
-    store.read(name, start, data := backend.host.buffer("tile", stop - start))
-    backend.host.digest(data, start)
-    return backend.host.collect().digest
+def _digest_pieces(backend: Backend, store: Store, pieces: Sequence[_Piece]) -> list[int]:
+    """Digests pieces in one native call. If a read fails there, Python reads again, to get through or to name it."""
+    ranges = []
+    for name, start, stop in pieces:
+        place = store.places[name]
+        ranges.append((place.descriptor, place.offset, start, stop))
+    if digests := backend.host.digest_files(ranges):
+        return digests
+    digests = []
+    for name, start, stop in pieces:
+        data = backend.host.buffer("tile", stop - start)
+        store.read(name, start, data)
+        backend.host.digest(data, start)
+        digests.append(backend.host.collect().digest)
+    return digests
 
 
 def digest_tile(backend: Backend, weight: Weight, span: Span, tile: Tile) -> None:
-    """The sum over a weight is the same however it is cut: a number that serves every row counts once for each."""
-    row, rows = span.matrix * weight.geometry[1] + span.start, span.stop - span.start
-    data, digest = tile.bits if isinstance(tile, FloatTile) else tile.codes, backend.host.digest
-    digest(data, row * data[0].nbytes, 1, weight.data.packing == SIGNED)
+    """Adds a tile's digest to the host's tally.
+
+    The sum over a weight is the same however it is cut, since a number that serves every row counts once for each row.
+    """
+    data = tile.bits if isinstance(tile, FloatTile) else tile.codes
+    first_row = span.matrix * weight.geometry[1] + span.start
+    backend.host.digest(data, first_row * data[0].nbytes, DATA_FACTOR, weight.data.packing == SIGNED)
     if not weight.scheme or isinstance(tile, FloatTile):
         return
-    height, scales = weight.scheme.block[0], tile.scales
-    grids = (weight.scale, scales.values.bits, SCALE), (weight.zero, scales.zeros, ZERO)
-    biases = weight.bias, scales.biases.bits if scales.biases else None, ZERO
-    for part, grid, factor in (*grids, biases, (weight.global_scale, scales.global_scale, GLOBAL)):
-        if part is None or grid is None:
-            continue
-        if height and factor != GLOBAL:
-            band = span.matrix * -(-weight.geometry[1] // height) + span.start // height
-            digest(grid, band * grid[0].nbytes, factor, part.packing == SIGNED)
+    block_height = weight.scheme.block[0]
+    scales = tile.scales
+
+    def digest_part(part: Part, grid: Array, factor: int) -> None:
+        if block_height and factor != GLOBAL_FACTOR:
+            grid_height = -(-weight.geometry[1] // block_height)
+            offset = (span.matrix * grid_height + span.start // block_height) * grid[0].nbytes
         else:
-            times = (factor * rows + MODULUS // 2) % MODULUS - MODULUS // 2
-            digest(grid, 0 if is_single(part) else span.matrix * grid.nbytes, times, part.packing == SIGNED)
+            offset = 0 if is_single(part) else span.matrix * grid.nbytes
+            factor = _as_int64(factor * (span.stop - span.start))
+        backend.host.digest(grid, offset, factor, part.packing == SIGNED)
+
+    if weight.scale:
+        digest_part(weight.scale, scales.values.bits, SCALE_FACTOR)
+    if weight.zero and scales.zeros is not None:
+        digest_part(weight.zero, scales.zeros, ZERO_FACTOR)
+    if weight.bias and scales.biases:
+        digest_part(weight.bias, scales.biases.bits, ZERO_FACTOR)
+    if weight.global_scale and scales.global_scale is not None:
+        digest_part(weight.global_scale, scales.global_scale, GLOBAL_FACTOR)
 
 
-def digest_of_tiles(weight: Weight, stored: Mapping[str, int]) -> int | None:
-    """What `digest_tile` would sum to, from the digests of its tensors. None if their rows are rearranged."""
-    total, by_bands = 0, weight.scheme and weight.scheme.block[0]
-    for part, factor in zip(weight.places, (1, SCALE, ZERO, ZERO, GLOBAL), strict=False):
+def _as_int64(number: int) -> int:
+    """Returns the signed 64-bit integer that equals the number modulo 2⁶⁴, which is what a kernel takes."""
+    return (number + MODULUS // 2) % MODULUS - MODULUS // 2
+
+
+def digest_of_tiles(weight: Weight, tensor_digests: Mapping[str, int]) -> int | None:
+    """Returns what `digest_tile` would sum to over a weight, from the digests of its stored tensors.
+
+    It is None if those tensors' rows are packed or rearranged, so that their bytes are not the tiles'.
+    """
+    blocks_span_all_rows = not (weight.scheme and weight.scheme.block[0])
+    total = 0
+    for part, factor in zip(weight.places, _PART_FACTORS, strict=False):
         if part is None:
             continue
         if part.packing is not PLAIN and part.packing not in (PLAIN, SIGNED):
             return None
-        if factor == GLOBAL or not (factor == 1 or by_bands):
+        serves_every_row = factor == GLOBAL_FACTOR or (factor != DATA_FACTOR and blocks_span_all_rows)
+        if serves_every_row:
             batch, rows, _ = weight.geometry
-            factor *= rows * (batch if is_single(part) else 1)
-        total += factor * stored[part.tensor.name]
+            factor *= batch * rows if is_single(part) else rows
+        total += factor * tensor_digests[part.tensor.name]
     return total % MODULUS
 
 
-def check_digests(
-    pool: Pool,
-    store: Store,
-    extents: Sequence[Extent],
-    views: Iterable[View | None],
-    results: Sequence[Measurement],
-    is_source: bool = False,
-) -> None:
-    """Adds a finding to the result of each view that has a damaged tensor."""
-    expected = {extent.name: extent.digest for extent in extents if extent.digest is not None}
-    damaged = {name for name, digest in digest_tensors(pool, store, expected).items() if digest != expected[name]}
-    files = {extent.name: extent.file for extent in extents if extent.name in damaged}
-    for view, result in zip(views, results, strict=True) if damaged else ():
-        for tensor in (tensor for weight in (weights_in(view) if view else ()) for tensor in weight.tensors):
-            if tensor.name in damaged:
-                what = "the source's tensor" if is_source else "it"
-                problem = f"{what} has changed since qconvert wrote it, by the digest in {files[tensor.name]}"
-                effect, mend = "The model loads, and computes with wrong weights", "Copy or download that file again"
-                result.findings = (*result.findings, Finding(FindingCode.DIGEST, tensor.name, problem, effect, mend))
+def check_digests(pool: Pool, side: DigestedSide, results: Sequence[Measurement]) -> None:
+    """Adds a finding to the result of each view that has a tensor whose bytes do not give its stored digest."""
+    expected = {extent.name: extent for extent in side.extents if extent.digest is not None}
+    digests = digest_tensors(pool, side.store, expected)
+    damaged = {name: extent for name, extent in expected.items() if digests[name] != extent.digest}
+    if not damaged:
+        return
+    for view, result in zip(side.views, results, strict=True):
+        if view is None:
+            continue
+        for weight in weights_in(view):
+            extents = [damaged[tensor.name] for tensor in weight.tensors if tensor.name in damaged]
+            findings = [_changed_tensor(extent, side.is_source) for extent in extents]
+            result.findings = (*result.findings, *findings)
+
+
+def _changed_tensor(extent: Extent, is_source: bool) -> Finding:
+    subject = "the source's tensor" if is_source else "it"
+    return Finding(
+        FindingCode.DIGEST,
+        extent.name,
+        problem=f"{subject} has changed since qconvert wrote it, by the digest in {extent.file}",
+        effect="The model loads, and computes with wrong weights",
+        mend="Copy or download that file again",
+    )

@@ -1,10 +1,9 @@
-"""Where a run's work is done: on this machine's threads or on a Ray cluster. And what is left to do after a kill."""
+"""Where a run's work is done, on this machine's threads or on a Ray cluster, and what is left to do after a kill."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from qconvert.backends.select import Device, choose, workload
@@ -15,8 +14,9 @@ from qconvert.output.staging import Stage, part_path
 from qconvert.plan.operations import Quantize
 from qconvert.plan.schedule import Batch, Job
 from qconvert.plan.verification import CheckBatch
-from qconvert.runtime.local_jobs import Advance, run_checks, run_jobs
+from qconvert.runtime.local_jobs import batches_of, run_checks, run_jobs, total_size
 from qconvert.runtime.measure.errors_against_source import Measurement
+from qconvert.runtime.pool import Advance
 from qconvert.runtime.receipts import fingerprint, load_receipt
 
 if TYPE_CHECKING:
@@ -29,37 +29,49 @@ BOOKKEEPING_BYTES = 1500  # for each weight: its receipt, its row in the report 
 def workers_for(
     ray: str | None, device: str, threads: int | None, batches: Sequence[Batch | CheckBatch]
 ) -> Generator["Workers"]:
-    size = _size(batches)
+    """Gives the workers for these batches: those of the Ray cluster at the address `ray`, or else this machine's."""
+    size = total_size(batches)
     if ray is None:
-        operations = (op for batch in batches if isinstance(batch, Batch) for op in batch.operations.kinds)
-        encodings = {op.rounder.encoding for op in operations if isinstance(op, Quantize)}
-        search = any(encoding.candidates for encoding in encodings)
-        load = workload(size, sum(batch.count for batch in batches), search)
-        yield Workers(choose(device, threads, load, encodings), size)
-    else:
-        from qconvert.runtime.ray.cluster import connect
+        yield Workers(_local_device(device, threads, batches, size), size)
+        return
+    from qconvert.runtime.ray.cluster import connect
 
-        with connect(ray, device, threads) as cluster:
-            assert cluster
-            yield Workers(cluster.device, size, cluster)
+    with connect(ray, device, threads) as cluster:
+        yield Workers(cluster.device, size, cluster)
+
+
+def _local_device(name: str, threads: int | None, batches: Sequence[Batch | CheckBatch], size: int) -> Device:
+    """Chooses the device by how much work there is, and by the encodings that it must have kernels for."""
+    encodings = set()
+    for batch in batches:
+        if isinstance(batch, Batch):
+            encodings |= {kind.rounder.encoding for kind in batch.operations.kinds if isinstance(kind, Quantize)}
+    searches = any(encoding.candidates for encoding in encodings)
+    weight_count = sum(batch.count for batch in batches)
+    return choose(name, threads, workload(size, weight_count, searches), encodings)
 
 
 @dataclass(frozen=True)
 class Workers:
+    """Runs conversions and checks, on a device of this machine or on a cluster."""
+
     device: Device
-    size: int  # of all the work, as progress counts it
+    size: int  # the bytes of all the work, as progress counts them
     cluster: "Cluster | None" = None
 
     @property
     def description(self) -> Json:
+        """The entries of a record's `run` section that say where the work was done."""
         return {"device": self.device.name, "device_reason": self.device.reason, "threads": self.device.threads}
 
     def check(
         self, batches: Sequence[CheckBatch], candidate: Origin, reference: Origin | None, advance: Advance | None
     ) -> list[Measurement]:
-        runner = self.cluster.run_rounds if self.cluster else partial(run_checks, device=self.device)
+        """Returns a measurement for each check of the batches, in order."""
         with unchanging(candidate, reference):
-            return runner(batches, candidate, reference, advance=advance)
+            if self.cluster:
+                return self.cluster.run_checks(batches, candidate, reference, advance)
+            return run_checks(batches, candidate, reference, self.device, advance)
 
     def convert(
         self,
@@ -71,27 +83,49 @@ class Workers:
     ) -> tuple[Iterator[Measurement], int]:
         """Makes each shard that is not staged already. Returns a measurement for each weight, and how many shards were.
 
-        `copies` will need room too. `start` is told how much is done, and gives what counts the rest.
+        `copies` are the source's files that will need room too. `start` is told how many bytes of the work were done
+        already, and returns the function that counts the rest.
         """
-        origin, marks = source.origin, {job.shard.file: fingerprint(job, source.origin) for job in jobs}
-        receipts = ((job.shard.file, load_receipt(stage.parts, job, marks[job.shard.file])) for job in jobs)
-        done = {file: deque(receipt) for file, receipt in receipts if receipt is not None}
-        pending = [job for job in jobs if job.shard.file not in done]
-        batches = [batch for job in pending for batch in job.batches]
-        room = sum(job.shard.size for job in pending) + sum(origin.files[file] for file in copies)
-        room += 0 if self.cluster else origin.scratch_size([batch.extents for batch in batches])
-        room += BOOKKEEPING_BYTES * sum(batch.count for job in jobs for batch in job.batches)
-        stage.reserve({part_path(stage.parts, file).stem for file in done}, room)
-        advance = start(self.size - _size(batches) if done else 0)
+        origin = source.origin
+        finished: dict[str, deque[Measurement]] = {}  # by shard
+        pending: list[tuple[Job, str]] = []
+        for job in jobs:
+            job_fingerprint = fingerprint(job, origin)
+            receipt = load_receipt(stage.parts, job, job_fingerprint)
+            if receipt is None:
+                pending.append((job, job_fingerprint))
+            else:
+                finished[job.shard.file] = deque(receipt)
+        pending_jobs = [job for job, _ in pending]
+        kept_parts = {part_path(stage.parts, file).stem for file in finished}
+        stage.reserve(kept_parts, self._room_needed(jobs, pending_jobs, origin, copies))
+        size_done = self.size - total_size(batches_of(pending_jobs)) if finished else 0
+        advance = start(size_done)
         if pending:
-            runner = self.cluster.run_jobs if self.cluster else partial(run_jobs, device=self.device)
-            with unchanging(origin):
-                fresh = runner([(job, marks[job.shard.file]) for job in pending], origin, stage.parts, advance=advance)
-            done |= zip((job.shard.file for job in pending), map(deque, fresh), strict=True)
-        # Each is let go as it is taken, so that they and the report's rows are never in memory in full together.
-        queues = [done[job.shard.file] for job in jobs]
-        return (queue.popleft() for queue in queues for _ in range(len(queue))), len(jobs) - len(pending)
+            for job, measurements in zip(pending_jobs, self._run(pending, origin, stage, advance), strict=True):
+                finished[job.shard.file] = deque(measurements)
+        return _drain([finished[job.shard.file] for job in jobs]), len(jobs) - len(pending)
+
+    def _room_needed(self, jobs: Sequence[Job], pending: Sequence[Job], origin: Origin, copies: Collection[str]) -> int:
+        """Returns the bytes of disk that the rest of the conversion will take beside the output."""
+        room = sum(job.shard.size for job in pending)
+        room += sum(origin.files[file] for file in copies)
+        room += BOOKKEEPING_BYTES * sum(batch.count for batch in batches_of(jobs))
+        if not self.cluster:  # a node keeps its downloads in its temporary folder
+            room += origin.scratch_size([batch.extents for batch in batches_of(pending)])
+        return room
+
+    def _run(
+        self, jobs: Sequence[tuple[Job, str]], origin: Origin, stage: Stage, advance: Advance | None
+    ) -> list[list[Measurement]]:
+        with unchanging(origin):
+            if self.cluster:
+                return self.cluster.run_jobs(jobs, origin, stage.parts, advance)
+            return run_jobs(jobs, origin, stage.parts, self.device, advance)
 
 
-def _size(batches: Sequence[Batch | CheckBatch]) -> int:
-    return sum(batch.size for batch in batches)
+def _drain(queues: Iterable[deque[Measurement]]) -> Iterator[Measurement]:
+    """Lets each measurement go as it is taken, so that they and the report's rows are never all in memory together."""
+    for queue in queues:
+        while queue:
+            yield queue.popleft()

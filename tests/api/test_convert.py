@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import qconvert
 from qconvert.backends.base import Backend
 from qconvert.plan import schedule
-from qconvert.runtime import tiles
+from qconvert.runtime.tiles import write_tiles
 from qconvert.schemes.scheme import SCHEMES
 from tests import checkpoints
 from tests.checkpoints import (
@@ -183,8 +183,8 @@ def test_a_nan_in_a_kept_tensor_fails_the_run(tmp_path, model):
 
 
 def test_verification_reads_what_reached_the_file(tmp_path, model, monkeypatch):
-    real = tiles.write_rows
-    monkeypatch.setattr(tiles, "write_rows", lambda *given: given[-1].size == 128 * 256 or real(*given))
+    real = write_tiles.write_rows
+    monkeypatch.setattr(write_tiles, "write_rows", lambda *given: given[-1].size == 128 * 256 or real(*given))
     assert codes_of(qconvert.quantize(model, "fp8-token", output=tmp_path / "q")) == {"max-error", "block-error"}
     assert not (tmp_path / "q").exists()
 

@@ -17,13 +17,13 @@ def faint_adapter(tmp_path_factory):
 
 
 def test_a_merge_that_loses_its_adapter_is_not_published(tmp_path, faint_adapter, monkeypatch):
-    write_tile = convert_batch.tiles.write_tile
+    write_tile = convert_batch.write_tile
     convert_tile = convert_batch.convert_tile
 
     def convert_and_then_write_the_base(backend, stores, prepared, span):
         convert_tile(backend, stores, prepared, span)
         operation = prepared.operation
-        base = convert_batch.tiles.read_tile(backend, stores[0], operation.source._replace(update=None), span)
+        base = convert_batch.read_tile(backend, stores[0], operation.source._replace(update=None), span)
         write_tile(backend, stores[1], operation.target, span, base)
 
     monkeypatch.setattr(convert_batch, "convert_tile", convert_and_then_write_the_base)

@@ -5,7 +5,7 @@ import torch
 
 import qconvert
 from qconvert.backends.base import Backend
-from qconvert.runtime import tiles
+from qconvert.runtime.tiles import cutting
 from tests import checkpoints
 from tests.checkpoints import decode, editing, load, normal, relative_error
 
@@ -17,7 +17,7 @@ FORMS = {"plain": "qwen3_moe", "transposed": "llama4_text", "interleaved": "gpt_
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(Backend, "tile_values", 7000)
-    monkeypatch.setattr(tiles, "TRANSPOSED_TILE_VALUES", 7000)
+    monkeypatch.setattr(cutting, "TRANSPOSED_TILE_VALUES", 7000)
 
 
 def stacked(folder, form):

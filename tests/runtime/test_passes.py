@@ -11,9 +11,10 @@ from qconvert.backends.base import Backend
 from qconvert.backends.select import choose
 from qconvert.io.header import Tensor
 from qconvert.io.store import Place, Store
-from qconvert.runtime import passes, tiles
+from qconvert.runtime import passes
 from qconvert.runtime.passes import Work, run_pass
 from qconvert.runtime.pool import Pool
+from qconvert.runtime.tiles.cutting import as_bytes
 from qconvert.schemes.scheme import SCHEMES
 from tests import checkpoints
 from tests.checkpoints import normal, shard_bytes
@@ -36,7 +37,7 @@ def test_replaying_gives_the_bytes_and_the_figures_of_calling(tmp_path, monkeypa
         return shard_bytes(there), shard_bytes(back), [row["relative_error"] for row in rows]
 
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "_call", None)
+        patch.setattr(passes, "_call_for_each_tile", None)
         *replayed, errors = convert("replayed")
     monkeypatch.setattr(passes, "plain_rows", lambda _: 0)
     monkeypatch.setattr(passes, "replay", None)
@@ -53,7 +54,7 @@ def store(tmp_path):
 
 def run(function, store):
     with Pool(choose("cpu", 1, 0)) as pool:
-        return run_pass(pool, function, (store,), [Work(None, (tiles.as_bytes(Tensor("a", "U8", (100,))),))])
+        return run_pass(pool, function, (store,), [Work(None, (as_bytes(Tensor("a", "U8", (100,))),))])
 
 
 def test_a_failed_read_is_named(store):

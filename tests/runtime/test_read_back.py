@@ -9,8 +9,9 @@ import qconvert
 from qconvert.backends.base import Backend
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
-from qconvert.runtime import local_jobs, tiles
+from qconvert.runtime import local_jobs
 from qconvert.runtime.measure import errors_against_source
+from qconvert.runtime.tiles import write_tiles
 from tests import checkpoints
 from tests.checkpoints import CORE, codes_of
 
@@ -92,6 +93,6 @@ def test_a_weight_that_its_reader_takes_otherwise_is_compared_afresh(tmp_path, t
 
 
 def test_a_later_tile_that_overwrites_an_earlier_one_is_caught(tmp_path, tall, monkeypatch):
-    real = tiles.write_rows
-    monkeypatch.setattr(tiles, "write_rows", lambda *given: real(*given[:4], 0, given[5]))
+    real = write_tiles.write_rows
+    monkeypatch.setattr(write_tiles, "write_rows", lambda *given: real(*given[:4], 0, given[5]))
     assert "max-error" in codes_of(qconvert.quantize(tall, "fp8-token", output=tmp_path / "q"))

@@ -23,7 +23,7 @@ from qconvert.methods.gptq.replay import Replay
 from qconvert.models.names import expert_in, in_any_expert
 from qconvert.plan.operations import Quantize
 from qconvert.runtime.chosen_codes import Chosen, OutputError
-from qconvert.runtime.convert_batch import Prepared
+from qconvert.runtime.preparation import Prepared
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import Slice, Stack, geometry_of
 

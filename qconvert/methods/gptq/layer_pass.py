@@ -36,8 +36,8 @@ from qconvert.plan.request import Dataset
 from qconvert.plan.schedule import Job
 from qconvert.plan.source import StoredModel
 from qconvert.runtime.chosen_codes import Chosen, layer_path, read_facts, save_layer
-from qconvert.runtime.convert_batch import prepare
 from qconvert.runtime.pool import Pool
+from qconvert.runtime.preparation import prepare
 from qconvert.runtime.receipts import fingerprint
 from qconvert.weights.weight import input_scale_of, weights_in
 

@@ -13,28 +13,36 @@ from qconvert.runtime.measure.errors_against_source import Measurement
 from qconvert.weights.derived import oriented
 from qconvert.weights.weight import Weight
 
-SIGNS = 128  # of each matrix
+SIGNS_PER_MATRIX = 128
 
 
 def note_signs(stores: Sequence[Store], checks: Sequence[Check], results: Sequence[Measurement]) -> None:
-    """`stores` hold the candidates, and any references. The signs are a reference's wherever there is one."""
+    """Sets `signs` in the result of each sound matrix of the first layer. They are its reference's, if it has one.
+
+    `stores` hold the candidate, and then any reference.
+    """
     for check, result in zip(checks, results, strict=True):
         name = check.candidate.name
-        if ".0." not in name or NUMBER.findall(name) != ["0"] or result.findings:
+        is_in_first_layer = ".0." in name and NUMBER.findall(name) == ["0"]
+        if not is_in_first_layer or result.findings:
             continue
         weight = check.reference or check.candidate
+        store = stores[-1] if check.reference else stores[0]
         if isinstance(weight, Weight) and _is_plain_matrix(weight):
-            result.signs = _signs(stores[-1] if check.reference else stores[0], oriented(weight, False))
+            result.signs = _signs(store, oriented(weight, transposed=False))
 
 
 def _is_plain_matrix(weight: Weight) -> bool:
+    """Whether it is one matrix of numbers whose first rows can be decoded by themselves."""
     if len(weight.shape) != 2 or not (weight.parameters and weight.format):
         return False
     return not weight.scheme or (weight.is_regular and not weight.transposed and not weight.inherits)
 
 
 def _signs(store: Store, weight: Weight) -> str:
-    """One bit for each of its first values, in hexadecimal."""
+    """Returns, in hexadecimal, one bit for each of the weight's first values, which is set if that is positive."""
     _, rows, columns = weight.geometry
-    tile = tiles.read_tile(CpuBackend(), store, weight, tiles.Span(0, 0, min(-(-SIGNS // columns), rows)))
-    return np.packbits(numpy_decoding.decode(tile).ravel()[:SIGNS] > 0).tobytes().hex()
+    rows_needed = min(-(-SIGNS_PER_MATRIX // columns), rows)
+    tile = tiles.read_tile(CpuBackend(), store, weight, tiles.Span(0, 0, rows_needed))
+    first_values = numpy_decoding.decode(tile).ravel()[:SIGNS_PER_MATRIX]
+    return np.packbits(first_values > 0).tobytes().hex()

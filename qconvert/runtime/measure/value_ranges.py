@@ -1,5 +1,6 @@
 """Ranges, zeros and non-finite counts of stored weights."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -7,16 +8,21 @@ import numpy as np
 
 from qconvert.backends.base import Backend
 from qconvert.backends.select import Device
+from qconvert.io.store import Store
 from qconvert.plan.source import StoredModel
 from qconvert.plan.verification import plan_verify
 from qconvert.runtime import numpy_decoding
-from qconvert.runtime.local_jobs import Advance
-from qconvert.runtime.pool import Pool
-from qconvert.runtime.tiles import Span, read_tile, spans
+from qconvert.runtime.passes import map_tiles
+from qconvert.runtime.pool import Advance, Pool
+from qconvert.runtime.tiles.cutting import Span, spans
+from qconvert.runtime.tiles.read_tiles import read_tile
+from qconvert.weights.weight import Weight
 
 
 @dataclass(frozen=True)
 class Stats:
+    """The range of some values, and how many are zero or not finite. Those of a weight's tiles add up."""
+
     min: float = np.inf  # of the finite values
     max: float = -np.inf
     zeros: int = 0
@@ -31,29 +37,28 @@ class Stats:
         )
 
 
-def measure_stats(opened: StoredModel, device: Device, advance: Advance | None) -> dict[str, Stats]:
-    """For each weight that holds floats, dense or quantized."""
-    batches, found = plan_verify(opened, None)[0], dict[str, Stats]()
-    stores = opened.checkpoint.origin.stream([each.candidate_extents for each in batches], None)
+def measure_stats(model: StoredModel, device: Device, advance: Advance | None) -> dict[str, Stats]:
+    """Returns the statistics of each weight that holds floats, dense or quantized, by name."""
+    batches, _ = plan_verify(model, None)
+    stats: dict[str, Stats] = {}
+    stores = model.checkpoint.origin.stream([batch.candidate_extents for batch in batches], None)
     with Pool(device, advance) as pool, closing(stores):
-        for each, store in zip(batches, stores, strict=False):
-            weights = [check.candidate for check in each.checks if check.candidate.format]
+        for batch, store in zip(batches, stores, strict=False):
+            weights = [check.candidate for check in batch.checks if check.candidate.format]
+            tilings = ((weight, spans(weight, Backend.tile_values)) for weight in weights)
+            for weight, tile_stats in map_tiles(pool, _stats_of_tile, (store,), tilings):
+                stats[weight.name] = stats.get(weight.name, Stats()) + tile_stats
+            pool.advance(sum(extent.size for extent in batch.candidate_extents))
+    return stats
 
-            def measure(backend: Backend, item: tuple[int, Span]) -> Stats:
-                x = numpy_decoding.to_float32(backend.host, read_tile(backend.host, store, weights[item[0]], item[1]))  # noqa: B023
-                finite = np.isfinite(x)
-                kept = x if finite.all() else x[finite]
-                return Stats(
-                    float(kept.min(initial=np.inf)),
-                    float(kept.max(initial=-np.inf)),
-                    int(np.count_nonzero(x == 0)),
-                    x.size - kept.size,
-                )
 
-            items = [
-                (number, span) for number, weight in enumerate(weights) for span in spans(weight, Backend.tile_values)
-            ]
-            for (number, _), stats in zip(items, pool.map(measure, items), strict=True):
-                found[weights[number].name] = found.get(weights[number].name, Stats()) + stats
-            pool.advance(sum(extent.size for extent in each.candidate_extents))
-    return found
+def _stats_of_tile(backend: Backend, stores: Sequence[Store], weight: Weight, span: Span) -> Stats:
+    values = numpy_decoding.to_float32(backend.host, read_tile(backend.host, stores[0], weight, span))
+    is_finite = np.isfinite(values)
+    finite = values if is_finite.all() else values[is_finite]
+    return Stats(
+        min=float(finite.min(initial=np.inf)),
+        max=float(finite.max(initial=-np.inf)),
+        zeros=int(np.count_nonzero(values == 0)),
+        non_finite=values.size - finite.size,
+    )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.backends.base import Array
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.hub.byte_ranges import CONNECTIONS
@@ -26,6 +27,9 @@ MOST_WEIGHTS = 1024  # each costs one small read, or one request to the Hub
 VALUES_OF_A_ROW = 32
 # The most that rounding to a dtype changes a value, as a share of it.
 _DTYPE_ERRORS = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_E5M2_ERROR = 2.0**-3
+_FOUR_BIT_ERROR = 0.35
+_NARROWER_ERROR = 0.8
 
 
 class _RangeStore(Store):
@@ -42,16 +46,16 @@ class _RangeStore(Store):
 
 
 def sample_weights(source: StoredModel, among: Iterable[str] | None = None) -> dict[str, WeightSample]:
-    """A sample of each weight, with any adapter merged. `among` limits it to those of these names that the model has.
+    """Returns a sample of each weight, with any adapter merged, or of those that are named in `among`.
 
-    It depends on no file's name, place or sharding. In a model of very many weights, the later experts are left out.
+    No file's name, place or sharding affects it. In a model of very many weights, the later experts are left out.
     """
     source = replace(source, cast=None)
     stored = source.reading.weights
     names = stored if among is None else [name for name in among if name in stored]
-    weights = [stored[name] for name in sorted(names, key=_priority)[:MOST_WEIGHTS]]
+    first_weights = [stored[name] for name in sorted(names, key=_priority)[:MOST_WEIGHTS]]
     is_local = source.checkpoint.origin.is_local
-    weights = [weight for weight in weights if _can_sample(weight, is_local)]
+    weights = [weight for weight in first_weights if _can_sample(weight, is_local)]
     with ThreadPoolExecutor(1 if is_local else CONNECTIONS) as threads:
         samples = threads.map(lambda weight: _sample(source, weight), weights)
         return {weight.name: sample for weight, sample in zip(weights, samples, strict=True)}
@@ -60,7 +64,8 @@ def sample_weights(source: StoredModel, among: Iterable[str] | None = None) -> d
 def _priority(name: str) -> tuple[int, bytes]:
     """Weights outside experts come first, then every layer's first expert, and so on. A hash spreads each rank."""
     expert = expert_in(name)
-    return (expert.number if expert else -1), key_of(name)
+    rank = expert.number if expert else -1
+    return rank, key_of(name)
 
 
 def _can_sample(weight: Weight, is_local: bool) -> bool:
@@ -71,57 +76,63 @@ def _can_sample(weight: Weight, is_local: bool) -> bool:
 
 
 def _sample(source: StoredModel, weight: Weight) -> WeightSample:
-    """Evenly spaced values of its middle row, and that row's largest magnitude."""
+    """Returns evenly spaced values of the weight's middle row, followed by that row's largest magnitude."""
     backend = CpuBackend()
     middle = weight.geometry[1] // 2
     tile = tiles.read_tile(backend, _RangeStore(source.checkpoint), weight, tiles.Span(0, middle, middle + 1))
     dtype = source.dense_format(weight)
     assert dtype
     if weight.scheme or weight.update:  # as `convert` would write it
-        tile = backend.decode(tile, dtype, False)
+        tile = backend.decode(tile, dtype, compare=False)
     row = np.nan_to_num(numpy_decoding.decode(tile)[0])
     step = -(-len(row) // VALUES_OF_A_ROW)
-    kept = np.append(row[::step], np.abs(row).max()).astype("<f4")
-    return WeightSample(weight.shape, frozenset({dtype.name, *roundings(source, weight)}), kept.tobytes())
+    values = np.append(row[::step], np.abs(row).max()).astype("<f4")
+    rounded_to = frozenset({dtype.name, *roundings(source, weight)})
+    return WeightSample(weight.shape, rounded_to, values.tobytes())
 
 
 def differing_weight(first: Mapping[str, WeightSample], second: Mapping[str, WeightSample]) -> str | None:
-    """A weight that both have, and that differs by more than rounding to their dtypes and schemes can explain.
+    """Names a weight that both have, and that differs by more than rounding to their dtypes and schemes can explain.
 
     Weights that have been through the same roundings must be equal. The others are judged with their counterparts in
     the other layers, since a single row may have been flushed to zero.
     """
-    alike = defaultdict[tuple[str, float], list[str]](list)
+    judged_together: dict[tuple[str, float], list[str]] = defaultdict(list)
     for name in sorted(first.keys() & second.keys()):
-        ours = first[name]
-        theirs = second[name]
-        if ours.shape != theirs.shape or len(ours.values) != len(theirs.values):
+        if first[name].shape != second[name].shape or len(first[name].values) != len(second[name].values):
             return name
-        tolerance = math.hypot(*map(_rounding_error, ours.roundings ^ theirs.roundings))
-        alike[glob_of(name) if tolerance else name, tolerance].append(name)
-    for (_, tolerance), names in alike.items():
+        unshared_roundings = first[name].roundings ^ second[name].roundings
+        tolerance = math.hypot(*map(_rounding_error, unshared_roundings))
+        pattern = glob_of(name) if tolerance else name
+        judged_together[pattern, tolerance].append(name)
+    for (_, tolerance), names in judged_together.items():
         if _relative_distance(_joined(first, names), _joined(second, names)) > tolerance:
             return names[0]
     return None
 
 
 def _rounding_error(name: str) -> float:
-    """A generous bound on the relative error of a dtype or a scheme. A scheme's first digit is its width in bits."""
+    """Returns a generous bound on the relative error of a dtype or a scheme, whose first digit is its width in bits."""
     if name in _DTYPE_ERRORS:
         return _DTYPE_ERRORS[name]
     if "e5m2" in name:
-        return 2.0**-3
+        return _E5M2_ERROR
     digit = re.search("[1-8]", name)
     bits = int(digit[0]) if digit else 4
-    return 0.8 if bits < 4 else min(2.0 ** (4 - bits), 0.35)
+    if bits < 4:
+        return _NARROWER_ERROR
+    return min(2.0 ** (4 - bits), _FOUR_BIT_ERROR)
 
 
-def _joined(samples: Mapping[str, WeightSample], names: Iterable[str]) -> bytes:
-    return b"".join(samples[name].values for name in names)
+def _joined(samples: Mapping[str, WeightSample], names: Iterable[str]) -> Array:
+    """Returns the sampled values of these weights, one after another, as FP64."""
+    joined = b"".join(samples[name].values for name in names)
+    return np.frombuffer(joined, "<f4").astype(np.float64)
 
 
-def _relative_distance(first: bytes, second: bytes) -> float:
-    ours = np.frombuffer(first, "<f4").astype(np.float64)
-    theirs = np.frombuffer(second, "<f4").astype(np.float64)
-    size = max(np.linalg.norm(ours), np.linalg.norm(theirs))
-    return float(np.linalg.norm(ours - theirs) / size) if size else 0.0
+def _relative_distance(first: Array, second: Array) -> float:
+    """Returns the norm of the difference, over the larger of the two norms."""
+    larger_norm = max(np.linalg.norm(first), np.linalg.norm(second))
+    if not larger_norm:
+        return 0.0
+    return float(np.linalg.norm(first - second) / larger_norm)

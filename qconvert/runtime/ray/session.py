@@ -22,9 +22,8 @@ SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # With clusters off, Ray keeps to the loopback interface. Otherwise it swaps that address for the machine's own.
 LOCAL_SETTINGS = {**SETTINGS, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = "127.0.0.1"
-LOOPBACK_IN_IPV6 = (
-    f"[::ffff:{LOOPBACK}]"  # the same address, in a spelling that a driver with clusters on does not swap
-)
+# The same address, in a spelling that a driver with clusters on does not swap.
+LOOPBACK_IN_IPV6 = f"[::ffff:{LOOPBACK}]"
 
 
 @contextmanager
@@ -43,9 +42,10 @@ def ray_session(address: str) -> Generator[Any]:
     with ExitStack() as stack:
         options: dict[str, Any] = {"address": address}
         if address == "local":
-            options = {"address": f"{LOOPBACK_IN_IPV6}:{stack.enter_context(_local_head())}", **_no_runtime_env(ray)}
+            port = stack.enter_context(_local_head())
+            options = {"address": f"{LOOPBACK_IN_IPV6}:{port}", **_no_runtime_env(ray)}
         elif address != "auto":
-            _knock(address)
+            _check_reachable(address)
         stack.callback(ray.shutdown)
         _join(ray, address, options)
         yield ray
@@ -53,6 +53,7 @@ def ray_session(address: str) -> Generator[Any]:
 
 @contextmanager
 def environment(settings: Mapping[str, str]) -> Generator[None]:
+    """Sets environment variables until the end of a `with` block."""
     earlier = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
@@ -65,33 +66,39 @@ def environment(settings: Mapping[str, str]) -> Generator[None]:
 
 @contextmanager
 def no_dashboard() -> Generator[dict[str, Any]]:
-    """Options for a head node that starts no dashboard process.
+    """Gives the options for a head node that starts no dashboard process.
 
     With the dashboard and usage statistics both off, Ray still starts that process, which then queries cloud metadata
     services. It goes on without the process only when its port is taken, so it is given a port that we hold.
     """
-    with socket.create_server((LOOPBACK, 0)) as held:
-        yield {"include_dashboard": False, "dashboard_host": LOOPBACK, "dashboard_port": held.getsockname()[1]}
+    with socket.create_server((LOOPBACK, 0)) as placeholder:
+        _, port = placeholder.getsockname()
+        yield {"include_dashboard": False, "dashboard_host": LOOPBACK, "dashboard_port": port}
 
 
-def _knock(address: str) -> None:
-    """Ray itself tries a wrong address for minutes."""
-    try:
+def _parse_address(address: str) -> tuple[str, int]:
+    """Returns the host and the port of `HOST:PORT` or `ray://HOST:PORT`."""
+    with suppress(ValueError):
         parts = urlsplit(address if "://" in address else f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not host or not port or parts.scheme not in ("", "ray"):
-        raise InputError(f"--ray is {address!r}. Give the head node as HOST:PORT, or auto, or local.")
+        if parts.hostname and parts.port and parts.scheme in ("", "ray"):
+            return parts.hostname, parts.port
+    raise InputError(f"--ray is {address!r}. Give the head node as HOST:PORT, or auto, or local.")
+
+
+def _check_reachable(address: str) -> None:
+    """Refuses an address at which nothing listens, since Ray itself would try it for minutes."""
+    host_and_port = _parse_address(address)
     try:
-        socket.create_connection((host, port), CONNECT_SECONDS).close()
+        socket.create_connection(host_and_port, CONNECT_SECONDS).close()
     except OSError as error:
         raise ResourceError(f"--ray {address}: no cluster answers ({error.strerror or error}).") from error
 
 
 def _join(ray: Any, address: str, options: Mapping[str, Any]) -> None:
+    """Connects to the cluster, and then puts back the program's handler of SIGTERM, which Ray replaces."""
+    handler = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGTERM)):
+        if handler and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)
         try:
             # Or else Ray prints its workers' output. It still prints a worker's death, which the CLI sends to stderr.
@@ -105,7 +112,7 @@ def _one_line(error: Exception) -> str:
 
 
 def _no_runtime_env(ray: Any) -> dict[str, Any]:
-    """Options for a job that uploads nothing under `uv run`, whatever settings Ray was imported with."""
+    """Returns the options for a job that uploads nothing under `uv run`, whatever settings Ray was imported with."""
 
     class PlainJob(ray.job_config.JobConfig):  # type: ignore[misc]
         def set_runtime_env(self, *_: Any, **__: Any) -> None:
@@ -117,35 +124,41 @@ def _no_runtime_env(ray: Any) -> dict[str, Any]:
 
 @contextmanager
 def _local_head() -> Generator[int]:
-    """Gives its port. It has a process of its own, since this one may have imported Ray with other settings."""
+    """Starts a head node on this machine, and gives its port.
+
+    It runs in a separate process, since this one may have imported Ray with other settings.
+    """
     settings = {**os.environ, **LOCAL_SETTINGS, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ours, theirs = socket.socketpair()
-    with theirs:
+    parent_end, child_end = socket.socketpair()
+    with child_end:
         # In a session of its own Ctrl-C does not reach it, so that tasks can still be cancelled.
         command = [sys.executable, "-P", "-m", __name__]
         head = subprocess.Popen(
-            command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=settings, start_new_session=True
+            command, stdin=child_end.fileno(), stdout=subprocess.DEVNULL, env=settings, start_new_session=True
         )
-    with head, ours, ours.makefile() as answers:
+    with head, parent_end, parent_end.makefile() as answers:
         try:
-            if not (answer := answers.readline().strip()).isdecimal():
+            answer = answers.readline().strip()
+            if not answer.isdecimal():
                 raise ResourceError(f"--ray local: {answer or 'Ray ended as it started'}.")
             yield int(answer)
         finally:
-            ours.shutdown(socket.SHUT_RDWR)
+            parent_end.shutdown(socket.SHUT_RDWR)
 
 
 def _serve_head() -> None:
-    """Answers with a port or an error, and lasts until the other end is closed, as the system does even on a kill."""
+    """Runs the head node's process, whose standard input is a socket to its parent.
+
+    It answers with a port or an error, and lasts until the parent's end is closed, as the system does even on a kill.
+    """
     import ray
 
     with socket.socket(fileno=os.dup(0)) as parent, suppress(ConnectionError):
         try:
             with no_dashboard() as options:
                 options |= {"num_cpus": usable_cores(), "object_store_memory": OBJECT_STORE_BYTES}
-                ray.init(
-                    "local", log_to_driver=False, logging_level=logging.CRITICAL, **options
-                )  # the port is an error
+                # Ray logs the dashboard's taken port as an error, so only what is critical is shown.
+                ray.init("local", log_to_driver=False, logging_level=logging.CRITICAL, **options)
             answer = ray.get_runtime_context().gcs_address.rpartition(":")[2]
         except Exception as error:
             answer = _one_line(error)

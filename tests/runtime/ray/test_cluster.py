@@ -84,11 +84,11 @@ def test_an_address_with_no_cluster_is_reported(source):
 
 def test_a_node_with_another_copy_of_the_source_or_of_qconvert_is_told_apart(source):
     files = node.local_files(Folder(source), SHARDS)
-    assert "has qconvert" in node.look(node.Expected("0.0", files, None))
+    assert "has qconvert" in node.find_problem(node.Expected("0.0", files, None))
     expected = node.Expected(node.version("qconvert"), files, None)
-    assert node.look(expected) is None
+    assert node.find_problem(expected) is None
     os.utime(source / SHARDS[2], (0, 0))
-    assert f"has another file at {source / SHARDS[2]}" in node.look(expected)
+    assert f"has another file at {source / SHARDS[2]}" in node.find_problem(expected)
 
 
 LOCAL_PROGRAM = """
@@ -236,7 +236,7 @@ class TestTwoNodes:
         monkeypatch.setattr("qconvert.runtime.ray.cluster.VACANT_SECONDS", 0)
         rounds, _ = plan_verify(read(source, {})[0], None)
         with connect(address, "cpu", None) as cluster, pytest.raises(ResourceError, match="no node to run tasks on"):
-            replace(cluster, cpus=2, nodes=[cluster.nodes[0] | {"Resources": {"CPU": 2}}]).run_rounds(
+            replace(cluster, cpus=2, nodes=[cluster.nodes[0] | {"Resources": {"CPU": 2}}]).run_checks(
                 rounds, Folder(source), None, None
             )
 
@@ -256,7 +256,7 @@ class TestTwoNodes:
 
         def task():
             expected = node.Expected(node.version("qconvert"), {}, None)
-            return cluster._map(cards, (), [None], [1], expected, None, lambda *_: None)[0]
+            return cluster._run_tasks(cards, (), [None], [1], expected, None)[0]
 
         with connect(address, "cuda", None) as cluster:
             taken = ray.util.placement_group([{"GPU": 1}])
@@ -268,8 +268,8 @@ class TestTwoNodes:
 
     def test_a_gpu_task_takes_several_shards(self, address, source, monkeypatch):
         with connect(address, "cuda", None) as cluster:
-            assert [len(run) for run in cluster._runs(range(20), 1)] == [8, 8, 4]
-        monkeypatch.setattr(type(cluster), "_runs", lambda _, jobs, __: [jobs[:3], jobs[3:]])
+            assert [len(run) for run in cluster._divide(range(20), 1)] == [8, 8, 4]
+        monkeypatch.setattr(type(cluster), "_divide", lambda _, jobs, most_per_task: [jobs[:3], jobs[3:]])
         convert(source, ray=address)
         convert(source, "local")
         assert contents(Path("out")) == contents(Path("local"))

@@ -10,7 +10,7 @@ import qconvert
 from benchmarks import checkpoints
 from qconvert import InputError
 from qconvert.backends.base import Backend
-from qconvert.runtime import merging
+from qconvert.runtime.tiles import merging
 from tests import adapters
 from tests.checkpoints import TINY_LLAMA, codes_of, editing_json, load, relative_error, shard_bytes
 from tools.tiny_models import save_tiny

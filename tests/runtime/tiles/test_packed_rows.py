@@ -9,7 +9,7 @@ import pytest
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.errors import BrokenCheckpointError
 from qconvert.io.header import DTYPE_BITS, Tensor
-from qconvert.runtime.packed_rows import ROW_ALIGNMENT, Matrix, read_rows, write_rows
+from qconvert.runtime.tiles.packed_rows import ROW_ALIGNMENT, Matrix, read_rows, write_rows
 from qconvert.weights.packing import AWQ_ORDER, HIGH_FIRST, PLAIN, SIGNED, SWIZZLED, TRANSPOSED, Packing, Part
 
 CPU = CpuBackend()
