@@ -18,7 +18,7 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 
 import qconvert
-from qconvert.inference.logits import baseline, hold_against
+from qconvert.inference.logits import compare_predictions, source_predictions
 from qconvert.pipeline import read
 from qconvert.plan.quantize.bit_budget import FINER, fill, fused_sets, patterns_for, stored_bits
 from qconvert.plan.quantize.planner import plan_quantize
@@ -54,7 +54,7 @@ class Bench:
     def baseline(self):
         text = self.work / "held-out.txt"
         text.write_text(HELD_OUT, encoding="utf-8")
-        return baseline(read(self.source, {})[0], text, self.device, False, TOKENS)
+        return source_predictions(read(self.source, {})[0], text, self.device, False, TOKENS)
 
     @cached_property
     def calibration(self):
@@ -70,7 +70,7 @@ class Bench:
             shutil.rmtree(output, ignore_errors=True)
             record = make(output)
             rounded = [row for row in record["tensors"] if row["quantized"]]
-            figures = hold_against(read(output, {})[0], self.baseline, self.device, False) | {
+            figures = compare_predictions(read(output, {})[0], self.baseline, self.device, False) | {
                 "bits": rounded
                 and 8 * sum(row["bytes"] for row in rounded) / sum(row["parameters"] for row in rounded),
                 "worst": record["summary"]["max_relative_error"],

@@ -21,7 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qconvert
 from benchmarks import accuracy
-from qconvert.inference.layered_model import LayeredModel
+from qconvert.inference.layered_model import build_layered_model
+from qconvert.inference.tokenizing import encode_dataset
 from qconvert.methods.gptq.token_batches import batches_for
 from qconvert.pipeline import read
 from qconvert.plan.request import Dataset
@@ -42,9 +43,11 @@ class Bench:
         """Those that `--method gptq` samples, with the held-out ones first."""
         path = self.work / "tokens.json"
         if not path.exists():
-            model = LayeredModel(read(self.source, {})[0], torch.device("cpu"), False, self.work)
+            model = build_layered_model(read(self.source, {})[0], torch.device("cpu"), False, self.work)
+            dataset = Dataset(None, TOKENS, 0, False)
+            text = encode_dataset(model.source.checkpoint, dataset)
             with torch.no_grad():
-                *fitted, held_out = batches_for(model, Dataset(None, TOKENS, 0, False), 0, lambda _: None)
+                *fitted, held_out = batches_for(model, dataset, text, 0, lambda _: None)
             path.write_text(json.dumps([each for batch in (held_out, *fitted) for each in batch.tolist()]))
         return path
 

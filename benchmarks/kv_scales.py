@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import qconvert
 from benchmarks.accuracy import HELD_OUT
-from qconvert.inference.tokens import WINDOW
+from qconvert.inference.sequences import WINDOW
 
 TOKENS = 2048
 PEER = """

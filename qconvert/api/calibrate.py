@@ -24,15 +24,15 @@ from qconvert.plan.steps import StepOptions
 from qconvert.report.record import identity, make_record, versions
 
 if TYPE_CHECKING:
-    from qconvert.inference.attention import Maxima
-    from qconvert.inference.input_statistics import Gathered
+    from qconvert.inference.attention import CacheMaxima
+    from qconvert.inference.input_statistics import ModelStatistics
 
 
 class Observations(NamedTuple):
     """What one run of a model showed."""
 
-    linear: "Gathered"  # the inputs of its linear layers
-    cache: "Maxima"  # the keys and values of its attention layers
+    linear: "ModelStatistics"  # the inputs of its linear layers
+    cache: "CacheMaxima"  # the keys and values of its attention layers
     tokens: int
     is_short: bool  # the text ended before the tokens that were asked for
 
@@ -118,27 +118,26 @@ def _observe(
     source: StoredModel, dataset: Dataset, device: str, threads: int | None, progress: Progress | None
 ) -> Observations:
     """Loads the model and runs it on the dataset, watching its linear layers and its KV cache."""
-    from qconvert.inference.attention import as_stored, watching_caches
-    from qconvert.inference.input_statistics import statistics
-    from qconvert.inference.loading import load
-    from qconvert.inference.recording import record
-    from qconvert.inference.tokens import encode_to_fit, sample, windows
+    from qconvert.inference.attention import under_stored_names, watching_caches
+    from qconvert.inference.input_statistics import input_statistics
+    from qconvert.inference.loading import load_model
+    from qconvert.inference.recording import record_inputs
+    from qconvert.inference.sequences import token_sequences
+    from qconvert.inference.tokenizing import encode_dataset
 
-    opening, body = encode_to_fit(source.checkpoint, dataset.documents, dataset.tokens, dataset.trust_remote_code)
-    # Only the eager experts multiply by one expert's matrix at a time.
-    with load(source.checkpoint, device, threads, dataset.trust_remote_code, experts_implementation="eager") as loaded:
-        if body:
-            sequences = windows(loaded.model, opening, body, dataset.tokens)
-        else:
-            advance = progress_counter(progress, 2 * dataset.tokens)
-            sequences = sample(loaded.model, opening, dataset.tokens, dataset.seed, advance)
-        count = sum(map(len, sequences))
-        drawn = 0 if body else dataset.tokens
-        with watching_caches(loaded.model) as cached:
-            seen = record(loaded.model, sequences, progress_counter(progress, drawn + count, drawn))
-        linear = statistics(source, loaded.model, seen)
-        cache = as_stored(source, loaded.model, cached)
-    return Observations(linear, cache, count, is_short=count < dataset.tokens - len(opening))
+    text = encode_dataset(source.checkpoint, dataset)
+    sampled_tokens = 0 if text.body else dataset.tokens
+    with load_model(source.checkpoint, device, threads, dataset.trust_remote_code, watchable=True) as loaded:
+        # A sampled token counts twice: as it is drawn, and as it is recorded.
+        count_sampled = progress_counter(progress, 2 * sampled_tokens) if sampled_tokens else None
+        sequences = token_sequences(loaded.model, text, dataset.tokens, dataset.seed, count_sampled=count_sampled)
+        tokens = sum(map(len, sequences))
+        count_recorded = progress_counter(progress, total=sampled_tokens + tokens, done=sampled_tokens)
+        with watching_caches(loaded.model) as cache_maxima:
+            input_sums = record_inputs(loaded.model, sequences, count_recorded)
+        linear = input_statistics(source, loaded.model, input_sums)
+        cache = under_stored_names(source, loaded.model, cache_maxima)
+    return Observations(linear, cache, tokens, is_short=tokens < dataset.tokens - len(text.opening))
 
 
 def _record(checkpoint: Checkpoint, observations: Observations, settings: Json, asked_tokens: int) -> Json:

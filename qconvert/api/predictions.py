@@ -39,18 +39,18 @@ def predict(
     With `needs_kl`, a source that gives embeddings in place of logits is refused.
     """
     from qconvert.inference.loading import require_extra
-    from qconvert.inference.logits import baseline, hold_against
+    from qconvert.inference.logits import compare_predictions, source_predictions
 
     require_extra("--logits")
     device, threads = machine_of(options)
     with runnable(source, options) as loadable:
-        predictions = baseline(loadable, text, device, trust_remote_code, threads=threads)
+        predictions = source_predictions(loadable, text, device, trust_remote_code, threads=threads)
     if needs_kl and not predictions.has_logits:
         raise InputError(f"--max-kl needs logits, and {source.checkpoint.label} gives embeddings. Drop the flag.")
 
     def compare_with_source(candidate: StoredModel) -> Tried:
         try:
-            figures = hold_against(candidate, predictions, device, trust_remote_code, threads)
+            figures = compare_predictions(candidate, predictions, device, trust_remote_code, threads)
         except BrokenCheckpointError as error:
             return Tried(findings=[error.finding])
         return Tried(summary={"logits": figures})

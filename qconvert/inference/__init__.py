@@ -1,1 +1,1 @@
-"""Running models: here in transformers, which the `eval` extra installs, or in an engine's own process."""
+"""Running models in this process, in transformers, which the extra `eval` installs. `trial/` runs them in an engine."""

@@ -1,14 +1,16 @@
-"""From what a running model's parameters saw to statistics under the names that `quantize` writes."""
+"""From what a running model's parameters were given, to statistics under the names that `quantize` writes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qconvert.errors import InputError
-from qconvert.inference.recording import Inputs, Key
+from qconvert.inference.parameter_names import parameter_namer
+from qconvert.inference.recording import InputSums, MatrixKey
 from qconvert.models.names import expert_in, in_any_expert
 from qconvert.models.roles import OPTIONAL, Role
 from qconvert.models.stacks import STACKS
@@ -21,77 +23,106 @@ PRIOR_TOKENS = 8
 _LAST_PROJECTIONS = ("down_proj", "w2", "wo", "fc2", "output_linear")
 
 
-class Statistic(NamedTuple):
-    squares: Tensor  # the mean of each column's
-    maxima: Tensor  # one for each sequence
+class LayerStatistics(NamedTuple):
+    """The inputs of one linear layer."""
+
+    squares: Tensor  # the mean square of each column
+    maxima: Tensor  # the largest magnitude in each sequence
 
 
-class Gathered(NamedTuple):
-    modules: dict[str, Statistic]
-    idle: list[str]  # experts' layers that no token was routed to
-    unseen: list[str]  # layers that are quantized by default, and that the text never reached
+@dataclass(frozen=True)
+class ModelStatistics:
+    """The inputs of a model's linear layers."""
+
+    modules: dict[str, LayerStatistics] = field(default_factory=dict)
+    # Experts' layers that no token was routed to.
+    idle: list[str] = field(default_factory=list)
+    # Weights that are quantized by default, and that the text never reached.
+    unseen: list[str] = field(default_factory=list)
 
 
-def statistics(source: StoredModel, model: Any, seen: Mapping[Key, Inputs]) -> Gathered:
-    result, peers = Gathered({}, [], []), defaultdict[str, dict[str, Inputs]](dict)
-    for module, key in _keys(source, renamer(model), seen):
-        peers[in_any_expert(module)][module] = seen.get(key, Inputs())
-    for name, members in peers.items():
-        if not any(inputs.tokens for inputs in members.values()):
-            weights = (f"{module}.weight" for module in members)
-            result.unseen.extend(
-                name for name in weights if name not in source.model.shapes or source.model.role(name) not in OPTIONAL
-            )
+def input_statistics(source: StoredModel, model: Any, recorded: Mapping[MatrixKey, InputSums]) -> ModelStatistics:
+    """Returns the statistics of each linear layer of the source, given what `record_inputs` saw in the loaded model."""
+    # A family is one projection in all the experts of a layer, named with a star for their numbers. Any other linear
+    # layer is a family by itself.
+    families: dict[str, dict[str, InputSums]] = defaultdict(dict)
+    for module, key in _linear_layers(source, model, recorded):
+        families[in_any_expert(module)][module] = recorded.get(key, InputSums())
+
+    statistics = ModelStatistics()
+    for family, members in families.items():
+        if any(sums.tokens for sums in members.values()):
+            _add_family(statistics, source, family, members)
             continue
-        whole = _pooled(name, list(members.values()))
-        prior = whole.squares.mean().expand_as(whole.squares) if name.endswith(_LAST_PROJECTIONS) else whole.squares
-        for module, inputs in members.items():
-            squares = (inputs.squares + PRIOR_TOKENS * prior) / (inputs.tokens + PRIOR_TOKENS)
-            # Engines keep one input scale for a layer's experts, and a few tokens would give too low a maximum.
-            result.modules[module] = whole if len(members) == 1 else Statistic(squares, whole.maxima)
-            result.idle.extend([] if inputs.tokens else [module])
-        # The dense layout rounds a stack whole, under the stack's own name.
-        parent, _, leaf = name.rpartition(".*.")
-        for stack in (f"{parent}.{stack}" for stack, parts in STACKS.items() if leaf == parts[0]):
-            if stack in source.model.shapes:
-                result.modules[stack] = Statistic(prior, whole.maxima)
-    return result
+        for module in members:
+            weight = f"{module}.weight"
+            if weight not in source.model.shapes or source.model.role(weight) not in OPTIONAL:
+                statistics.unseen.append(weight)
+    return statistics
 
 
-def _pooled(name: str, members: Sequence[Inputs]) -> Statistic:
-    squares = torch.stack([inputs.squares for inputs in members if inputs.tokens]).sum(0)
-    squares /= sum(inputs.tokens for inputs in members)
+def _add_family(
+    statistics: ModelStatistics, source: StoredModel, family: str, members: Mapping[str, InputSums]
+) -> None:
+    """Adds the statistics of a family that some token reached."""
+    pooled = _pooled(family, list(members.values()))
+    prior = pooled.squares
+    if family.endswith(_LAST_PROJECTIONS):
+        prior = prior.mean().expand_as(prior)
+
+    for module, sums in members.items():
+        if len(members) == 1:
+            statistics.modules[module] = pooled
+            continue
+        squares = (sums.squares + PRIOR_TOKENS * prior) / (sums.tokens + PRIOR_TOKENS)
+        # Engines keep one input scale for a layer's experts, and a few tokens would give too low a maximum.
+        statistics.modules[module] = LayerStatistics(squares, pooled.maxima)
+        if not sums.tokens:
+            statistics.idle.append(module)
+
+    # The dense layout rounds a stack whole, under the stack's own name.
+    parent, _, projection = family.rpartition(".*.")
+    for leaf, projections in STACKS.items():
+        stack = f"{parent}.{leaf}"
+        if projection == projections[0] and stack in source.model.shapes:
+            statistics.modules[stack] = LayerStatistics(prior, pooled.maxima)
+
+
+def _pooled(family: str, members: Sequence[InputSums]) -> LayerStatistics:
+    """Returns the statistics of all the tokens that any member of a family was given."""
+    squares = torch.stack([sums.squares for sums in members if sums.tokens]).sum(0)
+    squares /= sum(sums.tokens for sums in members)
     if not squares.float().isfinite().all():
-        raise InputError(f"The inputs of {name} are not finite. Check the model with `qconvert verify`.")
-    sequences = sorted({number for inputs in members for number in inputs.maxima})
-    return Statistic(squares, torch.tensor([max(each.maxima.get(n, 0.0) for each in members) for n in sequences]))
+        raise InputError(f"The inputs of {family} are not finite. Check the model with `qconvert verify`.")
+
+    maxima: dict[int, float] = {}
+    for sums in members:
+        for sequence, largest in sums.maxima.items():
+            maxima[sequence] = max(maxima.get(sequence, 0.0), largest)
+    return LayerStatistics(squares, torch.tensor([maxima[sequence] for sequence in sorted(maxima)]))
 
 
-def _keys(source: StoredModel, rename: Callable[[str], str], seen: Mapping[Key, Inputs]) -> Iterator[tuple[str, Key]]:
-    stacked = {name for name, expert in seen if expert is not None}
+def _linear_layers(
+    source: StoredModel, model: Any, recorded: Mapping[MatrixKey, InputSums]
+) -> Iterator[tuple[str, MatrixKey]]:
+    """Yields the name that `quantize` gives each layer that it could quantize, with its matrix in the loaded model.
+
+    The files and the loaded model may differ in whether they stack their experts.
+    """
+    parameter_name = parameter_namer(model)
+    stacked_parameters = {key.parameter for key in recorded if key.expert is not None}
     for name, weight in source.reading.weights.items():
         role = source.model.role(name)
-        if role is Role.STACKED_EXPERTS and name.rpartition(".")[2] in STACKS and (how := source.model.stacking(name)):
-            held = rename(name)
-            for member, view in expert_views.split(weight, how).items():
-                yield member.removesuffix(".weight"), (held, view.index)
+        is_known_stack = role is Role.STACKED_EXPERTS and name.rpartition(".")[2] in STACKS
+        stacking = source.model.stacking(name) if is_known_stack else None
+        if stacking:
+            parameter = parameter_name(name)
+            for member, view in expert_views.split(weight, stacking).items():
+                yield member.removesuffix(".weight"), MatrixKey(parameter, view.index)
         elif role in (Role.LINEAR, Role.CONV1D) or role in OPTIONAL:
-            held, expert = rename(name), expert_in(name)
-            yield weight.module, (held, expert.number if expert and held in stacked else None)
-
-
-def renamer(model: Any) -> Callable[[str], str]:
-    """From a tensor's name in the files to the parameter that it was loaded into, by transformers' own rules."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    rules, parameters = get_model_conversion_mapping(model), model.state_dict()
-    renamings, converters = (
-        [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
-
-    def rename(name: str) -> str:
-        renamed: str = rename_source_key(name, renamings, converters, model.base_model_prefix, parameters)[0]
-        return renamed if renamed in parameters else name
-
-    return rename
+            parameter = parameter_name(name)
+            expert = expert_in(name)
+            if expert and parameter in stacked_parameters:
+                yield weight.module, MatrixKey(parameter, expert.number)
+            else:
+                yield weight.module, MatrixKey(parameter)

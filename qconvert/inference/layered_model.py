@@ -1,22 +1,28 @@
 """A language model of transformers' own modules, with only the decoder layers that are in use in memory."""
 
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
-from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import InputError
-from qconvert.inference.input_statistics import renamer
-from qconvert.inference.loading import auto_class, misloaded
-from qconvert.inference.pretrained import without_weights
-from qconvert.io.json_documents import Json
+from qconvert.inference.layer_calls import (
+    LayerCall,
+    LayerOutput,
+    StopForward,
+    forward_replaced,
+    hidden_states_of,
+    require_finite,
+)
+from qconvert.inference.loading import empty_model
+from qconvert.inference.parameter_names import parameter_namer
+from qconvert.inference.transformers_guard import misloaded
 from qconvert.io.store import Store
 from qconvert.models.names import BLOCK
 from qconvert.plan.files.sharding import extents_of
@@ -24,100 +30,50 @@ from qconvert.plan.source import StoredModel
 from qconvert.runtime import numpy_decoding, tiles
 from qconvert.weights.weight import Weight
 
-
-class Stop(Exception):
-    """Ends a forward pass that has given what was wanted of it."""
-
-
-class Carried(NamedTuple):
-    """What a layer leaves for the next, for one batch."""
-
-    output: Any
-    shared: Json  # the mappings among its arguments, in which some models pass keys and values from layer to layer
+# The attribute that marks a parameter as a placeholder, whose values are not in memory.
+_RELEASED = "released"
 
 
-class Call(NamedTuple):
-    """A layer's arguments for one batch, as the model's own code makes them."""
-
-    hidden: Tensor
-    args: Sequence[Any]
-    kwargs: Json
-
-    def run(self, layer: Module) -> Carried:
-        output = layer(self.hidden.clone(), *self.args, **self.kwargs)  # some layers add to their input in place
-        return Carried(output, {key: dict(held) for key, held in self.kwargs.items() if isinstance(held, Mapping)})
-
-
-def hidden_of(output: Any) -> Tensor:
-    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
-    return hidden
-
-
-def require_finite(module: str, what: str, tensors: Sequence[Tensor]) -> None:
-    if not all(each.abs().amax().isfinite() for each in tensors):
-        raise InputError(f"The {what} of {module} are not finite. Check the model with `qconvert verify`.")
-
-
-def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The unquantized architecture, with parameters that hold no memory."""
-    from accelerate import init_empty_weights
-    from transformers import AutoConfig
-
-    with without_weights(checkpoint, trust_remote_code) as arguments:
-        config = AutoConfig.from_pretrained(**arguments)
-        for each in (config, config.get_text_config()):  # our readers decode a quantized source
-            vars(each).pop("quantization_config", None)
-        with init_empty_weights(include_buffers=False):
-            # Only the eager experts multiply by one expert's matrix at a time.
-            return auto_class(checkpoint, config).from_config(
-                config, dtype=dtype, experts_implementation="eager", trust_remote_code=bool(trust_remote_code)
-            )
-
-
+@dataclass(frozen=True, eq=False)
 class LayeredModel:
-    def __init__(self, source: StoredModel, device: torch.device, trust_remote_code: bool, scratch: Path) -> None:
-        self.source, self.device, self.scratch = source, device, scratch
-        self.dtype = _running_dtype(source, device)
-        self.model = _empty_model(source.checkpoint, self.dtype, trust_remote_code)
-        self.model.eval()
-        self._names = {module: name for name, module in self.model.named_modules()}
-        self.release(self.model)
-        for module in self._names:
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
-        self.layers = self._stack()
-        stack, rename = f"{self._names[self.layers]}.", renamer(self.model)
-        known = self.model.state_dict()
-        # From each stored weight to the parameter that it becomes, or the first if it becomes several.
-        self.parameter_of = {name: held for name in source.reading.weights if (held := rename(name)) in known}
-        self._stored: dict[int | None, list[str]] = defaultdict(list)  # by layer; None is for those outside
-        for name, held in self.parameter_of.items():
-            number = int(held[len(stack) :].partition(".")[0]) if held.startswith(stack) else None
-            self._stored[number].append(name)
+    """A model whose parameters are filled from the source as they are needed. `build_layered_model` makes one."""
 
-    def _stack(self) -> ModuleList:
-        lists = [module for module in self.model.get_decoder().modules() if isinstance(module, ModuleList)]
-        if not lists:
-            raise InputError(f"{self.source.checkpoint.label} has no list of decoder layers. Use --method rtn.")
-        return max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))
+    source: StoredModel
+    model: Any  # transformers' own
+    device: torch.device
+    dtype: torch.dtype
+    scratch: Path  # a folder for what is downloaded, if the source is on the Hub
+    layers: ModuleList  # the decoder layers
+    module_names: Mapping[Module, str]
+    # From each stored weight's name to the parameter that it becomes, or the first if it becomes several.
+    parameter_of: Mapping[str, str]
+    # The stored weights' names, by the number of their decoder layer. None is for those outside the layers.
+    names_by_layer: Mapping[int | None, Sequence[str]]
 
     def name_of(self, module: Module) -> str:
-        return str(self._names[module])
+        return self.module_names[module]
 
-    def weights_of(self, number: int) -> list[Weight]:
-        return [self.source.reading.weights[name] for name in self._stored[number]]
+    def weights_of(self, number: int | None) -> list[Weight]:
+        """Returns the stored weights of one decoder layer or, for None, those outside the layers."""
+        return [self.source.reading.weights[name] for name in self.names_by_layer.get(number, ())]
 
     @contextmanager
     def store(self, weights: Iterable[Weight]) -> Generator[Store]:
+        """Yields a store from which these weights can be read. For a source on the Hub, it downloads them."""
         checkpoint = self.source.checkpoint
-        with closing(checkpoint.origin.stream([extents_of(checkpoint, weights)], self.scratch)) as stores:
+        extents = extents_of(checkpoint, weights)
+        with closing(checkpoint.origin.stream([extents], self.scratch)) as stores:
             yield next(stores)
 
     def read(self, store: Store, weights: Iterable[Weight]) -> dict[str, Tensor]:
-        return {weight.name: _read(store, weight).to(self.device) for weight in weights}
+        """Returns the weights' values on the model's device, by their stored names."""
+        return {weight.name: _read_weight(store, weight).to(self.device) for weight in weights}
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """From tensors under their stored names, by transformers' own conversions. A parameter comes whole."""
+        """Sets parameters from tensors under their stored names, by transformers' own conversions.
+
+        A parameter that is made of several tensors, such as a stack of experts, must be given all of them.
+        """
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import convert_and_load_state_dict_in_model
         from transformers.modeling_utils import LoadStateDictConfig
@@ -132,113 +88,210 @@ class LayeredModel:
         self.model.requires_grad_(False)
 
     def require(self, module: Module) -> None:
-        absent = [name for name, held in module.named_parameters(self.name_of(module)) if hasattr(held, "released")]
+        """Raises if any parameter of the module has not been filled."""
+        parameters = module.named_parameters(self.name_of(module))
+        absent = [name for name, parameter in parameters if hasattr(parameter, _RELEASED)]
         if absent:
             raise misloaded(self.source.checkpoint, absent, "missing or misshapen")
 
     def release(self, module: Module) -> None:
-        """Each parameter becomes one NaN in its full shape, so that the model still knows its device and dtype."""
-        for each in module.modules():
-            for name, held in list(each.named_parameters(recurse=False, remove_duplicate=False)):
-                nothing = torch.full(
-                    (), torch.nan if held.is_floating_point() else 0, dtype=held.dtype, device=self.device
-                )
-                setattr(each, name, Parameter(nothing.expand(held.shape), requires_grad=False))
-                getattr(each, name).released = True
+        """Frees the memory of a module's parameters."""
+        _release(module, self.device)
 
-    def load_rest(self, with_head: bool) -> None:
-        """What text passes through before and after the layers. The blocks of other towers are left out."""
-        decoder, head = self.name_of(self.model.get_decoder()), self.model.get_output_embeddings()
-        embedding, tied = self.model.get_input_embeddings(), self.model.all_tied_weights_keys
-        spared = f"{self.name_of(head)}." if head and not with_head and not tied else "\0"
-        weights = [
-            self.source.reading.weights[name]
-            for name in self._stored[None]
-            if not (held := self.parameter_of[name]).startswith(spared)
-            and (held.startswith(decoder) or not BLOCK.search(held))
-        ]
-        if head:
-            self.release(head)
-        with self.store(weights) as store:
-            self.fill(self.read(store, weights))
-        for pair in tied.items():  # either may be the one that is stored
-            for target, origin in (pair, pair[::-1]):
-                if hasattr(self.model.get_parameter(target), "released"):
-                    parent, _, leaf = target.rpartition(".")
-                    setattr(self.model.get_submodule(parent), leaf, self.model.get_parameter(origin))
-        for module in (embedding, *([head] if head and with_head else ())):
-            self.require(module)
-
-    def load(self, number: int) -> None:
-        with self.store(weights := self.weights_of(number)) as store:
-            self.fill(self.read(store, weights))
+    def load_layer(self, number: int) -> None:
+        """Reads one decoder layer into memory."""
+        self._load(self.weights_of(number))
         self.require(self.layers[number])
 
+    def load_outside_layers(self, with_head: bool) -> None:
+        """Reads what text passes through before and after the decoder layers, such as the embedding."""
+        head = self.model.get_output_embeddings()
+        weights = self._text_weights_outside_layers()
+        if head is not None:
+            self.release(head)
+            # A tied head costs no memory, and may be the only stored copy of the embedding.
+            if not with_head and not self.model.all_tied_weights_keys:
+                head_prefix = f"{self.name_of(head)}."
+                weights = [weight for weight in weights if not self.parameter_of[weight.name].startswith(head_prefix)]
+        self._load(weights)
+        self._tie_weights()
+        self.require(self.model.get_input_embeddings())
+        if head is not None and with_head:
+            self.require(head)
+
+    def _load(self, weights: Sequence[Weight]) -> None:
+        with self.store(weights) as store:
+            self.fill(self.read(store, weights))
+
+    def _text_weights_outside_layers(self) -> list[Weight]:
+        """Returns the weights outside the decoder layers, but for the blocks of other towers, such as for vision."""
+        decoder = self.name_of(self.model.get_decoder())
+        weights = []
+        for weight in self.weights_of(None):
+            parameter = self.parameter_of[weight.name]
+            if parameter.startswith(decoder) or not BLOCK.search(parameter):
+                weights.append(weight)
+        return weights
+
+    def _tie_weights(self) -> None:
+        """Makes each pair of tied parameters one. Either of the two may be the one that is stored."""
+        for first, second in self.model.all_tied_weights_keys.items():
+            self._alias_if_released(first, second)
+            self._alias_if_released(second, first)
+
+    def _alias_if_released(self, name: str, other_name: str) -> None:
+        if hasattr(self.model.get_parameter(name), _RELEASED):
+            parent, _, leaf = name.rpartition(".")
+            setattr(self.model.get_submodule(parent), leaf, self.model.get_parameter(other_name))
+
     @contextmanager
-    def whole(self, resident: int) -> Generator[Any]:
-        """The model, ready to run. So many layers stay in memory, and each of the others is read whenever it runs."""
-        self.load_rest(with_head=True)
+    def runnable(self, resident_layers: int) -> Generator[None]:
+        """Lets `model` run from end to end. So many layers stay in memory, and each other is read whenever it runs."""
+        self.load_outside_layers(with_head=True)
         with ExitStack() as stack:
             for number, layer in enumerate(self.layers):
                 stack.callback(self.release, layer)
                 stack.enter_context(layer.register_forward_hook(self._check_output))
-                if number < resident:
-                    self.load(number)
-                    continue
-                stack.enter_context(layer.register_forward_pre_hook(lambda *_, number=number: self.load(number)))
-                stack.enter_context(layer.register_forward_hook(lambda layer, *_: self.release(layer)))
-            yield self.model
+                if number < resident_layers:
+                    self.load_layer(number)
+                else:
+                    stack.enter_context(layer.register_forward_pre_hook(partial(self._load_before_run, number)))
+                    stack.enter_context(layer.register_forward_hook(self._release_after_run))
+            yield
 
-    def _check_output(self, layer: Module, _: object, output: Any) -> None:
-        require_finite(self.name_of(layer), "outputs", [hidden_of(output)])
+    def _load_before_run(self, number: int, _layer: Module, _args: object) -> None:
+        self.load_layer(number)
 
-    def calls(self, number: int, batches: Sequence[Tensor], carried: Sequence[Carried] | None) -> list[Call]:
-        """The model runs up to this layer, while those before it only hand over what the last of them left."""
-        found: list[Call] = []
+    def _release_after_run(self, layer: Module, _args: object, _returned: object) -> None:
+        self.release(layer)
 
-        def reached(before: Carried | None, *args: Any, **kwargs: Any) -> None:
-            for key, held in before.shared.items() if before else ():
-                if isinstance(kwargs.get(key), MutableMapping):
-                    kwargs[key].update(held)
-            found.append(Call(args[0] if args else kwargs.pop("hidden_states"), args[1:], kwargs))
-            raise Stop
+    def _check_output(self, layer: Module, _args: object, returned: Any) -> None:
+        require_finite(self.name_of(layer), "outputs", [hidden_states_of(returned)])
 
-        for place, ids in enumerate(batches):
-            before = carried[place] if carried else None
-            with ExitStack() as stack, suppress(Stop):
-                for other, layer in enumerate(self.layers):
-                    hand_over = partial(lambda before, *_, **__: before.output, before)
-                    stack.enter_context(replaced(layer, hand_over if other < number else partial(reached, before)))
+    def calls(
+        self, number: int, batches: Sequence[Tensor], previous_outputs: Sequence[LayerOutput] | None
+    ) -> list[LayerCall]:
+        """Returns a layer's arguments for each batch of tokens, given what the layer before it gave for each.
+
+        The model's own code makes them, with its masks and positions. It runs up to this layer, while the earlier
+        layers compute nothing and only hand over `previous_outputs`.
+        """
+        calls: list[LayerCall] = []
+        for batch_number, ids in enumerate(batches):
+            previous = previous_outputs[batch_number] if previous_outputs else None
+            with ExitStack() as stack, suppress(StopForward):
+                for layer_number, layer in enumerate(self.layers):
+                    if layer_number < number:
+                        stack.enter_context(forward_replaced(layer, partial(_hand_over, previous)))
+                    else:
+                        stack.enter_context(forward_replaced(layer, partial(_capture_call, calls, previous)))
                 self.model(input_ids=ids.to(self.device), use_cache=False)
-        return found
+        return calls
 
 
-@contextmanager
-def replaced(layer: Module, forward: Callable[..., Any]) -> Generator[None]:
-    vars(layer)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(layer)["forward"]
+def _hand_over(previous: LayerOutput | None, /, *_args: Any, **_kwargs: Any) -> Any:
+    """Stands in for the `forward` of a layer that has been run already."""
+    assert previous is not None
+    return previous.returned
+
+
+def _capture_call(calls: list[LayerCall], previous: LayerOutput | None, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for a layer's `forward`: adds its arguments to `calls`, and ends the model's run."""
+    if previous is not None:
+        for key, entries in previous.shared.items():
+            if isinstance(kwargs.get(key), MutableMapping):
+                kwargs[key].update(entries)
+    hidden = args[0] if args else kwargs.pop("hidden_states")
+    calls.append(LayerCall(hidden, args[1:], kwargs))
+    raise StopForward
+
+
+def build_layered_model(
+    source: StoredModel, device: torch.device, trust_remote_code: bool, scratch: Path
+) -> LayeredModel:
+    """Builds the source's architecture on a device, with none of its parameters in memory yet."""
+    dtype = _running_dtype(source, device)
+    model = empty_model(source.checkpoint, dtype, trust_remote_code)
+    model.eval()
+    module_names = {module: name for name, module in model.named_modules()}
+    _release(model, device)
+    for module in module_names:
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+    layers = _decoder_layers(model, source.checkpoint.label)
+    parameter_of = _parameters_by_stored_name(source, model)
+    names_by_layer = _group_by_layer(parameter_of, f"{module_names[layers]}.")
+    return LayeredModel(source, model, device, dtype, scratch, layers, module_names, parameter_of, names_by_layer)
 
 
 def _running_dtype(source: StoredModel, device: torch.device) -> torch.dtype:
-    """BF16 for a BF16 model, where that is quick. FP16 is slow on a CPU, and overflows."""
+    """Returns BF16 for a BF16 model where that is quick, and else FP32. FP16 is slow on a CPU, and overflows."""
     is_quick = device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if is_quick and source.model_format().name == "bfloat16" else torch.float32
 
 
-def _read(store: Store, weight: Weight) -> Tensor:
+def _release(root: Module, device: torch.device) -> None:
+    """Makes each parameter one NaN in its full shape, so that the model still knows its device and dtype."""
+    for module in root.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            value = torch.nan if parameter.is_floating_point() else 0
+            scalar = torch.full((), value, dtype=parameter.dtype, device=device)
+            placeholder = Parameter(scalar.expand(parameter.shape), requires_grad=False)
+            setattr(placeholder, _RELEASED, True)
+            setattr(module, name, placeholder)
+
+
+def _decoder_layers(model: Any, label: str) -> ModuleList:
+    """Returns the decoder's list of modules that has the most parameters."""
+    module_lists = [module for module in model.get_decoder().modules() if isinstance(module, ModuleList)]
+    if not module_lists:
+        raise InputError(f"{label} has no list of decoder layers. Use --method rtn.")
+    return max(module_lists, key=_parameter_count)
+
+
+def _parameter_count(module: Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _parameters_by_stored_name(source: StoredModel, model: Any) -> dict[str, str]:
+    """Leaves out the stored weights that the model has no place for."""
+    parameter_name = parameter_namer(model)
+    known = model.state_dict()
+    parameter_of = {}
+    for name in source.reading.weights:
+        parameter = parameter_name(name)
+        if parameter in known:
+            parameter_of[name] = parameter
+    return parameter_of
+
+
+def _group_by_layer(parameter_of: Mapping[str, str], layers_prefix: str) -> dict[int | None, list[str]]:
+    names_by_layer: dict[int | None, list[str]] = {}
+    for name, parameter in parameter_of.items():
+        number = None
+        if parameter.startswith(layers_prefix):
+            number = int(parameter.removeprefix(layers_prefix).partition(".")[0])
+        names_by_layer.setdefault(number, []).append(name)
+    return names_by_layer
+
+
+def _read_weight(store: Store, weight: Weight) -> Tensor:
+    """Returns a weight as it is stored or, if it is quantized or has an adapter's terms, decoded to FP32."""
     from safetensors.torch import _getdtype
 
     if weight.scheme is None and weight.update is None:
+        tensor = weight.data.tensor
         raw = torch.empty(weight.nbytes, dtype=torch.uint8)
-        store.read(weight.data.tensor.name, 0, raw.numpy())
-        return raw.view(_getdtype(weight.data.tensor.dtype)).view(weight.shape)
+        store.read(tensor.name, 0, raw.numpy())
+        return raw.view(_getdtype(tensor.dtype)).view(weight.shape)
     from qconvert.backends.cpu.backend import CpuBackend
 
-    cpu, decoded = CpuBackend(), torch.empty(weight.geometry)
-    for span in tiles.spans(weight, cpu.tile_values):
-        tile = tiles.read_tile(cpu, store, weight, span)
-        decoded.numpy()[span.matrix, span.start : span.stop] = numpy_decoding.to_float32(cpu, tile)
-    return (decoded.mT if weight.transposed else decoded).reshape(weight.shape)
+    backend = CpuBackend()
+    decoded = torch.empty(weight.geometry)
+    for span in tiles.spans(weight, backend.tile_values):
+        tile = tiles.read_tile(backend, store, weight, span)
+        decoded.numpy()[span.matrix, span.start : span.stop] = numpy_decoding.to_float32(backend, tile)
+    if weight.transposed:
+        decoded = decoded.mT
+    return decoded.reshape(weight.shape)

@@ -1,185 +1,157 @@
-"""Loading a checkpoint in transformers, on whichever devices and disk can hold it."""
+"""Making a transformers model from a checkpoint: whole with its weights, or as an empty architecture.
+
+`verify --run transformers` has a loader of its own in `engines/transformers/runner.py`, since it runs in another
+Python that need not have qconvert. The choice of a class and of memory limits is shared with it.
+"""
 
 import gc
 import re
-import sys
 import weakref
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines.transformers.runner import memory_for, model_class
-from qconvert.errors import BrokenCheckpointError, Finding, InputError, QconvertError, ResourceError
-from qconvert.finding_codes import FindingCode
+from qconvert.errors import InputError
 from qconvert.inference.model_device import choose_model_device
-from qconvert.inference.pretrained import pretrained
+from qconvert.inference.pretrained import pretrained, without_weights
+from qconvert.inference.transformers_guard import misloaded, using_transformers
+from qconvert.inference.wide_products import WideProducts
 from qconvert.io.json_documents import Json
 
-EXTRA = ("transformers", "accelerate", "compressed_tensors")
-_OTHER_HEAD = re.compile("For(?:Sequence|Token)Classification|ForQuestionAnswering")
-_PRODUCTS = (
-    functional.linear,
-    functional.scaled_dot_product_attention,
-    torch.addmm,
-    torch.bmm,
-    torch.matmul,
-    Tensor.matmul,
-)
+# The packages that the extra `eval` installs.
+EVAL_PACKAGES = ("transformers", "accelerate", "compressed_tensors")
+# For a model whose layers' inputs are to be watched: only the eager experts multiply by one expert's matrix at a time.
+_WATCHABLE_EXPERTS = {"experts_implementation": "eager"}
+_TASK_HEAD = re.compile("For(?:Sequence|Token)Classification|ForQuestionAnswering")
 
 
 @dataclass
-class Loaded:
-    """`model` is dropped when its `with` block ends, so that the next one has the memory."""
+class LoadedModel:
+    """A model with its weights. `model` is dropped when its `with` block ends, so that the next one has the memory."""
 
     model: Any
     unexpected: frozenset[str]  # tensors in the files that the model has no place for
-    is_decoder: bool
+    is_decoder: bool  # it is a decoder-only language model
 
 
-def require_extra(user: str) -> None:
-    if absent := [name for name in EXTRA if find_spec(name) is None]:
-        raise InputError(
-            f"{user} needs {absent[0]}, of the extra qconvert[eval]: pip install '.[eval]' in the checkout."
-        )
-
-
-@contextmanager
-def failures(checkpoint: Checkpoint) -> Generator[None]:
-    """transformers has no closed set of errors, so whatever it raises is put into ours."""
-    try:
-        yield
-    except QconvertError:
-        raise
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise ResourceError(
-            f"Memory ran out while running {checkpoint.label}. Free some, or change --device."
-        ) from error
-    except Exception as error:
-        if "trust_remote_code" in str(error):
+def require_extra(feature: str) -> None:
+    """Raises, naming the command or flag that needs them, if the packages that run a model are not installed."""
+    for package in EVAL_PACKAGES:
+        if find_spec(package) is None:
             raise InputError(
-                f"{checkpoint.label} needs its own Python code to run. Read that code, then pass --trust-remote-code."
-            ) from None
-        if isinstance(error, OSError) and (error.errno or not checkpoint.origin.is_local):
-            raise  # the disk's fault or the network's
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
-        raise _broken(checkpoint.label, f"transformers fails on it ({cause})", "It does not run") from error
-
-
-def _broken(subject: str, problem: str, effect: str) -> BrokenCheckpointError:
-    mend = "Check its config against its tensors, or convert it again with --target transformers"
-    return BrokenCheckpointError(Finding(FindingCode.LOAD, subject, problem, effect, mend))
-
-
-def misloaded(checkpoint: Checkpoint, names: Sequence[str], kind: str) -> BrokenCheckpointError:
-    problem = f"transformers finds {len(names)} {kind} tensors in {checkpoint.label}, this among them"
-    return _broken(min(names), problem, "The model runs with other weights than those in its files")
+                f"{feature} needs {package}, of the extra qconvert[eval]: pip install '.[eval]' in the checkout."
+            )
 
 
 @contextmanager
-def running(checkpoint: Checkpoint, threads: int | None) -> Generator[None]:
-    """Around all use of transformers. It prints nothing to stdout, and leaves the process's settings as they were."""
-    from transformers.utils import logging
-
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
-        if logging.is_progress_bar_enabled():
-            logging.disable_progress_bar()
-            stack.callback(logging.enable_progress_bar)
-        if threads:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        stack.enter_context(failures(checkpoint))
-        yield
-
-
-@contextmanager
-def load(
+def load_model(
     checkpoint: Checkpoint,
     device: str,
     threads: int | None,
     trust_remote_code: bool,
+    *,
     any_kind: bool = False,
-    **settings: str,
-) -> Generator[Loaded]:
-    """The model in its own dtype, with the layers that do not fit in memory read from disk as they are needed."""
+    watchable: bool = False,
+) -> Generator[LoadedModel]:
+    """Yields the model in its own dtype. Layers that do not fit in memory are read from disk as they are needed.
+
+    Without `any_kind`, only a decoder-only language model is accepted. `watchable` is for `recording.py`.
+    """
     arguments = pretrained(checkpoint, trust_remote_code)
-    chosen = choose_model_device(device, threads)
-    with running(checkpoint, threads), ExitStack() as stack:
-        loaded = _read(
-            checkpoint,
-            arguments,
-            any_kind,
-            max_memory=memory_for(chosen.name),
-            offload_folder=stack.enter_context(TemporaryDirectory(prefix="qconvert-offload-")),
-            **settings,
-        )
+    machine = choose_model_device(device, threads)
+    with using_transformers(checkpoint, threads), ExitStack() as stack:
+        settings: Json = {
+            "max_memory": memory_for(machine.name),
+            "offload_folder": stack.enter_context(TemporaryDirectory(prefix="qconvert-offload-")),
+        }
+        if watchable:
+            settings |= _WATCHABLE_EXPERTS
+        loaded = _read(checkpoint, arguments, any_kind, settings)
         try:
-            with torch.no_grad(), _WideProducts():
+            with torch.no_grad(), WideProducts():
                 yield loaded
         finally:
-            remains, loaded.model = weakref.ref(loaded.model), None
-            if remains() is not None:  # hooks tie a model into cycles
-                gc.collect()
-            if chosen.name != "cpu":
-                torch.cuda.empty_cache()
+            _drop(loaded, machine.name)
 
 
-def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
-    if (auto := _decoder_class(config)) is None:
-        raise InputError(f"{checkpoint.label} is not a decoder-only language model, and only those can be run on text.")
-    return auto
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """Returns a decoder-only model's unquantized architecture, with parameters that hold no memory."""
+    from accelerate import init_empty_weights
+    from transformers import AutoConfig
+
+    with without_weights(checkpoint, trust_remote_code) as arguments:
+        config = AutoConfig.from_pretrained(**arguments)
+        # Our own readers decode a quantized source, so transformers need not know that it is one.
+        vars(config).pop("quantization_config", None)
+        vars(config.get_text_config()).pop("quantization_config", None)
+        with init_empty_weights(include_buffers=False):
+            auto_class = _require_decoder_class(checkpoint, config)
+            return auto_class.from_config(
+                config, dtype=dtype, trust_remote_code=bool(trust_remote_code), **_WATCHABLE_EXPERTS
+            )
 
 
-def _decoder_class(config: Any) -> Any:
-    import transformers
-
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    auto = None
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        auto = transformers.AutoModelForImageTextToText
-    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    ):
-        auto = transformers.AutoModelForCausalLM
-    return None if is_encoder or config.is_encoder_decoder else auto
-
-
-def _read(checkpoint: Checkpoint, arguments: Json, any_kind: bool, **settings: Any) -> Loaded:
+def _read(checkpoint: Checkpoint, arguments: Json, any_kind: bool, settings: Json) -> LoadedModel:
+    """Calls `from_pretrained` of the right class. Raises if the files lack a tensor that the model needs."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(**arguments)
-    # A decoder with a classifier's head is no language model.
-    has_other_head = any(_OTHER_HEAD.search(name) for name in config.architectures or ())
-    is_decoder = not any_kind or not (has_other_head or _decoder_class(config) is None)
-    model, found = (auto_class(checkpoint, config) if is_decoder else model_class(config)).from_pretrained(
+    is_decoder = not any_kind or _is_language_model(config)
+    loader = _require_decoder_class(checkpoint, config) if is_decoder else model_class(config)
+    model, loading_info = loader.from_pretrained(
         **arguments, **settings, dtype="auto", device_map="auto", output_loading_info=True
     )
-    if found["missing_keys"]:
-        raise misloaded(checkpoint, list(found["missing_keys"]), "missing")
-    return Loaded(model, frozenset(found["unexpected_keys"]), is_decoder)
+    if loading_info["missing_keys"]:
+        raise misloaded(checkpoint, list(loading_info["missing_keys"]), "missing")
+    return LoadedModel(model, frozenset(loading_info["unexpected_keys"]), is_decoder)
 
 
-class _WideProducts(TorchFunctionMode):
-    """Takes 16-bit products on a CPU through FP32. They accumulate in FP32 anyway, and most CPUs are far faster so."""
+def _drop(loaded: LoadedModel, device: str) -> None:
+    """Frees a model's memory now."""
+    remains = weakref.ref(loaded.model)
+    loaded.model = None
+    if remains() is not None:  # hooks tie a model into cycles
+        gc.collect()
+    if device != "cpu":
+        torch.cuda.empty_cache()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Json | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func not in _PRODUCTS or not args or not args[0].is_cpu or args[0].dtype not in (torch.bfloat16, torch.half):
-            return func(*args, **kwargs)
-        if len(args) > 1 and args[1].dtype != args[0].dtype:  # the model's fault: let torch say so in its own terms
-            return func(*args, **kwargs)
 
-        def widen(value: Any) -> Any:
-            return value.float() if isinstance(value, Tensor) and value.dtype == args[0].dtype else value
+def _is_language_model(config: Any) -> bool:
+    """Whether the config is of a decoder that predicts tokens. One with a classifier's head does not."""
+    has_task_head = any(_TASK_HEAD.search(name) for name in config.architectures or ())
+    return not has_task_head and _decoder_class(config) is not None
 
-        return func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).to(args[0].dtype)
+
+def _require_decoder_class(checkpoint: Checkpoint, config: Any) -> Any:
+    auto_class = _decoder_class(config)
+    if auto_class is None:
+        raise InputError(f"{checkpoint.label} is not a decoder-only language model, and only those can be run on text.")
+    return auto_class
+
+
+def _decoder_class(config: Any) -> Any:
+    """Returns the auto class that builds a decoder-only language model from this config, or None if there is none."""
+    import transformers
+
+    config_class = type(config)
+    is_encoder = config_class in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or config.is_encoder_decoder:
+        return None
+    if config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    has_own_decoder = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if has_own_decoder or config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return None
+
+
+def input_device(model: Any) -> torch.device:
+    """Returns where a model's inputs go. An offloaded model takes them on the CPU, and moves them itself."""
+    return torch.device("cpu" if model.device.type == "meta" else model.device)

@@ -12,25 +12,32 @@ from qconvert.errors import ResourceError
 
 
 def choose_model_device(device: str, threads: int | None, one_gpu: bool = False) -> Device:
-    """`device` is what the user asked for, in its plain spelling. For the CPU, CUDA is not even asked what it has."""
+    """Returns where a model will run, and why, given `--device` in its plain spelling.
+
+    For the CPU, CUDA is not even asked what it has. With `one_gpu`, only the first of the chosen GPUs is taken.
+    """
     threads = choose("cpu", threads, 0).threads
     if device in ("cpu", "reference"):
         return Device("cpu", "as asked", threads)
-    visible, absent = _usable_gpus()
-    if not visible:
+
+    usable, why_none = _usable_gpus()
+    if not usable:
         if device == "auto":
-            return Device("cpu", absent, threads)
-        raise ResourceError(f"--device {device}: {absent}. Use --device cpu.")
-    asked = _indices(device) or visible
-    for index in asked:
-        if index not in visible:
-            raise ResourceError(f"--device {device}: there is no cuda:{index}. Choose from {_name(visible)}.")
+            return Device("cpu", why_none, threads)
+        raise ResourceError(f"--device {device}: {why_none}. Use --device cpu.")
+
+    chosen = _gpu_indices(device) or usable
+    for index in chosen:
+        if index not in usable:
+            raise ResourceError(f"--device {device}: there is no cuda:{index}. Choose from {_device_name(usable)}.")
+    if one_gpu:
+        chosen = chosen[:1]
     reason = "torch can run the model there" if device == "auto" else "as asked"
-    return Device(_name(asked[:1] if one_gpu else asked), reason, threads)
+    return Device(_device_name(chosen), reason, threads)
 
 
 def _usable_gpus() -> tuple[list[int], str]:
-    """The indices of the GPUs that torch can use, and what to say if there are none."""
+    """Returns the indices of the GPUs that torch can use, and what to say if there are none."""
     if driver.load() is None:
         return [], driver.NONE_FOUND
     with warnings.catch_warnings(action="ignore"):  # torch warns of a driver that is too old
@@ -38,12 +45,14 @@ def _usable_gpus() -> tuple[list[int], str]:
     return list(range(count)), "torch finds no GPU that it can use (it may be a CPU build, or the driver too old)"
 
 
-def _indices(name: str) -> list[int]:
-    return [int(index) for index in name.partition(":")[2].split(",") if index]
+def _gpu_indices(device: str) -> list[int]:
+    """Returns the indices in a name such as "cuda:0,2". A plain "cuda" or "auto" has none."""
+    indices = device.partition(":")[2]
+    return [int(index) for index in indices.split(",") if index]
 
 
-def _name(indices: list[int]) -> str:
-    return f"cuda:{','.join(map(str, indices))}"
+def _device_name(indices: list[int]) -> str:
+    return "cuda:" + ",".join(map(str, indices))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import qconvert
 from qconvert import InputError
 from qconvert.errors import BrokenCheckpointError
 from qconvert.inference import loading
-from qconvert.inference.logits import baseline, hold_against
+from qconvert.inference.logits import compare_predictions, source_predictions
 from qconvert.pipeline import read
 from tests.checkpoints import DOWN, codes_of, editing, editing_json
 from tests.inference import models
@@ -37,7 +37,8 @@ def copy(llama, tmp_path):
 
 
 def compare(candidate, reference, text, trust=False):
-    return hold_against(read(candidate, {})[0], baseline(read(reference, {})[0], text, "cpu", trust), "cpu", trust)
+    predictions = source_predictions(read(reference, {})[0], text, "cpu", trust)
+    return compare_predictions(read(candidate, {})[0], predictions, "cpu", trust)
 
 
 def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, tmp_path, capfd):

@@ -1,32 +1,32 @@
-"""GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage, for the jobs."""
+"""GPTQ's pass over a model, a decoder layer at a time. It leaves codes and scales in the stage, for the jobs.
+
+This module is GPTQ's `ModelPass`. `decoder_layer.py` quantizes each layer, and `output_head.py` the head.
+"""
 
 import gc
-import hashlib
-import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from importlib.metadata import version
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qconvert.backends.select import Device
-from qconvert.checkpoint.contents import Checkpoint
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.inference.layered_model import Carried, LayeredModel
-from qconvert.inference.loading import require_extra, running
+from qconvert.inference.layered_model import LayeredModel, build_layered_model
+from qconvert.inference.loading import require_extra
 from qconvert.inference.model_device import choose_model_device
-from qconvert.inference.tokens import encode_to_fit
+from qconvert.inference.tokenizing import EncodedText, encode_dataset
+from qconvert.inference.transformers_guard import using_transformers
 from qconvert.inputs.calibration_file import Calibration
 from qconvert.io.origin import unchanging
-from qconvert.io.system import sync, trim_heap
+from qconvert.io.system import trim_heap
 from qconvert.methods.gptq import GPTQ
 from qconvert.methods.gptq.decoder_layer import compensate_layer
 from qconvert.methods.gptq.output_head import compensate_head, head_operation
+from qconvert.methods.gptq.saved_state import PassState, folder_for_key, load_state, resume_key, save_state
 from qconvert.methods.gptq.token_batches import batches_for
 from qconvert.methods.method import MethodSummary, StartProgress
 from qconvert.plan.expert_kinds import Operations
@@ -38,21 +38,12 @@ from qconvert.plan.source import StoredModel
 from qconvert.runtime.chosen_codes import Chosen, layer_path, read_facts, save_layer
 from qconvert.runtime.pool import Pool
 from qconvert.runtime.preparation import prepare
-from qconvert.runtime.receipts import fingerprint
+from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import input_scale_of, weights_in
 
 
-class State(NamedTuple):
-    """All that a later run needs to go on from here."""
-
-    done: int  # layers
-    batches: list[Tensor]
-    source: list[Carried] | None
-    quantized: list[Carried] | None
-
-
 def choose_device(device: str, threads: int | None) -> Device:
-    """Where the pass will run. It holds one layer at a time, so it takes one GPU at most."""
+    """Returns where the pass will run. It holds one layer at a time, so it takes one GPU at most."""
     require_extra("--method gptq")
     return choose_model_device(device, threads, one_gpu=True)
 
@@ -65,149 +56,191 @@ def choose_codes(
     machine: Device,
     start_progress: StartProgress,
 ) -> tuple[list[Job], MethodSummary]:
-    """The jobs, with their operations pointed at what was chosen."""
-    checkpoint, asked, start = source.checkpoint, dataset, start_progress
-    place = torch.device(machine.name)
-    operations = [op for job in jobs for batch in job.batches for op in batch.operations]
+    """Runs the pass, or what an earlier run left of it. Returns the jobs, pointed at the codes, and a summary."""
+    checkpoint = source.checkpoint
+    device = torch.device(machine.name)
+    operations = _operations_of(jobs)
     try:
-        encoded = encode_to_fit(checkpoint, asked.documents, asked.tokens, asked.trust_remote_code)
-        folder = _own_folder(folder, _resume_key(checkpoint, asked, encoded, jobs, place))
-        with unchanging(checkpoint.origin), running(checkpoint, machine.threads), torch.no_grad():
-            model = LayeredModel(source, place, asked.trust_remote_code, folder)
-            state, resumed = _run(model, _by_layer(model, operations), asked, encoded, folder, machine.threads, start)
-            if (head := head_operation(model, operations)) and state.quantized and state.done == len(model.layers):
-                save_layer(layer_path(folder, state.done), compensate_head(model, head, state.batches, state.quantized))
-                state = _save(folder, State(state.done + 1, state.batches, None, None))
+        text = encode_dataset(checkpoint, dataset)
+        folder = folder_for_key(folder, resume_key(checkpoint, dataset, text, jobs, device))
+        with unchanging(checkpoint.origin), using_transformers(checkpoint, machine.threads), torch.no_grad():
+            model = build_layered_model(source, device, dataset.trust_remote_code, folder)
+            layer_pass = _LayerPass(model, _operations_by_layer(model, operations), folder, machine.threads)
+            state, resumed_layers = layer_pass.quantize_layers(dataset, text, start_progress)
+            state = layer_pass.quantize_head(head_operation(model, operations), state)
     except BrokenCheckpointError as error:
         raise InputError(
             f"--method gptq cannot run this model. {error.finding.problem}. Use --scale-rule search."
         ) from error
-    files, whole = dict[str, str](), Chosen()
-    for path in (layer_path(folder, number) for number in range(state.done)):
-        names, facts = read_facts(path)
-        files |= dict.fromkeys(names, str(path))
-        whole.errors |= facts.errors
-        whole.input_amax |= facts.input_amax
-    counts = {"tokens": sum(map(Tensor.numel, state.batches)), "held_out_tokens": state.batches[-1].numel()}
-    counts |= {"weights": len(files), "searched": sum(isinstance(op, Quantize) for op in operations) - len(files)}
-    return _revised(jobs, operations, files, whole.input_amax, source), MethodSummary(
-        GPTQ.name, whole.errors, counts, resumed
-    )
 
-
-def _resume_key(
-    checkpoint: Checkpoint,
-    asked: Dataset,
-    encoded: tuple[list[int], list[int]],
-    jobs: Sequence[Job],
-    place: torch.device,
-) -> str:
-    """A digest of all that the codes depend on. The tokens stand for the text, the tokenizer and the chat template."""
-    origin = checkpoint.origin
-    own_code = sorted(file for file in origin.files if file.endswith(".py")) if asked.trust_remote_code else []
-    facts = {
-        "weights and plan": [fingerprint(job, origin) for job in jobs],
-        "config": checkpoint.config,
-        "code": {file: origin.stamp(file) for file in own_code},
-        "trusts code": asked.trust_remote_code,
-        "tokens": (encoded, asked.tokens, asked.seed),
-        "device": torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu",
-        "libraries": (torch.__version__, version("transformers")),
+    code_files, measured = _read_layers(folder, state.layers_done)
+    quantized_count = sum(isinstance(operation, Quantize) for operation in operations)
+    counts = {
+        "tokens": sum(map(Tensor.numel, state.batches)),
+        "held_out_tokens": state.batches[-1].numel(),
+        "weights": len(code_files),
+        "searched": quantized_count - len(code_files),
     }
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    operations = _with_measured_input_scales(operations, source, measured.input_amax)
+    jobs = _with_operations(jobs, [_pointed_at_codes(operation, code_files) for operation in operations])
+    return jobs, MethodSummary(GPTQ.name, measured.errors, counts, resumed_layers)
 
 
-def _own_folder(parent: Path, key: str) -> Path:
-    """The folder for this key's layers. What was chosen under any other key is dropped."""
-    folder = parent / key
-    folder.mkdir(parents=True, exist_ok=True)
-    for other in set(parent.iterdir()) - {folder}:
-        shutil.rmtree(other)
-    return folder
+@dataclass(frozen=True)
+class _LayerPass:
+    """Takes the two streams through a model. After each layer it saves the codes, and then the state."""
+
+    model: LayeredModel
+    operations_by_layer: Mapping[int, Sequence[Operation]]
+    folder: Path
+    threads: int
+
+    def quantize_layers(
+        self, dataset: Dataset, text: EncodedText, start_progress: StartProgress
+    ) -> tuple[PassState, int]:
+        """Quantizes each decoder layer that is not done. Returns the last state, and how many had been done before."""
+        model = self.model
+        layer_count = len(model.layers)
+        # Progress counts the layers' bytes. Sampling counts for as much again.
+        layer_bytes = [self._stored_bytes(number) for number in range(layer_count)]
+        sampling_work = 0 if dataset.documents else sum(layer_bytes)
+        state = load_state(self.folder, model.device)
+        work_done = 0 if state is None else sampling_work + sum(layer_bytes[: state.layers_done])
+        advance: Callable[[int], None] = start_progress(sampling_work + sum(layer_bytes), work_done) or _ignore
+
+        if state is None:
+            state = PassState(layers_done=0, batches=batches_for(model, dataset, text, sampling_work, advance))
+            save_state(self.folder, state)
+        resumed_layers = min(state.layers_done, layer_count)
+
+        model.load_outside_layers(with_head=False)
+        with Pool(Device("cpu", "", self.threads)) as pool:
+            for number in range(state.layers_done, layer_count):
+                state = self._quantize_layer(number, state, pool)
+                gc.collect()  # a few objects in cycles can hold gigabytes, and the collector counts only objects
+                trim_heap()
+                advance(layer_bytes[number])
+        return state, resumed_layers
+
+    def quantize_head(self, operation: Quantize | None, state: PassState) -> PassState:
+        """Quantizes the output head, if there is an operation for it and no earlier run has. Returns the new state."""
+        if operation is None or not state.quantized_outputs or state.layers_done != len(self.model.layers):
+            return state
+        chosen = compensate_head(self.model, operation, state.batches, state.quantized_outputs)
+        return self._finish_step(chosen, PassState(state.layers_done + 1, state.batches))
+
+    def _quantize_layer(self, number: int, state: PassState, pool: Pool) -> PassState:
+        """Reads a layer, quantizes it and frees it again. Returns the state after it."""
+        model = self.model
+        layer = model.layers[number]
+        weights = model.weights_of(number)
+        with model.store(weights) as store:
+            prepared = prepare(pool, store, self.operations_by_layer.get(number, ()))
+            tensors = model.read(store, weights)
+        model.fill(tensors)
+        model.require(layer)
+
+        source_calls = model.calls(number, state.batches, state.source_outputs)
+        quantized_calls = model.calls(number, state.batches, state.quantized_outputs)
+        result = compensate_layer(model, number, tensors, prepared, source_calls, quantized_calls)
+        model.release(layer)
+        next_state = PassState(number + 1, state.batches, result.source_outputs, result.quantized_outputs)
+        return self._finish_step(result.chosen, next_state)
+
+    def _finish_step(self, chosen: Chosen, state: PassState) -> PassState:
+        """Saves the codes of the last layer that `state` counts as done, and then `state`, which it returns."""
+        save_layer(layer_path(self.folder, state.layers_done - 1), chosen)
+        save_state(self.folder, state)
+        return state
+
+    def _stored_bytes(self, number: int) -> int:
+        return sum(weight.nbytes for weight in self.model.weights_of(number))
 
 
-def _by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int, list[Operation]]:
-    """What the pass cannot do is refused before it starts."""
-    numbers = {weight.name: number for number in range(len(model.layers)) for weight in model.weights_of(number)}
-    layers = defaultdict[int, list[Operation]](list)
-    for op in (op for op in operations if isinstance(op, InScheme)):
-        if (number := numbers.get(weights_in(op.source)[0].name)) is not None:
-            layers[number].append(op)
-        elif (scale := input_scale_of(op.target)) and scale.content is None:
+def _ignore(_amount: int) -> None:
+    """Stands in for the counter of progress when none is shown."""
+
+
+def _operations_of(jobs: Sequence[Job]) -> list[Operation]:
+    operations: list[Operation] = []
+    for job in jobs:
+        for batch in job.batches:
+            operations.extend(batch.operations)
+    return operations
+
+
+def _operations_by_layer(model: LayeredModel, operations: Sequence[Operation]) -> dict[int, list[Operation]]:
+    """Returns the operations that give a weight a scheme, by decoder layer. It refuses what the pass cannot do."""
+    layer_of_weight = {}
+    for number in range(len(model.layers)):
+        for weight in model.weights_of(number):
+            layer_of_weight[weight.name] = number
+
+    by_layer: dict[int, list[Operation]] = defaultdict(list)
+    for operation in operations:
+        if not isinstance(operation, InScheme):
+            continue
+        source_name = weights_in(operation.source)[0].name
+        if source_name in layer_of_weight:
+            by_layer[layer_of_weight[source_name]].append(operation)
+            continue
+        input_scale = input_scale_of(operation.target)
+        if input_scale and input_scale.content is None:
             raise InputError(
-                f"Static activations need the inputs of {op.target.module}, which is in no decoder layer. "
+                f"Static activations need the inputs of {operation.target.module}, which is in no decoder layer. "
                 "Leave it unquantized with --skip."
             )
-    if not layers:
+    if not by_layer:
         raise InputError("--method gptq works on decoder layers, and no weight of those is to be quantized.")
-    return dict(layers)
+    return dict(by_layer)
 
 
-def _run(
-    model: LayeredModel,
-    layers: Mapping[int, Sequence[Operation]],
-    asked: Dataset,
-    encoded: tuple[list[int], list[int]],
-    folder: Path,
-    threads: int,
-    start: StartProgress,
-) -> tuple[State, int]:
-    """Returns the last state, and how many layers an earlier run had finished."""
-    sizes = [sum(weight.nbytes for weight in model.weights_of(number)) for number in range(len(model.layers))]
-    state, sampling = _load(folder, model.device), 0 if asked.documents else sum(sizes)
-    advance = start(sampling + sum(sizes), sampling + sum(sizes[: state.done]) if state else 0) or (lambda _: None)
-    if state is None:
-        state = _save(folder, State(0, batches_for(model, asked, encoded, sampling, advance), None, None))
-    resumed = min(state.done, len(sizes))  # the head counts as one more
-    model.load_rest(with_head=False)
-    with Pool(Device("cpu", "", threads)) as pool:
-        for number in range(state.done, len(sizes)):
-            with model.store(weights := model.weights_of(number)) as store:
-                prepared, tensors = prepare(pool, store, layers.get(number, ())), model.read(store, weights)
-            model.fill(tensors)
-            model.require(model.layers[number])
-            calls = [model.calls(number, state.batches, carried) for carried in (state.source, state.quantized)]
-            chosen, *outputs = compensate_layer(model, number, tensors, prepared, *calls)
-            model.release(model.layers[number])
-            save_layer(layer_path(folder, number), chosen)
-            state = _save(folder, State(number + 1, state.batches, *outputs))
-            del tensors, calls, chosen, outputs
-            gc.collect()  # a few objects in cycles can hold gigabytes, and the collector counts only objects
-            trim_heap()
-            advance(sizes[number])
-    return state, resumed
+def _read_layers(folder: Path, layer_count: int) -> tuple[dict[str, str], Chosen]:
+    """Returns the file that holds each quantized weight's codes, and all layers' errors and largest inputs."""
+    code_files: dict[str, str] = {}
+    measured = Chosen()
+    for number in range(layer_count):
+        path = layer_path(folder, number)
+        names, facts = read_facts(path)
+        code_files |= dict.fromkeys(names, str(path))
+        measured.errors |= facts.errors
+        measured.input_amax |= facts.input_amax
+    return code_files, measured
 
 
-def _save(folder: Path, state: State) -> State:
-    streams = [[tuple(each) for each in stream] if stream else None for stream in (state.source, state.quantized)]
-    torch.save([state.done, state.batches, *streams], draft := folder / "state.draft")
-    sync(draft)
-    draft.replace(folder / "state")
-    return state
+def _with_measured_input_scales(
+    operations: Sequence[Operation], source: StoredModel, input_amax: Mapping[str, float]
+) -> list[Operation]:
+    """Returns the operations with their static input scales, from the largest inputs that the pass saw."""
+    measured = Calibration(label="GPTQ's pass", digest="", squares={}, amax=input_amax)
+    revised: list[Operation] = []
+    for rule, same_rule in groupby(operations, key=_scale_rule_of):
+        if rule is None:
+            revised.extend(same_rule)
+        else:
+            revised.extend(with_input_scales(list(same_rule), source.model, rule, measured))
+    return revised
 
 
-def _load(folder: Path, device: torch.device) -> State | None:
-    if not (folder / "state").exists():
-        return None
-    done, batches, *streams = torch.load(folder / "state", device, weights_only=True)
-    if not all(layer_path(folder, number).exists() for number in range(done)):
-        return None
-    return State(done, batches, *(stream and [Carried(*each) for each in stream] for stream in streams))
+def _scale_rule_of(operation: Operation) -> ScaleRule | None:
+    return operation.rule if isinstance(operation, InScheme) else None
 
 
-def _revised(
-    jobs: Sequence[Job],
-    operations: Sequence[Operation],
-    files: Mapping[str, str],
-    amax: Mapping[str, float],
-    source: StoredModel,
-) -> list[Job]:
-    seen, revised = Calibration("GPTQ's pass", "", {}, amax), list[Operation]()
-    for rule, some in groupby(operations, lambda op: op.rule if isinstance(op, InScheme) else None):
-        alike = list(some)
-        revised += with_input_scales(alike, source.model, rule, seen) if rule else alike
-    left = (replace(op, chosen=files.get(op.target.name)) if isinstance(op, Quantize) else op for op in revised)
-    return [
-        replace(job, batches=[replace(b, operations=Operations.of(list(islice(left, b.count)))) for b in job.batches])
-        for job in jobs
-    ]
+def _pointed_at_codes(operation: Operation, code_files: Mapping[str, str]) -> Operation:
+    """Returns the operation with the file of its codes. One that has none is left to its own scale rule."""
+    if not isinstance(operation, Quantize):
+        return operation
+    return replace(operation, chosen=code_files.get(operation.target.name))
+
+
+def _with_operations(jobs: Sequence[Job], operations: Sequence[Operation]) -> list[Job]:
+    """Returns the jobs with these operations in place of their own, which are as many and in the same order."""
+    remaining = iter(operations)
+    revised_jobs = []
+    for job in jobs:
+        batches = []
+        for batch in job.batches:
+            batch_operations = Operations.of(list(islice(remaining, batch.count)))
+            batches.append(replace(batch, operations=batch_operations))
+        revised_jobs.append(replace(job, batches=batches))
+    return revised_jobs

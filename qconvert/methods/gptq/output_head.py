@@ -2,69 +2,103 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
+from qconvert.backends.base import QuantizedTile
 from qconvert.backends.reference import as_tile
-from qconvert.inference.layered_model import Carried, LayeredModel, Stop, require_finite
-from qconvert.methods.gptq import solver
+from qconvert.inference.layer_calls import LayerOutput, StopForward, require_finite
+from qconvert.inference.layered_model import LayeredModel
+from qconvert.methods.gptq.least_squares import Moments
+from qconvert.methods.gptq.solver import compensate
 from qconvert.plan.operations import Operation, Quantize
 from qconvert.runtime.chosen_codes import Chosen
 from qconvert.weights.weight import Weight
 
-BAND_VALUES = 1 << 21  # rows are independent, and each is held once for every candidate scale
+# The head is solved in bands of so many values. Its rows are independent, and each is held once for every candidate.
+BAND_VALUES = 1 << 21
 # A tied matrix is also looked up by token, where every column counts alike. So each has this share of the mean input.
 TIED_SHARE = 0.05
 
 
 def head_operation(model: LayeredModel, operations: Sequence[Operation]) -> Quantize | None:
-    """Only in a scheme whose blocks lie within a row, under no shared scale."""
-    if (head := model.model.get_output_embeddings()) is None:
+    """Returns the operation that quantizes the head, if GPTQ can do it.
+
+    That takes a scheme whose blocks lie within a row, under no shared scale.
+    """
+    head = model.model.get_output_embeddings()
+    if head is None:
         return None
-    own = f"{model.name_of(head)}.weight"
-    names = {own, model.model.all_tied_weights_keys.get(own)}
-    for op in operations:
-        if (
-            isinstance(op, Quantize)
-            and isinstance(op.source, Weight)
-            and model.parameter_of.get(op.source.name) in names - {None}
-        ):
-            return op if op.scheme.block[0] == 1 and not op.scheme.shares_scale else None
+    head_parameter = f"{model.name_of(head)}.weight"
+    tied_parameter = model.model.all_tied_weights_keys.get(head_parameter, head_parameter)
+    for operation in operations:
+        if not isinstance(operation, Quantize) or not isinstance(operation.source, Weight):
+            continue
+        if model.parameter_of.get(operation.source.name) in (head_parameter, tied_parameter):
+            scheme = operation.scheme
+            return operation if scheme.block[0] == 1 and not scheme.shares_scale else None
     return None
 
 
-def compensate_head(model: LayeredModel, op: Quantize, batches: Sequence[Tensor], carried: Sequence[Carried]) -> Chosen:
-    """`carried` is what the last layer of the quantized model gave."""
-    assert isinstance(op.source, Weight)
-    columns = op.source.geometry[2]
-    hessian = torch.zeros(columns, columns, device=model.device)
-
-    def see(_: Any, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].flatten(0, -2).float()
-        hessian.addmm_(x.T, x)
-        raise Stop
-
-    with model.model.get_output_embeddings().register_forward_pre_hook(see):
-        model.calls(len(model.layers), batches, carried)
-    require_finite(op.target.module, "inputs' squares", [hessian])
+def compensate_head(
+    model: LayeredModel, operation: Quantize, batches: Sequence[Tensor], last_outputs: Sequence[LayerOutput]
+) -> Chosen:
+    """Returns the head's codes, given what the last decoder layer of the quantized model gave for each batch."""
+    source = operation.source
+    assert isinstance(source, Weight)
+    columns = source.geometry[2]
+    hessian = _head_hessian(model, columns, batches, last_outputs)
+    require_finite(operation.target.module, "inputs' squares", [hessian])
     if model.source.model.is_tied:
         hessian.diagonal().add_(TIED_SHARE * hessian.diagonal().mean())
-    with model.store([op.source]) as store:
-        weight = model.read(store, [op.source])[op.source.name]
-    tiles, tokens = [], sum(map(Tensor.numel, batches))
-    for band in weight.split(max(BAND_VALUES // columns, columns)):
-        moments = solver.Moments(hessian, hessian.new_zeros(1), tokens)
-        tiles.append(as_tile(*solver.compensate([band.float()], moments, op.rounder, None)[0], op.rounder.scaling))
-    first, each = tiles[0].scales, [tile.scales for tile in tiles]
-    scales = replace(
-        first,
-        values=replace(first.values, bits=np.concatenate([held.values.bits for held in each])),
-        zeros=None if first.zeros is None else np.concatenate([held.zeros for held in each]),
-        biases=first.biases and replace(first.biases, bits=np.concatenate([h.biases.bits for h in each if h.biases])),
-    )
-    return Chosen(
-        {(op.target.name, 0): replace(tiles[0], codes=np.concatenate([t.codes for t in tiles]), scales=scales)}
-    )
+    # The head is fitted to its own outputs alone, so nothing pulls it away from the source.
+    moments = Moments(hessian, pull=hessian.new_zeros(1), tokens=sum(map(Tensor.numel, batches)))
+
+    with model.store([source]) as store:
+        weight = model.read(store, [source])[source.name]
+    band_rows = max(BAND_VALUES // columns, columns)
+    tiles = []
+    for band in weight.split(band_rows):
+        tiles.append(_quantize_band(band, moments, operation))
+    return Chosen({(operation.target.name, 0): _joined(tiles)})
+
+
+def _head_hessian(
+    model: LayeredModel, columns: int, batches: Sequence[Tensor], last_outputs: Sequence[LayerOutput]
+) -> Tensor:
+    """Returns XᵀX, where X has the head's input for each token."""
+    hessian = torch.zeros(columns, columns, device=model.device)
+
+    def add_inputs(_head: Module, args: tuple[Tensor, ...]) -> None:
+        rows = args[0].flatten(0, -2).float()
+        hessian.addmm_(rows.T, rows)
+        raise StopForward
+
+    # Asking for a layer past the last has the model run on, through its final norm, as far as the head.
+    with model.model.get_output_embeddings().register_forward_pre_hook(add_inputs):
+        model.calls(len(model.layers), batches, last_outputs)
+    return hessian
+
+
+def _quantize_band(band: Tensor, moments: Moments, operation: Quantize) -> QuantizedTile:
+    (rounded,) = compensate([band.float()], moments, operation.rounder, shared=None)
+    return as_tile(rounded.grid, rounded.scales, rounded.zeros, operation.rounder.scaling)
+
+
+def _joined(tiles: Sequence[QuantizedTile]) -> QuantizedTile:
+    """Returns one tile that has the rows of all these, in order."""
+    all_scales = [tile.scales for tile in tiles]
+    first = all_scales[0]
+    values = replace(first.values, bits=np.concatenate([scales.values.bits for scales in all_scales]))
+    zeros = None
+    if first.zeros is not None:
+        zeros = np.concatenate([scales.zeros for scales in all_scales])
+    biases = None
+    if first.biases:
+        bias_bits = [scales.biases.bits for scales in all_scales if scales.biases]
+        biases = replace(first.biases, bits=np.concatenate(bias_bits))
+    codes = np.concatenate([tile.codes for tile in tiles])
+    return replace(tiles[0], codes=codes, scales=replace(first, values=values, zeros=zeros, biases=biases))

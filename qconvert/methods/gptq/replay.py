@@ -9,41 +9,63 @@ from typing import Any
 
 from torch.nn import Module
 
-from qconvert.inference.layered_model import Call, Carried, replaced
+from qconvert.inference.layer_calls import LayerCall, LayerOutput, forward_replaced
 
 
 class Replay:
-    """Keeps the outputs of a layer's modules, by batch. They stay true until a weight that they depend on changes."""
+    """Caches the outputs of a layer's modules, by batch. They stay true until a weight that they depend on changes."""
 
     def __init__(self, layer: Module) -> None:
-        self.layer, self.is_keeping = layer, False
-        self._modules = [m for m in layer.modules() if m is not layer and any(p.ndim > 1 for p in m.parameters())]
-        self._kept: dict[tuple[Module, int], Any] = {}
+        self.layer = layer
+        self._is_caching = False
+        self._cacheable: list[Module] = []
+        self._outputs: dict[tuple[Module, int], Any] = {}
 
     @contextmanager
-    def learning(self, batches: int) -> Generator[None]:
-        """Around a first run of every batch. Only a module that runs once a batch has one output to keep."""
-        runs = Counter[Module]()
-        with ExitStack() as stack:
-            for module in self._modules:
-                stack.enter_context(module.register_forward_pre_hook(lambda module, _: runs.update([module])))
-            yield
-        self._modules = [module for module in self._modules if runs[module] == batches]
+    def learning(self, batch_count: int) -> Generator[None]:
+        """Surrounds a first run of every batch, to learn which modules can be cached.
 
-    def run(self, call: Call, place: int, keep: bool) -> Carried:
-        """The caller clears `is_keeping` once the run reaches a weight that is still to change."""
-        self.is_keeping = keep
+        Those are the ones that hold a matrix and run once a batch, and so have one output to keep.
+        """
+        modules = [module for module in self.layer.modules() if module is not self.layer and _holds_matrix(module)]
+        runs: Counter[Module] = Counter()
+
+        def count_run(module: Module, _args: object) -> None:
+            runs[module] += 1
+
         with ExitStack() as stack:
-            for module in self._modules:
-                stack.enter_context(replaced(module, partial(self._forward, module, module.forward, place)))
+            for module in modules:
+                stack.enter_context(module.register_forward_pre_hook(count_run))
+            yield
+        self._cacheable = [module for module in modules if runs[module] == batch_count]
+
+    def run(self, call: LayerCall, batch_number: int, cache: bool) -> LayerOutput:
+        """Runs the layer with the cached outputs. With `cache` it keeps new ones too, until `stop_caching`."""
+        self._is_caching = cache
+        with ExitStack() as stack:
+            for module in self._cacheable:
+                forward = partial(self._cached_forward, module, module.forward, batch_number)
+                stack.enter_context(forward_replaced(module, forward))
             return call.run(self.layer)
 
-    def _forward(self, module: Module, forward: Callable[..., Any], place: int, /, *args: Any, **kwargs: Any) -> Any:
-        if (module, place) not in self._kept:
+    def stop_caching(self) -> None:
+        """Must be called once a run reaches a weight that is still to change, since all that follows depends on it."""
+        self._is_caching = False
+
+    def _cached_forward(
+        self, module: Module, forward: Callable[..., Any], batch_number: int, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        key = (module, batch_number)
+        if key not in self._outputs:
             output = forward(*args, **kwargs)
-            if not self.is_keeping:
+            if not self._is_caching:
                 return output
+            # The modules inside this one will not run again, so their outputs can go.
             for inner in module.modules():
-                self._kept.pop((inner, place), None)
-            self._kept[module, place] = output
-        return deepcopy(self._kept[module, place])  # the caller may change it in place
+                self._outputs.pop((inner, batch_number), None)
+            self._outputs[key] = output
+        return deepcopy(self._outputs[key])  # the caller may change it in place
+
+
+def _holds_matrix(module: Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters())

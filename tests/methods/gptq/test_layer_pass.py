@@ -129,7 +129,7 @@ def test_a_seed_gives_the_same_bytes_and_another_seed_others(run, tmp_path):
 
 def test_replaying_changes_no_byte(run, tmp_path, monkeypatch):
     run(name="replayed")
-    monkeypatch.setattr(Replay, "run", lambda self, call, *_: call.run(self.layer))
+    monkeypatch.setattr(Replay, "run", lambda self, call, *_, **__: call.run(self.layer))
     run()
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "replayed")
 

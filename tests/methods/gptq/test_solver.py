@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from qconvert.backends import reference
-from qconvert.methods.gptq import solver
+from qconvert.methods.gptq import grid, solver
+from qconvert.methods.gptq.least_squares import Moments
 from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, integer
 from qconvert.schemes.presets import scheme_named
@@ -24,12 +25,12 @@ def case(name, seed=0, tokens=2048, rows=48, columns=200):
 
 def solved(x, weight, rounder, shared, lack=None):
     pull = x.new_zeros(weight.T.shape) if lack is None else x.T @ lack
-    (rounded,) = solver.compensate([weight], solver.Moments(x.T @ x, pull, len(x)), rounder, shared)
-    return solver.values_of(rounded, rounder, shared)
+    (rounded,) = solver.compensate([weight], Moments(x.T @ x, pull, len(x)), rounder, shared)
+    return grid.values_of(rounded, rounder, shared)
 
 
 def nearest(weight, rounder, shared):
-    return solver.values_of(solver.round_to_nearest(weight, rounder, shared), rounder, shared)
+    return grid.values_of(grid.round_to_nearest(weight, rounder, shared), rounder, shared)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -43,7 +44,7 @@ def test_outputs_are_far_nearer_than_by_rounding_to_nearest(name):
 def test_the_quick_rounding_is_the_references(element):
     t = torch.randn(20000, generator=torch.Generator().manual_seed(1)) * torch.logspace(-4, 5, 20000)
     t, zeros = torch.cat([t, torch.arange(-64, 64) / 8]), torch.tensor(float(element.midpoint * element.is_integer))
-    assert torch.equal(solver.to_grid(t.clone(), Scheme(element, ROW), zeros), reference.to_grid(t, element, zeros))
+    assert torch.equal(grid.to_grid(t.clone(), Scheme(element, ROW), zeros), reference.to_grid(t, element, zeros))
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "int4-group32", "int8-row"])
