@@ -1,33 +1,44 @@
-"""The commands. Each passes its flags to the function of the same name."""
+"""The commands. Each passes its flags to the function of the same name in `qconvert.api`, which has the defaults."""
 
 import textwrap
 from typing import Any
 
 import click
 
-from qconvert.cli import flags
-from qconvert.cli.flags import PATH, Registered, offering
+from qconvert import defaults
+from qconvert.cli import choices, flags
+from qconvert.cli.choices import LazyChoice, completing
+from qconvert.cli.flags import PATH
 from qconvert.cli.help import Group
 from qconvert.schemes.presets import ALIASES, PRESETS
 from qconvert.schemes.scheme import MLX_SCHEMES, SCHEMES
 
-_SCHEME_LISTS = {
-    "Schemes": ", ".join(SCHEMES),
-    "llm-compressor's names, in any case": ", ".join(PRESETS),
-    "Also for MLX": "intB-groupG-affine, where B is 2, 3, 4, 5, 6 or 8 and G is 32, 64 or 128",
-}
-_EPILOG = "\n\n".join(
-    f"\b\n{title}:\n{textwrap.indent(textwrap.fill(names, 74, break_on_hyphens=False), '  ')}"
-    for title, names in _SCHEME_LISTS.items()
-)
+_SCHEME_LIST_WIDTH = 74
+
+
+def _scheme_lists() -> str:
+    """Returns the end of `quantize --help`, which names every scheme."""
+    lists = {
+        "Schemes": ", ".join(SCHEMES),
+        "llm-compressor's names, in any case": ", ".join(PRESETS),
+        "Also for MLX": "intB-groupG-affine, where B is 2, 3, 4, 5, 6 or 8 and G is 32, 64 or 128",
+    }
+    paragraphs = []
+    for title, names in lists.items():
+        folded = textwrap.fill(names, _SCHEME_LIST_WIDTH, break_on_hyphens=False)
+        # \b keeps click from folding the paragraph again, which would break names at their hyphens.
+        paragraphs.append(f"\b\n{title}:\n{textwrap.indent(folded, '  ')}")
+    return "\n\n".join(paragraphs)
 
 
 def _run(command: str, as_json: bool, quiet: bool = False, debug: bool = False, **arguments: Any) -> int:
+    """Runs a command with the flags that were given, and returns its exit status."""
     from qconvert.cli.running import run_command
 
-    given = {name: value for name, value in arguments.items() if value is not None}  # defaults are the function's
+    given = {name: value for name, value in arguments.items() if value is not None}
+    # --debug may stand before the command's name too.
     debug = debug or click.get_current_context().find_root().params["debug"]
-    return run_command(command, given, as_json, quiet, debug)
+    return run_command(command, given, as_json=as_json, quiet=quiet, debug=debug)
 
 
 @click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -47,13 +58,13 @@ def cli(**_: Any) -> None:
     """
 
 
-@cli.command(epilog=_EPILOG)
+@cli.command(epilog=_scheme_lists())
 @click.argument("source", default=".", type=PATH)
 @click.option(
     "-s",
     "--scheme",
     metavar="SCHEME",
-    shell_complete=offering((*SCHEMES, *ALIASES, *PRESETS, *MLX_SCHEMES)),
+    shell_complete=completing((*SCHEMES, *ALIASES, *PRESETS, *MLX_SCHEMES)),
     help="For every linear layer, such as fp8-token (W8A8) or nvfp4 (W4A16). All are listed below.",
 )
 @flags.write_flags
@@ -81,41 +92,43 @@ def cli(**_: Any) -> None:
 )
 @click.option(
     "--layout",
-    type=Registered("layouts.registry:WRITERS", "dense"),
+    type=LazyChoice(choices.layouts),
     help="How the tensors are named and packed. dense stores the rounded values unquantized. "
     "Default: what the --target loads, or else vLLM and transformers.",
 )
 @flags.target_flags
 @click.option(
     "--method",
-    type=Registered("methods:METHODS"),
+    type=LazyChoice(choices.methods),
     help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
 )
 @click.option(
     "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: text, JSON or CSV rows. Default: sampled text."
 )
-@click.option("--tokens", type=int, metavar="N", help="For gptq: how many tokens to run. Default: 32768.")
-@click.option("--seed", type=int, metavar="N", help="For gptq: of the sampling. Default: 0.")
+@click.option(
+    "--tokens", type=int, metavar="N", help=f"For gptq: how many tokens to run. Default: {defaults.METHOD_TOKENS}."
+)
+@click.option("--seed", type=int, metavar="N", help=f"For gptq: of the sampling. Default: {defaults.SEED}.")
 @click.option("--trust-remote-code", is_flag=True, help="For gptq and --max-kl: run the checkpoint's own Python code.")
 @click.option(
     "--scale-rule",
-    type=Registered("schemes.scaling:RULES"),
+    type=LazyChoice(choices.scale_rules),
     help="How scales are chosen. Default: search below 8 bits or with gptq, and else max.",
 )
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(
     "--scale-dtype",
-    type=Registered("schemes.formats:DENSE"),
+    type=LazyChoice(choices.dense_dtypes),
     help="Default: the dtype in which the layout's loaders hold scales.",
 )
 @click.option(
     "--activations",
-    type=Registered("layouts.weight:Activations"),
+    type=LazyChoice(choices.activations),
     help="How engines treat inputs. Default: dynamic for FP8 weights, and else none.",
 )
 @click.option("--calibration", type=PATH, metavar="FILE", help="Statistics from `qconvert calibrate`.")
 @click.option(
-    "--kv-cache", type=Registered("plan.request:KvCache"), help="Store scales for the KV cache, from --calibration."
+    "--kv-cache", type=LazyChoice(choices.kv_cache_formats), help="Store scales for the KV cache, from --calibration."
 )
 @click.option("--max-kl", type=float, metavar="X", help="Run the model too, and fail past this KL divergence.")
 @flags.gate_flags
@@ -147,7 +160,7 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
 @click.argument("source", default=".", type=PATH)
 @click.option(
     "--dtype",
-    type=Registered("schemes.formats:DENSE"),
+    type=LazyChoice(choices.dense_dtypes),
     help="Of the decoded weights. Default: the model's own.",
 )
 @flags.write_flags
@@ -225,7 +238,7 @@ def inspect(**arguments: Any) -> int:
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
 @click.option(
     "--run",
-    type=Registered("engines.registry:RUNNABLE"),
+    type=LazyChoice(choices.runnable_engines),
     help="Also load it in this engine, and run a few tokens.",
 )
 @click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")
@@ -283,8 +296,8 @@ def compare(**arguments: Any) -> int:
 @click.option("--overwrite", is_flag=True, help="Replace an earlier calibration file.")
 @click.option("--adapter", type=PATH, metavar="DIR", help="Run SOURCE with this PEFT LoRA adapter merged.")
 @flags.model_flags
-@click.option("--tokens", type=int, metavar="N", help="How many tokens to run. Default: 8192.")
-@click.option("--seed", type=int, metavar="N", help="For the sampled text. Default: 0.")
+@click.option("--tokens", type=int, metavar="N", help=f"How many tokens to run. Default: {defaults.CALIBRATE_TOKENS}.")
+@click.option("--seed", type=int, metavar="N", help=f"For the sampled text. Default: {defaults.SEED}.")
 @flags.machine_flags
 @flags.output_flags
 def calibrate(**arguments: Any) -> int:

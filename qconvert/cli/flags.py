@@ -1,16 +1,22 @@
-"""Flags that several commands share, and their types."""
+"""Flags that several commands share, and the parsers of their values."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from pkgutil import resolve_name
-from typing import Any, TypeVar, get_args
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
+from qconvert import defaults
+from qconvert.cli import choices
+from qconvert.cli.choices import LazyChoice, completing
+
 F = TypeVar("F", bound=Callable[..., Any])
+# The library checks paths itself, and many of them may be Hub ids.
+PATH = click.Path(readable=False)
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Returns one decorator that does what these would, if they were written above a function in this order."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -19,39 +25,18 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def offering(names: Iterable[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Shell completion for a value that the library checks, with a fuller message than click's."""
-    return lambda _context, _parameter, typed: [name for name in names if name.startswith(typed)]
-
-
-class Registered(click.Choice[str]):
-    """The names in a registry, given as `module:name`, and some more. It is imported only once they are needed."""
-
-    def __init__(self, registry: str, *more: str) -> None:
-        self._registry, self._more, self.case_sensitive = registry, more, True
-
-    @cached_property
-    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        registry = resolve_name(f"qconvert.{self._registry}")
-        return *(get_args(registry) or registry), *self._more
-
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        """A list that would run past a narrow terminal's edge goes into the flag's help, which is folded."""
-        return f"[{'|'.join(self.choices)}]" if self.is_short else "NAME"
-
-    @property
-    def is_short(self) -> bool:
-        return len("|".join(self.choices)) < 30
-
-
 def share(text: str) -> float:
+    """Parses a fraction such as 0.05 or 5%."""
     try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if text.endswith("%"):
+            return float(text.removesuffix("%")) / 100
+        return float(text)
     except ValueError:
         raise ValueError(f"{text!r} is not a number such as 0.05 or 5%.") from None
 
 
 def block(text: str) -> tuple[int, int]:
+    """Parses a block's rows and columns, as in 1x32. One number stands for a square."""
     sides = text.lower().replace("×", "x").replace(",", "x").split("x")
     if len(sides) > 2 or not all(side.strip().isdecimal() for side in sides):
         raise ValueError(f"{text!r} is not a size such as 128 or 1x32.")
@@ -59,13 +44,12 @@ def block(text: str) -> tuple[int, int]:
 
 
 def assignment(text: str) -> tuple[str, str]:
+    """Parses the PATTERN=SCHEME of `--set`."""
     pattern, _, scheme = text.rpartition("=")
     if not pattern:
         raise ValueError(f"{text!r} is not PATTERN=SCHEME, such as '*.down_proj=fp8-token'.")
     return pattern, scheme
 
-
-PATH = click.Path(readable=False)
 
 output_flags = together(
     click.option("--json", "as_json", is_flag=True, help="Print the record as one JSON document."),
@@ -77,8 +61,8 @@ machine_flags = together(
     click.option(
         "--device",
         metavar="DEVICE",
-        shell_complete=offering(("auto", "cpu", "cuda")),
-        help="auto (the default), cpu, cuda for every GPU, or cuda:0,2.",
+        shell_complete=completing(("auto", "cpu", "cuda")),
+        help=f"{defaults.DEVICE} (the default), cpu, cuda for every GPU, or cuda:0,2.",
     ),
     click.option("--threads", type=int, metavar="N", help="Default: the usable cores, up to 10, or 16 with a GPU."),
 )
@@ -86,14 +70,14 @@ bare_pair_flags = together(
     click.option("--block-size", type=block, metavar="N|RxC", help="With no config: the block that a scale covers."),
     click.option(
         "--scale-axis",
-        type=Registered("layouts.base:ScaleAxis"),
+        type=LazyChoice(choices.scale_axes),
         help="With no config: what a square weight's scale covers.",
     ),
     click.option("--scale-divides", is_flag=True, help="With no config: the scales divide."),
     click.option("--unscaled", is_flag=True, help="With no config: the FP8 weights truly have no scale."),
     click.option(
         "--scale-order",
-        type=Registered("layouts.base:ScaleOrder"),
+        type=LazyChoice(choices.scale_orders),
         help="For ModelOpt's single files: how NVFP4 scales lie.",
     ),
 )
@@ -150,7 +134,7 @@ write_flags = together(
 )
 source_flags = together(
     click.option("--adapter", type=PATH, metavar="DIR", help="Merge this PEFT LoRA adapter: a folder or a Hub id."),
-    click.option("--dtype", type=Registered("schemes.formats:DENSE"), help="Cast the tensors that stay unquantized."),
+    click.option("--dtype", type=LazyChoice(choices.dense_dtypes), help="Cast the tensors that stay unquantized."),
 )
 against_flags = together(
     click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id."),
@@ -161,7 +145,7 @@ target_flags = together(
     click.option(
         "--target",
         multiple=True,
-        type=Registered("engines:ENGINES"),
+        type=LazyChoice(choices.engines),
         help="The engine that must load it. Repeatable.",
     ),
     click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),

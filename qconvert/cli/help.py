@@ -2,11 +2,11 @@
 
 import click
 
-from qconvert.cli.flags import Registered
+from qconvert.cli.choices import LazyChoice
 
-COMMON = "Common"
-FLAGS = {
-    COMMON: "scheme output against target method adapter dtype logits stats report dry_run overwrite",
+# Each section's flags, in order, by their parameters' names. A flag that is in no section is not shown.
+FLAG_SECTIONS = {
+    "Common": "scheme output against target method adapter dtype logits stats report dry_run overwrite",
     "Choosing layers": "skip rules recipe like budget",
     "Running the engine": "run engine_python run_timeout max_output_error",
     "Accuracy and calibration": "scale_rule text tokens seed calibration margin trust_remote_code",
@@ -17,35 +17,53 @@ FLAGS = {
     "Machine": "device threads ray",
     "Messages": "as_json quiet debug help",
 }
-COMMANDS = {
+COMMAND_SECTIONS = {
     "Make a checkpoint": "quantize dequantize convert",
     "Check one": "verify compare inspect",
     "Prepare": "calibrate devices",
 }
-
-
-def _record(flag: click.Parameter, ctx: click.Context) -> tuple[str, str] | None:
-    record = flag.get_help_record(ctx)
-    if record and isinstance(flag.type, Registered) and not flag.type.is_short:
-        return record[0], f"{record[1]} One of {', '.join(flag.type.choices)}."
-    return record
+_FLAG_COLUMN_WIDTH = 24
+_COMMAND_COLUMN_WIDTH = 10
+# Long enough that click never shortens a command's summary.
+_SUMMARY_CHARACTERS = 200
 
 
 class Command(click.Command):
+    """A command whose help lists its flags in sections."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {each.name: _record(each, ctx) for each in self.get_params(ctx)}
-        for title, names in FLAGS.items():
-            if rows := [row for name in names.split() if (row := records.get(name))]:
+        row_by_name = {}
+        for parameter in self.get_params(ctx):
+            row = _help_row(parameter, ctx)
+            if row:
+                row_by_name[parameter.name] = row
+
+        for title, names in FLAG_SECTIONS.items():
+            rows = [row_by_name[name] for name in names.split() if name in row_by_name]
+            if rows:
                 with formatter.section(title):
-                    formatter.write_dl(rows, col_max=24)
+                    formatter.write_dl(rows, col_max=_FLAG_COLUMN_WIDTH)
 
 
 class Group(click.Group):
+    """The program, whose help lists its commands in sections."""
+
     command_class = Command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in COMMANDS.items():
+        for title, names in COMMAND_SECTIONS.items():
+            rows = []
+            for name in names.split():
+                summary = self.commands[name].get_short_help_str(_SUMMARY_CHARACTERS)
+                rows.append((name.ljust(_COMMAND_COLUMN_WIDTH), summary))
             with formatter.section(title):
-                formatter.write_dl(
-                    [(name.ljust(10), self.commands[name].get_short_help_str(200)) for name in names.split()]
-                )
+                formatter.write_dl(rows)
+
+
+def _help_row(parameter: click.Parameter, ctx: click.Context) -> tuple[str, str] | None:
+    """Returns a flag's usage and its help text, which ends with its choices if those are too long for the usage."""
+    row = parameter.get_help_record(ctx)
+    if row and isinstance(parameter.type, LazyChoice) and not parameter.type.is_short:
+        usage, text = row
+        return usage, f"{text} One of {', '.join(parameter.type.choices)}."
+    return row

@@ -1,128 +1,175 @@
 """A record, shown in the terminal or in a log."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 
-from qconvert.cli.folding import fold
-from qconvert.cli.screen import Screen
+from qconvert.cli.folding import FoldedRow, fold
+from qconvert.cli.screen import Screen, screen_on
 from qconvert.io.json_documents import Json
 from qconvert.report import variants, verdicts, wording
 
-MOST_ROWS = 300
-MOST_FINDINGS = 3  # of each kind
-WORST_SHOWN = 5
+MAX_ROWS = 300
+MAX_FINDINGS_OF_A_KIND = 3
+WORST_TENSORS_SHOWN = 5
+_NOTHING = "–"
 
 
 def show_findings(record: Json, errors_only: bool) -> None:
-    kinds: dict[tuple[str, str], list[Json]] = {}
+    """Prints the first few findings of each severity and code on stderr, and says how many more there are."""
+    by_kind: dict[tuple[str, str], list[Json]] = defaultdict(list)
     for finding in record.get("findings", ()):
         if finding["severity"] == "error" or not errors_only:
-            kinds.setdefault((finding["severity"], finding["code"]), []).append(finding)
-    screen = Screen(sys.stderr)
-    for (severity, code), findings in kinds.items():
-        lines = [f"{wording.finding(finding)} [{code}]" for finding in findings[:MOST_FINDINGS]]
-        if (more := len(findings) - MOST_FINDINGS) > 0:
-            lines.append(f"{more:,} more of the kind {code}; --json lists them all.")
+            by_kind[finding["severity"], finding["code"]].append(finding)
+
+    screen = screen_on(sys.stderr)
+    for (severity, code), findings in by_kind.items():
+        lines = [f"{wording.finding(finding)} [{code}]" for finding in findings[:MAX_FINDINGS_OF_A_KIND]]
+        not_shown = len(findings) - len(lines)
+        if not_shown:
+            lines.append(f"{not_shown:,} more of the kind {code}; --json lists them all.")
+        style = "bold red" if severity == "error" else "yellow"
         for line in lines:
-            screen.say(line, f"{severity}: ", "bold red" if severity == "error" else "yellow", "  ")
+            screen.say(line, label=f"{severity}: ", style=style, indent="  ")
 
 
 def show(record: Json) -> None:
-    screen = Screen(sys.stdout)
-    if record["command"] == "devices":
-        _devices(screen, record["devices"])
-    elif record["command"] == "calibrate":
-        summary, output = record["summary"], record["run"]["output"]
+    """Prints any command's result on stdout, and then its notes."""
+    screen = screen_on(sys.stdout)
+    command = record["command"]
+    if command == "devices":
+        _show_devices(screen, record["devices"])
+    elif command == "calibrate":
+        summary = record["summary"]
+        output = record["run"]["output"]
         screen.say(f"Recorded {summary['modules']:,} layers over {summary['tokens']:,} tokens in {output}")
-    elif record["command"] == "inspect":
+    elif command == "inspect":
         screen.facts(wording.facts(record))
-        _contents(screen, record["tensors"])
+        _show_contents(screen, record["tensors"])
     else:
-        _result(screen, record)
-    if record.get("notes"):
+        _show_verdict(screen, record)
+        _show_details(screen, record)
+
+    notes = record.get("notes", ())
+    if notes:
         screen.say()
-    for note in record.get("notes", ()):
-        screen.say(note, "note: ", "cyan", "  ")
+    for note in notes:
+        screen.say(note, label="note: ", style="cyan", indent="  ")
 
 
-def _result(screen: Screen, record: Json) -> None:
+def _show_verdict(screen: Screen, record: Json) -> None:
+    """Prints whether a checkpoint passed, its facts and checks, and the engines that load it."""
     verdict, detail = verdicts.headline(record)
-    style = "bold yellow" if verdicts.is_qualified(verdict) else "bold green" if record["passed"] else "bold red"
-    screen.say(detail, f"{verdict}: ", style, "  ")
-    for facts in ([*wording.facts(record), *wording.checks(record)], list(verdicts.loads(record))):
+    if verdicts.is_qualified(verdict):
+        style = "bold yellow"
+    elif record["passed"]:
+        style = "bold green"
+    else:
+        style = "bold red"
+    screen.say(detail, label=f"{verdict}: ", style=style, indent="  ")
+
+    facts_and_checks = [*wording.facts(record), *wording.checks(record)]
+    engines = list(verdicts.loads(record))
+    for facts in (facts_and_checks, engines):
         if facts:
             screen.say()
             screen.facts(facts)
+
+
+def _show_details(screen: Screen, record: Json) -> None:
+    """Prints the table under a verdict: the variants of a comparison, a dry run's decisions, or the worst tensors."""
     if record["command"] == "compare":
-        screen.table(*variants.table(record), variants.WORDS, ("bits",))
+        headings, rows = variants.table(record)
+        screen.table(headings, rows, text_columns=variants.WORDS, optional=("bits",))
     elif record["run"].get("dry_run"):
-        folded = _folded(screen, record["tensors"])
-        rows = (
-            [name, wording.scheme_name(row["scheme"]), row["reason"], *_amounts(each)] for name, row, each in folded
-        )
-        screen.table(("tensor", "scheme", "reason", "shape", "count", "size"), rows, 3, ("count", "shape"))
-    elif worst := wording.worst(record, WORST_SHOWN):
-        spare = "flushed", "clipped", "max abs", "cosine", "SNR dB", "steps"
-        screen.table(("worst tensors", *wording.STATISTIC_HEADINGS[1:]), map(wording.statistics_row, worst), 2, spare)
+        _show_decisions(screen, record["tensors"])
+    else:
+        _show_worst_tensors(screen, record)
 
 
-def _folded(screen: Screen, rows: Sequence[Json]) -> list[tuple[str, Json, list[Json]]]:
-    folded = fold(rows)
-    if len(folded) > MOST_ROWS:
-        screen.say(f"The first {MOST_ROWS} of {len(folded):,} rows follow; --json lists every tensor.")
-    return folded[:MOST_ROWS]
+def _show_decisions(screen: Screen, tensors: Sequence[Json]) -> None:
+    rows = []
+    for name, example, group in _folded(screen, tensors):
+        rows.append([name, wording.scheme_name(example["scheme"]), example["reason"], *_shape_count_size(group)])
+    headings = ("tensor", "scheme", "reason", "shape", "count", "size")
+    screen.table(headings, rows, text_columns=3, optional=("count", "shape"))
 
 
-def _amounts(group: Sequence[Json]) -> list[str]:
-    """A folded row's shape, count and size."""
-    return [wording.shape(group[0]["shape"]), f"{len(group):,}", wording.size(sum(row["bytes"] for row in group))]
+def _show_worst_tensors(screen: Screen, record: Json) -> None:
+    worst = wording.worst(record, WORST_TENSORS_SHOWN)
+    if not worst:
+        return
+    headings = ("worst tensors", *wording.STATISTIC_HEADINGS[1:])
+    optional = ("flushed", "clipped", "max abs", "cosine", "SNR dB", "steps")
+    screen.table(headings, map(wording.statistics_row, worst), text_columns=2, optional=optional)
 
 
-def _values(group: Sequence[Json]) -> list[str]:
-    """A folded row's minimum, maximum, zeros and non-finite values."""
-    lows, highs, *counts = (
-        [row[key] for row in group if row[key] is not None] for key in ("min", "max", "zeros", "non_finite")
-    )
-    ends = min(lows, default=None), max(highs, default=None)
-    return [*map(wording.number, ends), *(f"{sum(each):,}" if each else "–" for each in counts)]
+def _show_contents(screen: Screen, tensors: Sequence[Json]) -> None:
+    """Prints the table of `inspect`, which has more columns with `--stats`."""
+    has_stats = any("zeros" in tensor for tensor in tensors)
+    headings = ["tensor", "scheme", "dtypes", "shape", "count", "size", "bits/weight"]
+    optional = ["count", "bits/weight", "dtypes"]
+    if has_stats:
+        headings += ["min", "max", "zeros", "non-finite"]
+        optional += ["shape", "size"]
+
+    rows = []
+    for name, example, group in _folded(screen, tensors):
+        is_unresolved = example["scheme"] == wording.UNRESOLVED
+        bits = _NOTHING if is_unresolved else f"{example['bits_per_weight']:.2f}"
+        row = [name, wording.scheme_name(example["scheme"]), _dtypes(example), *_shape_count_size(group), bits]
+        if has_stats:
+            row += _value_stats(group)
+        rows.append(row)
+    screen.table(headings, rows, text_columns=3, optional=optional)
 
 
-def _contents(screen: Screen, tensors: Sequence[Json]) -> None:
-    stats, rows = any("zeros" in row for row in tensors), []
-    for name, row, group in _folded(screen, tensors):
-        dtypes = " + ".join(dict.fromkeys((row["dtype"], *(part["dtype"] for part in row["parts"].values()))))
-        bits = "–" if row["scheme"] == wording.UNRESOLVED else f"{row['bits_per_weight']:.2f}"
-        rows.append(
-            [
-                name,
-                wording.scheme_name(row["scheme"]),
-                dtypes,
-                *_amounts(group),
-                bits,
-                *(_values(group) if stats else ()),
-            ]
-        )
-    spare = "count", "bits/weight", "dtypes", *(("shape", "size") if stats else ())
-    headings = ("tensor", "scheme", "dtypes", "shape", "count", "size", "bits/weight")
-    screen.table(headings + (("min", "max", "zeros", "non-finite") if stats else ()), rows, 3, spare)
-
-
-def _devices(screen: Screen, devices: Sequence[Json]) -> None:
-    rows = (
-        [
-            each["device"],
-            each["name"],
-            each["compute_capability"] or "–",
-            wording.size(each["memory_bytes"]),
-            ", ".join(each["advertised"]) or "–",
-            ", ".join(each["confirmed"]) or "–",
-            each["note"] or "",
+def _show_devices(screen: Screen, devices: Sequence[Json]) -> None:
+    headings = ("device", "name", "capability", "memory", "advertised", "confirmed", "note")
+    rows = []
+    for device in devices:
+        row = [
+            device["device"],
+            device["name"],
+            device["compute_capability"] or _NOTHING,
+            wording.size(device["memory_bytes"]),
+            ", ".join(device["advertised"]) or _NOTHING,
+            ", ".join(device["confirmed"]) or _NOTHING,
+            device["note"] or "",
         ]
-        for each in devices
-    )
-    screen.table(
-        ("device", "name", "capability", "memory", "advertised", "confirmed", "note"),
-        rows,
-        7,
-        ("capability", "advertised"),
-    )
+        rows.append(row)
+    screen.table(headings, rows, text_columns=len(headings), optional=("capability", "advertised"))
+
+
+def _folded(screen: Screen, tensors: Sequence[Json]) -> list[FoldedRow]:
+    """Returns the folded rows that are to be shown, and says so on the screen if that is not all of them."""
+    folded = fold(tensors)
+    if len(folded) > MAX_ROWS:
+        screen.say(f"The first {MAX_ROWS} of {len(folded):,} rows follow; --json lists every tensor.")
+    return folded[:MAX_ROWS]
+
+
+def _dtypes(row: Json) -> str:
+    """Returns the distinct dtypes of the tensors that store a weight, as in "F8_E4M3 + F32"."""
+    part_dtypes = [part["dtype"] for part in row["parts"].values()]
+    return " + ".join(dict.fromkeys([row["dtype"], *part_dtypes]))
+
+
+def _shape_count_size(group: Sequence[Json]) -> list[str]:
+    total_bytes = sum(row["bytes"] for row in group)
+    return [wording.shape(group[0]["shape"]), f"{len(group):,}", wording.size(total_bytes)]
+
+
+def _value_stats(group: Sequence[Json]) -> list[str]:
+    """Returns a folded row's minimum, its maximum, and its counts of zeros and of non-finite values."""
+    lowest = min(_measured(group, "min"), default=None)
+    highest = max(_measured(group, "max"), default=None)
+    cells = [wording.number(lowest), wording.number(highest)]
+    for key in ("zeros", "non_finite"):
+        counts = _measured(group, key)
+        cells.append(f"{sum(counts):,}" if counts else _NOTHING)
+    return cells
+
+
+def _measured(group: Sequence[Json], key: str) -> list[float]:
+    return [row[key] for row in group if row[key] is not None]

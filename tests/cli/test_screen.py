@@ -106,7 +106,7 @@ def test_help_has_every_flag_and_fits(shown, monkeypatch, name):
     out = shown(f"{name} --help")
     flags = [flag for each in group.commands[name].params for flag in each.opts if flag.startswith("--")]
     assert all(re.search(f"^  (-., )?{flag}\\b", out, re.MULTILINE) for flag in flags)
-    assert max(map(len, out.splitlines())) <= 80 and name in " ".join(grouping.COMMANDS.values()).split()
+    assert max(map(len, out.splitlines())) <= 80 and name in " ".join(grouping.COMMAND_SECTIONS.values()).split()
 
 
 @pytest.mark.parametrize(("name", "words"), [("llmcompressor-int4", "compressed-tensors"), ("awq", "GPTQ or AWQ")])
