@@ -8,6 +8,7 @@ from qconvert.cli.folding import FoldedRow, fold
 from qconvert.cli.screen import Screen, screen_on
 from qconvert.io.json_documents import Json
 from qconvert.report import variants, verdicts, wording
+from qconvert.report.summary_facts import summary_facts
 
 MAX_ROWS = 300
 MAX_FINDINGS_OF_A_KIND = 3
@@ -44,7 +45,7 @@ def show(record: Json) -> None:
         output = record["run"]["output"]
         screen.say(f"Recorded {summary['modules']:,} layers over {summary['tokens']:,} tokens in {output}")
     elif command == "inspect":
-        screen.facts(wording.facts(record))
+        screen.facts(summary_facts(record))
         _show_contents(screen, record["tensors"])
     else:
         _show_verdict(screen, record)
@@ -68,7 +69,7 @@ def _show_verdict(screen: Screen, record: Json) -> None:
         style = "bold red"
     screen.say(detail, label=f"{verdict}: ", style=style, indent="  ")
 
-    facts_and_checks = [*wording.facts(record), *wording.checks(record)]
+    facts_and_checks = [*summary_facts(record), *wording.checks(record)]
     engines = list(verdicts.loads(record))
     for facts in (facts_and_checks, engines):
         if facts:
@@ -80,7 +81,7 @@ def _show_details(screen: Screen, record: Json) -> None:
     """Prints the table under a verdict: the variants of a comparison, a dry run's decisions, or the worst tensors."""
     if record["command"] == "compare":
         headings, rows = variants.table(record)
-        screen.table(headings, rows, text_columns=variants.WORDS, optional=("bits",))
+        screen.table(headings, rows, text_columns=variants.TEXT_COLUMNS, optional=("bits",))
     elif record["run"].get("dry_run"):
         _show_decisions(screen, record["tensors"])
     else:

@@ -1,3 +1,3 @@
-"""The record of a run, its gates, and one renderer for each kind of report."""
+"""The record of a run, the words that describe it, and one renderer for each form of report."""
 
 SCHEMA_VERSION = 1

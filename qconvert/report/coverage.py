@@ -1,4 +1,4 @@
-"""What a checkpoint's quantization amounts to: its W and A, and what was left unquantized and why."""
+"""What a checkpoint's quantization amounts to: its precisions, and what was left unquantized and why."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,33 +12,53 @@ MOST_REASONS = 20
 
 
 class Amount(NamedTuple):
-    precision: str  # empty unless it is stored quantized
-    reason: str  # empty unless it is unquantized
+    """What one weight adds to a checkpoint's coverage."""
+
+    precision: str  # such as W4A16; empty unless it is stored quantized
+    reason: str  # why it is unquantized; empty if it is not
     is_linear: bool
     parameters: int
 
 
 def amount_of(weight: Weight, role: Role, is_rounded: bool, reason: str = "") -> Amount:
-    """`reason` is a plan's, which says more than the role does only where the layer could have been quantized."""
+    """Describes one weight for `coverage`.
+
+    `reason` is a plan's, which says more than the role does only where the layer could have been quantized.
+    """
+    is_linear = role in BY_DEFAULT
     if is_rounded:
         reason = ""
-    elif role in BY_DEFAULT:
-        reason = "fused with a layer that is not quantized" if reason.startswith("fused with") else reason
-    else:
+    elif not is_linear or not reason:
         reason = role.value
-    return Amount(precision_of(weight), reason or role.value * (not is_rounded), role in BY_DEFAULT, weight.parameters)
+    elif reason.startswith("fused with"):  # without the other layer's name, so that all such weights count together
+        reason = "fused with a layer that is not quantized"
+    return Amount(precision_of(weight), reason, is_linear, weight.parameters)
 
 
 def coverage(amounts: Iterable[Amount]) -> Json:
-    precisions, tensors, parameters, linear = Counter[str](), Counter[str](), Counter[str](), Counter[bool]()
-    for each, count in Counter(amounts).items():
-        precisions[each.precision] += count * each.parameters
-        tensors[each.reason] += count
-        parameters[each.reason] += count * each.parameters
-        linear[not each.reason] += count * each.parameters * each.is_linear
-    reasons = [reason for reason, _ in parameters.most_common() if reason][:MOST_REASONS]
+    """Returns the summary's `precisions`, `linear_share` and `unquantized`. Lists start with the most parameters."""
+    parameters_by_precision: Counter[str] = Counter()
+    parameters_by_reason: Counter[str] = Counter()
+    tensors_by_reason: Counter[str] = Counter()
+    linear_parameters = 0
+    rounded_linear_parameters = 0
+    for amount, count in Counter(amounts).items():
+        parameters = count * amount.parameters
+        if amount.precision:
+            parameters_by_precision[amount.precision] += parameters
+        if amount.reason:
+            parameters_by_reason[amount.reason] += parameters
+            tensors_by_reason[amount.reason] += count
+        if amount.is_linear:
+            linear_parameters += parameters
+            if not amount.reason:
+                rounded_linear_parameters += parameters
+    unquantized = [
+        {"reason": reason, "tensors": tensors_by_reason[reason], "parameters": parameters}
+        for reason, parameters in parameters_by_reason.most_common(MOST_REASONS)
+    ]
     return {
-        "precisions": [name for name, _ in precisions.most_common() if name],
-        "linear_share": linear[True] / linear.total() if linear.total() else None,
-        "unquantized": [{"reason": each, "tensors": tensors[each], "parameters": parameters[each]} for each in reasons],
+        "precisions": [precision for precision, _ in parameters_by_precision.most_common()],
+        "linear_share": rounded_linear_parameters / linear_parameters if linear_parameters else None,
+        "unquantized": unquantized,
     }

@@ -14,31 +14,35 @@ if TYPE_CHECKING:
 
 
 def prefixes(checkpoint: Checkpoint) -> list[str]:
-    """What stands before the names in each part. A lone model needs nothing."""
+    """Returns what stands before the tensor names of each part: its folder, or nothing if there is only one part."""
     return [part.root if checkpoint.others else "" for part in checkpoint.parts]
 
 
 def named_row(prefix: str, row: Json) -> Json:
+    """Puts a part's prefix before the row's name, in place, and returns the row."""
     row["name"] = prefix + row["name"]
     return row
 
 
 def named_findings(prefix: str, findings: Iterable[Finding]) -> list[Finding]:
-    """A subject that is a file has its folder already."""
-    return [
-        each if f"/{prefix}" in f"/{each.subject}/" else replace(each, subject=prefix + each.subject)
-        for each in findings
-    ]
+    """Puts a part's prefix before each finding's subject, unless that is a file, which has its folder already."""
+    named = []
+    for finding in findings:
+        has_prefix = f"/{prefix}" in f"/{finding.subject}/"
+        named.append(finding if has_prefix else replace(finding, subject=prefix + finding.subject))
+    return named
 
 
 def joined_layout(layouts: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(layout for layout in layouts if layout != DENSE)) or DENSE
+    """Lists the distinct layouts of the quantized parts, or returns the dense layout if no part is quantized."""
+    distinct = dict.fromkeys(layout for layout in layouts if layout != DENSE)
+    return ", ".join(distinct) or DENSE
 
 
-def joined_verdicts(each: Iterable[Iterable["Verdict"]]) -> list["Verdict"]:
-    """An engine loads the whole if it loads every part."""
+def joined_verdicts(verdicts_by_part: Iterable[Iterable["Verdict"]]) -> list["Verdict"]:
+    """Returns each engine's worst verdict over the parts, since it loads the whole only if it loads every part."""
     by_engine: dict[str, list[Verdict]] = {}
-    for verdicts in each:
+    for verdicts in verdicts_by_part:
         for verdict in verdicts:
             by_engine.setdefault(verdict.engine, []).append(verdict)
-    return [min(found, key=lambda verdict: verdict.rank) for found in by_engine.values()]
+    return [min(verdicts, key=lambda verdict: verdict.rank) for verdicts in by_engine.values()]

@@ -1,56 +1,83 @@
-"""How a record came about: its source, its command, its versions, and the gates that it was held to."""
+"""How a record came about: its source, its command, its versions, and the thresholds that it was held to."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
+from typing import NamedTuple
 
 from qconvert import defaults
 from qconvert.io.json_documents import Json
-from qconvert.report import wording
+from qconvert.report.wording import counted, number, percent, scheme_name, size
 
 GATE_HEADINGS = ("gate", "result", "measured", "limit")
+GATE_TEXT_COLUMNS = 2  # the rest hold numbers
 _DEFAULTS = {"tensor_parallel": defaults.TENSOR_PARALLEL, "method": defaults.METHOD}
+
+_Spelling = Callable[[float | None], str]
+
+
+class ThresholdRow(NamedTuple):
+    """One row of the table under `GATE_HEADINGS`."""
+
+    gate: str
+    result: str  # "within" or "past"
+    measured: str
+    limit: str
 
 
 def facts(record: Json) -> Iterator[tuple[str, str]]:
+    """Yields a label and a line for the checkpoint, its source, the command and the versions of the libraries."""
     for label in ("checkpoint", "source"):
-        if each := record.get(label):
-            revision = f" at {each['revision']}" if each["revision"] else ""
-            yield (
-                label,
-                f"{each['name']}{revision}, {wording.size(each['bytes'])} in {wording.counted(each['files'], 'file')}",
-            )
+        if identity := record.get(label):
+            name = identity["name"]
+            if identity["revision"]:
+                name += f" at {identity['revision']}"
+            yield label, f"{name}, {size(identity['bytes'])} in {counted(identity['files'], 'file')}"
     yield "command", command(record)
     yield "versions", ", ".join(f"{name} {version}" for name, version in record["versions"].items())
 
 
 def command(record: Json) -> str:
-    """The command that gives this result again, with no more of a local path than its last name."""
+    """Returns the command that gives this result again, with no more of a local path than its last name."""
     options = dict(record.get("options", {}))
     options |= options.pop("as_given", {})
-    run = record.get("run", {})
-    source = record.get("source") or {}
-    if run.get("output"):
-        arguments = [source["name"]]
-        options = {"revision": source["revision"], **options, "output": PurePath(run["output"]).name}
-        options["dry_run"] = run["dry_run"]
+    if record.get("run", {}).get("output"):
+        arguments, options = _conversion_arguments(record, options)
     else:
-        checkpoint = record.get("checkpoint") or {"name": "CHECKPOINT", "revision": None}
-        variants = record["summary"].get("variants", ())
-        arguments = [each["name"] for each in variants or [checkpoint]]
-        implied = {
-            "revision": checkpoint["revision"],
-            "against": source.get("name"),
-            "against_revision": source.get("revision"),
-            "logits": any("logits" in each for each in (record["summary"], *variants)),
-        }
-        options = implied | options
-    flags = [word for name, value in options.items() for word in _flag(name, value)]
-    return shlex.join(["qconvert", record["command"], *arguments, *flags])
+        arguments, options = _check_arguments(record, options)
+    words = ["qconvert", record["command"], *arguments]
+    for name, value in options.items():
+        words += _flag(name, value)
+    return shlex.join(words)
+
+
+def _conversion_arguments(record: Json, options: Json) -> tuple[list[str], Json]:
+    """Returns a conversion's positional arguments, and its options with those that the record keeps elsewhere."""
+    source = record["source"]
+    run = record["run"]
+    options = {"revision": source["revision"], **options}
+    options["output"] = PurePath(run["output"]).name
+    options["dry_run"] = run["dry_run"]
+    return [source["name"]], options
+
+
+def _check_arguments(record: Json, options: Json) -> tuple[list[str], Json]:
+    """Returns the checkpoints that a command read, and its options with those that the record keeps elsewhere."""
+    source = record.get("source") or {}
+    checkpoint = record.get("checkpoint") or {"name": "CHECKPOINT", "revision": None}
+    variants = record["summary"].get("variants", ())
+    implied = {
+        "revision": checkpoint["revision"],
+        "against": source.get("name"),
+        "against_revision": source.get("revision"),
+        "logits": "logits" in record["summary"] or any("logits" in variant for variant in variants),
+    }
+    names = [variant["name"] for variant in variants] if variants else [checkpoint["name"]]
+    return names, implied | options
 
 
 def _flag(name: str, value: object) -> list[str]:
-    """An option as words of a command line. One that is unset or has its default value gives none."""
+    """Spells an option as words of a command line. One that is unset or has its default value gives none."""
     flag = f"--{name.replace('_', '-')}"
     if value is None or value is False or value == _DEFAULTS.get(name):
         return []
@@ -58,34 +85,39 @@ def _flag(name: str, value: object) -> list[str]:
         return [flag]
     if isinstance(value, dict):
         value = [f"{pattern}={scheme}" for pattern, scheme in value.items()]
-    values = value if isinstance(value, list) else [value]
-    return [word for each in values for word in (flag, str(each))]
+    if not isinstance(value, list):
+        return [flag, str(value)]
+    words = []
+    for item in value:
+        words += [flag, str(item)]
+    return words
 
 
-def threshold_rows(record: Json) -> Iterator[tuple[str, str, str, str]]:
-    """Those with a number for a limit. The findings have all the rest."""
-    summary, options = record["summary"], record.get("options", {})
-
-    def row(gate: str, value: float | None, limit: float, form: str, least: bool = False) -> tuple[str, str, str, str]:
-        shown = {"share": wording.percent, "size": wording.size}.get(form, wording.number)
-        passed = value is not None and (value >= limit if least else value <= limit)
-        return (
-            gate,
-            "within" if passed else "past",
-            shown(value),
-            f"{'at least' if least else 'at most'} {shown(limit)}",
-        )
-
-    for each in summary.get("limits", ()):
-        scheme = wording.scheme_name(each["scheme"])
-        yield row(f"The worst tensor's error, {scheme}", each["relative_error"], each["max_error"], "share")
-        if each["max_block_error"] is not None:
-            yield row(f"The worst value, in steps, {scheme}", each["block_error"], each["max_block_error"], "")
+def threshold_rows(record: Json) -> Iterator[ThresholdRow]:
+    """Yields a row for each gate whose limit is a number. The findings tell of all the others."""
+    summary = record["summary"]
+    options = record.get("options", {})
+    for limits in summary.get("limits", ()):
+        scheme = scheme_name(limits["scheme"])
+        yield _at_most(f"The worst tensor's error, {scheme}", limits["relative_error"], limits["max_error"], percent)
+        if limits["max_block_error"] is not None:
+            yield _at_most(f"The worst value, in steps, {scheme}", limits["block_error"], limits["max_block_error"])
     if options.get("min_quantized") is not None:
-        yield row("Parameters quantized", summary.get("quantized_share"), options["min_quantized"], "share", True)
+        yield _at_least("Parameters quantized", summary.get("quantized_share"), options["min_quantized"], percent)
     if options.get("max_size") is not None:
-        yield row("Size", summary.get("bytes"), options["max_size"], "size")
+        yield _at_most("Size", summary.get("bytes"), options["max_size"], size)
     if options.get("max_kl") is not None:
-        yield row("KL divergence", summary.get("logits", {}).get("kl"), options["max_kl"], "")
-    if (engine := summary.get("engine")) and engine["max_output_error"] is not None:
-        yield row(f"Output error in {engine['name']}", engine["output_error"], engine["max_output_error"], "")
+        yield _at_most("KL divergence", summary.get("logits", {}).get("kl"), options["max_kl"])
+    trial = summary.get("engine")
+    if trial and trial["max_output_error"] is not None:
+        yield _at_most(f"Output error in {trial['name']}", trial["output_error"], trial["max_output_error"])
+
+
+def _at_most(gate: str, value: float | None, limit: float, spell: _Spelling = number) -> ThresholdRow:
+    result = "within" if value is not None and value <= limit else "past"
+    return ThresholdRow(gate, result, spell(value), f"at most {spell(limit)}")
+
+
+def _at_least(gate: str, value: float | None, limit: float, spell: _Spelling) -> ThresholdRow:
+    result = "within" if value is not None and value >= limit else "past"
+    return ThresholdRow(gate, result, spell(value), f"at least {spell(limit)}")

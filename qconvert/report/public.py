@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from qconvert.io.json_documents import Json
@@ -13,58 +13,75 @@ _FINDING_TEXTS = ("subject", "problem", "effect", "mend")
 
 
 def stored_record(record: Json, sides: SideFiles) -> Json:
-    """For the output's own report, which does not even name the files that were left out as possibly private."""
+    """Returns the record for an output's folder. It does not even name the files left out as possibly private."""
     notes = [note for note in record["notes"] if not note.startswith(UNUSED_NOTE)]
     left_out = [file for file in record["left_out"] if file not in sides.unused]
     return public_record(record | {"notes": notes, "left_out": left_out})
 
 
 def public_record(record: Json) -> Json:
-    """A copy that keeps no more of a local path than its last name."""
+    """Returns a copy of the record that keeps no more of a local path than its last name."""
     variants = record["summary"].get("variants", ())
-    names = _short_names([each["name"] for each in variants])
+    short_names = _short_names([variant["name"] for variant in variants])
 
-    def shortened(words: str) -> str:
-        for name, short in names.items():
-            if words.startswith(f"{name}: "):
-                return short + without_folders(words.removeprefix(name))
-        return without_folders(words)
+    def with_public_texts(entry: Json, keys: Sequence[str]) -> Json:
+        return entry | {key: _public_text(entry[key], short_names) for key in keys}
 
     public = dict(record)
-    public["notes"] = list(map(shortened, record["notes"]))
-    public["findings"] = [each | {key: shortened(each[key]) for key in _FINDING_TEXTS} for each in record["findings"]]
-    public["loads"] = [each | {"reason": shortened(each["reason"])} for each in record["loads"]]
+    public["notes"] = [_public_text(note, short_names) for note in record["notes"]]
+    public["findings"] = [with_public_texts(finding, _FINDING_TEXTS) for finding in record["findings"]]
+    public["loads"] = [with_public_texts(verdict, ["reason"]) for verdict in record["loads"]]
     if variants:
-        public["summary"] = record["summary"] | {
-            "variants": [each | {"name": names[each["name"]]} for each in variants]
-        }
+        renamed = [variant | {"name": short_names[variant["name"]]} for variant in variants]
+        public["summary"] = record["summary"] | {"variants": renamed}
     if "error" in record:
-        public["error"] = record["error"] | {"message": shortened(record["error"]["message"])}
+        public["error"] = with_public_texts(record["error"], ["message"])
     if output := record.get("run", {}).get("output"):
         public["run"] = record["run"] | {"output": PurePath(os.path.abspath(output)).name}
     return public
 
 
+def _public_text(text: str, short_names: Mapping[str, str]) -> str:
+    """Drops local folders from a text. If it starts with the name of a variant, that becomes its short name."""
+    for name, short_name in short_names.items():
+        if text.startswith(f"{name}: "):
+            return short_name + without_folders(text.removeprefix(name))
+    return without_folders(text)
+
+
 def _short_names(names: Sequence[str]) -> dict[str, str]:
-    """For each local path, as few of its last names as tell them all apart. A Hub id stays."""
+    """Shortens each local path to as few of its last names as tell them all apart. A Hub id stays as it is."""
     paths = {name: PurePath(os.path.abspath(name)).parts for name in names if os.path.exists(name)}
+    distinct_paths = set(paths.values())
     count = 1
-    while len({parts[-count:] for parts in paths.values()}) < len(set(paths.values())):
+    while len({parts[-count:] for parts in distinct_paths}) < len(distinct_paths):
         count += 1
-    return {name: str(PurePath(*paths[name][-count:])) if name in paths else name for name in names}
+    short_names = {name: name for name in names}
+    for name, parts in paths.items():
+        short_names[name] = str(PurePath(*parts[-count:]))
+    return short_names
 
 
-def without_folders(words: str) -> str:
-    """Drops the folders of this machine from each path. They are known by existing, so spaces in them do no harm."""
+def without_folders(text: str) -> str:
+    """Drops this machine's folders from each path in a text. They are known by existing, so spaces do no harm."""
     kept = []
     position = 0
-    while start := _PATH_START.search(words, position):
-        end = start.end()
-        while (slash := words.find("/", end)) > end and os.path.isdir(os.path.expanduser(words[start.start() : slash])):
-            if not words[slash + 1 : slash + 2].strip(" :.,"):  # the last name is a folder's
-                break
-            end = slash + 1
-        is_local = end > start.end()
-        kept.append(words[position : start.start() if is_local else end])
+    while root := _PATH_START.search(text, position):
+        end = _end_of_folders(text, root)
+        has_local_folders = end > root.end()
+        kept.append(text[position : root.start() if has_local_folders else end])
         position = end
-    return "".join(kept) + words[position:]
+    return "".join(kept) + text[position:]
+
+
+def _end_of_folders(text: str, root: re.Match[str]) -> int:
+    """Returns the index just past the existing folders of the path that starts at `root`, but for its last name."""
+    end = root.end()
+    while True:
+        slash = text.find("/", end)
+        if slash <= end or not os.path.isdir(os.path.expanduser(text[root.start() : slash])):
+            return end
+        is_last_name = not text[slash + 1 : slash + 2].strip(" :.,")
+        if is_last_name:
+            return end
+        end = slash + 1

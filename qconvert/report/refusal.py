@@ -13,16 +13,17 @@ _QUERY = re.compile(r"""((?:https?://|url: /)[^\s'"?]*)\?[^\s'"]*""")
 
 
 def unsigned(text: str) -> str:
-    """Without the query of any URL. That of a download is a signature, which lets anyone fetch the file."""
+    """Drops the query from each URL in a text. A download's query is a signature, which lets anyone fetch the file."""
     return _QUERY.sub(r"\1?...", text)
 
 
 def explain(error: BaseException) -> tuple[int, str]:
-    """The exit status and the message for an exception."""
+    """Returns the exit status and the message for an exception."""
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, "interrupted. A conversion resumes if the same command is run again."
     if isinstance(error, QconvertError):
-        return BAD_INPUT if isinstance(error, InputError) else FAILURE, unsigned(f"error: {error}")
+        status = BAD_INPUT if isinstance(error, InputError) else FAILURE
+        return status, unsigned(f"error: {error}")
     if isinstance(error, MemoryError):
         return FAILURE, "error: out of memory. Try fewer --threads."
     kind = type(error).__name__
@@ -32,6 +33,7 @@ def explain(error: BaseException) -> tuple[int, str]:
 
 
 def refusal_record(command: str, status: int, message: str, seconds: float) -> Json:
+    """Returns the record of a run that stopped, which has an `error` and no results."""
     return {
         "schema_version": SCHEMA_VERSION,
         "command": command,

@@ -7,29 +7,41 @@ from qconvert.io.json_documents import Json
 from qconvert.report.wording import counted, engine_result
 
 NO_ENGINE = ", but no engine is known to load it"
+_VERSION = re.compile(r"\d+\.\d+")
+_IT_LOADS = re.compile("^It (?:is not quantized, so it )?loads")
 
 
 def headline(record: Json) -> tuple[str, str]:
-    """The verdict, and what it rests on."""
+    """Returns the verdict, such as "Verified" or "Failed", and the words that say what it rests on."""
     if refusal := record.get("error"):
         return "Stopped", refusal["message"].removeprefix("error: ")
     run = record.get("run", {})
-    errors = sum(entry["severity"] == "error" for entry in record["findings"])
     if not record["passed"]:
-        return "Failed", counted(errors, "error") + "; nothing was written" * ("output" in run)
+        error_count = sum(finding["severity"] == "error" for finding in record["findings"])
+        detail = counted(error_count, "error")
+        if "output" in run:
+            detail += "; nothing was written"
+        return "Failed", detail
     if record["command"] == "compare":
         return "Passed", f"{counted(len(record['summary']['variants']), 'variant')}, each checked against the source"
-    doubt = NO_ENGINE * (not any(entry["loads"] for entry in record["loads"]))
+    doubt = "" if any(entry["loads"] for entry in record["loads"]) else NO_ENGINE
     if run.get("dry_run"):
         return f"Dry run{doubt}", f"would write {run['output']}"
-    ran, summary = {check["name"] for check in record.get("checks", ()) if check["ran"]}, record["summary"]
-    proven = ["matches its source within the limits" if record["source"] else "is consistent"]
-    proven += [f"ran in {_title(summary['engine']['name'])}"] if "engine" in ran else []
-    rest = "; it was not compared with a source" * (not record["source"])
-    if waived := sum(each["findings"] for each in record.get("waivers", ())):
-        rest += f"; {counted(waived, 'finding')} waived"
-    verdict, name = ("Verified", run["output"]) if "output" in run else ("Passed", record["checkpoint"]["name"])
-    return verdict + doubt, f"{name} {' and '.join(proven)}{rest}"
+    if "output" in run:
+        return f"Verified{doubt}", f"{run['output']} {_what_was_proven(record)}"
+    return f"Passed{doubt}", f"{record['checkpoint']['name']} {_what_was_proven(record)}"
+
+
+def _what_was_proven(record: Json) -> str:
+    """Returns the words that follow the name of a checkpoint that has passed."""
+    words = "matches its source within the limits" if record["source"] else "is consistent"
+    if any(check["name"] == "engine" and check["ran"] for check in record.get("checks", ())):
+        words += f" and ran in {_title(record['summary']['engine']['name'])}"
+    if not record["source"]:
+        words += "; it was not compared with a source"
+    if waived := sum(waiver["findings"] for waiver in record.get("waivers", ())):
+        words += f"; {counted(waived, 'finding')} waived"
+    return words
 
 
 def _title(engine: str) -> str:
@@ -40,31 +52,59 @@ def _title(engine: str) -> str:
 
 
 def is_qualified(verdict: str) -> bool:
+    """Whether a verdict from `headline` passes the checkpoint, but knows of no engine that loads it."""
     return verdict.endswith(NO_ENGINE)
 
 
 def relevant(loads: list[Json], layout: str, targets: list[str]) -> list[Json]:
-    """Those that load it, were asked for, or are what its layout is for. The record has the others all the same."""
+    """Picks the engines worth showing: those that load the checkpoint, were asked for, or are what its layout is for.
+
+    `loads` is a record's list of verdicts, which has the other engines all the same.
+    """
     reasons = {entry["engine"]: entry["reason"] for entry in loads}
     is_pipeline = "diffusers" in reasons and "diffusion models" in reasons["vllm"]
-    usual = (layout,) if layout in ("mlx", "comfyui") else ("diffusers",) if is_pipeline else ("vllm", "transformers")
-    shown = (each for each in loads if each["loads"] or each["engine"] in (*usual, *targets))
-    return [each for each in shown if not (is_pipeline and each["engine"] == "transformers")]
+    if layout in ("mlx", "comfyui"):
+        expected = [layout]
+    elif is_pipeline:
+        expected = ["diffusers"]
+    else:
+        expected = ["vllm", "transformers"]
+    shown = [entry for entry in loads if entry["loads"] or entry["engine"] in expected + targets]
+    if is_pipeline:
+        return [entry for entry in shown if entry["engine"] != "transformers"]
+    return shown
 
 
 def loads(record: Json) -> Iterator[tuple[str, str]]:
-    """An engine that ran has its result. Of the others there is only a prediction, which says "should" or "will"."""
-    summary, options = record["summary"], record.get("options", {})
-    asked = [*options.get("target", ()), options.get("run")]
-    for entry in relevant(record["loads"], summary.get("layout", ""), asked):
-        title = _title(entry["engine"])
-        if (engine := summary.get("engine")) and engine["name"] == entry["engine"]:
-            yield title, engine_result(engine)
-            continue
-        version = re.search(r"\d+\.\d+", entry["evidence"]) if entry["engine"] != "comfyui" else None
-        if entry["loads"]:
-            words = re.sub("^It (?:is not quantized, so it )?loads", "should load", entry["reason"])
+    """Yields a label and a line for each relevant engine: the result of its run if it ran, or else a prediction."""
+    summary = record["summary"]
+    options = record.get("options", {})
+    asked_for = [*options.get("target", ()), options.get("run")]
+    trial = summary.get("engine")
+    for entry in relevant(record["loads"], summary.get("layout", ""), asked_for):
+        if trial and trial["name"] == entry["engine"]:
+            yield _title(entry["engine"]), engine_result(trial)
         else:
-            words = f"{'unknown' if entry['loads'] is None else 'will not load'}. {entry['reason']}"
-        basis = " That is from reading its source." * entry["evidence"].startswith("read")
-        yield f"{title} {version[0]}" if version else title, words + basis
+            yield _title_with_version(entry), _prediction(entry)
+
+
+def _title_with_version(entry: Json) -> str:
+    """Returns an engine's title, with the version that a prediction's evidence names."""
+    title = _title(entry["engine"])
+    version = _VERSION.search(entry["evidence"])
+    if version is None or entry["engine"] == "comfyui":
+        return title
+    return f"{title} {version[0]}"
+
+
+def _prediction(entry: Json) -> str:
+    """Words a verdict with "should" or "will", since the engine has not run on this checkpoint."""
+    if entry["loads"]:
+        words = _IT_LOADS.sub("should load", entry["reason"])
+    elif entry["loads"] is None:
+        words = f"unknown. {entry['reason']}"
+    else:
+        words = f"will not load. {entry['reason']}"
+    if entry["evidence"].startswith("read"):
+        words += " That is from reading its source."
+    return words

@@ -1,268 +1,141 @@
-"""The words and figures that every rendering shares."""
+"""The spelling of figures, findings and table rows, which the terminal and every report share."""
 
 import heapq
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from qconvert.io.json_documents import Json
-from qconvert.methods import METHODS, moves_weights
 
-FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "fix")
-RECOGNISED = {
-    "rescaling": "rescaled channels, as from SmoothQuant or AWQ",
-    "compensation": "error compensation, as from GPTQ",
-    "tuning": "tuned rounding, as from auto-round",
-}
 UNRESOLVED = "unresolved"  # the scheme of a tensor, or the layout, that cannot be told
-MOST_REASONS = 6
-BF16_ERROR = 0.002
-_REASONS = {"not a matrix of a linear layer": "norms, biases and the like"}
+NO_VALUE = "–"
+FINDING_HEADINGS = ("severity", "code", "subject", "problem", "effect", "fix")
 STATISTIC_HEADINGS = ("tensor", "scheme", "error", "SNR dB", "cosine", "max abs", "steps", "clipped", "flushed")
+STATISTIC_TEXT_COLUMNS = 2  # the rest hold numbers
+WORST_TENSORS = 10  # in a report's table of them
+_FINDING_KEYS = ("severity", "code", "subject", "problem", "effect", "mend")
+_UNITS = ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
+# From these on, three digits would round to 1000, which Python spells with an exponent.
+_ROUNDS_TO_ONE = 0.9995
+_MOST_BYTES_IN_THREE_DIGITS = 9.995e14
+_MOST_SHARE_IN_THREE_DIGITS = 9
 
 
 def printable(text: str) -> str:
-    """Control and direction characters spelled out, so that a name from a checkpoint can do nothing but be read."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Spells out control and direction characters, so that a name from a checkpoint can do nothing but be read."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def size(count: float | None) -> str:
+    """Spells a number of bytes to three digits in decimal units, such as `1.23 GB`."""
     if count is None:
-        return "–"
-    for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):
-        if count >= 0.9995 * 10**power:
-            return f"{count / 10**power:.3g} {unit}" if count < 9.995e14 else f"{count / 1e12:,.0f} TB"
+        return NO_VALUE
+    if count >= _MOST_BYTES_IN_THREE_DIGITS:
+        return f"{count / 1e12:,.0f} TB"
+    for unit_bytes, unit in _UNITS:
+        if count >= _ROUNDS_TO_ONE * unit_bytes:
+            return f"{count / unit_bytes:.3g} {unit}"
     return f"{count} B"
 
 
 def number(value: float | None, form: str = ".3g") -> str:
-    return "–" if value is None else format(value, form)
+    """Spells a number by a format specification, or a dash for None."""
+    return NO_VALUE if value is None else format(value, form)
 
 
 def percent(value: float | None) -> str:
-    return "–" if value is None else f"{100 * value:.3g}%" if value < 9 else f"{100 * value:,.0f}%"
+    """Spells a share, where 1 is the whole, as a percentage."""
+    if value is None:
+        return NO_VALUE
+    if value < _MOST_SHARE_IN_THREE_DIGITS:
+        return f"{100 * value:.3g}%"
+    return f"{100 * value:,.0f}%"
 
 
 def shape(sizes: Sequence[int]) -> str:
+    """Spells a tensor's shape, such as `4096×128`."""
     return "×".join(map(str, sizes)) or "scalar"
 
 
 def scheme_name(name: str) -> str:
+    """Returns a record's name for a scheme as users are shown it."""
     return "unquantized" if name == "dense" else name
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Spells a count with a noun whose plural ends in s, such as `1 file` or `1,024 files`."""
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"
 
 
 def finding(entry: Json) -> str:
+    """Spells a record's finding as its subject and three sentences."""
     # A baseline's `error` is a figure, which would read as a second severity.
     subject = "all weights" if entry["subject"] == "error" else entry["subject"]
     return f"{subject}: {entry['problem']}. {entry['effect']}. {entry['mend']}."
 
 
 def checks(record: Json) -> Iterator[tuple[str, str]]:
-    """What was checked, what was not, and what the user has accepted."""
-    entries, reasons = record.get("checks", ()), dict[str, list[str]]()
-    if ran := [each["name"] + f" ({each['note']})" * bool(each["note"]) for each in entries if each["ran"]]:
+    """Yields a label and a line for what was checked, for what was not, and for what the user has accepted."""
+    ran = []
+    skipped_by_reason: dict[str, list[str]] = {}
+    for check in record.get("checks", ()):
+        if not check["ran"]:
+            skipped_by_reason.setdefault(check["note"], []).append(check["name"])
+        elif check["note"]:
+            ran.append(f"{check['name']} ({check['note']})")
+        else:
+            ran.append(check["name"])
+    if ran:
         yield "checked", ", ".join(ran)
-    for each in entries:
-        if not each["ran"]:
-            reasons.setdefault(each["note"], []).append(each["name"])
-    if reasons:
-        yield "not checked", "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
+    if skipped_by_reason:
+        yield "not checked", "; ".join(f"{', '.join(names)} ({reason})" for reason, names in skipped_by_reason.items())
     if waivers := record.get("waivers"):
-        yield "waived", ", ".join(f"{each['waiver']} ({counted(each['findings'], 'finding')})" for each in waivers)
+        yield "waived", ", ".join(f"{entry['waiver']} ({counted(entry['findings'], 'finding')})" for entry in waivers)
 
 
 def why_unread(record: Json) -> str | None:
-    """Why the tensors' values were not read, or None if they were."""
+    """Returns why the tensors' values were not read, or None if they were."""
     for check in record.get("checks", ()):
         if check["name"] == "values" and not check["ran"]:
             return str(check["note"])
     return None
 
 
-def facts(record: Json) -> Iterator[tuple[str, str]]:
-    summary, run = record["summary"], record.get("run", {})
-    if "variants" in summary:
-        yield "source", f"{record['source']['name']}, {size(summary['source_bytes'])}"
-        yield from _history(summary["variants"][0])
-    if not summary.get("files"):
-        return
-    if not summary["tensors"]:
-        yield "size", f"{size(summary['bytes'])} in {counted(summary['files'], 'file')}"
-        return
-    yield "format", _format(summary, record["command"])
-    for each in summary.get("formats", ()):
-        yield (
-            each["precision"],
-            f"{each['scheme']} in {counted(each['tensors'], 'tensor')}: {'; '.join(each['layers'])}",
-        )
-    if cache := summary.get("kv_cache"):
-        yield "KV cache", cache
-    yield from _history(summary)
-    yield from _coverage(summary, record["command"])
-    before = f"{size(summary['source_bytes'])} → " if "source_bytes" in summary else ""
-    files = counted(summary["files"], "file")
-    is_whole = summary["layout"] != UNRESOLVED
-    bits = f", {summary['bits_per_weight']:.2f} bits per weight" * is_whole
-    yield "size", f"{before}{size(summary['bytes'])} in {files}{bits}"
-    if summary.get("relative_error") is not None:
-        yield "error", _error(summary)
-    if adapter := record.get("options", {}).get("adapter"):
-        yield "adapter", f"{adapter}, merged"
-    if method := summary.get("method"):
-        yield "method", _method(method)
-    if found := summary.get("recognised"):
-        yield "recognised", "; ".join(f"{RECOGNISED[kind]}, in {counted(n, 'weight')}" for kind, n in found.items())
-    if logits := summary.get("logits"):
-        yield "logits", _logits(logits, summary)
-    if "device" in run:
-        resumed = f", {run['resumed_files']:,} of {files} resumed" if run.get("resumed_files") else ""
-        yield "took", f"{run['seconds']:.1f} s on {run['device']} ({run['device_reason']}){resumed}"
-    if pushed := run.get("pushed"):
-        yield "pushed", f"{pushed['repository']} at {pushed['commit']}"
-
-
-def _format(summary: Json, command: str) -> str:
-    layout, schemes = summary["layout"], ", ".join(summary["schemes"])
-    if layout == UNRESOLVED:
-        return "packed, in a way that only its missing config can tell"
-    if not summary["quantized_tensors"]:
-        return (
-            f"unquantized, {'rounded to' if command == 'quantize' else 'decoded from'} {schemes}"
-            if schemes
-            else "unquantized"
-        )
-    if mixed := summary.get("formats"):
-        pairs = " and ".join(f"{each['precision']} ({each['scheme']})" for each in mixed)
-        return f"{pairs}, in the {layout} layout"
-    precisions = " and ".join(summary.get("precisions", ()))
-    return f"{f'{precisions} ({schemes})' if precisions else schemes}, in the {layout} layout"
-
-
-def _history(summary: Json) -> Iterator[tuple[str, str]]:
-    """The roundings that came before this checkpoint's own."""
-    if schemes := summary.get("source_schemes"):
-        yield "source", f"rounded to {', '.join(schemes)} already; the figures are against it, not the original"
-    if schemes := summary.get("earlier_schemes"):
-        yield "made from", f"weights that had been rounded to {', '.join(schemes)}"
-
-
-def _is_rounded_once(summary: Json) -> bool:
-    """What is usual was measured on one rounding of an original, and says nothing of two."""
-    return not (summary.get("source_schemes") or summary.get("earlier_schemes"))
-
-
-def _coverage(summary: Json, command: str) -> Iterator[tuple[str, str]]:
-    if summary["layout"] == UNRESOLVED:
-        return
-    whole = f"{counted(summary['tensors'], 'tensor')} with {summary['parameters']:,} parameters"
-    if not (summary["quantized_tensors"] or command == "quantize"):
-        yield "tensors", whole
-        return
-    linear = summary.get("linear_share")
-    shares = [f"{percent(linear)} of the linear layers"] * (linear is not None)
-    shares.append(f"{percent(summary['quantized_share'])} of all {summary['parameters']:,} parameters")
-    yield (
-        "quantized",
-        f"{sum(summary['schemes'].values()):,} of {summary['tensors']:,} tensors: {', and '.join(shares)}",
-    )
-    if kept := summary.get("unquantized"):
-        reasons = [
-            f"{_REASONS.get(each['reason'], each['reason'])} ({counted(each['tensors'], 'tensor')}, "
-            f"{percent(each['parameters'] / max(summary['parameters'], 1))})"
-            for each in kept[:MOST_REASONS]
-        ]
-        yield "unquantized", "; ".join(reasons) + "; and more" * (len(kept) > MOST_REASONS)
-
-
-def _error(summary: Json) -> str:
-    """The weights' error, with what it is against or beside what is usual."""
-    from qconvert.report.usual import ERROR_SLACK, error_range, has_coarse_inputs
-
-    error, words = summary["relative_error"], percent(summary["relative_error"])
-    if not error:
-        return "none: the values are the source's"
-    if schemes := summary.get("source_schemes"):
-        words += f" from its {', '.join(schemes)} source, whose own error is not counted"
-    elif schemes := summary.get("earlier_schemes"):
-        words += f", with that of its earlier rounding to {', '.join(schemes)}"
-    elif moves_weights(summary.get("rounding")) or summary.get("recognised"):
-        words += " in the weights, which its method moves on purpose to bring the outputs closer"
-    elif has_coarse_inputs(summary):
-        words += " in the weights alone. Rounding the inputs can do far more harm, which only a KL divergence shows"
-    elif summary["quantized_tensors"] and (usual := error_range(summary)):
-        low, high = usual
-        words += f", {_against(error, low / ERROR_SLACK, high * ERROR_SLACK)} this scheme"
-        words += f" ({percent(low)} to {percent(high)})"
-    elif not summary["quantized_tensors"] and error <= BF16_ERROR:
-        words += f", as usual for rounding to 16 bits (up to {percent(BF16_ERROR)})"
-    return f"{words}; SNR {number(summary['snr_db'], '.1f')} dB, cosine {number(summary['cosine'], '.5f')}"
-
-
-def _against(value: float, low: float, high: float) -> str:
-    if value < low:
-        return "below the usual for"
-    return "as usual for" if value <= high else "ABOVE the usual for"
-
-
-def _method(method: Json) -> str:
-    searched = f", and the search for {method['searched']:,} outside the decoder layers or reached by no token" * bool(
-        method["searched"]
-    )
-    title = METHODS[method["name"]].title
-    return (
-        f"{title} on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}{searched}; "
-        "median output error "
-        f"{percent(method['output_error'])}, where rounding to nearest has {percent(method['rtn_output_error'])}"
-    )
-
-
-def _logits(logits: Json, summary: Json) -> str:
-    from qconvert.report.usual import kl_range
-
-    if "cosine" in logits:
-        cosines = (number(logits[key], ".5f") for key in ("cosine", "min_cosine"))
-        return "cosine of embeddings {}, and at worst {}, on {:,} inputs".format(*cosines, logits["tokens"])
-    words = f"KL {number(logits['kl'])}"
-    if schemes := summary.get("source_schemes"):
-        words += f" from its {', '.join(schemes)} source"
-    if _is_rounded_once(summary) and (usual := kl_range(summary, logits)):
-        bits, low, high = usual
-        words += f", {_against(logits['kl'], low, high)} a small model in {bits} bits ({low:g} to {high:g})"
-    words += f"; top-1 agreement {percent(logits['top1_agreement'])}, "
-    if logits["source_perplexity"] is None:
-        return f"{words}on {logits['tokens']:,} predictions"
-    before, after = (number(logits[key], ".4g") for key in ("source_perplexity", "perplexity"))
-    return f"{words}perplexity {before} → {after}, on {logits['tokens']:,} tokens"
-
-
-def engine_result(engine: Json) -> str:
-    words = (
-        f"ran with version {engine['version']} on {engine['device']}, and {'passed' if engine['passed'] else 'failed'}"
-    )
-    if engine["model"]:
-        words += f", as {engine['model']}; outputs {'finite' if engine['finite'] else 'not finite'}"
-    if engine["output_error"] is not None:
-        words += f", {number(engine['output_error'])} from the source's (limit {engine['max_output_error']:g})"
+def engine_result(trial: Json) -> str:
+    """Spells the outcome of running an engine, from a summary's `engine`."""
+    outcome = "passed" if trial["passed"] else "failed"
+    words = f"ran with version {trial['version']} on {trial['device']}, and {outcome}"
+    if trial["model"]:
+        outputs = "finite" if trial["finite"] else "not finite"
+        words += f", as {trial['model']}; outputs {outputs}"
+    if trial["output_error"] is not None:
+        words += f", {number(trial['output_error'])} from the source's (limit {trial['max_output_error']:g})"
     return words
 
 
-def worst(record: Json, count: int) -> list[Json]:
-    """A norm that another tool rescaled differs from the source's on purpose, and does not count."""
-    error, most = itemgetter("relative_error"), record["summary"].get("max_relative_error")
-    rows = filter(error, record["tensors"])
-    return heapq.nlargest(
-        count, (row for row in rows if error(row) <= most) if most and record["passed"] else rows, error
-    )
+def worst(record: Json, count: int = WORST_TENSORS) -> list[Json]:
+    """Returns the rows of the tensors with the largest relative error, the worst first.
+
+    A norm that another tool rescaled differs from the source's on purpose, and does not count. In a record that
+    passed, it is known by an error above the summary's largest.
+    """
+    error_of = itemgetter("relative_error")
+    rows: Iterator[Json] = filter(error_of, record["tensors"])
+    largest = record["summary"].get("max_relative_error")
+    if largest and record["passed"]:
+        rows = (row for row in rows if error_of(row) <= largest)
+    return heapq.nlargest(count, rows, key=error_of)
 
 
 def finding_row(entry: Json) -> list[str]:
-    return [entry[key] for key in (*FINDING_HEADINGS[:-1], "mend")]
+    """Returns a finding's cells, under `FINDING_HEADINGS`."""
+    return [entry[key] for key in _FINDING_KEYS]
 
 
 def statistics_row(row: Json) -> list[str]:
+    """Returns a tensor's cells, under `STATISTIC_HEADINGS`."""
     return [
         row["name"],
         scheme_name(row["scheme"]),

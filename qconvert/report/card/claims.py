@@ -11,55 +11,78 @@ _FORM_TAG = re.compile(
     r"|(?:auto-?)?(?:awq|gptq|round)|gptqmodel|bitsandbytes|bnb|hqq|quanto|torchao|quark|modelopt|model optimizer"
     r"|compressed-tensors|llm-?compressor|exl[23]|quantized|quantization|quant|mlx|mlx-my-repo"
 )
+# Tags that name a kind of file that no output has.
 _OTHER_FILES_TAG = re.compile(r"gguf|ggml|onnx|openvino|coreml|tflite|tf|jax|transformers\.js|peft")
-_SCORES = ("model-index", "eval_results")
+_ABOUT_THE_VALUES = ("model-index", "eval_results", "quantized_by")  # entries that hold only while the values do
+_LIBRARIES = ("transformers", "diffusers", "vllm")  # in order of preference
 
 
-def correct_claims(front: FrontMatter, record: Json, keeps_values: bool) -> None:
-    """`keeps_values` says that the output computes exactly what its source does, so that its scores still hold."""
-    if not keeps_values:
-        for key in (*_SCORES, "quantized_by"):
+def keeps_values(record: Json) -> bool:
+    """Whether the output computes exactly what its source does, as after resharding."""
+    options = record["options"]
+    summary = record["summary"]
+    if summary["relative_error"] or any(options.get(name) for name in ("adapter", "kv_cache", "activations", "scheme")):
+        return False
+    return bool(summary["quantized_tensors"]) == bool(summary.get("source_schemes"))
+
+
+def correct_claims(front: FrontMatter, record: Json, same_values: bool) -> None:
+    """Removes the scores, tags and relations that are not true of the output, and corrects its library.
+
+    `same_values` says that the output computes exactly what the card's model does, so that its scores still hold.
+    """
+    if not same_values:
+        for key in _ABOUT_THE_VALUES:
             front.remove(key)
     if not record["summary"]["schemes"] or record["command"] == "dequantize":
-        front.set("base_model_relation", [each for each in front.strings("base_model_relation") if each != "quantized"])
-    front.set("tags", [tag for tag in front.strings("tags") if _is_true(tag.lower(), record, keeps_values)])
-    for library in front.strings("library_name")[:1]:
-        front.set("library_name", _library(library, record) or [])
+        relations = front.strings("base_model_relation")
+        front.set("base_model_relation", [relation for relation in relations if relation != "quantized"])
+    front.set("tags", [tag for tag in front.strings("tags") if _is_true(tag.lower(), record, same_values)])
+    if stated := front.strings("library_name"):
+        front.set("library_name", _library(stated[0], record) or [])
     if record["summary"]["layout"] == "mlx" and front.text.strip():
         front.set("library_name", "mlx")
 
 
-def _is_true(tag: str, record: Json, keeps_values: bool) -> bool:
-    summary = record["summary"]
+def _is_true(tag: str, record: Json, same_values: bool) -> bool:
+    """Whether a tag, in lower case, holds of the output. One that says nothing of the weights' form does."""
     if tag.startswith("base_model:adapter:") or _OTHER_FILES_TAG.fullmatch(tag):
         return False
     if tag == "transformers":
-        return _loads(record).get(tag) is not False
+        return _loads_by_engine(record).get(tag) is not False
     if not _FORM_TAG.fullmatch(tag):
         return True
-    if not summary["quantized_tensors"]:
-        is_dtype = re.search(r"(?:16|32)$", tag) and not re.match(r"w\d", tag)
-        return bool(is_dtype and keeps_values) or (tag == "mlx" and _library(tag, record) == tag)
-    true = {"quantized", "quantization", "quant", summary["layout"], summary.get("rounding")}
+    if record["summary"]["quantized_tensors"]:
+        return tag in _quantization_tags(record["summary"])
+    if tag == "mlx":
+        return _library(tag, record) == tag
+    names_a_dtype = tag.endswith(("16", "32")) and not re.match(r"w\d", tag)
+    return names_a_dtype and same_values
+
+
+def _quantization_tags(summary: Json) -> set[str | None]:
+    """Returns the tags about the form of weights that are true of a quantized checkpoint."""
+    tags = {"quantized", "quantization", "quant", summary["layout"], summary.get("rounding")}
     for scheme in summary["schemes"]:
-        true |= {scheme, scheme.partition("-")[0]}
+        element, _, _ = scheme.partition("-")
+        tags |= {scheme, element}
     for precision in summary["precisions"]:
-        true |= {precision.lower(), f"{precision[1]}-bit", f"{precision[1]}bit"}
-    return tag in true
+        bits = precision[1]
+        tags |= {precision.lower(), f"{bits}-bit", f"{bits}bit"}
+    return tags
 
 
 def _library(stated: str, record: Json) -> str | None:
-    """The library that loads the output: the stated one, unless that is known not to."""
-    loads = _loads(record)
+    """Returns the library that loads the output: the stated one, unless that is known not to."""
     if record["summary"]["layout"] == "mlx":
         return "mlx"
-    is_wrong = loads.get(stated) is False or _OTHER_FILES_TAG.fullmatch(stated)
-    if stated == "mlx" and loads.get("transformers"):  # it has left MLX's form
-        is_wrong = True
+    loads = _loads_by_engine(record)
+    has_left_mlx = stated == "mlx" and loads.get("transformers")
+    is_wrong = loads.get(stated) is False or _OTHER_FILES_TAG.fullmatch(stated) or has_left_mlx
     if not is_wrong:
         return stated
-    return next((engine for engine in ("transformers", "diffusers", "vllm") if loads.get(engine)), None)
+    return next((library for library in _LIBRARIES if loads.get(library)), None)
 
 
-def _loads(record: Json) -> dict[str, bool | None]:
-    return {each["engine"]: each["loads"] for each in record["loads"]}
+def _loads_by_engine(record: Json) -> dict[str, bool | None]:
+    return {entry["engine"]: entry["loads"] for entry in record["loads"]}

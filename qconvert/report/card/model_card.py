@@ -1,8 +1,6 @@
 """The model card of an output: the source's, less what is private or no longer true, and a section on what was done."""
 
-import html
 import re
-import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -10,49 +8,49 @@ from qconvert.checkpoint.hub_ids import is_hub_id
 from qconvert.checkpoint.local_paths import is_local_path, public_name, public_text, repository_of
 from qconvert.errors import InputError
 from qconvert.io.json_documents import Json
-from qconvert.report import verdicts, wording
-from qconvert.report.card.claims import correct_claims
+from qconvert.report.card import section
+from qconvert.report.card.claims import correct_claims, keeps_values
 from qconvert.report.card.front_matter import FrontMatter, split_card
-from qconvert.report.renderers.markdown import plain
 
-START, END = "<!-- qconvert: start -->", "<!-- qconvert: end -->"
-# If the closing mark was deleted, the section runs to the next heading of its level.
-_SECTION = re.compile(rf"{START}(?:.*?{END}\n?|\s*[^\n]*.*?(?=\n##? |\Z))", re.DOTALL)
-_EARLIER_BASE = re.compile(r"^It is \[[^\]\n]*\]\(https://huggingface\.co/([^)\s]+)\)", re.MULTILINE)
-_EARLIER_ADAPTER = re.compile(r", with the adapters? (.*?) merged, ")
-_HUB_LINK = re.compile(r"\[([^\]\n]{0,1024})\]\(https://huggingface\.co/((?:/|\.{1,2}/|~/|[A-Z]:)[^)\n]{0,1024})\)")
+# A link to the Hub whose target is really a local path, as trainers write for a model that they loaded from disk.
+_LOCAL_HUB_LINK = re.compile(
+    r"\[([^\]\n]{0,1024})\]\(https://huggingface\.co/((?:/|\.{1,2}/|~/|[A-Z]:)[^)\n]{0,1024})\)"
+)
 _HUB_NAMES = ("base_model", "datasets", "new_version")  # entries that the Hub wants as ids
+MOST_CAUSE_CHARACTERS = 200  # of the YAML parser's message
 
 
 def _parse(content: bytes) -> tuple[FrontMatter, str]:
-    """Raises ValueError."""
+    """Returns a card's front matter and its body. Raises ValueError if it is not UTF-8, or its YAML is invalid."""
     return split_card(content.decode("utf-8-sig").replace("\r\n", "\n"))
 
 
 def check_card(content: bytes, label: str) -> None:
+    """Raises InputError, naming the card by `label`, unless it can be parsed."""
     try:
         _parse(content)
     except ValueError as error:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
+        cause = " ".join(str(error).split())[:MOST_CAUSE_CHARACTERS].rstrip(".")
         raise InputError(
             f"{label} is not a valid model card ({cause}). Correct it, or leave it out with --exclude."
         ) from None
 
 
 def public_card(content: bytes, local_paths: Iterable[str], is_from_hub: bool) -> bytes:
-    """The card without local paths: the given ones, and those that trainers write where a Hub id belongs.
+    """Returns the card without local paths: the given ones, and those that trainers write where a Hub id belongs.
 
     Other paths are taken out only if the card is not from the Hub, where they are its authors' examples.
     """
-    card = original = content.decode(errors="surrogateescape")
+    original = content.decode(errors="surrogateescape")
+    card = original
     paths = {path for path in local_paths if path.count("/") > 1}
     with suppress(ValueError):
         front, body = _parse(content)
-        if found := _drop_paths(front):
+        if dropped := _drop_paths(front):
             card = f"{front}{body}"
-            paths |= found
-    paths |= {link[2] for link in _HUB_LINK.finditer(card)}
-    card = _HUB_LINK.sub(r"\1", card)
+            paths |= dropped
+    paths |= {link[2] for link in _LOCAL_HUB_LINK.finditer(card)}
+    card = _LOCAL_HUB_LINK.sub(r"\1", card)
     for path in sorted(paths, key=len, reverse=True):
         card = card.replace(path, public_name(path))
     if not is_from_hub:
@@ -79,117 +77,63 @@ def _drop_paths(front: FrontMatter) -> set[str]:
 
 
 def updated_card(content: bytes, base: str | None, record: Json, repository: str | None, class_name: str) -> bytes:
-    """`base` is that of --card, and `repository` is where the output will be, if known.
+    """Returns the source's card with its claims corrected, and perhaps with a section on how the output was made.
 
-    A section of ours is written if there is a `base`, or if the card has one already, which would be stale.
+    The section is written if --card gave a `base`, or if the card has one already, which would be stale. `repository`
+    is where the output will be, if known, and `class_name` is the transformers class that loads it.
     """
     try:
         front, body = _parse(content)
     except ValueError:  # only without --card. The Hub reads no claims from such a card
         return _without_section(content)
     before = f"{front}{body}"
-    earlier = "".join(_SECTION.findall(body))
-    earlier_base = found[1] if (found := _EARLIER_BASE.search(earlier)) else None
+    earlier_base, earlier_adapters = section.earlier_origin(body)
     base = base or earlier_base
-    body = _SECTION.sub("", body)
+    body = section.without_section(body)
     if base:
-        adapters: list[str] = []
-        if base == earlier_base:  # its merge is still in the weights
-            adapters += map(html.unescape, _EARLIER_ADAPTER.findall(earlier))
-        adapters += filter(None, [record["options"].get("adapter")])
-        _name_base(front, base, record, bool(adapters))
-        kept = body.strip("\n")
-        section = _section(base, adapters, record, bool(kept))
-        section += _serving(record, repository or "MODEL", class_name)
-        body = "\n".join([*([kept, ""] if kept else ()), START, *section, END, ""])
-    correct_claims(front, record, _keeps_values(record))
+        adapters = earlier_adapters if base == earlier_base else []  # those merges are still in the weights
+        if adapter := record["options"].get("adapter"):
+            adapters.append(adapter)
+        _name_base(front, base, record, is_merged=bool(adapters))
+        other_text = body.strip("\n")
+        lines = [other_text, ""] if other_text else []
+        lines.append(section.START)
+        lines += section.how_it_was_made(base, adapters, record, has_other_text=bool(other_text))
+        lines += section.how_to_serve_it(record, repository, class_name)
+        lines.append(section.END)
+        body = "\n".join(lines) + "\n"
+    correct_claims(front, record, same_values=keeps_values(record))
     after = f"{front}{body}"
     return content if after == before else after.encode()
 
 
 def card_of_replaced_weights(content: bytes, record: Json) -> bytes:
-    """A repository's card, less our section and its claims on the weights that this output replaces."""
+    """Returns a repository's card without qconvert's section, or any claim on the weights that this output replaces."""
     try:
         front, body = _parse(content)
     except ValueError:
         return _without_section(content)
     before = f"{front}{body}"
-    correct_claims(front, record, keeps_values=False)
-    after = f"{front}{_SECTION.sub('', body)}"
+    correct_claims(front, record, same_values=False)
+    after = f"{front}{section.without_section(body)}"
     return content if after == before else after.encode()
 
 
 def _without_section(content: bytes) -> bytes:
-    return _SECTION.sub("", content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-
-
-def _keeps_values(record: Json) -> bool:
-    """Whether the output computes exactly what its source does, as after resharding."""
-    options, summary = record["options"], record["summary"]
-    if summary["relative_error"] or options.get("adapter") or options.get("kv_cache") or options.get("activations"):
-        return False
-    return bool(summary["quantized_tensors"]) == bool(summary.get("source_schemes")) and not options.get("scheme")
-
-
-def _action(record: Json) -> str:
-    """What this run did, as a participle."""
-    summary, command = record["summary"], record["command"]
-    if command == "quantize":
-        return "quantized" if summary["schemes"] else "converted"
-    if command == "dequantize":
-        return "dequantized"
-    return "cast" if record["options"].get("dtype") else "converted"
+    """Removes qconvert's section from a card that cannot be parsed, and leaves every other byte."""
+    return section.without_section(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _name_base(front: FrontMatter, base: str, record: Json, is_merged: bool) -> None:
-    """The Hub has no relation for a cast, and a quantized fine-tune is no quantization of the base."""
+    """Sets the base model and its relation.
+
+    The Hub has no relation for a cast, and a quantized fine-tune is no quantization of the base.
+    """
     front.set("base_model", base)
     front.set("tags", [tag for tag in front.strings("tags") if not tag.startswith("base_model:")])
     if is_merged:
         front.set("base_model_relation", "finetune")
-    elif _action(record) == "quantized":
+    elif section.action_of(record) == "quantized":
         front.set("base_model_relation", "quantized")
     else:
         front.remove("base_model_relation")
-
-
-def _section(base: str, adapters: list[str], record: Json, has_other_text: bool) -> list[str]:
-    action = _action(record)
-    subject = f"[{plain(base)}](https://huggingface.co/{base})"
-    if adapters:
-        noun = "adapter" if len(adapters) == 1 else "adapters"
-        subject += f", with the {noun} {plain(' and '.join(adapters))} merged"
-    lines = [f"## How this model was {action}", ""]
-    lines.append(f"It is {subject}, {action} by qconvert {record['versions']['qconvert']}.")
-    reference = "its source"
-    if schemes := record["summary"].get("source_schemes"):
-        reference = f"the {plain(', '.join(schemes))} checkpoint that it was made from, not with the unquantized model"
-    elif adapters:
-        reference = "the merged model before rounding"
-    lines.append(f"The figures compare it with {reference}, and `qconvert-report.json` has them for every tensor.")
-    if has_other_text and not _keeps_values(record):
-        lines.append("The rest of this card was written for its source, and no score there was measured on this model.")
-    facts = (*wording.facts(record), *verdicts.loads(record))
-    return [*lines, "", *(f"- **{plain(label)}**: {plain(fact)}" for label, fact in facts)]
-
-
-def _serving(record: Json, model: str, class_name: str) -> list[str]:
-    """Only with engines that are known to load it."""
-    engines = {each["engine"] for each in record["loads"] if each["loads"]}
-    lines = []
-    if "vllm" in engines:
-        command = f"vllm serve {shlex.quote(model)}"
-        if record["summary"].get("kv_cache") == "fp8":
-            command += " --kv-cache-dtype fp8"
-        lines += ["", "```sh", command, "```"]
-    if "transformers" in engines and class_name.isidentifier():
-        loading = f'model = {class_name}.from_pretrained("{model}")'
-        lines += ["", "```python", f"from transformers import {class_name}", "", loading, "```"]
-    if "mlx" in engines and record["summary"]["layout"] == "mlx":
-        lines += ["", "```sh", f"mlx_lm.chat --model {shlex.quote(model)}", "```"]
-    if not lines:
-        return []
-    advice = "Use an engine that loads it"
-    if model == "MODEL":
-        advice += "; MODEL stands for this repository or its folder"
-    return ["", "### Serving it", "", f"{advice}.", *lines]

@@ -1,6 +1,6 @@
 """The record as CSV: a row for each tensor, for the engine that ran, and for anything else that a finding names.
 
-That of `compare` has a row for each variant.
+The record of `compare` has a row for each variant instead.
 """
 
 import csv
@@ -13,44 +13,71 @@ from qconvert.report.record import STATISTICS
 
 COLUMNS = ("name", "scheme", "shape", "dtype", "parameters", "bytes", *STATISTICS, "passed", "findings")
 VARIANT_COLUMNS = (
-    *("name", "passed", "layout", "schemes", "bytes", "bits_per_weight"),
-    *("relative_error", "max_relative_error", "kl", "cosine", "loads_in"),
+    "name",
+    "passed",
+    "layout",
+    "schemes",
+    "bytes",
+    "bits_per_weight",
+    "relative_error",
+    "max_relative_error",
+    "kl",
+    "cosine",
+    "loads_in",
 )
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
-    if not isinstance(value, str):
-        return value
-    shown = wording.printable(value)
-    return f"'{shown}" if shown.lstrip().startswith(("=", "+", "-", "@")) else shown
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def render(record: Json) -> str:
+    """Returns the text of the CSV file."""
     if refusal := record.get("error"):
-        row = {"name": "checkpoint", "passed": False, "findings": refusal["message"]}
-        return _text(COLUMNS, [row])
+        return _csv_text(COLUMNS, [{"name": "checkpoint", "passed": False, "findings": refusal["message"]}])
     if record["command"] == "compare":
-        return _text(VARIANT_COLUMNS, map(_variant, record["summary"]["variants"]))
-    rows = {row["name"]: row | {"shape": wording.shape(row["shape"]).replace("×", "x")} for row in record["tensors"]}
-    if engine := record["summary"].get("engine"):
-        rows.setdefault(engine["name"], {"name": engine["name"]})["findings"] = f"{wording.engine_result(engine)}."
+        return _csv_text(VARIANT_COLUMNS, map(_variant_row, record["summary"]["variants"]))
+    return _csv_text(COLUMNS, _subject_rows(record))
+
+
+def _subject_rows(record: Json) -> Iterable[Json]:
+    """Returns a row for each tensor, and then for each other subject, with its findings."""
+    passed = True if wording.why_unread(record) is None else None  # a tensor that was never read has not passed
+    rows: dict[str, Json] = {}
+    for tensor in record["tensors"]:
+        shape = wording.shape(tensor["shape"]).replace("×", "x")
+        rows[tensor["name"]] = {"passed": passed, **tensor, "shape": shape}
+
+    def row_of(name: str) -> Json:
+        return rows.setdefault(name, {"name": name, "passed": passed})
+
+    if trial := record["summary"].get("engine"):
+        row_of(trial["name"])["findings"] = f"{wording.engine_result(trial)}."
     for finding in record["findings"]:
-        row = rows.setdefault(finding["subject"], {"name": finding["subject"]})
-        said = f"{finding['severity']}: {finding['problem']}. {finding['mend']} [{finding['code']}]."
-        row["findings"] = f"{row.get('findings', '')} {said}".lstrip()
+        row = row_of(finding["subject"])
+        text = f"{finding['severity']}: {finding['problem']}. {finding['mend']} [{finding['code']}]."
+        row["findings"] = f"{row['findings']} {text}" if "findings" in row else text
         if finding["severity"] == "error":
             row["passed"] = False
-    passed = True if wording.why_unread(record) is None else None  # a tensor that was never read has not passed
-    return _text(COLUMNS, ({"passed": passed} | row for row in rows.values()))
+    return rows.values()
 
 
-def _variant(variant: Json) -> Json:
-    words = {"schemes": " ".join(variant["schemes"]), "loads_in": variants.engines_of(variant)}
-    return {**variant, **variant.get("logits", {}), **words}
+def _variant_row(variant: Json) -> Json:
+    row: Json = variant | variant.get("logits", {})
+    row["schemes"] = " ".join(variant["schemes"])
+    row["loads_in"] = variants.engines_of(variant)
+    return row
 
 
-def _text(columns: Sequence[str], rows: Iterable[Json]) -> str:
-    out = io.StringIO()
-    csv.writer(out).writerows([columns, *([_cell(row.get(key)) for key in columns] for row in rows)])
-    return out.getvalue()
+def _csv_text(columns: Sequence[str], rows: Iterable[Json]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    for row in rows:
+        writer.writerow([_cell(row.get(column)) for column in columns])
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """Puts a quote before text that starts like a formula, which a spreadsheet would otherwise run."""
+    if not isinstance(value, str):
+        return value
+    text = wording.printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

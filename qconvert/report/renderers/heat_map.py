@@ -1,6 +1,5 @@
 """Relative error by layer and module, as HTML. Colour is for what differs from the other tensors of its scheme."""
 
-import html
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,10 +10,16 @@ from typing import NamedTuple
 from qconvert.io.json_documents import Json
 from qconvert.models.names import expert_in, in_any_expert
 from qconvert.report import wording
+from qconvert.report.renderers.escaping import escape_html
 
-MOST_LAYERS, MOST_MODULES, MOST_NAMED = 300, 40, 8
+MOST_STACKS = 40  # each has a table
+MOST_LAYERS = 300
+MOST_MODULES = 40
+MOST_OUTLIERS_NAMED = 8
 RATIOS = (1.1, 1.25, 1.5, 2)  # to the scheme's median, from which each deeper colour starts
-_LAYER = re.compile(r"((?:.*?\.)??)([0-9]{1,9})\.(.*)", re.DOTALL)
+OUTLIER_RATIO = RATIOS[1]
+NO_LAYER = -1  # the row of tensors that are in no stack of layers
+_STACK_LAYER_MODULE = re.compile(r"((?:.*?\.)??)([0-9]{1,9})\.(.*)", re.DOTALL)
 STYLE = """
 .heat { font-size: .78rem; margin: .5rem 0 1rem; } .heat th { font-weight: 500; vertical-align: bottom; }
 .heat th, .heat td { border: 0; padding: .05rem .45rem; text-align: center; white-space: nowrap; }
@@ -28,75 +33,108 @@ STYLE = """
 
 
 class Cell(NamedTuple):
-    """In the order by which one stands for a layer's experts."""
+    """One tensor. Of the experts that share a place in the map, the one that sorts last by these fields is shown."""
 
     is_failed: bool
-    ratio: float
+    ratio: float  # of its error to the median of its scheme
     error: float
     name: str
 
 
-def escaped(words: str) -> str:
-    return html.escape(wording.printable(words))
+_Stack = dict[tuple[int, str], Cell]  # by layer number and module
 
 
 def render(record: Json) -> Iterator[str]:
-    known = (row for row in record["tensors"] if row["relative_error"] is not None)
-    if not (rows := [row for row in known if row["relative_error"] or row["scheme"] != "dense"]):
+    """Yields the lines of the map's section, or none if no tensor has been rounded and measured."""
+    rows = [row for row in record["tensors"] if _is_mapped(row)]
+    if not rows:
         return
-    errors = defaultdict(list)
-    for row in rows:
-        errors[row["scheme"]].append(row["relative_error"])
-    medians = {scheme: median(each) or max(each) or 1 for scheme, each in errors.items()}
+    medians = _medians(rows)
     failed = {finding["subject"] for finding in record["findings"] if finding["severity"] == "error"}
-    cells = sorted(
-        Cell(row["name"] in failed, row["relative_error"] / medians[row["scheme"]], row["relative_error"], row["name"])
-        for row in rows
-    )
-    stacks: dict[str, dict[tuple[int, str], Cell]] = defaultdict(dict)
-    for cell in cells:
-        found = _LAYER.fullmatch(name := cell.name.removesuffix(".weight"))
-        stack, layer, module = (found[1], int(found[2]), in_any_expert(found[3])) if found else ("", -1, name)
-        stacks[stack][layer, module] = cell
+    cells = []
+    for row in rows:
+        error = row["relative_error"]
+        cells.append(Cell(row["name"] in failed, error / medians[row["scheme"]], error, row["name"]))
+    cells.sort()
     yield "<h2>Relative error by layer and module</h2>"
-    yield from _key(medians, [cell for cell in reversed(cells) if cell.is_failed or cell.ratio >= RATIOS[1]])
-    for stack, own in sorted(stacks.items())[:MOST_MODULES]:
-        yield from _map(stack, own)
+    yield from _colour_key(medians)
+    yield from _outliers([cell for cell in reversed(cells) if cell.is_failed or cell.ratio >= OUTLIER_RATIO])
+    for name, stack in sorted(_stacks(cells).items())[:MOST_STACKS]:
+        yield from _table(name, stack)
 
 
-def _key(medians: dict[str, float], outliers: list[Cell]) -> Iterator[str]:
-    usual = ", ".join(f"{wording.percent(each)} for {wording.scheme_name(scheme)}" for scheme, each in medians.items())
-    yield f"<p>Colour compares a tensor with the median of its scheme: {escaped(usual)}. A cell of experts shows"
+def _is_mapped(row: Json) -> bool:
+    """Whether a tensor was compared with its source, and is not simply a copy."""
+    if row["relative_error"] is None:
+        return False
+    return bool(row["relative_error"]) or row["scheme"] != "dense"
+
+
+def _medians(rows: list[Json]) -> dict[str, float]:
+    """Returns each scheme's median error. Since errors are divided by it, the largest error or 1 stands in for zero."""
+    errors_by_scheme = defaultdict(list)
+    for row in rows:
+        errors_by_scheme[row["scheme"]].append(row["relative_error"])
+    return {scheme: median(errors) or max(errors) or 1 for scheme, errors in errors_by_scheme.items()}
+
+
+def _stacks(sorted_cells: list[Cell]) -> dict[str, _Stack]:
+    """Places the cells by stack, such as `model.layers.`. A later cell takes the place of an earlier one."""
+    stacks: dict[str, _Stack] = defaultdict(dict)
+    for cell in sorted_cells:
+        name = cell.name.removesuffix(".weight")
+        if match := _STACK_LAYER_MODULE.fullmatch(name):
+            stack, layer, module = match.groups()
+            stacks[stack][int(layer), in_any_expert(module)] = cell
+        else:
+            stacks[""][NO_LAYER, name] = cell
+    return stacks
+
+
+def _colour_key(medians: dict[str, float]) -> Iterator[str]:
+    usual = [f"{wording.percent(error)} for {wording.scheme_name(scheme)}" for scheme, error in medians.items()]
+    listed = escape_html(", ".join(usual))
+    yield f"<p>Colour compares a tensor with the median of its scheme: {listed}. A cell of experts shows"
     yield " the worst of them, with its number if it stands out.</p>"
-    labels = (f"under {RATIOS[0]}×", *(f"from {ratio}×" for ratio in RATIOS))
+    labels = [f"under {RATIOS[0]}×"] + [f"from {ratio}×" for ratio in RATIOS]
     swatches = "".join(f'<span class="h{level}">{label}</span> ' for level, label in enumerate(labels))
     yield f'<p class="key">{swatches}<span class="failed">failed a gate</span></p>'
-    if not outliers:
-        yield f"<p>No tensor is at {RATIOS[1]} times its median or more.</p>"
+
+
+def _outliers(worst_first: list[Cell]) -> Iterator[str]:
+    if not worst_first:
+        yield f"<p>No tensor is at {OUTLIER_RATIO} times its median or more.</p>"
         return
-    yield f"<p>{wording.counted(len(outliers), 'tensor')} failed, or reached {RATIOS[1]} times the median."
+    yield f"<p>{wording.counted(len(worst_first), 'tensor')} failed, or reached {OUTLIER_RATIO} times the median."
     yield "The worst are:</p><ul>"
-    for cell in outliers[:MOST_NAMED]:
-        yield f"<li>{escaped(cell.name)}: {wording.percent(cell.error)}, which is {cell.ratio:.2f}×</li>"
+    for cell in worst_first[:MOST_OUTLIERS_NAMED]:
+        yield f"<li>{escape_html(cell.name)}: {wording.percent(cell.error)}, which is {cell.ratio:.2f}×</li>"
     yield "</ul>"
 
 
-def _map(stack: str, cells: dict[tuple[int, str], Cell]) -> Iterator[str]:
-    layers, modules = sorted({layer for layer, _ in cells}), sorted({module for _, module in cells})
-    head = "".join(f"<th>{escaped(module).replace('.', '.<br>')}</th>" for module in modules[:MOST_MODULES])
-    yield f'<div><table class="heat"><tr><th>{escaped(stack.rstrip("."))}</th>{head}</tr>'
+def _table(name: str, stack: _Stack) -> Iterator[str]:
+    """Yields one stack's table, with a row for each layer and a column for each module."""
+    layers = sorted({layer for layer, _ in stack})
+    modules = sorted({module for _, module in stack})
+    shown_modules = modules[:MOST_MODULES]
+    headings = "".join(f"<th>{escape_html(module).replace('.', '.<br>')}</th>" for module in shown_modules)
+    yield f'<div><table class="heat"><tr><th>{escape_html(name.rstrip("."))}</th>{headings}</tr>'
     for layer in layers[:MOST_LAYERS]:
-        line = "".join(_cell(cells.get((layer, module))) for module in modules[:MOST_MODULES])
-        yield f"<tr><th>{'' if layer == -1 else layer}</th>{line}</tr>"
+        label = "" if layer == NO_LAYER else layer
+        cells = "".join(_table_cell(stack.get((layer, module))) for module in shown_modules)
+        yield f"<tr><th>{label}</th>{cells}</tr>"
     yield "</table></div>"
     if len(layers) > MOST_LAYERS or len(modules) > MOST_MODULES:
         yield "<p>This map is cut short. The JSON and CSV reports have every tensor.</p>"
 
 
-def _cell(cell: Cell | None) -> str:
+def _table_cell(cell: Cell | None) -> str:
     if cell is None:
         return "<td></td>"
-    level, expert = bisect_right(RATIOS, cell.ratio), expert_in(cell.name)
-    which = f" #{expert.number}" if expert and (level or cell.is_failed) else ""
-    look = f"h{level}{' failed' * cell.is_failed}"
-    return f'<td class="{look}" title="{escaped(cell.name)}">{wording.percent(cell.error)}{which}</td>'
+    level = bisect_right(RATIOS, cell.ratio)
+    classes = f"h{level} failed" if cell.is_failed else f"h{level}"
+    text = wording.percent(cell.error)
+    expert = expert_in(cell.name)
+    if expert and (level or cell.is_failed):
+        text += f" #{expert.number}"
+    return f'<td class="{classes}" title="{escape_html(cell.name)}">{text}</td>'

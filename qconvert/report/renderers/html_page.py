@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from qconvert.io.json_documents import Json
 from qconvert.report import provenance, variants, verdicts, wording
 from qconvert.report.public import public_record
-from qconvert.report.renderers import heat_map
-from qconvert.report.renderers.heat_map import escaped
+from qconvert.report.renderers import heat_map, quality_plot
+from qconvert.report.renderers.escaping import escape_html
+from qconvert.report.summary_facts import Fact, summary_facts
 
 MOST_FINDINGS = 500
 STYLE = """
@@ -38,54 +39,78 @@ LEGEND = (
 )
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = ("" if number < words else ' class="number"' for number in range(len(cells)))
-        tagged = (f"<{tag}{kind}>{escaped(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
-        return f"<tr>{''.join(tagged)}</tr>\n"
-
-    return f"<div><table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table></div>"
-
-
-def _list(title: str, facts: Iterable[tuple[str, str]]) -> str:
-    items = "".join(f"<dt>{escaped(label)}</dt><dd>{escaped(fact)}</dd>" for label, fact in facts)
-    return f"<h2>{title}</h2><dl>{items}</dl>" if items else ""
-
-
-def _sections(record: Json) -> Iterator[str]:
-    if "error" in record:
-        return
-    if findings := record["findings"]:
-        yield "<h2>Findings</h2>"
-        yield _table(wording.FINDING_HEADINGS, map(wording.finding_row, findings[:MOST_FINDINGS]), 6)
-    if len(findings) > MOST_FINDINGS:
-        yield f"<p>{len(findings) - MOST_FINDINGS:,} more are in the JSON report.</p>"
-    if record["command"] == "compare":
-        yield _table(*variants.table(record), variants.WORDS)
-        yield f"<h2>Quality against size</h2>{variants.plot(record)}"
-    else:
-        yield _list("Result", [*wording.facts(record), *(("note", note) for note in record["notes"])])
-    yield _list("Engines", verdicts.loads(record))
-    yield _list("Checks and gates", wording.checks(record))
-    if rows := list(provenance.threshold_rows(record)):
-        yield _table(provenance.GATE_HEADINGS, rows, 2)
-    yield _list("How it was made", provenance.facts(record))
-    if worst := wording.worst(record, 10):
-        yield f"<h2>Worst tensors</h2>{_table(wording.STATISTIC_HEADINGS, map(wording.statistics_row, worst), 2)}"
-    yield from heat_map.render(record)
-    yield _list("Legend", LEGEND)
-
-
 def render(record: Json) -> str:
+    """Returns the text of the page, which names no local folder."""
     record = public_record(record)
     verdict, detail = verdicts.headline(record)
-    look = "qualified" if verdicts.is_qualified(verdict) else "passed" if record["passed"] else "failed"
-    head = [
+    lines = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>qconvert {record['command']}: {verdict.lower()}</title>",
         f"<style>{STYLE}{heat_map.STYLE}</style></head><body>",
-        f'<h1><span class="{look}">{verdict}</span> {escaped(detail)}</h1>',
+        f'<h1><span class="{_badge_class(verdict, record)}">{verdict}</span> {escape_html(detail)}</h1>',
     ]
-    return "\n".join([*head, *filter(None, _sections(record)), "</body></html>\n"])
+    if "error" not in record:
+        lines += [section for section in _sections(record) if section]
+    lines.append("</body></html>\n")
+    return "\n".join(lines)
+
+
+def _badge_class(verdict: str, record: Json) -> str:
+    if verdicts.is_qualified(verdict):
+        return "qualified"
+    return "passed" if record["passed"] else "failed"
+
+
+def _sections(record: Json) -> Iterator[str]:
+    """Yields the parts of the page that follow its heading. One with nothing to show is empty."""
+    yield from _findings(record["findings"])
+    if record["command"] == "compare":
+        headings, rows = variants.table(record)
+        yield _table(headings, rows, variants.TEXT_COLUMNS)
+        yield f"<h2>Quality against size</h2>{quality_plot.render(record)}"
+    else:
+        notes = [("note", note) for note in record["notes"]]
+        yield _fact_list("Result", [*summary_facts(record), *notes])
+    yield _fact_list("Engines", verdicts.loads(record))
+    yield _fact_list("Checks and gates", wording.checks(record))
+    if thresholds := list(provenance.threshold_rows(record)):
+        yield _table(provenance.GATE_HEADINGS, thresholds, provenance.GATE_TEXT_COLUMNS)
+    yield _fact_list("How it was made", provenance.facts(record))
+    if worst := wording.worst(record):
+        table = _table(wording.STATISTIC_HEADINGS, map(wording.statistics_row, worst), wording.STATISTIC_TEXT_COLUMNS)
+        yield f"<h2>Worst tensors</h2>{table}"
+    yield from heat_map.render(record)
+    yield _fact_list("Legend", LEGEND)
+
+
+def _findings(findings: Sequence[Json]) -> Iterator[str]:
+    if not findings:
+        return
+    rows = map(wording.finding_row, findings[:MOST_FINDINGS])
+    yield "<h2>Findings</h2>"
+    yield _table(wording.FINDING_HEADINGS, rows, text_columns=len(wording.FINDING_HEADINGS))
+    if len(findings) > MOST_FINDINGS:
+        yield f"<p>{len(findings) - MOST_FINDINGS:,} more are in the JSON report.</p>"
+
+
+def _fact_list(title: str, facts: Iterable[Fact]) -> str:
+    """Returns a heading and a list of definitions, or nothing if there are no facts."""
+    items = "".join(f"<dt>{escape_html(label)}</dt><dd>{escape_html(line)}</dd>" for label, line in facts)
+    return f"<h2>{title}</h2><dl>{items}</dl>" if items else ""
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+    """Returns a table whose columns after the first `text_columns` are set as numbers."""
+    head = _table_row("th", headings, text_columns)
+    body = "".join(_table_row("td", row, text_columns) for row in rows)
+    return f"<div><table>{head}{body}</table></div>"
+
+
+def _table_row(tag: str, cells: Sequence[str], text_columns: int) -> str:
+    elements = []
+    for column, cell in enumerate(cells):
+        attributes = "" if column < text_columns else ' class="number"'
+        elements.append(f"<{tag}{attributes}>{escape_html(cell)}</{tag}>")
+    return f"<tr>{''.join(elements)}</tr>\n"
