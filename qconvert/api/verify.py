@@ -10,7 +10,7 @@ from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.predictions import predict, runnable
 from qconvert.api.reporting import reported
-from qconvert.checks.baseline import read_baseline
+from qconvert.checks.earlier_release import read_baseline
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.pretrained import pretrained

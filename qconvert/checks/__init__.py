@@ -1,4 +1,7 @@
-"""Every finding, by what it looks at: files and config, completeness, values."""
+"""The gate: the checks that a conversion and `verify` both run, and the record of what they find.
+
+`checklist.py` lists the checks in order. `conversion_record.py` and `verify_record.py` gather the evidence for them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,14 +1,20 @@
-"""The record of a conversion, at each point where it can end: after headers, the planned output, or values."""
+"""The record of a conversion, at each point where it can end: after headers, the planned output, or values.
 
-import math
+NumPy is imported only once there are values, so that a dry run or a refusal is quick.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
-from statistics import median
-from typing import TYPE_CHECKING
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from qconvert.checkpoint.contents import SUFFIX
 from qconvert.checks import Checked
-from qconvert.checks.checklist import Checks, check_folder, check_model, conclude, doubted, findings_of, joined
+from qconvert.checks.checklist import Checks, add_result, findings_of, run_checklist
+from qconvert.checks.conclusion import conclude, doubt_verdicts
+from qconvert.checks.conversion_summary import add_output_errors, conversion_rows, conversion_summary
+from qconvert.checks.evidence import FolderEvidence, ModelEvidence, RunEvidence, SubmodelEvidence, ValueEvidence
 from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.waivers import fails
 from qconvert.io.json_documents import Json
@@ -18,147 +24,177 @@ from qconvert.layouts.stamp import read_stamp
 from qconvert.methods.method import MethodSummary
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
-from qconvert.plan.operations import InScheme, Operation
+from qconvert.plan.operations import Operation
 from qconvert.plan.quantize.pipeline_parts import advice
 from qconvert.plan.records import Plan
 from qconvert.plan.schedule import Job
-from qconvert.report.coverage import Amount, amount_of, coverage
-from qconvert.report.joined_parts import joined_layout, joined_verdicts, prefixes
-from qconvert.report.layer_formats import format_of, formats, is_mixed, kv_cache_of
-from qconvert.report.record import identity, planned_rows, totals
-from qconvert.weights.weight import weights_in
+from qconvert.plan.verification import Check
+from qconvert.report.joined_parts import joined_verdicts, prefixes
+from qconvert.report.record import identity
 
 if TYPE_CHECKING:
     from qconvert.inference.trial.engine_trial import Tried
     from qconvert.runtime.measure.errors_against_source import Measurement
+    from qconvert.runtime.workers import Workers
 
-STOPPED = "stopped before any work"
+
+class CheckedJobs(NamedTuple):
+    """The work of a conversion, once its planned output has been checked."""
+
+    jobs: list[Job]
+    checks: Checks
+    refusal: Json | None  # the record, if the planned output already fails
+
+
+class StagedOutput(NamedTuple):
+    """The means to check an output as a whole. They cost time, so they are used only if all else has passed."""
+
+    assemble: Callable[[], Path]  # puts the output together inside the stage, once, and returns where it is
+    workers: "Workers"
+    run_model: "Callable[[], Tried] | None"  # compares its predictions with the source's, for --max-kl
 
 
 def check_dry_run(conversion: Conversion, thresholds: Thresholds) -> Json:
-    """It reads nothing of a Hub repository but headers and configs."""
-    checks = _check_plans(conversion, [None] * len(conversion.plans), conversion.source.origin.is_local)
-    return _record(conversion, thresholds, _rows(conversion), checks, unreached="dry run")
+    """Returns the record of a dry run, which reads nothing of a Hub repository but headers and configs."""
+    checks: Checks = {}
+    for prefix, plan in _prefixed_plans(conversion):
+        run_checklist(checks, _model_evidence(plan, None), prefix)
+    _check_side_files(checks, conversion, may_read=conversion.source.origin.is_local)
+    return _record(conversion, thresholds, conversion_rows(conversion), checks, measured={}, why_stopped="dry run")
 
 
 def check_jobs(
     conversion: Conversion, scheduled: Iterable[tuple[list[Job], Reading]], thresholds: Thresholds
-) -> tuple[list[Job], Checks, Json | None]:
-    """Checks each planned output as it reads back. Returns all the jobs, the checks, and a record if they fail."""
-    jobs = list[Job]()
+) -> CheckedJobs:
+    """Checks the planned output before any work. `scheduled` gives each plan's jobs, and its output as it reads back.
 
-    def readings() -> Iterator[Reading]:  # one at a time, since they are large
-        for own, written in scheduled:
-            jobs.extend(own)
-            yield written
-
-    checks = _check_plans(conversion, readings(), True)
-    if (
-        fails(findings_of(checks), thresholds.waive)
-        or thresholds.min_quantized is not None
-        or thresholds.max_size is not None
-    ):
-        record = _record(conversion, thresholds, _rows(conversion), checks, unreached=STOPPED)
-        return jobs, checks, None if record["passed"] else record
-    return jobs, checks, None
-
-
-def _check_plans(conversion: Conversion, readings: Iterable[Reading | None], with_folder: bool) -> Checks:
-    parts = zip(prefixes(conversion.source), map(_check_plan, conversion.plans, readings), strict=True)
-    source, excluded = conversion.source, conversion.sides.excluded
-    kept = replace(source, excluded=source.excluded | excluded)  # what --exclude leaves out is missed, if it matters
-    folder = check_folder(kept, source if excluded else None) if with_folder else {}
-    return joined([*parts, ("", folder | {"files": Checked(conversion.sides.findings)})])
-
-
-def _check_plan(plan: Plan, written: Reading | None) -> Checks:
-    """With no reading of the output, the source's tensors stand for it."""
-    model = Model(plan.config, written.weights.shapes) if written else plan.model
-    in_mlx_form = plan.shards[0].metadata["format"] == MLX
-    return check_model(written, model, plan.source, not plan.source.is_file, in_mlx_form) | {
-        "files": Checked(plan.findings)
-    }
+    Those readings are large, so they are taken one at a time.
+    """
+    jobs: list[Job] = []
+    checks: Checks = {}
+    for (prefix, plan), (plan_jobs, reading) in zip(_prefixed_plans(conversion), scheduled, strict=True):
+        jobs += plan_jobs
+        run_checklist(checks, _model_evidence(plan, reading), prefix)
+    _check_side_files(checks, conversion, may_read=True)
+    if not thresholds.limits_totals and not fails(findings_of(checks), thresholds.waive):
+        return CheckedJobs(jobs, checks, None)
+    rows = conversion_rows(conversion)
+    record = _record(conversion, thresholds, rows, checks, measured={}, why_stopped="stopped before any work")
+    return CheckedJobs(jobs, checks, None if record["passed"] else record)
 
 
 def check_output(
     conversion: Conversion,
     jobs: Sequence[Job],
     measurements: Iterator["Measurement"],
-    checks: Checks,
+    planned_checks: Checks,
     thresholds: Thresholds,
     method: MethodSummary | None,
-    run_model: "Callable[[], Tried] | None",
+    output: StagedOutput,
 ) -> Json:
-    """`run_model` is called only if all else has passed."""
-    from qconvert.checks.values import Results, joined_results
+    """Returns the record of a conversion whose shards are written, given a measurement for each of the jobs' weights.
 
-    rows, each = _rows(conversion), []
-    steps = ((op, batch.check_of(op)) for job in jobs for batch in job.batches for op in batch.operations)
-    measured = zip(rows, steps, measurements, strict=True)
-    for plan in conversion.plans:
-        each.append(Results(thresholds, read_stamp(plan.shards[0].metadata, plan.shards[0].file), plan.model))
-        for row, (operation, check), measurement in islice(measured, sum(len(s.contents) for s in plan.shards)):
-            each[-1].add(row, check, measurement, operation.roundings)
-    results = joined_results(prefixes(conversion.source), each)
-    checks = checks | {
-        "digests": Checked(note="stored"),
-        "values": Checked(results.findings),
-        "error": Checked(),
-        "logits": Checked(note="needs verify --logits", ran=False),
-        "engine": Checked(note="needs verify --run", ran=False),
-    }
-    summary = results.summary(rows) | ({"method": _method(rows, method)} if method else {})
-    if run_model and fails(findings_of(checks), thresholds.waive):
-        checks["logits"] = Checked(note="another check failed", ran=False)
-    elif run_model:
-        tried = run_model()
-        summary, checks["logits"] = summary | tried.summary, Checked(tried.findings, ran=bool(tried.summary))
-    return _record(conversion, thresholds, rows, checks, summary)
+    `planned_checks` are those of `check_jobs`.
+    """
+    checks = dict(planned_checks)
+    rows = conversion_rows(conversion)
+    measured = _check_values(checks, conversion, rows, jobs, measurements, thresholds)
+    if method:
+        measured["method"] = add_output_errors(rows, method)
+    _check_copied_submodels(checks, conversion, output, thresholds)
+    run = _run_evidence(checks, output, thresholds)
+    run_checklist(checks, run)
+    return _record(conversion, thresholds, rows, checks, measured | run.summary)
 
 
-def _method(rows: Sequence[Json], method: MethodSummary) -> Json:
-    """Gives each row its output errors, and returns their medians."""
-    for row in (row for row in rows if row["name"] in method.errors):
-        outputs, *errors = method.errors[row["name"]]
-        row["output_error"], row["rtn_output_error"] = (
-            math.sqrt(each / outputs) if outputs else None for each in errors
-        )
-    measured = [row for row in rows if row.get("output_error") is not None]
-    medians = {
-        key: median(row[key] for row in measured) if measured else None for key in ("output_error", "rtn_output_error")
-    }
-    return {"name": method.name, **method.counts, **medians}
+def _prefixed_plans(conversion: Conversion) -> list[tuple[str, Plan]]:
+    """Returns each plan with what stands before its names in the record."""
+    return list(zip(prefixes(conversion.source), conversion.plans, strict=True))
 
 
-def _rows(conversion: Conversion) -> list[Json]:
-    parts = zip(prefixes(conversion.source), conversion.plans, strict=True)
-    return [row for prefix, plan in parts for row in planned_rows(plan, prefix)]
+def _model_evidence(plan: Plan, reading: Reading | None) -> ModelEvidence:
+    """Describes a planned output. With no reading of it, the source's tensors stand for its own."""
+    source = plan.source
+    config_file = source.config_file or f"{source.root}config.json"
+    return ModelEvidence(
+        model=Model(plan.config, reading.weights.shapes) if reading else plan.model,
+        reading=reading,
+        source=source,
+        config_file=config_file if plan.config else None,
+        is_file=source.is_file,
+        is_rearranged=plan.shards[0].metadata["format"] == MLX,
+        shard_findings=plan.findings,
+    )
 
 
-def _amounts(plan: Plan) -> Iterator[Amount]:
-    def amount(op: Operation) -> Amount:
-        role = plan.model.role(weights_in(op.source)[0].name)
-        return amount_of(op.target, role, isinstance(op, InScheme), op.reason)
+def _check_side_files(checks: Checks, conversion: Conversion, may_read: bool) -> None:
+    """Checks the files that are to be copied, where they lie in the source."""
+    add_result(checks, "files", Checked(conversion.sides.findings))
+    if not may_read:
+        return
+    source = conversion.source
+    excluded = conversion.sides.excluded
+    kept = replace(source, excluded=source.excluded | excluded)
+    # Copies need no comparison with their source, but what --exclude leaves out is missed, if it matters.
+    run_checklist(checks, FolderEvidence(kept, source if excluded else None))
 
-    return chain.from_iterable(shard.contents.each(amount) for shard in plan.shards)
+
+def _check_values(
+    checks: Checks,
+    conversion: Conversion,
+    rows: list[Json],
+    jobs: Sequence[Job],
+    measurements: Iterator["Measurement"],
+    thresholds: Thresholds,
+) -> Json:
+    """Judges each written weight and fills in its row. Returns the summary's entries on errors."""
+    from qconvert.checks.values.error_statistics import joined_totals
+    from qconvert.checks.values.value_judge import ValueJudge
+
+    weights = zip(rows, _operations_and_checks(jobs), measurements, strict=True)
+    part_totals = []
+    for prefix, plan in _prefixed_plans(conversion):
+        first_shard = plan.shards[0]
+        judge = ValueJudge(thresholds, read_stamp(first_shard.metadata, first_shard.file), plan.model)
+        weight_count = sum(len(shard.contents) for shard in plan.shards)
+        for row, (operation, check), measurement in islice(weights, weight_count):
+            judge.add(row, check, measurement, operation.roundings)
+        part_totals.append(judge.totals)
+        run_checklist(checks, ValueEvidence(findings=judge.findings(), stored=None, has_source=True), prefix)
+    return joined_totals(prefixes(conversion.source), part_totals).summary(rows)
 
 
-def _formats(plans: Sequence[Plan], summary: Json) -> Json:
-    """The summary's entries on mixed formats, the KV cache, and the schemes that the source has been through."""
-    entries: Json = {}
-    if is_mixed(summary):
-        contents = (shard.contents for plan in plans for shard in plan.shards)
-        named = (zip(each.names, each.each(lambda op: format_of(op.target)), strict=True) for each in contents)
-        entries["formats"] = formats(chain.from_iterable(named))
-    in_source = set[str]()
-    for plan in plans:
-        if cache := kv_cache_of(plan.config):
-            entries["kv_cache"] = cache
-        in_source.update(weight.scheme_name for op in plan.kinds for weight in weights_in(op.source) if weight.scheme)
-        in_source.update(*(read_stamp(shard.metadata, shard.file).been_through for shard in plan.source.shards))
-    if in_source:
-        entries["source_schemes"] = sorted(in_source)
-    return entries
+def _operations_and_checks(jobs: Sequence[Job]) -> Iterator[tuple[Operation, Check]]:
+    for job in jobs:
+        for batch in job.batches:
+            for operation in batch.operations:
+                yield operation, batch.check_of(operation)
+
+
+def _check_copied_submodels(
+    checks: Checks, conversion: Conversion, output: StagedOutput, thresholds: Thresholds
+) -> None:
+    """Scans the weights that are only copied, such as a VAE's. `verify` does not read those that --include adds."""
+    from qconvert.checks.values.stored_values import scan_copied_submodels
+
+    copies = [file for file in conversion.sides.copies if file not in conversion.sides.included]
+    if not any(file.endswith(SUFFIX) for file in copies) or fails(findings_of(checks), thresholds.waive):
+        return
+    findings = scan_copied_submodels(
+        output.assemble(), copies, lambda batches, origin: output.workers.check(batches, origin, None, None), thresholds
+    )
+    run_checklist(checks, SubmodelEvidence(findings))
+
+
+def _run_evidence(checks: Checks, output: StagedOutput, thresholds: Thresholds) -> RunEvidence:
+    """Runs the output, if that is asked for and all else has passed."""
+    not_run = RunEvidence(summary={}, why_no_logits="needs verify --logits", why_no_engine="needs verify --run")
+    if output.run_model is None:
+        return not_run
+    if fails(findings_of(checks), thresholds.waive):
+        return replace(not_run, why_no_logits="another check failed")
+    tried = output.run_model()
+    return replace(not_run, summary=tried.summary, logit_findings=tried.findings, why_no_logits="")
 
 
 def _record(
@@ -166,25 +202,23 @@ def _record(
     thresholds: Thresholds,
     rows: list[Json],
     checks: Checks,
-    measured: Json | None = None,
-    unreached: str = "",
+    measured: Json,
+    why_stopped: str = "",
 ) -> Json:
-    plans, parts = conversion.plans, list(zip(prefixes(conversion.source), conversion.plans, strict=True))
-    summary = totals(rows, joined_layout(p.layout for p in plans), sum(p.size for p in plans), len(conversion.shards))
-    summary |= coverage(chain.from_iterable(map(_amounts, plans)))
-    summary |= {"source_bytes": sum(plan.source.size for plan in plans), **(measured or {})}
-    summary |= _formats(plans, summary)
-    notes = [f"{prefix}: {note}" if prefix else note for prefix, plan in parts for note in plan.notes]
+    notes = []
+    for prefix, plan in _prefixed_plans(conversion):
+        notes += [f"{prefix}: {note}" if prefix else note for note in plan.notes]
+    predicted_verdicts = joined_verdicts(plan.verdicts for plan in conversion.plans)
     return conclude(
         conversion.command,
         checks,
         thresholds,
-        summary,
-        rows,
-        doubted(joined_verdicts(plan.verdicts for plan in plans), checks),
-        conversion.settings,
-        [*notes, *conversion.sides.notes, *advice(plans)],
-        unreached=unreached,
+        summary=conversion_summary(conversion, rows, measured),
+        rows=rows,
+        verdicts=doubt_verdicts(predicted_verdicts, checks),
+        settings=conversion.settings,
+        notes=[*notes, *conversion.sides.notes, *advice(conversion.plans)],
+        why_stopped=why_stopped,
         source=identity(conversion.source),
         left_out=list(conversion.sides.left_out),
     )

@@ -1,17 +1,21 @@
 """The record of a stored checkpoint: its audit, its values against a source's, and where it loads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert.checkpoint.contents import Checkpoint, folder_of
+from qconvert.checkpoint.contents import Checkpoint
 from qconvert.checks import Checked
-from qconvert.checks.baseline import EarlierRelease, check_baseline
-from qconvert.checks.checklist import NO_SOURCE, Checks, check_folder, check_model, conclude, doubted, joined
-from qconvert.checks.config import audit_files
-from qconvert.checks.digest_coverage import check_coverage
+from qconvert.checks.baseline import check_baseline
+from qconvert.checks.checklist import BASELINE, Checks, run_checklist
+from qconvert.checks.conclusion import conclude, doubt_verdicts
+from qconvert.checks.earlier_release import EarlierRelease
+from qconvert.checks.evidence import FolderEvidence, ModelEvidence, RunEvidence, SubmodelEvidence, ValueEvidence
+from qconvert.checks.files.shard_files import audit_shards
+from qconvert.checks.pairing import PairedParts, pair_parts, pair_submodels
 from qconvert.checks.thresholds import Thresholds
-from qconvert.checks.values import Results, joined_results, judge_pair
+from qconvert.checks.values.error_statistics import ErrorTotals, joined_totals
+from qconvert.checks.values.stored_values import JudgedModel, PlannedPair, judge_pair, judge_submodels, plan_pair
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.deployment import Deployment
 from qconvert.errors import Finding
@@ -19,12 +23,10 @@ from qconvert.finding_codes import FindingCode
 from qconvert.inference.trial.engine_trial import Tried
 from qconvert.io.json_documents import Json
 from qconvert.io.origin import Origin
-from qconvert.layouts.stamp import Stamp
-from qconvert.plan.pairing import Pair, pair_parts, pair_submodels
 from qconvert.plan.source import StoredModel
-from qconvert.plan.verification import CheckBatch, plan_verify
-from qconvert.report.coverage import amount_of, coverage
-from qconvert.report.joined_parts import joined_layout, joined_verdicts, named_findings, named_row, prefixes
+from qconvert.plan.verification import CheckBatch
+from qconvert.report.coverage import Amount, amount_of, coverage
+from qconvert.report.joined_parts import joined_layout, joined_verdicts, named_row, prefixes
 from qconvert.report.layer_formats import stored_formats
 from qconvert.report.record import identity, totals
 from qconvert.runtime.measure.errors_against_source import Measurement
@@ -35,131 +37,175 @@ class Verification:
     """A checkpoint's parts and their counterparts in a source, with the plan for reading them."""
 
     candidates: Sequence[StoredModel]
-    references: Sequence[StoredModel]
+    references: Sequence[StoredModel]  # empty if there is no source
     settings: Json
     thresholds: Thresholds
     tried: Tried  # what came of running it
     baseline: EarlierRelease | None = None
 
     @property
-    def origins(self) -> tuple[Origin, Origin | None]:
-        return self.candidates[0].checkpoint.origin, self.source.origin if self.source else None
+    def checkpoint(self) -> Checkpoint:
+        return self.candidates[0].checkpoint
 
     @property
     def source(self) -> Checkpoint | None:
         return self.references[0].checkpoint if self.references else None
 
+    @property
+    def origins(self) -> tuple[Origin, Origin | None]:
+        """Where the checkpoint's files are, and where the source's are."""
+        return self.checkpoint.origin, self.source.origin if self.source else None
+
     @cached_property
-    def parts(self) -> tuple[list[Pair], list[Finding]]:
+    def folder(self) -> FolderEvidence:
+        return FolderEvidence(self.checkpoint, self.source)
+
+    @cached_property
+    def paired_parts(self) -> PairedParts:
         return pair_parts(self.candidates, self.references)
 
     @cached_property
-    def submodels(self) -> tuple[dict[str, Pair], list[Finding]]:
-        return pair_submodels(self.candidates[0].checkpoint, self.source)
+    def parts(self) -> list[PlannedPair]:
+        """The model, or each denoiser of a pipeline."""
+        return [plan_pair(pair) for pair in self.paired_parts.pairs]
 
     @cached_property
-    def plans(self) -> list[tuple[list[CheckBatch], list[Finding]]]:
-        return [plan_verify(*pair) for pair in (*self.parts[0], *self.submodels[0].values())]
+    def submodels(self) -> dict[str, PlannedPair]:
+        """The weights that are only copied, by the names of their files."""
+        pairs = pair_submodels(self.folder.submodels, self.folder.source_submodels)
+        return {file: plan_pair(pair) for file, pair in pairs.items()}
 
     @property
     def batches(self) -> list[CheckBatch]:
-        return [batch for batches, _ in self.plans for batch in batches]
+        """All that is to be read, in the order in which `check_checkpoint` takes the measurements."""
+        batches = []
+        for planned in [*self.parts, *self.submodels.values()]:
+            batches += planned.batches
+        return batches
 
 
 def unreadable(finding: Finding, reference: StoredModel | None, settings: Json, thresholds: Thresholds) -> Json:
-    """No waiver applies, since nothing else has been checked."""
-    summary = totals([], "unknown", 0, 0) | Results(thresholds, Stamp()).summary([])
-    checks, source = {"files": Checked([finding])}, identity(reference.checkpoint) if reference else None
+    """Returns the record of a checkpoint that cannot be opened. No waiver applies, as nothing else was checked."""
     record = conclude(
         "verify",
-        checks,
+        {"files": Checked([finding])},
         Thresholds(),
-        summary,
-        [],
-        [],
-        settings,
-        unreached="unreadable",
+        summary=totals([], "unknown", 0, 0) | ErrorTotals().summary([]),
+        rows=[],
+        verdicts=[],
+        settings=settings,
+        why_stopped="unreadable",
         checkpoint=None,
-        source=source,
+        source=identity(reference.checkpoint) if reference else None,
     )
     return record | {"options": settings | thresholds.settings}
 
 
 def check_checkpoint(verification: Verification, measured: Sequence[Measurement]) -> Json:
-    """Rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings."""
-    checkpoint, source = verification.candidates[0].checkpoint, verification.source
-    (pairs, unpaired), (submodels, lost), plans = verification.parts, verification.submodels, verification.plans
-    thresholds, tried, names, measurements = (
-        verification.thresholds,
-        verification.tried,
-        prefixes(checkpoint),
-        iter(measured),
-    )
-    rows, each, parts = list[Json](), list[Results](), list[tuple[str, Checks]]()
-    for prefix, pair, (batches, unmatched) in zip(names, pairs, plans, strict=False):
-        own, results, loose = judge_pair(pair, batches, measurements, thresholds)
-        rows += [named_row(prefix, row) for row in own]
-        parts.append((prefix, _check_part(pair, unmatched) | {"values": Checked(loose)}))
-        each.append(results)
-    results = joined_results(names, each)
-    findings = [*results.findings, *unpaired, *lost]
-    for (file, pair), (batches, unmatched) in zip(submodels.items(), plans[len(pairs) :], strict=True):
-        copied = judge_pair(pair, batches, measurements, thresholds)[1]
-        findings += named_findings(folder_of(file) or f"{file}/", (*unmatched, *copied.unexplained))
-    checks = joined([*parts, ("", check_folder(checkpoint, source) | {"values": Checked(findings)})])
-    checks |= {
-        "logits": Checked() if "logits" in tried.summary else Checked(note="needs --logits", ran=False),
-        "engine": Checked() if "engine" in tried.summary else Checked(note="needs --run", ran=False),
-    }
-    described, layout = identity(checkpoint), joined_layout(part.reading.layout for part in verification.candidates)
-    summary = totals(rows, layout, described["bytes"], described["files"]) | results.summary(rows) | tried.summary
-    summary |= coverage(
-        amount_of(weight, part.model.role(name), bool(weight.scheme))
-        for part in verification.candidates
-        for name, weight in part.reading.weights.items()
-    )
-    summary |= stored_formats(verification.candidates, summary, verification.references)
-    if source:
-        summary["source_bytes"] = sum(pair.reference.checkpoint.size for pair in pairs if pair.reference)
-    ranks, targets = verification.settings["tensor_parallel"], verification.settings["target"]
-    predicted = joined_verdicts(_verdicts(part, ranks) for part in verification.candidates)
-    unmet = [_unmet(each) for each in tried.settle(predicted) if each.engine in targets and not each.loads]
-    settled = tried.settle(doubted(predicted, checks))
+    """Returns the record, given a measurement for each check of `verification.batches`.
+
+    Its rows and totals are of the model, or of a pipeline's denoisers. Submodels give only findings.
+    """
+    thresholds = verification.thresholds
+    tried = verification.tried
+    part_prefixes = prefixes(verification.checkpoint)
+    measurements = iter(measured)
+    checks: Checks = {}
+    rows = []
+    part_totals = []
+    for prefix, planned in zip(part_prefixes, verification.parts, strict=True):
+        judged = judge_pair(planned, measurements, thresholds)
+        rows += [named_row(prefix, row) for row in judged.rows]
+        part_totals.append(judged.totals)
+        run_checklist(checks, _model_evidence(planned), prefix)
+        run_checklist(checks, _value_evidence(planned, judged), prefix)
+    submodel_findings = judge_submodels(verification.submodels, measurements, thresholds)
+    run_checklist(checks, verification.folder)
+    run_checklist(checks, SubmodelEvidence([*verification.paired_parts.unpaired, *submodel_findings]))
+    run = RunEvidence(summary=tried.summary, why_no_logits="needs --logits", why_no_engine="needs --run")
+    run_checklist(checks, run)
+
+    checkpoint_identity = identity(verification.checkpoint)
+    summary = _summary(verification, checkpoint_identity, rows, joined_totals(part_prefixes, part_totals))
+    predicted_verdicts = _predicted_verdicts(verification)
+    unmet_targets = _unmet_targets(tried.settle(predicted_verdicts), verification.settings["target"])
+    final_verdicts = tried.settle(doubt_verdicts(predicted_verdicts, checks))
     if verification.baseline:
-        checks["baseline"] = check_baseline(verification.baseline, summary, rows, settled)
+        checks[BASELINE] = check_baseline(verification.baseline, summary, rows, final_verdicts)
     return conclude(
         "verify",
         checks,
         thresholds,
-        summary,
-        rows,
-        settled,
-        verification.settings,
-        more=[*unmet, *tried.findings],
-        checkpoint=described,
-        source=identity(source) if source else None,
+        summary=summary,
+        rows=rows,
+        verdicts=final_verdicts,
+        settings=verification.settings,
+        engine_findings=[*unmet_targets, *tried.findings],
+        checkpoint=checkpoint_identity,
+        source=identity(verification.source) if verification.source else None,
     )
 
 
-def _check_part(pair: Pair, unmatched: Sequence[Finding]) -> Checks:
-    (candidate, reference), checkpoint = pair, pair.candidate.checkpoint
-    source = reference.checkpoint if reference else None
-    checks = check_model(candidate.reading, candidate.model, source, not checkpoint.is_file, candidate.is_rearranged)
-    if reference:  # it names what is missing tensor by tensor, which need not be said twice
-        subjects = (finding.subject.split(".") for finding in unmatched if finding.severity == "error")
-        named = {".".join(words[: end + 1]) for words in subjects for end in range(len(words))}
-        others = [each for each in checks["completeness"].findings if each.subject not in named]
-        checks["completeness"] = checks["completeness"]._replace(findings=others)
-    files = Checked([*audit_files(checkpoint, candidate.reading)])
-    error = Checked(unmatched) if reference else NO_SOURCE
-    return checks | {"files": files, "digests": check_coverage(checkpoint), "error": error}
+def _model_evidence(planned: PlannedPair) -> ModelEvidence:
+    candidate, reference = planned.pair
+    return ModelEvidence(
+        model=candidate.model,
+        reading=candidate.reading,
+        source=reference.checkpoint if reference else None,
+        config_file=candidate.checkpoint.config_file,
+        is_file=candidate.checkpoint.is_file,
+        is_rearranged=candidate.is_rearranged,
+        shard_findings=audit_shards(candidate.checkpoint, candidate.reading),
+        unpaired_tensors=planned.unpaired_tensors,
+    )
 
 
-def _verdicts(opened: StoredModel, tensor_parallel: int) -> list[Verdict]:
-    is_file, root = opened.checkpoint.is_file, opened.checkpoint.root
-    return verdicts(Deployment(opened.reading, opened.model, tensor_parallel, is_file, bool(root)))
+def _value_evidence(planned: PlannedPair, judged: JudgedModel) -> ValueEvidence:
+    return ValueEvidence(
+        findings=[*judged.cache_findings, *judged.findings],
+        stored=planned.pair.candidate.checkpoint,
+        has_source=planned.pair.reference is not None,
+        unpaired_tensors=planned.unpaired_tensors,
+    )
 
 
-def _unmet(verdict: Verdict) -> Finding:
-    engine, problem = verdict.engine, verdict.reason.rstrip(".")
-    return Finding(FindingCode.TARGET, engine, problem, f"{engine} may not load it", f"Quantize with --target {engine}")
+def _summary(verification: Verification, checkpoint_identity: Json, rows: list[Json], errors: ErrorTotals) -> Json:
+    candidates = verification.candidates
+    layout = joined_layout(part.reading.layout for part in candidates)
+    summary = totals(rows, layout, checkpoint_identity["bytes"], checkpoint_identity["files"])
+    summary |= errors.summary(rows)
+    summary |= verification.tried.summary
+    summary |= coverage(_amounts(candidates))
+    summary |= stored_formats(candidates, summary, verification.references)
+    if verification.source:
+        references = [pair.reference for pair in verification.paired_parts.pairs if pair.reference]
+        summary["source_bytes"] = sum(reference.checkpoint.size for reference in references)
+    return summary
+
+
+def _amounts(parts: Sequence[StoredModel]) -> Iterator[Amount]:
+    """Yields what each weight adds to the summary's account of what is quantized."""
+    for part in parts:
+        for name, weight in part.reading.weights.items():
+            yield amount_of(weight, part.model.role(name), bool(weight.scheme))
+
+
+def _predicted_verdicts(verification: Verification) -> list[Verdict]:
+    """Returns what the tables say of each engine, over all the parts."""
+    tensor_parallel = verification.settings["tensor_parallel"]
+    part_verdicts = []
+    for part in verification.candidates:
+        is_in_pipeline = bool(part.checkpoint.root)
+        deployment = Deployment(part.reading, part.model, tensor_parallel, part.checkpoint.is_file, is_in_pipeline)
+        part_verdicts.append(verdicts(deployment))
+    return joined_verdicts(part_verdicts)
+
+
+def _unmet_targets(engine_verdicts: Sequence[Verdict], targets: Sequence[str]) -> Iterator[Finding]:
+    """Yields a finding for each engine of `--target` that is not known to load the checkpoint."""
+    for verdict in engine_verdicts:
+        engine = verdict.engine
+        if engine in targets and not verdict.loads:
+            problem = verdict.reason.rstrip(".")
+            effect = f"{engine} may not load it"
+            yield Finding(FindingCode.TARGET, engine, problem, effect, f"Quantize with --target {engine}")

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from qconvert.checks.conversion_record import check_dry_run, check_jobs, check_output
+from qconvert.checks.conversion_record import StagedOutput, check_dry_run, check_jobs, check_output
 from qconvert.checks.thresholds import Thresholds
 from qconvert.errors import BrokenCheckpointError
 from qconvert.inputs.locate import Source
@@ -102,10 +102,11 @@ def _run_check_publish(
         start_progress = partial(progress_counter, options.get("progress"), workers.size)
         measured, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start_progress)
 
-        # The output is put together only if it is to be run or published, and then once.
+        # The output is put together only if it is to be scanned, run or published, and then once.
         assembled = cache(partial(assemble_output, conversion, stage))
         run_output = partial(_run_output, assembled, compare_with_source) if compare_with_source else None
-        record = check_output(conversion, jobs, measured, checks, thresholds, method_summary, run_output)
+        staged = StagedOutput(assembled, workers, run_output)
+        record = check_output(conversion, jobs, measured, checks, thresholds, method_summary, staged)
         if record["passed"]:
             publish(conversion, record, stage, assembled(), options, run)
     return record

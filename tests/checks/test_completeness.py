@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import qconvert
-from qconvert.checks.completeness import check_completeness
+from qconvert.checks.headers.completeness import check_completeness
 from qconvert.models.census import architectures
 from qconvert.models.expected import expected_of
 from qconvert.models.model import Model

@@ -1,12 +1,15 @@
 """A conversion keeps only what `verify --against` would pass, since both run the same checks."""
 
+import math
+
 import pytest
 
 import qconvert
 from qconvert.runtime import convert_batch
 from qconvert.runtime.measure import adapter_change
 from tests import adapters
-from tests.checkpoints import TINY_LLAMA, codes_of
+from tests.checkpoint.test_pipelines import FILE, LAYERS, make_pipeline
+from tests.checkpoints import TINY_LLAMA, codes_of, editing
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +38,31 @@ def test_a_merge_that_loses_its_adapter_is_not_published(tmp_path, faint_adapter
 def test_a_sound_merge_does_not_read_its_base_again(tmp_path, faint_adapter, monkeypatch):
     monkeypatch.setattr(adapter_change, "tiles", None)  # so that any read by this check raises
     assert qconvert.convert(TINY_LLAMA, adapter=faint_adapter, output=tmp_path / "out")["passed"]
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    return make_pipeline(tmp_path / "pipeline", {"transformer": "WanTransformer3DModel", "vae": "AutoencoderKLWan"})
+
+
+def refusal_and_verdict(source, output, code, **options):
+    """Returns the findings of a conversion that must fail, and those of `verify` on what it writes with a waiver."""
+    refused = qconvert.quantize(source, "fp8-token", output=output, **options)
+    assert codes_of(refused) == {code} and not output.exists()
+    assert qconvert.quantize(source, "fp8-token", output=output, waive=code, **options)["passed"]
+    return refused["findings"], qconvert.verify(output, source)["findings"]
+
+
+def test_a_copied_submodel_is_scanned(tmp_path, pipeline):
+    with editing(pipeline / "vae") as tensors:
+        tensors[f"{LAYERS[0]}.weight"][3, 5] = math.nan
+        tensors[f"{LAYERS[1]}.weight"].zero_()
+    refusal, verdict = refusal_and_verdict(pipeline, tmp_path / "out", "non-finite")
+    assert refusal == verdict
+    assert [finding["subject"] for finding in refusal] == [f"vae/{LAYERS[0]}.weight"]
+
+
+def test_an_excluded_submodel_is_missed(tmp_path, pipeline):
+    refusal, verdict = refusal_and_verdict(pipeline, tmp_path / "out", "missing-file", exclude=f"vae/{FILE}")
+    assert refusal == verdict
+    assert [finding["subject"] for finding in refusal] == [f"vae/{FILE}", "vae/"]

@@ -43,18 +43,13 @@ def check_side_files(checkpoint: Checkpoint, source: Checkpoint | None) -> Check
     for folder in folders:
         findings += audit_tokenizer(release, folder)
         findings += audit_chat_templates(release, folder)
-    if source and has_comparable_files(checkpoint, source):
+    if source:
         findings += _compare_side_files(release, SideDocuments(source))
     findings += code.missing
     note = counted(len(files), "file")
     if not any(vocabulary_files(release, folder) for folder in folders):
         note += ", with no tokenizer"
     return Checked(_without_consequences(findings), note)
-
-
-def has_comparable_files(checkpoint: Checkpoint, source: Checkpoint) -> bool:
-    """Whether a folder should hold its source's side files. A denoiser that was taken out of its pipeline does not."""
-    return not source.is_file and bool(source.root) == bool(checkpoint.root)
 
 
 def _without_consequences(findings: Iterable[Finding]) -> list[Finding]:

@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from qconvert.checks.completeness import compare
+from qconvert.checks.headers.completeness import compare
 from qconvert.finding_codes import FindingCode
 from qconvert.models.census import architectures
 from qconvert.models.expected import Expected, common_name

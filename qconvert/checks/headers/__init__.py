@@ -1,0 +1,1 @@
+"""Checks that need only the names, shapes and dtypes of the tensors, and the config."""
