@@ -10,7 +10,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from qconvert.inputs.locate import open_checkpoint
-from qconvert.io.header import Tensor, write_header
+from qconvert.io.header import Tensor
+from qconvert.io.header_writer import write_header
 
 POOL_VALUES = 1 << 24
 

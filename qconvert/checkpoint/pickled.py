@@ -21,7 +21,8 @@ from qconvert.checkpoint.training_leftovers import is_leftover
 from qconvert.checkpoint.unindexed_files import names_a_part
 from qconvert.errors import InputError
 from qconvert.io import limits
-from qconvert.io.header import Tensor, write_header
+from qconvert.io.header import Tensor
+from qconvert.io.header_writer import write_header
 from qconvert.io.json_documents import broken_file, dump_json
 from qconvert.io.origin import Folder, Origin
 from qconvert.io.store import Extent, Place, Store

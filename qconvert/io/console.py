@@ -35,6 +35,7 @@ def silenced(keep_own_log: bool) -> Generator[None]:
 
 @contextmanager
 def audible() -> Generator[None]:
-    """Inside `silenced`, lets stderr through: around a library whose bars are the only sign of progress."""
-    with redirect_stderr(sys.stderr.stream if isinstance(sys.stderr, _Sink) else sys.stderr):
+    """Lets stderr through inside `silenced`, for a library whose bars are the only sign of progress."""
+    stream = sys.stderr.stream if isinstance(sys.stderr, _Sink) else sys.stderr
+    with redirect_stderr(stream):
         yield

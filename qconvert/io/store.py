@@ -19,21 +19,23 @@ class Extent(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where they lie in an open file."""
+    """Where a tensor's bytes lie in an open file."""
 
     descriptor: int
     offset: int
     size: int
-    label: str
+    label: str  # the file, as messages name it
 
 
 class Store:
+    """A set of tensors in open files, which are read and written by name."""
+
     def __init__(self, places: Mapping[str, Place]) -> None:
         self.places = places
-        self.derived: dict[object, Any] = {}  # what has been worked out from its tensors, for as long as it lasts
+        self.derived: dict[object, Any] = {}  # a cache of values computed from its tensors, which ends with the store
 
     def read(self, name: str, offset: int, into: Any) -> None:
-        """Fill a flat byte buffer from `offset` bytes into a tensor."""
+        """Fills a flat byte buffer, starting `offset` bytes into a tensor."""
         place, view = self._span(name, offset, into)
         try:
             count = read_into(place.descriptor, view, place.offset + offset)
@@ -43,12 +45,17 @@ class Store:
             raise ResourceError(f"{place.label}: the file ended inside {name}. It changed during the run.")
 
     def write(self, name: str, offset: int, data: Any) -> None:
+        """Writes a flat byte buffer, starting `offset` bytes into a tensor."""
         place, view = self._span(name, offset, data)
         write_at(place.descriptor, view, place.offset + offset)
 
     def _span(self, name: str, offset: int, buffer: Any) -> tuple[Place, memoryview]:
-        """No access leaves its tensor, so bytes that have been verified cannot be written over."""
-        place, view = self.places[name], memoryview(buffer)
+        """Returns a tensor's place and a view of the buffer, once the access is known to stay inside the tensor.
+
+        This is why bytes that have been verified cannot be written over.
+        """
+        place = self.places[name]
+        view = memoryview(buffer)
         if offset < 0 or offset + view.nbytes > place.size:
             raise IndexError(f"{view.nbytes} bytes at {offset} lie outside {name}")
         return place, view

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from qconvert.errors import ResourceError
 from qconvert.io.header import read_header
 from qconvert.io.store import Place, Store
-from qconvert.io.stored_digests import filled
+from qconvert.io.stored_digests import with_digests
 from qconvert.io.system import advise, read_at, write_at
 from qconvert.output.staging import receipt_path
 
@@ -103,7 +103,7 @@ class ShardFile(Store):
 
     def seal(self, digests: Mapping[str, int], then: Step) -> None:
         """`then` is called once the whole file is on the disk, and the library has opened it."""
-        self._head = filled(self._head, ((tensor, digests[name]) for name, tensor in self._tensors.items()))
+        self._head = with_digests(self._head, ((tensor, digests[name]) for name, tensor in self._tensors.items()))
         write_at(self._descriptor, self._head, 0)
 
         def step() -> None:

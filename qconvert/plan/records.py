@@ -7,7 +7,7 @@ from functools import cached_property
 from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines import Verdict
 from qconvert.errors import Finding
-from qconvert.io.header import write_header
+from qconvert.io.header_writer import write_header
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.interfaces import Description, Hints
 from qconvert.layouts.stamp import Stamp

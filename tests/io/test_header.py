@@ -4,7 +4,8 @@ import random
 import pytest
 
 from qconvert.errors import InputError
-from qconvert.io.header import Tensor, Tensors, file_size, read_header, write_header
+from qconvert.io.header import Tensor, Tensors, read_header
+from qconvert.io.header_writer import file_size, write_header
 
 NAMES = ["a", "é", 'quo"te', "back\\slash", "new\nline", "😀", "dtype", "shape", "data_offsets"]
 

@@ -8,7 +8,8 @@ import pytest
 
 from qconvert.errors import InputError
 from qconvert.inputs.locate import open_checkpoint
-from qconvert.io.header import Tensor, write_header
+from qconvert.io.header import Tensor
+from qconvert.io.header_writer import write_header
 from qconvert.layouts.reading import read_checkpoint
 from qconvert.plan import dequantize
 from qconvert.plan.quantize import decisions

@@ -4,7 +4,8 @@ import json
 import lzma
 from pathlib import Path
 
-from qconvert.io.header import Tensor, write_header
+from qconvert.io.header import Tensor
+from qconvert.io.header_writer import write_header
 
 STORED = Path(__file__).parents[2] / "fixtures" / "engines" / "sources.json.xz"
 

@@ -12,7 +12,8 @@ from qconvert.checkpoint.contents import SHARD_NUMBER, WEIGHTS_KEY, Checkpoint
 from qconvert.checkpoint.local_paths import public_metadata
 from qconvert.errors import Finding, InputError
 from qconvert.finding_codes import FindingCode
-from qconvert.io.header import Tensor, file_size
+from qconvert.io.header import Tensor
+from qconvert.io.header_writer import file_size
 from qconvert.io.json_documents import Json, dump_json
 from qconvert.layouts.common.interfaces import Description
 from qconvert.layouts.mixed import MixedReader
