@@ -59,13 +59,18 @@ _DATA = _any_of(
     r"(?:.*[._-])?(?:train|training|eval|test|val|valid|validation|dataset|cached?)(?:[._-].*)?",
     r".*\.(?:log|out|err|parquet|arrow)",
 )
+_DATA_SET_SUFFIXES = (".jsonl", ".csv", ".parquet", ".log")
 _DATA_FOLDER = _any_of(
     r"(?:.*[._-])?(?:data|datasets?|train|training|evals?|logs?|cache|outputs?|results|private|secrets)(?:[._-].*)?"
 )
 
 
 def is_used(file: str, in_model_folder: bool) -> bool:
-    """Whether loaders or readers look for a file of this name. Those that a model's own files name come on top."""
+    """Returns whether loaders or readers look for a file of this name.
+
+    `in_model_folder` says that it lies at the top or under a submodel's folder. The files that a model's own files
+    name are found by `file_references`.
+    """
     folder, name = posixpath.split(file)
     if is_secret(name):
         return False
@@ -75,7 +80,7 @@ def is_used(file: str, in_model_folder: bool) -> bool:
         return _PROSE.fullmatch(name) is not None
     if not in_model_folder and (lies_among_data(file) or not _LOADED_FOLDER.fullmatch(f"{folder}/")):
         return False
-    if any(kind.fullmatch(name) for kind in (_CONFIG, _CODE, CARD)):
+    if _CONFIG.fullmatch(name) or _CODE.fullmatch(name) or CARD.fullmatch(name):
         return True
     if _LEGAL.fullmatch(name) and _PROSE.fullmatch(name):
         return True
@@ -89,29 +94,36 @@ def is_used(file: str, in_model_folder: bool) -> bool:
 
 
 def is_config(name: str) -> bool:
+    """Returns whether a name is that of a JSON config, of a model or of anything that loads with it."""
     return name.endswith("config.json") or _CONFIG.fullmatch(name) is not None
 
 
 def is_secret(name: str) -> bool:
+    """Returns whether a name is hidden, or is that of a key, a token or a password file."""
     return name.startswith(".") or _SECRET.fullmatch(name) is not None
 
 
 def is_data(name: str) -> bool:
-    """Whether the name is that of a data set, a cache or a log."""
+    """Returns whether a name is that of a data set, a cache or a log."""
     return _DATA.fullmatch(name) is not None
 
 
 def lies_among_data(file: str) -> bool:
-    return any(_DATA_FOLDER.fullmatch(folder) for folder in file.split("/")[:-1])
+    """Returns whether any folder above a file is named as one for data, logs or results."""
+    folders = file.split("/")[:-1]
+    return any(_DATA_FOLDER.fullmatch(folder) for folder in folders)
 
 
 def links_to_private_file(origin: Origin, file: str) -> bool:
-    """Whether the file is a link that gives a secret or a data set a harmless name."""
+    """Returns whether a file is a link that gives a secret or a data set a harmless name."""
     path = origin.label(file)
     if not origin.is_local or not os.path.islink(path):
         return False
-    *folders, name = os.path.realpath(path).split(os.sep)
-    if name == posixpath.basename(file):
-        return folders[-1] in _SECRET_FOLDERS
-    is_data_set = name.endswith((".jsonl", ".csv", ".parquet", ".log")) and not file.endswith(os.path.splitext(name)[1])
-    return is_secret(name) or is_data_set or folders[-1] in _SECRET_FOLDERS
+    target_folder, target_name = os.path.split(os.path.realpath(path))
+    if os.path.basename(target_folder) in _SECRET_FOLDERS:
+        return True
+    if target_name == posixpath.basename(file):
+        return False
+    target_suffix = os.path.splitext(target_name)[1]
+    is_disguised_data = target_name.endswith(_DATA_SET_SUFFIXES) and not file.endswith(target_suffix)
+    return is_secret(target_name) or is_disguised_data

@@ -9,9 +9,11 @@ def is_gguf(name: str) -> bool:
     return name.rstrip("/").lower().endswith(".gguf")
 
 
-def unread(label: str) -> InputError:
+def input_error(label: str) -> InputError:
+    """Returns the error for a source that is a GGUF file."""
     return InputError(f"{label} is GGUF, which qconvert does not read. Start from the safetensors model; {ROUTE}.")
 
 
-def unwritten(label: str) -> InputError:
+def output_error(label: str) -> InputError:
+    """Returns the error for an output that is named as a GGUF file."""
     return InputError(f"-o {label}: qconvert does not write GGUF. Give a folder, and convert that; {ROUTE}.")

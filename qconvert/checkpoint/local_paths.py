@@ -19,6 +19,7 @@ _HUB_TOKEN = re.compile(r"\bhf_(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{34}\b")
 
 _ORIGIN_KEYS = ("_name_or_path", "name_or_path", "base_model_name_or_path")  # where it was loaded from
 _PATH_KEY = re.compile(r"path|file|dir|folder|root|ckpt|checkpoint|data|model|tower|encoder|backbone|pretrain|resume")
+_TOKENIZER_FILE_KEY = re.compile(r"(?:tokenizer|vocab|merges|special_tokens_map|added_tokens)_file")
 # Their values may look like paths, as the label "/m/09x0r" and the token "/think" do.
 _TEXT_KEY = re.compile(r"(?:label|tokens?$|added_tokens|template|prompt|ignore|exclude|targets)(?!.*(?:path|file|dir))")
 # Loaders fetch a part of the model from where these point.
@@ -29,51 +30,68 @@ _LOADED_KEY = re.compile(
 
 
 def is_local_path(text: str) -> bool:
-    """Whether the whole text is an absolute path, or one that leads out of its folder."""
+    """Returns whether the whole text is an absolute path, or one that leads out of its folder."""
     return _PATH.fullmatch(text) is not None
 
 
 def repository_of(path: str) -> str | None:
-    """The Hub id of a snapshot in the Hub's cache."""
-    found = _SNAPSHOT.search(path)
-    return f"{found[1]}/{found[2]}" if found else None
+    """Returns the Hub id of a snapshot in the Hub's cache, or None for any other path."""
+    snapshot = _SNAPSHOT.search(path)
+    return f"{snapshot[1]}/{snapshot[2]}" if snapshot else None
 
 
 def public_name(path: str) -> str:
-    """The Hub id of a cached snapshot, or else the path's last name."""
-    return repository_of(path) or re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+    """Returns the Hub id of a cached snapshot, or else the path's last name."""
+    names = re.split(r"[/\\]", path.rstrip("/\\"))
+    return repository_of(path) or names[-1]
 
 
 def public_text(text: str) -> str:
-    """Prose, with each local path cut to its public name, and no Hub token."""
-    return _HUB_TOKEN.sub("hf_...", _IN_TEXT.sub(lambda found: public_name(found[0]), text))
+    """Returns prose with each local path cut to its public name, and each Hub token masked."""
+    without_paths = _IN_TEXT.sub(lambda path: public_name(path[0]), text)
+    return _HUB_TOKEN.sub("hf_...", without_paths)
 
 
 def public_metadata(value: str) -> str:
-    """An entry of a shard's header, which may be a path, prose or JSON."""
+    """Returns the public form of a value in a shard's metadata, which may be a path, prose or JSON."""
     return public_name(value) if is_local_path(value) else public_text(value)
 
 
 def public_config(config: Any, key: str = "") -> Any:
-    """A copy of a JSON document with no local path, but for those that `loaded_paths` gives, and no Hub token."""
+    """Returns a copy of a JSON document with no Hub token, and no local path but those that `loaded_paths` gives.
+
+    `key` is the one under which this part of the document stands.
+    """
     if isinstance(config, dict):
-        kept = {name: value for name, value in config.items() if not _is_dropped(name, value)}
-        return {name: value if _TEXT_KEY.search(name) else public_config(value, name) for name, value in kept.items()}
+        public = {}
+        for name, value in config.items():
+            if not _is_dropped(name, value):
+                public[name] = value if _TEXT_KEY.search(name) else public_config(value, name)
+        return public
     if isinstance(config, list):
         return [public_config(item, key) for item in config]
-    if not isinstance(config, str) or not ("/" in config or "\\" in config):
-        return config
+    if isinstance(config, str):
+        return _public_setting(key, config)
+    return config
+
+
+def _public_setting(key: str, value: str) -> str:
+    """Returns what a release says in place of one string of a config."""
+    if "/" not in value and "\\" not in value:
+        return value
     if key in _ORIGIN_KEYS:
-        return config if is_hub_id(config) else repository_of(config) or ""
-    if not _is_path_setting(key, config):
-        return config
+        if is_hub_id(value):
+            return value
+        return repository_of(value) or ""
+    if not _is_path_setting(key, value):
+        return value
     if _LOADED_KEY.fullmatch(key):
-        return repository_of(config) or config
-    return public_name(config)
+        return repository_of(value) or value
+    return public_name(value)
 
 
 def loaded_paths(config: Any, key: str = "") -> Iterator[str]:
-    """The keys whose value is a local path from which loaders take a part of the model."""
+    """Yields the keys whose value is a local path from which loaders take a part of the model."""
     if isinstance(config, dict):
         for name, value in config.items():
             yield from loaded_paths(value, name)
@@ -82,12 +100,16 @@ def loaded_paths(config: Any, key: str = "") -> Iterator[str]:
 
 
 def _is_path_setting(key: str, value: str) -> bool:
-    return is_local_path(value) and bool(_PATH_KEY.search(key) or _LOADED_KEY.fullmatch(key) or _IN_TEXT.match(value))
+    """Returns whether a value that looks like a local path is one, by its key or by its first folder."""
+    if not is_local_path(value):
+        return False
+    return bool(_PATH_KEY.search(key) or _LOADED_KEY.fullmatch(key) or _IN_TEXT.match(value))
 
 
 def _is_dropped(key: str, value: Any) -> bool:
-    """A token, or where a tokenizer's files lay when it was saved. Loaders find those by their names."""
+    """Returns whether a setting is a Hub token, or where a tokenizer's file lay. Loaders find those by name."""
     if not isinstance(value, str):
         return False
-    is_tokenizer_file = re.fullmatch(r"(?:tokenizer|vocab|merges|special_tokens_map|added_tokens)_file", key)
-    return bool(_HUB_TOKEN.fullmatch(value) or (is_tokenizer_file and is_local_path(value)))
+    if _HUB_TOKEN.fullmatch(value):
+        return True
+    return _TOKENIZER_FILE_KEY.fullmatch(key) is not None and is_local_path(value)

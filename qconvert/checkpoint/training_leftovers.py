@@ -11,4 +11,5 @@ _LEFTOVER = re.compile(rf"(?:{_FOLDER})/.*|{_FILE}", re.DOTALL)
 
 
 def is_leftover(file: str) -> bool:
+    """Returns whether a path is a trainer's state or log, or lies in a folder of them."""
     return _LEFTOVER.fullmatch(file) is not None

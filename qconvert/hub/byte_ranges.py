@@ -1,7 +1,12 @@
-"""Fetching batches of byte ranges in few requests. A response stays open from batch to batch, and is cut up here."""
+"""Fetching batches of byte ranges in few requests. A response stays open from batch to batch, and is cut up here.
 
+Ranges are cut into pieces. Pieces that lie near each other in a file make a stream, which is one request. A stream is
+read in legs, each as soon as there is somewhere to write its pieces.
+"""
+
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,9 +14,11 @@ from typing import NamedTuple
 from qconvert.io.connections import Connections
 
 CONNECTIONS = 8  # that are read at one time, and as many again may be left open for a later batch
-AHEAD = 2  # batches, beyond the one in use
+AHEAD = 2  # batches are fetched beyond the one in use
 PIECE_BYTES = 16 << 20  # so that a single batch keeps every connection busy
 GAP_BYTES = 1 << 20  # reading past this much takes about as long as a new request
+
+Write = Callable[[int, int, memoryview], None]  # takes a batch's number, a position in it, and the bytes
 
 
 class Range(NamedTuple):
@@ -21,11 +28,15 @@ class Range(NamedTuple):
 
 
 class Server(NamedTuple):
-    fetch: Callable[[Range], Generator[bytes]]
+    """What a transfer needs of the place that it reads from."""
+
+    fetch: Callable[[Range], Generator[bytes]]  # makes one request, and yields its body in chunks
     unlimited: Callable[[str], bool]  # whether requests for a file count against no rate limit
 
 
 class Piece(NamedTuple):
+    """Up to `PIECE_BYTES` of a range, and where they are to be written."""
+
     file: str
     offset: int
     end: int
@@ -33,112 +44,181 @@ class Piece(NamedTuple):
     position: int  # among its batch's bytes
 
 
-Write = Callable[[int, int, memoryview], None]  # takes a batch's number, a position in it, and the bytes
+class Leg(NamedTuple):
+    """Consecutive pieces of a stream, which can be read once `batch` has been started."""
+
+    batch: int  # the latest that any piece of the stream so far belongs to
+    pieces: list[Piece]
 
 
 class Stream:
-    """Pieces in file order, in legs. A leg can be read once the batch that it is listed with has been started."""
+    """Pieces of one file, in the file's order, that one response can serve."""
 
     def __init__(self, first: Piece) -> None:
-        self.file, self.start, self.end = first.file, first.offset, first.end
-        self.legs = deque([(first.batch, [first])])
+        self.file = first.file
+        self.start = first.offset
+        self.end = first.end
+        self.legs = deque([Leg(first.batch, [first])])  # those that have not been started
         self._body: Generator[bytes] | None = None
-        self._chunk, self._chunk_offset = b"", 0
-        self._last: Future[None] | None = None
+        self._chunk = b""  # the last that the body gave
+        self._chunk_offset = 0  # where that chunk starts in the file
+        self._last_step: Future[None] | None = None
 
     def add(self, piece: Piece) -> None:
-        if piece.batch > self.legs[-1][0]:
-            self.legs.append((piece.batch, []))
-        self.legs[-1][1].append(piece)
+        """Extends the stream by a piece that lies further on in the file."""
+        if piece.batch > self.legs[-1].batch:
+            self.legs.append(Leg(piece.batch, []))
+        self.legs[-1].pieces.append(piece)
         self.end = piece.end
 
-    def then(self, connections: Connections, step: Callable[..., None], *arguments: object) -> Future[None]:
-        """Steps run in order, and none runs after one that failed."""
+    def enqueue(self, connections: Connections, step: Callable[..., None], *arguments: object) -> Future[None]:
+        """Has a thread run a step after this stream's earlier steps, unless one of those failed."""
 
-        def run(before: Future[None] | None) -> None:
+        def run_after(previous: Future[None] | None) -> None:
             try:
-                if before:
-                    before.result()
+                if previous is not None:
+                    previous.result()
                 step(*arguments)
             except Exception:
                 self.close()
                 raise
 
-        self._last = connections.submit(run, self._last)
-        return self._last
+        self._last_step = connections.submit(run_after, self._last_step)
+        return self._last_step
 
     def read(self, pieces: Sequence[Piece], server: Server, write: Write) -> None:
-        if not (body := self._body):
-            self._chunk_offset = first = pieces[0].offset
-            self._body = body = server.fetch(Range(self.file, first, self.end - first))
-        for _, offset, end, batch, position in pieces:
-            while offset < end:
-                while offset >= self._chunk_offset + len(self._chunk):
-                    self._chunk_offset, self._chunk = self._chunk_offset + len(self._chunk), next(body)
-                data = memoryview(self._chunk)[offset - self._chunk_offset : end - self._chunk_offset]
-                write(batch, position, data)
-                offset, position = offset + len(data), position + len(data)
+        """Reads and writes one leg. If no response is open, it asks for all that is left of the stream."""
+        body = self._body
+        if body is None:
+            start = pieces[0].offset
+            body = server.fetch(Range(self.file, start, self.end - start))
+            self._chunk_offset = start
+            self._body = body
+        for piece in pieces:
+            self._copy_piece(piece, body, write)
         if pieces[-1].end == self.end:
             next(body, None)  # a response that is read to its end leaves its connection for the next
             self.close()
 
+    def _copy_piece(self, piece: Piece, body: Generator[bytes], write: Write) -> None:
+        """Skips through the body to a piece, and writes it chunk by chunk."""
+        offset = piece.offset
+        while offset < piece.end:
+            while offset >= self._chunk_offset + len(self._chunk):
+                self._chunk_offset += len(self._chunk)
+                self._chunk = next(body)
+            data = memoryview(self._chunk)[offset - self._chunk_offset : piece.end - self._chunk_offset]
+            write(piece.batch, piece.position + offset - piece.offset, data)
+            offset += len(data)
+
     def close(self) -> None:
-        body, self._body, self._chunk = self._body, None, b""
-        if body:
+        """Closes the response, if one is open. A later leg makes a new request."""
+        body = self._body
+        self._body = None
+        self._chunk = b""
+        if body is not None:
             with suppress(ValueError):  # a thread is waiting in it, and will close it when it cannot write
                 body.close()
 
 
 def plan_streams(batches: Sequence[Sequence[Range]], unlimited: Callable[[str], bool]) -> list[Stream]:
-    """Short ones where requests are free, to be read side by side. Elsewhere each is as long as it can be."""
-    pieces = defaultdict[str, list[Piece]](list)
+    """Joins the batches' ranges into streams.
+
+    Where requests are free the streams are short, to be read side by side. Elsewhere each is as long as it can be.
+    """
+    streams = []
+    for file, pieces in _pieces_by_file(batches).items():
+        if unlimited(file):
+            streams += _join(sorted(pieces), longest=PIECE_BYTES, widest_gap=0)
+        else:
+            streams += _join(sorted(pieces), longest=math.inf, widest_gap=GAP_BYTES)
+    return streams
+
+
+def _pieces_by_file(batches: Sequence[Sequence[Range]]) -> dict[str, list[Piece]]:
+    pieces: dict[str, list[Piece]] = defaultdict(list)
     for number, batch in enumerate(batches):
         position = 0
         for file, offset, size in batch:
-            for skip in range(0, size, PIECE_BYTES):
-                end = offset + min(skip + PIECE_BYTES, size)
-                pieces[file].append(Piece(file, offset + skip, end, number, position + skip))
+            for start in range(0, size, PIECE_BYTES):
+                end = min(start + PIECE_BYTES, size)
+                pieces[file].append(Piece(file, offset + start, offset + end, number, position + start))
             position += size
+    return pieces
+
+
+def _join(pieces: Iterable[Piece], longest: float, widest_gap: int) -> list[Stream]:
+    """Deals the sorted pieces of one file into streams. Both limits are in bytes."""
     streams = []
-    for file in pieces:
-        longest, gap = (PIECE_BYTES, 0) if unlimited(file) else (float("inf"), GAP_BYTES)
-        near: list[Stream] = []
-        for piece in sorted(pieces[file]):
-            near = [each for each in near if piece.offset - each.end <= gap and piece.end - each.start <= longest]
+    in_reach: list[Stream] = []
+    for piece in pieces:
+        in_reach = [stream for stream in in_reach if piece.offset - stream.end <= widest_gap]
+        in_reach = [stream for stream in in_reach if piece.end - stream.start <= longest]
+        for stream in in_reach:
             # All that comes before a piece must have somewhere to go by the time that the piece is needed.
-            if stream := next((each for each in near if each.legs[-1][0] <= piece.batch + AHEAD), None):
+            if stream.legs[-1].batch <= piece.batch + AHEAD:
                 stream.add(piece)
-            else:
-                near.append(Stream(piece))
-                streams.append(near[-1])
+                break
+        else:
+            new_stream = Stream(piece)
+            in_reach.append(new_stream)
+            streams.append(new_stream)
     return streams
+
+
+class _Schedule:
+    """Starts each stream's legs as their batches come up, and keeps only a few responses open between legs."""
+
+    def __init__(self, connections: Connections, server: Server, write: Write) -> None:
+        self._connections = connections
+        self._server = server
+        self._write = write
+        self._due: dict[int, list[Stream]] = defaultdict(list)  # by the batch of their next leg
+        self._reads: dict[int, list[Future[None]]] = defaultdict(list)  # by each batch that they write to
+        self._left_open: list[Stream] = []
+
+    def add(self, stream: Stream) -> None:
+        """Notes when a stream's next leg is due, if it has one."""
+        if stream.legs:
+            self._due[stream.legs[0].batch].append(stream)
+
+    def start(self, batch: int) -> None:
+        """Starts the legs that are due with this batch. Of the unfinished streams, those needed soonest stay open."""
+        legs = {stream: stream.legs.popleft() for stream in self._due.pop(batch, ())}
+        active = list(dict.fromkeys([*self._left_open, *legs]))
+        unfinished = [stream for stream in active if stream.legs]
+        unfinished.sort(key=lambda stream: stream.legs[0].batch)
+        self._left_open = unfinished[:CONNECTIONS]
+        for stream in active:
+            if stream in legs:
+                self._start_leg(stream, legs[stream])
+            if stream.legs and stream not in self._left_open:
+                stream.enqueue(self._connections, stream.close)
+
+    def _start_leg(self, stream: Stream, leg: Leg) -> None:
+        read = stream.enqueue(self._connections, stream.read, leg.pieces, self._server, self._write)
+        for batch in {piece.batch for piece in leg.pieces}:
+            self._reads[batch].append(read)
+        self.add(stream)
+
+    def wait_for(self, batch: int) -> None:
+        """Returns once all of a batch is written, or raises as soon as a read for it fails."""
+        for read in as_completed(self._reads.pop(batch, [])):
+            read.result()
 
 
 def transfer(batches: Sequence[Sequence[Range]], server: Server, write: Write) -> Generator[None]:
     """Writes each batch's ranges end to end, and yields as each is whole. No batch over `AHEAD` later is written."""
-    due, awaited = defaultdict[int, list[Stream]](list), defaultdict[int, list[Future[None]]](list)
-    streams, kept = plan_streams(batches, server.unlimited), list[Stream]()
-    for stream in streams:
-        due[stream.legs[0][0]].append(stream)
+    streams = plan_streams(batches, server.unlimited)
     try:
         with Connections(min(CONNECTIONS, len(streams))) as connections:
-            for coming in range(len(batches) + AHEAD):
-                legs = {stream: stream.legs.popleft()[1] for stream in due.pop(coming, ())}
-                # Those that are needed soonest stay open.
-                active = list(dict.fromkeys([*kept, *legs]))
-                kept = sorted((each for each in active if each.legs), key=lambda each: each.legs[0][0])[:CONNECTIONS]
-                for stream in active:
-                    if pieces := legs.get(stream):
-                        leg = stream.then(connections, stream.read, pieces, server, write)
-                        for batch in {piece.batch for piece in pieces}:
-                            awaited[batch].append(leg)
-                        if stream.legs:
-                            due[stream.legs[0][0]].append(stream)
-                    if stream.legs and stream not in kept:
-                        stream.then(connections, stream.close)
-                if coming >= AHEAD:
-                    for leg in as_completed(awaited.pop(coming - AHEAD, [])):
-                        leg.result()
+            schedule = _Schedule(connections, server, write)
+            for stream in streams:
+                schedule.add(stream)
+            for batch in range(len(batches) + AHEAD):
+                schedule.start(batch)
+                if batch >= AHEAD:
+                    schedule.wait_for(batch - AHEAD)
                     yield
     finally:
         for stream in streams:

@@ -22,7 +22,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
 MODEL_CONFIG = "config.json"  # some trainers save the whole model's beside the adapter
-HASH_STEP = 1 << 20
+HASH_STEP = 1 << 20  # bytes
 _LOADER_FILE = re.compile(
     r"(?:tokenizer|generation|(?:\w*pre)?processor|sentence_bert)_config\.json"
     r"|(?:special_tokens_map|added_tokens|chat_template|normalizer|modules|config_sentence_transformers)\.json"
@@ -33,20 +33,23 @@ _LOADER_FILE = re.compile(
 
 
 def is_vocabulary(file: str) -> bool:
+    """Returns whether a file is the vocabulary of the tokenizer at the top of a folder."""
     return "/" not in file and bool(VOCABULARY.fullmatch(file))
 
 
 def is_loader_file(file: str) -> bool:
-    """Whether it belongs to a tokenizer, a chat template, a processor or the settings for generation."""
+    """Returns whether a file belongs to a tokenizer, a chat template, a processor or the settings for generation."""
     return is_vocabulary(file) or bool(_LOADER_FILE.fullmatch(file))
 
 
 @dataclass(frozen=True)
 class Adapter:
-    label: str
+    """A PEFT adapter in a local folder."""
+
+    label: str  # as messages name it
     folder: Folder
     config: Json
-    file: Checkpoint
+    file: Checkpoint  # the one file that holds its tensors
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -64,16 +67,22 @@ class Adapter:
 
     @cached_property
     def loader_files(self) -> list[str]:
-        """A link to nothing is among them, so that it is refused and the base's file does not take its place."""
-        paths = (*self.folder.path.glob("*"), *self.folder.path.glob("[0-9a]*/*"))
-        files = (path.relative_to(self.folder.path).as_posix() for path in paths if not path.is_dir())
+        """The tokenizer, template, processor and generation files that were saved with the adapter.
+
+        A link to nothing is among them, so that it is refused and the base's file does not take its place.
+        """
+        root = self.folder.path
+        # Only sentence-transformers' numbered folders and additional_chat_templates/ hold any.
+        paths = [*root.glob("*"), *root.glob("[0-9a]*/*")]
+        files = [path.relative_to(root).as_posix() for path in paths if not path.is_dir()]
         return sorted(filter(is_loader_file, files))
 
     def extent(self, key: str, name: str) -> Extent:
-        """Where one of its tensors lies, to be read beside a model's under another name."""
+        """Returns where the adapter's tensor `key` lies, to be read beside a model's tensors as `name`."""
         return self.file.extent(key)._replace(name=name, file=self.path, stored_as=key)
 
     def content(self, key: str) -> bytearray:
+        """Returns all the bytes of one of the adapter's tensors."""
         extent = self.file.extent(key)
         content = bytearray(extent.size)
         with self.folder.store([extent]) as store:
@@ -97,18 +106,22 @@ class Adapter:
 
 
 def open_adapter(source: Source) -> Adapter:
-    """One on the Hub is downloaded, since it is small and every batch reads some of it."""
+    """Opens an adapter's folder. One on the Hub is downloaded, since it is small and every batch reads some of it."""
     label = f"The adapter {os.fspath(source)}"
     path = path_of(source)
-    if place := on_hub(source):
+    hub_location = on_hub(source)
+    if hub_location:
         from qconvert.hub.download import download_chosen
 
-        path = download_chosen(*place, _needed)
-    folder = Folder(path.parent if path.name in (CONFIG, WEIGHTS, PICKLE) else path)
+        repository, path_inside = hub_location
+        path = download_chosen(repository, path_inside, _files_to_download)
+    if path.name in (CONFIG, WEIGHTS, PICKLE):
+        path = path.parent
+    folder = Folder(path)
     config = read_document(folder, CONFIG)
     if config is None:
-        inner = sorted(found.parent.name for found in folder.path.glob(f"*/{CONFIG}"))
-        example = f", such as its subfolder {inner[-1]}" if inner else ""
+        subfolders = [inner_config.parent.name for inner_config in folder.path.glob(f"*/{CONFIG}")]
+        example = f", such as its subfolder {max(subfolders)}" if subfolders else ""
         raise InputError(f"{label} has no {CONFIG}. Name the folder that PEFT's save_pretrained wrote{example}.")
     if folder.size(WEIGHTS) is None:
         if folder.size(PICKLE) is None:
@@ -117,6 +130,6 @@ def open_adapter(source: Source) -> Adapter:
     return Adapter(label, folder, config, open_file(folder, WEIGHTS))
 
 
-def _needed(files: Collection[str]) -> list[str]:
-    own = CONFIG, MODEL_CONFIG, WEIGHTS if WEIGHTS in files else PICKLE
-    return [file for file in files if file in own or is_loader_file(file)]
+def _files_to_download(files: Collection[str]) -> list[str]:
+    weights = WEIGHTS if WEIGHTS in files else PICKLE
+    return [file for file in files if file in (CONFIG, MODEL_CONFIG, weights) or is_loader_file(file)]

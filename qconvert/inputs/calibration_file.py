@@ -11,21 +11,25 @@ import json
 import math
 import uuid
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qconvert.checkpoint.opening import open_file
 from qconvert.errors import InputError
+from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
 from qconvert.io.origin import Folder
 from qconvert.io.system import sync
 
-KEY = "qconvert_calibration"
+KEY = "qconvert_calibration"  # in the file's metadata
 VERSION = 1
-SQUARES, MAXIMA = ".input_mean_square", ".input_amax_history"
-CACHE = ".key_amax_history", ".value_amax_history"
+# A tensor's name is its module's, and one of these.
+SQUARES = ".input_mean_square"
+MAXIMA = ".input_amax_history"
+KEY_MAXIMA = ".key_amax_history"
+VALUE_MAXIMA = ".value_amax_history"
 
 
 class WeightSample(NamedTuple):
@@ -38,10 +42,12 @@ class WeightSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
+    """The content of a calibration file."""
+
     label: str
-    digest: str
+    digest: str  # the SHA-256 of its tensors
     squares: Mapping[str, bytes]  # by module, as FP32
-    amax: Mapping[str, float]
+    amax: Mapping[str, float]  # the largest magnitude at each module's input
     cache: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # the largest key and value
     weights: Mapping[str, WeightSample] = field(default_factory=dict)  # of the model; the first release wrote none
     source: object = None  # that model's `identity`
@@ -54,27 +60,38 @@ def write_calibration(
     cache: Mapping[str, tuple[Any, Any]] | None = None,
     weights: Mapping[str, WeightSample] | None = None,
 ) -> None:
-    """`vectors` has each module's mean squares and maxima, as NumPy arrays. The file appears whole or not at all."""
+    """Writes a calibration file, which appears whole or not at all.
+
+    `vectors` has each linear module's mean squares and maxima, and `cache` each attention module's maxima of keys and
+    of values, all as NumPy arrays. `details` and `weights` go in the metadata.
+    """
     import numpy as np
     from safetensors.numpy import save
 
-    tensors = {
-        module + suffix: np.ascontiguousarray(vector, np.float32)
-        for suffixes, table in (((SQUARES, MAXIMA), vectors), (CACHE, cache or {}))
-        for module, pair in table.items()
-        for suffix, vector in zip(suffixes, pair, strict=True)
-    }
+    tensors = {}
+    for module, (mean_squares, maxima) in vectors.items():
+        tensors[module + SQUARES] = np.ascontiguousarray(mean_squares, np.float32)
+        tensors[module + MAXIMA] = np.ascontiguousarray(maxima, np.float32)
+    if cache:
+        for module, (key_maxima, value_maxima) in cache.items():
+            tensors[module + KEY_MAXIMA] = np.ascontiguousarray(key_maxima, np.float32)
+            tensors[module + VALUE_MAXIMA] = np.ascontiguousarray(value_maxima, np.float32)
+    description = {"version": VERSION, **details}
     if weights:
-        details = details | {"weights": {name: _sample_as_json(weights[name]) for name in sorted(weights)}}
+        description["weights"] = {name: _sample_as_json(weights[name]) for name in sorted(weights)}
+    # One key, since the library writes several in any order, and the same run should give the same bytes.
+    _write_atomically(path, save(tensors, metadata={KEY: json.dumps(description)}))
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
+    draft = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
     try:
-        # One key, since the library writes several in any order, and the same run should give the same bytes.
-        partial.write_bytes(save(tensors, {KEY: json.dumps({"version": VERSION, **details})}))
-        sync(partial)
-        partial.replace(path)
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def _sample_as_json(sample: WeightSample) -> Json:
@@ -83,26 +100,31 @@ def _sample_as_json(sample: WeightSample) -> Json:
 
 
 def _read_samples(details: Json, path: Path) -> dict[str, WeightSample]:
+    """Returns the samples of weights in a file's metadata, by the name of each weight."""
     samples = {}
     try:
         for name, entry in details.get("weights", {}).items():
             values = base64.b64decode(entry["values"], validate=True)
             if not math.isfinite(sum(array("f", values))):
                 raise ValueError(name)
-            samples[name] = WeightSample(tuple(entry["shape"]), frozenset(map(str, entry["roundings"])), values)
+            roundings = frozenset(map(str, entry["roundings"]))
+            samples[name] = WeightSample(tuple(entry["shape"]), roundings, values)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{path}: its record of the weights that it measured is malformed. Calibrate again.") from None
     return samples
 
 
 def is_calibration(path: Path) -> bool:
+    """Returns whether a file is a calibration file, of any version."""
     try:
-        return KEY in open_file(Folder(path.parent), path.name).shards[0].metadata
+        file = open_file(Folder(path.parent), path.name)
     except InputError:
         return False
+    return KEY in file.shards[0].metadata
 
 
 def read_calibration(path: Path) -> Calibration:
+    """Reads and checks the file of --calibration."""
     if not path.is_file():
         raise InputError(f"--calibration {path} is not a file. Make one with `qconvert calibrate`.")
     file = open_file(Folder(path.parent), path.name)
@@ -110,24 +132,49 @@ def read_calibration(path: Path) -> Calibration:
     if text is None:
         raise InputError(f"{path} is not a calibration file. Make one with `qconvert calibrate`.")
     details = parse_object(text, str(path))
-    if (version := details.get("version")) != VERSION:
+    version = details.get("version")
+    if version != VERSION:
         raise InputError(f"{path} is a calibration file of version {version!r}. Upgrade qconvert.")
-    digest, squares, amax, cached = hashlib.sha256(), {}, {}, {}
+
+    digest = hashlib.sha256()
+    squares = {}
+    input_maxima = {}
+    cache_maxima = {}
     for name, tensor in sorted(file.tensors.items()):
         data = file.read(name)
         digest.update(name.encode() + data)
-        values = array("f", data) if tensor.dtype == "F32" and len(tensor.shape) == 1 else array("f")
-        if not values or not math.isfinite(sum(values)) or min(values) < 0:
-            raise InputError(f"{path}: {name} must be an F32 vector of finite numbers, none negative. Calibrate again.")
+        values = _checked_vector(tensor, data, path)
         if name.endswith(SQUARES):
             squares[name.removesuffix(SQUARES)] = data
         elif name.endswith(MAXIMA):
-            amax[name.removesuffix(MAXIMA)] = max(values)
-        elif name.endswith(CACHE):
-            cached[name] = max(values)
-    modules = {name.rpartition(".")[0] for name in cached}
-    if absent := {module + suffix for module in modules for suffix in CACHE} - cached.keys():
+            input_maxima[name.removesuffix(MAXIMA)] = max(values)
+        elif name.endswith((KEY_MAXIMA, VALUE_MAXIMA)):
+            cache_maxima[name] = max(values)
+    return Calibration(
+        label=str(path),
+        digest=digest.hexdigest(),
+        squares=squares,
+        amax=input_maxima,
+        cache=_pair_keys_with_values(cache_maxima, path),
+        weights=_read_samples(details, path),
+        source=details.get("source"),
+    )
+
+
+def _checked_vector(tensor: Tensor, data: bytes, path: Path) -> Sequence[float]:
+    """Returns the numbers in one of the file's tensors, and raises unless they could be mean squares or maxima."""
+    if tensor.dtype == "F32" and len(tensor.shape) == 1:
+        values = array("f", data)
+        if values and math.isfinite(sum(values)) and min(values) >= 0:
+            return values
+    raise InputError(f"{path}: {tensor.name} must be an F32 vector of finite numbers, none negative. Calibrate again.")
+
+
+def _pair_keys_with_values(maxima: Mapping[str, float], path: Path) -> dict[str, tuple[float, float]]:
+    """Returns the largest key and value of each attention module, given the maximum of each history by its name."""
+    modules = sorted({name.rpartition(".")[0] for name in maxima})
+    expected = {module + KEY_MAXIMA for module in modules} | {module + VALUE_MAXIMA for module in modules}
+    absent = expected - maxima.keys()
+    if absent:
         raise InputError(f"{path} lacks {min(absent)}. Calibrate again.")
-    cache = {module: (cached[module + CACHE[0]], cached[module + CACHE[1]]) for module in sorted(modules)}
-    samples = _read_samples(details, path)
-    return Calibration(str(path), digest.hexdigest(), squares, amax, cache, samples, details.get("source"))
+    return {module: (maxima[module + KEY_MAXIMA], maxima[module + VALUE_MAXIMA]) for module in modules}

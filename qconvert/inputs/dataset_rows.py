@@ -27,13 +27,15 @@ _ROLES = {
 
 
 class Document(NamedTuple):
+    """One text or one chat from the file of --text."""
+
     label: str
     content: str | list[Json]  # text, or messages for a chat template
     needs_template: bool = False  # its row was written for one, so `plain` does not stand in for it
 
     @property
     def plain(self) -> str:
-        """Its text, with a line for each message."""
+        """The document as plain text, with a line for each message."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(message["content"] for message in self.content if message["content"])
@@ -44,12 +46,15 @@ class Document(NamedTuple):
 
 
 def has_text_fields(names: Iterable[str]) -> bool:
+    """Returns whether any of these column or field names is one that is known to hold text."""
     return any(name.strip().lower() in _FIELDS for name in names)
 
 
 def is_turn(value: object) -> bool:
-    """Whether it is one message of a chat, in OpenAI's form or ShareGPT's."""
-    return isinstance(value, dict) and ({"from", "value"} <= value.keys() or _is_message(value))
+    """Returns whether a value is one message of a chat, in OpenAI's form or ShareGPT's."""
+    if not isinstance(value, dict):
+        return False
+    return _is_message(value) or ("from" in value and "value" in value)
 
 
 def _is_message(value: Json) -> bool:
@@ -61,7 +66,7 @@ def _is_chat(value: object) -> bool:
 
 
 def documents_of(row: object, label: str) -> Iterator[Document]:
-    """A row's document, or none if the row is null or blank. An object that only wraps rows gives one for each."""
+    """Yields a row's document, or none if the row is null or blank. An object that wraps rows gives one for each."""
     if isinstance(row, list) and not _is_chat(row):
         for member in row:
             yield from documents_of(member, label)
@@ -72,10 +77,10 @@ def documents_of(row: object, label: str) -> Iterator[Document]:
         yield from documents_of(wrapped, label)
         return
     if fields and not has_text_fields(fields):
-        found = ", ".join(map(repr, list(fields)[:5]))[:200]
+        some_names = ", ".join(repr(name) for name in list(fields)[:5])
         raise InputError(
-            f"The row at {label} has no field that holds text, only {found}. Name it `text`, or give `messages`, "
-            "`conversations`, `instruction` and `output`, or `prompt` and `completion`."
+            f"The row at {label} has no field that holds text, only {some_names:.200}. Name it `text`, or give "
+            "`messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`."
         )
     document = _document(fields, label)
     try:
@@ -87,6 +92,7 @@ def documents_of(row: object, label: str) -> Iterator[Document]:
 
 
 def _fields_of(row: object, label: str) -> Json:
+    """Returns a row as an object whose field names are in lower case."""
     if row is None:
         return {}
     if isinstance(row, str):
@@ -99,7 +105,7 @@ def _fields_of(row: object, label: str) -> Json:
 
 
 def _wrapped_rows(fields: Json) -> list[object]:
-    """The rows inside a whole data set that is one object, as `{"data": [...]}` or `{"text": [...]}` is."""
+    """Returns the rows of a whole data set that is one object, as `{"data": [...]}` or `{"text": [...]}` is."""
     if isinstance(fields.get("text"), list) and not any(fields.get(name) for name in _CHAT_FIELDS):
         return list(fields["text"])
     if has_text_fields(fields):
@@ -109,6 +115,7 @@ def _wrapped_rows(fields: Json) -> list[object]:
 
 
 def _document(fields: Json, label: str) -> Document:
+    """Returns a row's chat if it has one, or else its text, or else its question and answer."""
     # A data set that joins several forms has nulls in the fields of the others.
     fields = {name: value for name, value in fields.items() if value not in (None, "", [])}
     for name in _CHAT_FIELDS:
@@ -119,23 +126,24 @@ def _document(fields: Json, label: str) -> Document:
         if name in fields:
             return Document(label, _text(fields[name], f"`{name}` at {label}"))
     questions = [fields[name] for name in _QUESTION_FIELDS if name in fields]
-    answer = next((fields[name] for name in _ANSWER_FIELDS if name in fields), "")
+    answers = [fields[name] for name in _ANSWER_FIELDS if name in fields]
+    answer = answers[0] if answers else ""
     if not questions and isinstance(answer, str):  # many templates refuse a chat that the assistant opens
         return Document(label, answer)
-    is_completion = fields.keys() & _FIELDS <= {"prompt", "completion"}
+    is_completion = (fields.keys() & _FIELDS) <= {"prompt", "completion"}
     if is_completion and all(isinstance(part, str) for part in (*questions, answer)):
         return Document(label, _continued("".join(questions), answer))
     return Document(label, _with_system(_exchange(questions, answer, label), fields))
 
 
 def _continued(prompt: str, completion: str) -> str:
-    """Trainers run such a pair as one text, with no chat template."""
+    """Joins a prompt and its completion. Trainers run such a pair as one text, with no chat template."""
     is_apart = not prompt or not completion or prompt[-1].isspace() or completion[0].isspace()
     return prompt + completion if is_apart else f"{prompt}\n{completion}"
 
 
 def _exchange(questions: list[object], answer: object, label: str) -> list[Json]:
-    """The messages of a question and its answer, either of which may be a chat itself."""
+    """Returns the messages of a question and its answer, either of which may be a chat itself."""
     place = f"The row at {label}"
     answered = _chat(answer, place) if _is_chat(answer) else [{"role": "assistant", "content": _text(answer, place)}]
     if any(message["role"] == "user" for message in answered):  # a preference row's `chosen` repeats the prompt
@@ -143,18 +151,23 @@ def _exchange(questions: list[object], answer: object, label: str) -> list[Json]
     if questions and _is_chat(questions[0]):
         asked = _chat(questions[0], place)
     else:
-        asked = [{"role": "user", "content": "\n\n".join(_text(question, place) for question in questions)}]
+        question_text = "\n\n".join(_text(question, place) for question in questions)
+        asked = [{"role": "user", "content": question_text}]
     return [message for message in (*asked, *answered) if message["content"]]
 
 
 def _with_system(messages: list[Json], fields: Json) -> list[Json]:
-    system = next((fields[name] for name in _SYSTEM_FIELDS if isinstance(fields.get(name), str)), None)
-    if system is None or not messages or messages[0]["role"] == "system":
+    """Puts the row's system prompt before its messages, unless they start with one."""
+    if not messages or messages[0]["role"] == "system":
         return messages
-    return [{"role": "system", "content": system}, *messages]
+    for name in _SYSTEM_FIELDS:
+        if isinstance(fields.get(name), str):
+            return [{"role": "system", "content": fields[name]}, *messages]
+    return messages
 
 
 def _chat(turns: object, place: str) -> list[Json]:
+    """Returns a chat as messages in OpenAI's form. `place` is where it stands, for an error's message."""
     if isinstance(turns, str):  # as a table's cell holds it
         try:
             turns = json.loads(turns)
@@ -166,6 +179,7 @@ def _chat(turns: object, place: str) -> list[Json]:
 
 
 def _message(turn: Json, place: str) -> Json:
+    """Returns one turn in OpenAI's form, with its content as text."""
     if _is_message(turn):
         # Templates ask whether a field such as `tool_calls` is there, and exports fill absent ones with null.
         present = {name: value for name, value in turn.items() if value is not None}
@@ -175,7 +189,7 @@ def _message(turn: Json, place: str) -> Json:
 
 
 def _text(value: object, place: str) -> str:
-    """Of a list of parts, as a multimodal message has, only the text counts."""
+    """Returns a field's value as text. Of a list of parts, as a multimodal message has, only the text counts."""
     if value is None:
         return ""
     if isinstance(value, str | int | float):

@@ -3,27 +3,27 @@
 import bz2
 import csv
 import gzip
-import json
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 from qconvert.errors import InputError
 from qconvert.inputs.dataset_rows import Document, documents_of, has_text_fields, is_turn
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io import limits
+from qconvert.io.json_stream import InvalidJsonError, JsonStream, ValueTooLongError
 
 __all__ = ["Document", "read_text"]
 
 CHARACTERS_A_TOKEN = 32  # more than any tokenizer averages; the rest of a large file is not read
-READ_STEP = 1 << 16
 LINES_ABOVE_HEADER = 10  # of a table, as for a title
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
+_DELIMITERS = (",", "\t", ";", "|")
+# What to do with each kind of file that is not read.
 _UNREAD = {
     ".parquet": "Export it as JSON Lines, as `Dataset.to_json` does",
     ".arrow": "Export it as JSON Lines, as `Dataset.to_json` does",
@@ -33,20 +33,23 @@ _UNREAD = {
     ".tar": "Unpack it",
     ".tgz": "Unpack it",
 }
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep each one's byte order mark
+
+NumberedRow = tuple[int, object]  # a line number, and the row there
 
 
 def read_text(path: Source, tokens: int) -> list[Document]:
-    """Enough of the file's start for so many tokens. Its extension says which kind it is."""
+    """Returns enough documents from a file's start for so many tokens. Its extension says which kind it is."""
     label = f"--text {path}"
     file_path = path_of(path)
-    opener = _OPENERS.get(file_path.suffix.lower())
-    kind = (file_path.with_suffix("") if opener else file_path).suffix.lower()
+    kind = file_path.suffix.lower()
+    opener = _OPENERS.get(kind, open)
+    if kind in _OPENERS:
+        kind = file_path.with_suffix("").suffix.lower()
     if kind in _UNREAD:
         raise InputError(f"{label} is a {kind} file, which is not read. {_UNREAD[kind]}.")
     characters = tokens * CHARACTERS_A_TOKEN
     try:
-        with (opener or open)(file_path, "rt", encoding="utf-8-sig") as file:
+        with opener(file_path, "rt", encoding="utf-8-sig") as file:
             documents = _first_documents(_documents(file, kind, label, characters), characters)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -59,8 +62,9 @@ def read_text(path: Source, tokens: int) -> list[Document]:
 
 
 def _documents(file: IO[str], kind: str, label: str, characters: int) -> Iterator[Document]:
+    """Yields a document for each row of a data set, or one of the first `characters` of plain text."""
     if kind in _JSON or kind in _TABLES:
-        rows = _JsonRows(file, label) if kind in _JSON else _table_rows(file, label)
+        rows = _json_rows(file, label) if kind in _JSON else _table_rows(file, label)
         for line, row in rows:
             yield from documents_of(row, f"line {line} of {label}")
         return
@@ -72,6 +76,7 @@ def _documents(file: IO[str], kind: str, label: str, characters: int) -> Iterato
 
 
 def _first_documents(documents: Iterable[Document], characters: int) -> list[Document]:
+    """Takes documents until they hold so many characters. The last is cut to fit, unless it is a chat."""
     first = []
     for document in documents:
         if isinstance(document.content, str):
@@ -83,17 +88,19 @@ def _first_documents(documents: Iterable[Document], characters: int) -> list[Doc
     return first
 
 
-def _table_rows(file: IO[str], label: str) -> Iterator[tuple[int, object]]:
-    """Each row with the number of its last line. The header is the first line that names a column of text."""
+def _table_rows(file: IO[str], label: str) -> Iterator[NumberedRow]:
+    """Yields each row with the number of its last line. The header is the first line that names a column of text."""
     lines = iter(lambda: file.readline(limits.CONFIG_BYTES), "")
     usual_limit = csv.field_size_limit(limits.CONFIG_BYTES)
     try:
-        for above, header in zip(range(LINES_ABOVE_HEADER + 1), lines, strict=False):
-            for delimiter in ",\t;|":
-                if has_text_fields(next(csv.reader([header], delimiter=delimiter), [])):
-                    table = csv.DictReader(chain([header], lines), delimiter=delimiter, skipinitialspace=True)
-                    yield from ((above + table.line_num, row) for row in table)
-                    return
+        for lines_above, line in enumerate(islice(lines, LINES_ABOVE_HEADER + 1)):
+            delimiter = _header_delimiter(line)
+            if delimiter is None:
+                continue
+            table = csv.DictReader(chain([line], lines), delimiter=delimiter, skipinitialspace=True)
+            for row in table:
+                yield lines_above + table.line_num, row
+            return
     except csv.Error as error:
         raise InputError(f"{label} is not valid CSV ({error}).") from None
     finally:
@@ -101,78 +108,43 @@ def _table_rows(file: IO[str], label: str) -> Iterator[tuple[int, object]]:
     raise InputError(f"{label} has no header with a column such as `text`. Add one, or name the file .txt.")
 
 
-class _JsonRows:
-    """The rows of JSON Lines or of a JSON array, each with its line number. Only as much is read as is taken."""
+def _header_delimiter(line: str) -> str | None:
+    """Returns the delimiter under which a line names a column of text, or None if the line is no such header."""
+    for delimiter in _DELIMITERS:
+        columns = next(csv.reader([line], delimiter=delimiter), [])
+        if has_text_fields(columns):
+            return delimiter
+    return None
 
-    def __init__(self, file: IO[str], label: str) -> None:
-        self.file = file
-        self.label = label
-        self.buffer = ""
-        self.position = 0
-        self.line = 1
-        self.decoder = json.JSONDecoder(strict=False)
 
-    def __iter__(self) -> Iterator[tuple[int, object]]:
-        while character := self._next_character():
-            if character == "[":
-                yield from self._array()
+def _json_rows(file: IO[str], label: str) -> Iterator[NumberedRow]:
+    """Yields the rows of JSON Lines or of a JSON array with their line numbers. Only as much is read as is taken."""
+    stream = JsonStream(file, limits.CONFIG_BYTES)
+    try:
+        while stream.peek():
+            line = stream.line
+            if stream.take("["):
+                yield from _array_rows(stream)
             else:
-                yield self.line, self._value()
+                yield line, stream.value()
+    except InvalidJsonError as error:
+        place = f"The row at line {stream.line} of {label}"
+        raise InputError(f"{place} is not valid JSON ({error}). Correct it.") from None
+    except ValueTooLongError:
+        place = f"The row at line {stream.line} of {label}"
+        raise InputError(f"{place} is past the limit of {limits.CONFIG_BYTES:,} characters.") from None
 
-    def _array(self) -> Iterator[tuple[int, object]]:
-        """Its members are rows, unless they are the turns of one conversation."""
-        first_line = self.line
-        turns = []
-        self._advance(self.position + 1)
-        while self._next_character() != "]":
-            line = self.line
-            member = self._value()
-            if is_turn(member):
-                turns.append(member)
-            else:
-                yield line, member
-        self._advance(self.position + 1)
-        if turns:
-            yield first_line, turns
 
-    def _next_character(self) -> str:
-        """The first after any spaces and commas, or nothing at the end of the file."""
-        while True:
-            separators = _SEPARATORS.match(self.buffer, self.position)
-            assert separators
-            self._advance(separators.end())
-            if self.position < len(self.buffer) or not self._read_more():
-                return self.buffer[self.position : self.position + 1]
-
-    def _value(self) -> object:
-        while True:
-            try:
-                value, end = self.decoder.raw_decode(self.buffer, self.position)
-            except json.JSONDecodeError as error:
-                # Only an error on the buffer's last line can come from a row that has not been read to its end.
-                is_cut = error.msg.startswith("Unterminated") or self.buffer.find("\n", error.pos) < 0
-                if not (is_cut and self._read_more()):
-                    raise self._invalid(error.msg) from None
-            except (ValueError, RecursionError) as error:
-                raise self._invalid(str(error)) from None
-            else:
-                self._advance(end)
-                return value
-
-    def _invalid(self, cause: str) -> InputError:
-        return InputError(f"The row at line {self.line} of {self.label} is not valid JSON ({cause}). Correct it.")
-
-    def _advance(self, position: int) -> None:
-        self.line += self.buffer.count("\n", self.position, position)
-        self.position = position
-
-    def _read_more(self) -> bool:
-        """Doubles what is held of the present row. Returns False at the end of the file."""
-        held = self.buffer[self.position :]
-        if len(held) >= limits.CONFIG_BYTES:
-            place = f"The row at line {self.line} of {self.label}"
-            raise InputError(f"{place} is past the limit of {limits.CONFIG_BYTES:,} characters.")
-        more = self.file.read(min(max(len(held), READ_STEP), limits.CONFIG_BYTES - len(held)))
-        self.buffer = held + more
-        self.position = 0
-        return bool(more)
+def _array_rows(stream: JsonStream) -> Iterator[NumberedRow]:
+    """Yields the members of an array that has just been opened. Those that are turns make one row, a conversation."""
+    first_line = stream.line
+    turns = []
+    while not stream.take("]"):
+        line = stream.line
+        member = stream.value()
+        if is_turn(member):
+            turns.append(member)
+        else:
+            yield line, member
+    if turns:
+        yield first_line, turns

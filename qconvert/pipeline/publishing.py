@@ -8,7 +8,7 @@ from pathlib import Path
 from qconvert.checkpoint.side_files import CARD_FILE, REPORT_FILE
 from qconvert.io.json_documents import Json
 from qconvert.options import WriteOptions
-from qconvert.output.overwrite import manifest
+from qconvert.output.manifest import manifest
 from qconvert.output.staging import Stage, part_path, receipt_path
 from qconvert.pipeline.cards import stage_card
 from qconvert.pipeline.placement import path_beside
@@ -27,7 +27,7 @@ def check_repository(
     repository = options.get("push_to_hub")
     if repository is None:
         return
-    from qconvert.output.upload import check_push
+    from qconvert.output.push_checks import check_push
 
     source = conversion.source
     is_converted = all(receipt_path(part_path(stage.parts, job.shard.file)).exists() for job in jobs)

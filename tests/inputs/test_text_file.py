@@ -9,9 +9,8 @@ import random
 import pytest
 
 from qconvert import InputError
-from qconvert.inputs import text_file
 from qconvert.inputs.text_file import read_text
-from qconvert.io import limits
+from qconvert.io import json_stream, limits
 
 ASKED = {"role": "user", "content": "Why?"}
 ANSWERED = {"role": "assistant", "content": "Because."}
@@ -84,7 +83,7 @@ def test_a_table(read, delimiter):
 @pytest.mark.parametrize("seed", range(8))
 def test_rows_come_whole_wherever_a_read_ends(read, monkeypatch, seed):
     generator = random.Random(seed)
-    monkeypatch.setattr(text_file, "READ_STEP", generator.randint(1, 40))
+    monkeypatch.setattr(json_stream, "READ_STEP", generator.randint(1, 40))
     texts = ["a" + "".join(generator.choices('ab "\\\n]},\u00e9\u2028\U0001f600', k=30)) for _ in range(20)]
     rows = [{"score": generator.choice([-1.5e-7, True, None]), "text": each} for each in texts]
     settings = {"ensure_ascii": seed % 2 == 0, "indent": generator.choice([None, 1])}

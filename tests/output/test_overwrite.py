@@ -1,5 +1,6 @@
 """What a user has put in the way of an output."""
 
+import json
 import os
 import stat
 import time
@@ -9,6 +10,7 @@ import pytest
 import qconvert
 from qconvert.checkpoint.side_files import REPORT_FILE
 from qconvert.output import staging
+from qconvert.output.manifest import read_manifest
 from tests.checkpoints import contents, llama, normal, one_weight
 
 ADDED = {"notes.txt": b"mine", "README.md": b"card", "evals/mmlu.json": b"{}", ".gitattributes": b""}
@@ -74,6 +76,15 @@ def test_an_edited_file_is_refused_before_any_work(model, tmp_path, file, has_di
     assert contents(out) == before
     (out / file).unlink()
     assert quantize(model, out, overwrite=True)["passed"]
+
+
+@pytest.mark.parametrize("indent", [None, 2, 4, "\t"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_manifest_is_read_without_the_rows_however_the_report_was_saved(tmp_path, indent, encoding):
+    report = {"summary": {"tensors": [1]}, "output_files": ["é"], "output_sha256": {"é": "0f"}, "tensors": ["ROWS"]}
+    text = json.dumps(report, indent=indent, ensure_ascii=False)
+    (tmp_path / REPORT_FILE).write_text(text.partition("ROWS")[0], encoding=encoding)
+    assert read_manifest(tmp_path) == ({"é"}, {"é": "0f"})
 
 
 def test_a_touched_file_or_a_damaged_shard_is_replaced(model, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import qconvert
 from qconvert import InputError, ResourceError
-from qconvert.output import upload
+from qconvert.output import push_checks, upload
 from tests.checkpoints import INDEX, contents, llama, normal, one_weight
 from tests.stand_in_hub import READ_TOKEN, REPO, TOKEN, Reply, Repo, serving
 
@@ -178,7 +178,7 @@ def test_the_card_is_checked_before_any_work_if_it_will_be_uploaded(hub, model, 
 
 
 def test_a_folder_that_the_hub_would_refuse_is_refused_before_any_work(hub, model, monkeypatch):
-    monkeypatch.setattr(upload, "FOLDER_ENTRIES", 4)
+    monkeypatch.setattr(push_checks, "FOLDER_ENTRIES", 4)
     with pytest.raises(InputError, match="takes 4 in a folder"):
         push(model, progress=lambda *_: pytest.fail("it converted"))
 
