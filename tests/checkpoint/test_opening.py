@@ -109,10 +109,10 @@ def test_a_shard_that_the_index_omits_is_kept_too(tmp_path, model):
 def test_a_linked_subfolder_is_copied_with_a_warning(tmp_path, model):
     (tmp_path / "templates").mkdir()
     (tmp_path / "templates/tools.jinja").write_text("x")
-    (model / "templates").symlink_to(tmp_path / "templates")
+    (model / "additional_chat_templates").symlink_to(tmp_path / "templates")
     (model / "circle").symlink_to(tmp_path)
     record = qconvert.quantize(model / "config.json", "fp8-token", output=tmp_path / "q")
-    assert contents(tmp_path / "q")["templates/tools.jinja"] == b"x"
+    assert contents(tmp_path / "q")["additional_chat_templates/tools.jinja"] == b"x"
     assert [finding["code"] for finding in record["findings"]] == ["linked-file"]
 
 
@@ -137,7 +137,7 @@ def test_side_files_travel_and_other_weights_do_not(tmp_path, model):
         (model / file).parent.mkdir(exist_ok=True)
         (model / file).write_text("{}")
     save_file({"linear.weight": torch.ones(2, 2)}, model / "2_Dense/model.safetensors")
-    (model / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    (model / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]')
     save_file({"other": torch.ones(1)}, model / "consolidated.safetensors")
     record = qconvert.quantize(model, "fp8-token", output=tmp_path / "q")
     own = [FIRST, SECOND, INDEX, "config.json", "tokenizer.json", "modules.json", "qconvert-report.json"]

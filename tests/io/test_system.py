@@ -16,7 +16,7 @@ BOUND_TO_THE_SYSTEM = re.compile(
 EXEMPT = (
     "io/system.py",
     "inference/trial/child.py",
-    *(f"engines/{name}/runner.py" for name in ("vllm", "mlx")),
+    *(f"engines/{name}/runner.py" for name in ("vllm", "mlx", "transformers")),
     "backends/cpu/",
 )
 
