@@ -3,13 +3,14 @@
 import math
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert.runtime import convert_batch
 from qconvert.runtime.measure import adapter_change
 from tests import adapters
 from tests.checkpoint.test_pipelines import FILE, LAYERS, make_pipeline
-from tests.checkpoints import TINY_LLAMA, codes_of, editing
+from tests.checkpoints import TINY_LLAMA, codes_of, editing, editing_json
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +67,15 @@ def test_an_excluded_submodel_is_missed(tmp_path, pipeline):
     refusal, verdict = refusal_and_verdict(pipeline, tmp_path / "out", "missing-file", exclude=f"vae/{FILE}")
     assert refusal == verdict
     assert [finding["subject"] for finding in refusal] == [f"vae/{FILE}", "vae/"]
+
+
+def test_a_config_that_does_not_declare_its_scales_is_not_published(tmp_path):
+    bare = tmp_path / "bare"
+    qconvert.quantize(TINY_LLAMA, "fp8-tensor", activations="none", output=bare)
+    with editing_json(bare / "config.json") as config:
+        del config["quantization_config"]
+    for shard in bare.glob("*.safetensors"):  # without our stamp, which would say what the config was
+        save_file(load_file(shard), shard)
+    assert codes_of(qconvert.verify(bare)) == {"not-declared"}
+    assert codes_of(qconvert.quantize(bare, max_shard_size="100kB", output=tmp_path / "resharded")) == {"not-declared"}
+    assert qconvert.quantize(bare, layout="compressed-tensors", output=tmp_path / "declared")["passed"]
