@@ -7,7 +7,7 @@ its own place in `partial`, so there are no atomics, nothing to clear first, and
 import triton
 import triton.language as tl
 
-from qconvert.backends.cuda.rounding import (
+from qconvert.backends.cuda.elements import (
     EXPONENT,
     MAGNITUDE,
     SIGN,

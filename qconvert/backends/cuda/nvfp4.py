@@ -7,7 +7,7 @@ out its scale once, and takes the values two to a word.
 import triton
 import triton.language as tl
 
-from qconvert.backends.cuda.rounding import combine, e2m1_code, from_bits, narrow, quotient, scale_by_rule
+from qconvert.backends.cuda.elements import combine, e2m1_code, from_bits, narrow, quotient, scale_by_rule
 
 MAGNITUDES = tl.constexpr(0x7FFF7FFF)
 # The high half of a product with this has a word's two signs in bits 3 and 7, and nothing else in its low byte.

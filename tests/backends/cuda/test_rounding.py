@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qconvert.backends.cuda.rounding import bits_of, divide
+from qconvert.backends.cuda.elements import bits_of, divide
 
 
 @triton.jit
