@@ -18,6 +18,8 @@ from qconvert.errors import ResourceError
 
 
 class Card:
+    """A stream on the GPU with this index. Any failure of CUDA's in it is raised as a `ResourceError`."""
+
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
         # Torch does not know that these are in use, and would lend a dropped one's pinned memory to another worker.
@@ -28,6 +30,7 @@ class Card:
             self._done = torch.cuda.Event(blocking=True)
 
     def pinned(self, size: int) -> Bytes:
+        """Allocates page-locked memory on the host, which the GPU copies from and to by itself."""
         with self._current():
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
@@ -38,11 +41,12 @@ class Card:
             yield
 
     def upload(self, array: Array) -> Tensor:
-        """CUDA knows pinned memory by its address. Any other is slower, and just as right."""
-        array = np.require(array, requirements=["C", "A", "W"])
+        """Queues a copy to the GPU. CUDA knows pinned memory by its address. Any other is slower, and as right."""
+        array = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"])
         return self._on_host(array).to(self.device, non_blocking=True, copy=True)
 
     def download(self, tensor: Tensor, array: Array) -> None:
+        """Queues a copy into the array, which is filled only after `wait`."""
         self._on_host(array).copy_(tensor, non_blocking=True)
 
     @property
@@ -50,20 +54,25 @@ class Card:
         return bool(self._copying)
 
     def wait(self) -> None:
+        """Sleeps until all that was queued has run."""
         self._done.record(self._stream)
         self._done.synchronize()
         self._copying.clear()
 
     def _on_host(self, array: Array) -> Tensor:
-        """Torch does little with wide unsigned integers, so bit patterns cross as signed ones."""
+        """Returns a tensor that shares the array's memory, and keeps the array alive until `wait`.
+
+        Torch does little with wide unsigned integers, so bit patterns cross as signed ones.
+        """
         self._copying.append(array)
-        # By way of one axis, since NumPy leaves any stride on an axis of length 1, and torch refuses some.
-        flat = array.reshape(-1).view(np.uint8 if array.itemsize == 1 else f"i{array.itemsize}")
+        dtype = "u1" if array.itemsize == 1 else f"i{array.itemsize}"
+        # The array is flattened first, since NumPy leaves any stride on an axis of length 1, and torch refuses some.
+        flat = array.reshape(-1).view(dtype)
         return torch.from_numpy(flat.reshape(array.shape))
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Triton launches on the calling thread's current device, and every new thread starts on device 0."""
+        """Makes this GPU the thread's current one, where Triton launches. Every new thread starts on device 0."""
         try:
             with torch.cuda.device(self.device):
                 yield
@@ -72,5 +81,6 @@ class Card:
 
 
 def first_line(error: BaseException) -> str:
-    """CUDA's errors go on for a paragraph about debugging."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    """Returns an error's first line, without its full stop. CUDA's errors go on for a paragraph about debugging."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0].rstrip(".")

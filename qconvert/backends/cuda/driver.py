@@ -4,13 +4,16 @@ import ctypes
 from dataclasses import dataclass
 
 _LIBRARY = "libcuda.so.1"
-_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+_CAPABILITY_MINOR = 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 NONE_FOUND = "no CUDA device was found"
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU as the driver describes it."""
+
     index: int  # among the visible devices, as torch counts them
     name: str
     capability: tuple[int, int]
@@ -22,7 +25,7 @@ class DriverError(Exception):
 
 
 def load() -> ctypes.CDLL | None:
-    """Loading the library does not start CUDA."""
+    """Returns the driver's library, or None if it is not installed. Loading it does not start CUDA."""
     try:
         return ctypes.CDLL(_LIBRARY)
     except OSError:
@@ -30,9 +33,12 @@ def load() -> ctypes.CDLL | None:
 
 
 def gpus() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves visible."""
+    """Starts CUDA, and returns the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     library = load()
-    if library is None or (status := library.cuInit(0)) == _NO_DEVICE:
+    if library is None:
+        return []
+    status = library.cuInit(0)
+    if status == _NO_DEVICE:
         return []
     _check(status)
     count = ctypes.c_int()
@@ -41,14 +47,21 @@ def gpus() -> list[Gpu]:
 
 
 def _gpu(library: ctypes.CDLL, index: int) -> Gpu:
-    handle, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    name = ctypes.create_string_buffer(256)
+    handle = ctypes.c_int()
     _check(library.cuDeviceGet(ctypes.byref(handle), index))
+    name = ctypes.create_string_buffer(256)
     _check(library.cuDeviceGetName(name, len(name), handle))
-    _check(library.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, handle))
-    _check(library.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, handle))
-    _check(library.cuDeviceTotalMem_v2(ctypes.byref(memory), handle))
-    return Gpu(index, name.value.decode(), (major.value, minor.value), memory.value)
+    major = _attribute(library, handle, _CAPABILITY_MAJOR)
+    minor = _attribute(library, handle, _CAPABILITY_MINOR)
+    memory_bytes = ctypes.c_size_t()
+    _check(library.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), handle))
+    return Gpu(index, name.value.decode(), (major, minor), memory_bytes.value)
+
+
+def _attribute(library: ctypes.CDLL, handle: ctypes.c_int, attribute: int) -> int:
+    value = ctypes.c_int()
+    _check(library.cuDeviceGetAttribute(ctypes.byref(value), attribute, handle))
+    return value.value
 
 
 def _check(status: int) -> None:

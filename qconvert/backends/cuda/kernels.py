@@ -1,17 +1,20 @@
-"""The kernels. `backends/reference.py` is their specification, and `launch.py` prepares their arguments.
+"""The Triton kernels. `backends/reference.py` is their specification, and `launch.py` prepares their arguments.
 
-A program works on patches of R × C values, C being a power of two from 32 up. Each writes its own maxima and sums to
-its own place in `partial`, so there are no atomics, nothing to clear first, and the same result on every run.
+A program, which is Triton's word for a block of threads, works on patches of a tile: see `patches.py`. Each writes its
+own maxima and sums to its own place in `partial`, so there are no atomics, nothing to clear first, and the same result
+on every run.
 """
 
 import triton
 import triton.language as tl
 
 from qconvert.backends.cuda.elements import (
-    EXPONENT,
-    MAGNITUDE,
-    SIGN,
-    WHOLE,
+    EXPONENT_BIAS,
+    EXPONENT_MASK,
+    INTEGER_ROUNDER,
+    MAGNITUDE_MASK,
+    MANTISSA_BITS,
+    SIGN_MASK,
     bits_of,
     clamp,
     combine,
@@ -24,116 +27,21 @@ from qconvert.backends.cuda.elements import (
     to_codes,
     widen,
 )
-from qconvert.schemes import scaling
+from qconvert.backends.cuda.patches import (
+    corner,
+    read_blocks,
+    read_scales,
+    read_values,
+    read_with_factors,
+    scale_offsets,
+    value_offsets,
+    write_codes,
+)
+from qconvert.schemes import scaling as scaling_constants
 
-COST_CAP = tl.constexpr(scaling.COST_CAP)
-
-
-@triton.jit
-def _corner(columns: tl.tensor, height: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The grid has one axis, because CUDA allows the other two only 65,535 programs."""
-    across = (columns + width - 1) // width
-    return tl.program_id(0) // across * height, tl.program_id(0) % across * width
-
-
-@triton.jit
-def _places(
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    stride: tl.tensor,
-    R: tl.constexpr,
-    C: tl.constexpr,
-    RUN: tl.constexpr = 8,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets and their mask. A thread takes `RUN` items at a time: eight values, which are 16 bytes of BF16.
-
-    Left to itself Triton gives a thread 16 bytes of codes too, and must then shuffle values through shared memory.
-    """
-    row = top + tl.arange(0, R)[:, None]
-    column = tl.max_contiguous(tl.multiple_of(left + tl.arange(0, C), RUN), RUN)[None, :]
-    return row.to(tl.int64) * stride + column, (row < bottom) & (column < stride)
-
-
-@triton.jit
-def _block_places(
-    kind: tl.constexpr,
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    columns: tl.tensor,
-    DOWN: tl.constexpr,
-    ACROSS: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where the scales of runs of `SPAN` values lie, and a mask. Flat, each falls to the thread that holds its run."""
-    run = tl.arange(0, DOWN * ACROSS)
-    row, column = top + run // ACROSS, left + run % ACROSS * SPAN
-    at = (row.to(tl.uint32) // kind.height if kind.height else row * 0).to(tl.int64)
-    if kind.width:
-        at = at * ((columns + (kind.width - 1)) // kind.width) + column.to(tl.uint32) // kind.width
-    return tl.max_contiguous(at, 1), (row < bottom) & (column < columns)
-
-
-@triton.jit
-def _spread(each: tl.tensor, R: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return tl.reshape(tl.broadcast_to(each[:, None], (each.numel, R * C // each.numel)), (R, C))
-
-
-@triton.jit
-def _read_scales(
-    tile: tl.tuple,
-    kind: tl.constexpr,
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    columns: tl.tensor,
-    R: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The combined scale and the zero point of each value in a patch."""
-    SCALE: tl.constexpr = kind.scale_format  # Triton 3.6 can pass a record on only under a constexpr name
-    # One load serves a whole row of the patch, or else the eight values that a thread holds together.
-    SPAN: tl.constexpr = 8 if kind.width != 0 and kind.width < C else C
-    block, present = _block_places(kind, top, left, bottom, columns, R, C // SPAN, SPAN)
-    scale = widen(tl.load(tile.scales + block, present, 0), SCALE)
-    scale = _spread(combine(scale, tl.cast(tile.global_scale, tl.float32), kind.divides), R, C)
-    zero = tl.full((R, C), kind.element.midpoint if kind.element.is_integer else 0, tl.float32)
-    if kind.zero_point:
-        zero = _spread(tl.load(tile.zeros + block, present, 0).to(tl.float32), R, C)
-    return scale, zero
-
-
-@triton.jit
-def _read(
-    tile: tl.tuple,
-    kind: tl.constexpr,
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    columns: tl.tensor,
-    R: tl.constexpr,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A patch's values, then their factors: grid values, scales and zero points. Past the edges it reads zeros."""
-    ELEMENT: tl.constexpr = kind.element
-    at, inside = _places(top, left, bottom, columns, R, C)
-    if ELEMENT.bits == 4:
-        pairs_at, pairs_inside = _places(top, left // 2, bottom, tile.stride, R, C // 2, 4)
-        pairs = tl.load(tile.data + pairs_at, pairs_inside, 0)
-        code = tl.reshape(tl.join(pairs & 15, pairs >> 4), (R, C))
-    else:
-        code = tl.load(tile.data + at, inside, 0)
-    if kind.coded:
-        scale, zero = _read_scales(tile, kind, top, left, bottom, columns, R, C)
-        held = code.to(tl.float32) - zero if ELEMENT.is_integer else widen(code, ELEMENT)
-        if ELEMENT.is_integer or (ELEMENT.bits == 4 and kind.odd):
-            held = tl.where(inside, held, 0.0)
-        x = held * scale
-    else:
-        x = widen(code, ELEMENT)
-        held, scale, zero = x, tl.full((R, C), 1, tl.float32), tl.full((R, C), 0, tl.float32)
-    return x, held, scale, zero
+COST_CAP = tl.constexpr(scaling_constants.COST_CAP)
+LEAST_NORMAL_BITS = tl.constexpr(0x800000)
+LARGEST_FLOAT_BITS = tl.constexpr(0x7F7FFFFF)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -143,18 +51,21 @@ def decode(
     partial: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    kind: tl.constexpr,
+    tile_type: tl.constexpr,
     format: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """`partial` gets the bits of the largest magnitude, where NaN outranks any number. With no format, that is all."""
-    top, left = _corner(columns, R, C)
-    x, _, _, _ = _read(tile, kind, top, left, rows, columns, R, C)
+    """Stores the tile's values in `format`, unless that is None.
+
+    `partial` gets the bits of each patch's largest magnitude, where NaN outranks any number.
+    """
+    top, left = corner(columns, HEIGHT, WIDTH)
+    x = read_values(tile, tile_type, top, left, rows, columns, HEIGHT, WIDTH)
     if format is not None:
-        at, inside = _places(top, left, rows, columns, R, C)
-        tl.store(out + at, narrow(x, format), inside)
-    tl.store(partial + tl.program_id(0), tl.max(bits_of(x) & MAGNITUDE))
+        offsets, inside = value_offsets(top, left, rows, columns, HEIGHT, WIDTH)
+        tl.store(out + offsets, narrow(x, format), inside)
+    tl.store(partial + tl.program_id(0), tl.max(bits_of(x) & MAGNITUDE_MASK))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -165,161 +76,174 @@ def compare(
     gain: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    reference_kind: tl.constexpr,
-    kind: tl.constexpr,
+    reference_type: tl.constexpr,
+    candidate_type: tl.constexpr,
     mantissa_bits: tl.constexpr,
     min_exponent: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """`partial` gets the fields of `ErrorSums` after its count, as FP32, which holds a patch's counts exactly."""
-    ELEMENT: tl.constexpr = kind.element
-    top, left = _corner(columns, R, C)
-    x, _, _, _ = _read(reference, reference_kind, top, left, rows, columns, R, C)
-    y, held, scale, zero = _read(candidate, kind, top, left, rows, columns, R, C)
-    t, wanted = x, x
-    if kind.coded:
-        t = tl.div_rn(x, from_bits(tl.maximum(bits_of(scale) & MAGNITUDE, 1 << 23) | (bits_of(scale) & SIGN)))
-        wanted = clamp(t, zero, ELEMENT)
-    exponent = tl.minimum(bits_of(wanted) & EXPONENT, bits_of(held) & EXPONENT) >> 23
-    inverse_step = from_bits(((254 + mantissa_bits) - tl.maximum(exponent, 127 + min_exponent)) << 23)
-    scaled = x * gain
-    error = y * gain - scaled
-    out, field = partial + tl.program_id(0), tl.num_programs(0).to(tl.int64)
-    tl.store(out, bits_of(tl.sum(scaled * scaled)))
-    tl.store(out + field, bits_of(tl.sum(scaled * error)))
-    tl.store(out + 2 * field, bits_of(tl.sum(error * error)))
-    tl.store(out + 3 * field, bits_of(tl.max(tl.abs(error))))
-    tl.store(out + 4 * field, bits_of(tl.max(tl.abs(wanted - held) * inverse_step)))
-    tl.store(out + 5 * field, bits_of(tl.sum(tl.where(tl.abs(t - wanted) > ELEMENT.top_step / 2, 1.0, 0.0))))
-    tl.store(out + 6 * field, bits_of(tl.sum(tl.where((x != 0) & (y == 0), 1.0, 0.0))))
+    """Stores in `partial` each patch's `ErrorSums` but for the count, in FP32, which holds a patch's counts exactly."""
+    ELEMENT: tl.constexpr = candidate_type.element
+    top, left = corner(columns, HEIGHT, WIDTH)
+    x = read_values(reference, reference_type, top, left, rows, columns, HEIGHT, WIDTH)
+    decoded, stored, step, zero_point = read_with_factors(
+        candidate, candidate_type, top, left, rows, columns, HEIGHT, WIDTH
+    )
+    scaled = x
+    wanted = x
+    if candidate_type.quantized:
+        # A scale that another tool wrote may be zero, or negative.
+        step_magnitude = tl.maximum(bits_of(step) & MAGNITUDE_MASK, LEAST_NORMAL_BITS)
+        scaled = tl.div_rn(x, from_bits(step_magnitude | (bits_of(step) & SIGN_MASK)))
+        wanted = clamp(scaled, zero_point, ELEMENT)
+    # The grid's step is 2^(exponent − mantissa_bits). Taking a biased exponent from twice the bias inverts its power.
+    exponent = tl.minimum(bits_of(wanted) & EXPONENT_MASK, bits_of(stored) & EXPONENT_MASK) >> MANTISSA_BITS
+    exponent = tl.maximum(exponent, EXPONENT_BIAS + min_exponent)
+    # Triton's interpreter cannot take a tensor from a constexpr, only from its value.
+    steps_per_unit = from_bits(((2 * EXPONENT_BIAS.value + mantissa_bits) - exponent) << MANTISSA_BITS)
+    gained = x * gain
+    error = decoded * gain - gained
+
+    out = partial + tl.program_id(0)
+    stride = tl.num_programs(0).to(tl.int64)
+    tl.store(out, bits_of(tl.sum(gained * gained)))
+    tl.store(out + stride, bits_of(tl.sum(gained * error)))
+    tl.store(out + 2 * stride, bits_of(tl.sum(error * error)))
+    tl.store(out + 3 * stride, bits_of(tl.max(tl.abs(error))))
+    tl.store(out + 4 * stride, bits_of(tl.max(tl.abs(wanted - stored) * steps_per_unit)))
+    tl.store(out + 5 * stride, bits_of(_count(tl.abs(scaled - wanted) > ELEMENT.top_step / 2)))
+    tl.store(out + 6 * stride, bits_of(_count((x != 0) & (decoded == 0))))
+
+
+@triton.jit
+def _count(mask: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mask, 1.0, 0.0))
 
 
 @triton.jit(do_not_specialize=["rows"])
 def encode(
-    tile: tl.tuple,
+    source: tl.tuple,
     target: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
-    source_kind: tl.constexpr,
-    kind: tl.constexpr,
-    R: tl.constexpr,
-    C: tl.constexpr,
+    source_type: tl.constexpr,
+    target_type: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """Under the scales that `target` holds. They may be of any size, which `divide` does not allow."""
-    ELEMENT: tl.constexpr = kind.element
-    top, left = _corner(columns, R, C)
-    x, _, _, _ = _read(tile, source_kind, top, left, rows, columns, R, C)
-    scale, zero = _read_scales(target, kind, top, left, rows, columns, R, C)
-    _write(target, kind, to_codes(tl.div_rn(x, scale), zero, ELEMENT), top, left, rows, columns, R, C)
+    """Stores the nearest codes under the target's scales. Those may be of any size, which `divide` does not allow."""
+    ELEMENT: tl.constexpr = target_type.element
+    top, left = corner(columns, HEIGHT, WIDTH)
+    x = read_values(source, source_type, top, left, rows, columns, HEIGHT, WIDTH)
+    step, zero_point = read_scales(target, target_type, top, left, rows, columns, HEIGHT, WIDTH)
+    codes = to_codes(tl.div_rn(x, step), zero_point, ELEMENT)
+    write_codes(target, target_type, codes, top, left, rows, columns, HEIGHT, WIDTH)
 
 
 @triton.jit
-def _patch(
-    tile: tl.tuple,
-    kind: tl.constexpr,
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    columns: tl.tensor,
-    cut: tl.constexpr,
-) -> tl.tensor:
-    """Values as (row, block, place in the block)."""
-    x, _, _, _ = _read(tile, kind, top, left, bottom, columns, cut.rows, cut.columns)
-    return tl.reshape(x, (cut.rows, cut.blocks, cut.span))
-
-
-@triton.jit
-def _block_maxima(bits: tl.tensor, cut: tl.constexpr) -> tl.tensor:
-    most = tl.max(bits, 2, keep_dims=True)
-    if cut.tall:
-        most = tl.max(most, 0, keep_dims=True)
-    return most
-
-
-@triton.jit
-def _block_costs(error: tl.tensor, weights: tl.tensor, cut: tl.constexpr) -> tl.tensor:
-    weighted = error * error * tl.reshape(weights, (1, cut.blocks, cut.span))
-    terms = tl.where(weighted < COST_CAP, weighted, COST_CAP).to(tl.int32)  # a NaN costs the cap too
-    sixteens = tl.sum(tl.reshape(terms, (cut.rows, cut.blocks, cut.span // 16, 16)), 3)
-    cost = tl.sum(sixteens.to(tl.int64), 2, keep_dims=True)
-    if cut.tall:
-        cost = tl.sum(cost, 0, keep_dims=True)
-    return cost
+def _block_maxima(bits: tl.tensor, patch: tl.constexpr) -> tl.tensor:
+    maxima = tl.max(bits, 2, keep_dims=True)
+    if patch.tall:
+        maxima = tl.max(maxima, 0, keep_dims=True)
+    return maxima
 
 
 @triton.jit(do_not_specialize=["rows"])
 def choose_scales(
-    tile: tl.tuple,
+    source: tl.tuple,
     target: tl.tuple,
     amax: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     region_rows: tl.tensor,
     region_columns: tl.tensor,
-    source_kind: tl.constexpr,
-    kind: tl.constexpr,
-    rule: tl.constexpr,
-    cut: tl.constexpr,
+    source_type: tl.constexpr,
+    target_type: tl.constexpr,
+    scaling: tl.constexpr,
+    patch: tl.constexpr,
     encodes: tl.constexpr,
 ) -> None:
-    """A program owns a region of whole blocks. If that is one patch, it is read once and stays in registers.
+    """Stores the scales and zero points that fit each block's extremes, and with `encodes` the codes too.
 
+    A program owns a region of whole blocks. If that is one patch, it is read once and stays in registers.
     A larger region, such as a very long row, is read again for each pass.
     """
-    ELEMENT: tl.constexpr = kind.element
-    SCALE: tl.constexpr = kind.scale_format
-    R: tl.constexpr = cut.rows
-    C: tl.constexpr = cut.columns
-    DOWN: tl.constexpr = 1 if cut.tall else R
-    height, width = region_rows, region_columns
-    if cut.fits:  # as constants, these make every loop over patches disappear
-        height, width = R, C
-    top, left = _corner(columns, region_rows, width)
+    ELEMENT: tl.constexpr = target_type.element
+    SCALE_FORMAT: tl.constexpr = target_type.scale_format
+    HEIGHT: tl.constexpr = patch.rows
+    WIDTH: tl.constexpr = patch.columns
+    BLOCKS_DOWN: tl.constexpr = 1 if patch.tall else HEIGHT
+    rows_to_visit = region_rows
+    columns_to_visit = region_columns
+    if patch.fits:  # as constants, these make every loop over patches disappear
+        rows_to_visit = HEIGHT
+        columns_to_visit = WIDTH
+    top, left = corner(columns, region_rows, columns_to_visit)
     bottom = tl.minimum(top + region_rows, rows)
-    x = _patch(tile, source_kind, top, left, bottom, columns, cut)
+    first_patch = read_blocks(source, source_type, top, left, bottom, columns, patch)
 
-    # Compared as integers, NaN and infinity outrank any number. Without a zero point, `above` is the magnitude.
-    above = tl.full((DOWN, cut.blocks, 1), 0, tl.int32)
-    below = above
-    for down in range(0, height, R):
-        for along in range(0, width, C):
-            part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-            if kind.zero_point:
-                above = tl.maximum(above, _block_maxima(bits_of(part), cut))
-                below = tl.maximum(below, _block_maxima(bits_of(part) ^ SIGN, cut))
+    # Compared as integers, NaN and infinity outrank any number. Without a zero point, `high` is the magnitude.
+    high = tl.full((BLOCKS_DOWN, patch.blocks, 1), 0, tl.int32)
+    depth = high
+    for down in range(0, rows_to_visit, HEIGHT):
+        for along in range(0, columns_to_visit, WIDTH):
+            if patch.fits:
+                x = first_patch
             else:
-                above = tl.maximum(above, _block_maxima(bits_of(part) & MAGNITUDE, cut))
+                x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+            if target_type.zero_point:
+                high = tl.maximum(high, _block_maxima(bits_of(x), patch))
+                depth = tl.maximum(depth, _block_maxima(bits_of(x) ^ SIGN_MASK, patch))
+            else:
+                high = tl.maximum(high, _block_maxima(bits_of(x) & MAGNITUDE_MASK, patch))
 
     global_scale = tl.cast(target.global_scale, tl.float32)
-    extent = from_bits(above) + from_bits(below)
-    if cut.uniform:
-        extent = tl.broadcast_to(tl.cast(amax, tl.float32), (DOWN, cut.blocks, 1))
-    scale = scale_by_rule(extent, global_scale, kind, rule)
-    zero = tl.full((DOWN, cut.blocks, 1), ELEMENT.midpoint, tl.float32)
-    if kind.zero_point:
-        zero = (tl.minimum(tl.div_rn(from_bits(below), scale), zero + zero - 1) + WHOLE) - WHOLE
+    extent = from_bits(high) + from_bits(depth)
+    if patch.uniform:
+        extent = tl.broadcast_to(tl.cast(amax, tl.float32), (BLOCKS_DOWN, patch.blocks, 1))
+    scale = scale_by_rule(extent, global_scale, target_type, scaling)
+    zero_point = tl.full((BLOCKS_DOWN, patch.blocks, 1), ELEMENT.midpoint, tl.float32)
+    if target_type.zero_point:
+        steps_below_zero = tl.div_rn(from_bits(depth), scale)
+        top_code = zero_point + zero_point - 1
+        zero_point = (tl.minimum(steps_below_zero, top_code) + INTEGER_ROUNDER) - INTEGER_ROUNDER
 
     # A uniform scale is stored by the tile's first value alone.
-    limits = (1, 1) if cut.uniform else (bottom, columns)
-    block, owned = _block_places(kind, top, left, limits[0], limits[1], DOWN, cut.blocks, cut.span)
-    tl.store(target.scales + block, tl.ravel(narrow(scale, SCALE)), owned)
-    if kind.zero_point:
-        tl.store(target.zeros + block, tl.ravel(zero.to(tl.int32).to(tl.uint8)), owned)
+    limits = (1, 1) if patch.uniform else (bottom, columns)
+    offsets, inside = scale_offsets(target_type, top, left, limits[0], limits[1], BLOCKS_DOWN, patch.blocks, patch.span)
+    tl.store(target.scales + offsets, tl.ravel(narrow(scale, SCALE_FORMAT)), inside)
+    if target_type.zero_point:
+        tl.store(target.zeros + offsets, tl.ravel(zero_point.to(tl.int32).to(tl.uint8)), inside)
 
     if encodes:
-        step = combine(scale, global_scale, kind.divides, kind.moderate)
-        for down in range(0, height, R):
-            for along in range(0, width, C):
-                part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-                codes = tl.reshape(to_codes(divide(part, step), zero, ELEMENT), (R, C))
-                _write(target, kind, codes, top + down, left + along, bottom, columns, R, C)
+        step = combine(scale, global_scale, target_type.global_divides, target_type.moderate)
+        for down in range(0, rows_to_visit, HEIGHT):
+            for along in range(0, columns_to_visit, WIDTH):
+                if patch.fits:
+                    x = first_patch
+                else:
+                    x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+                codes = tl.reshape(to_codes(divide(x, step), zero_point, ELEMENT), (HEIGHT, WIDTH))
+                write_codes(target, target_type, codes, top + down, left + along, bottom, columns, HEIGHT, WIDTH)
+
+
+@triton.jit
+def _block_costs(error: tl.tensor, weights: tl.tensor, patch: tl.constexpr) -> tl.tensor:
+    """Sums each block's weighted squared errors, as integers. `COST_CAP` lets sixteen be added in 32 bits."""
+    weighted = error * error * tl.reshape(weights, (1, patch.blocks, patch.span))
+    terms = tl.where(weighted < COST_CAP, weighted, COST_CAP).to(tl.int32)  # a NaN costs the cap too
+    sums_of_sixteen = tl.sum(tl.reshape(terms, (patch.rows, patch.blocks, patch.span // 16, 16)), 3)
+    cost = tl.sum(sums_of_sixteen.to(tl.int64), 2, keep_dims=True)
+    if patch.tall:
+        cost = tl.sum(cost, 0, keep_dims=True)
+    return cost
 
 
 @triton.jit(do_not_specialize=["rows", "block_size"])
 def search_scales(
-    tile: tl.tuple,
-    given: tl.tuple,
+    source: tl.tuple,
+    initial: tl.tuple,
     out: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
@@ -327,70 +251,60 @@ def search_scales(
     region_rows: tl.tensor,
     region_columns: tl.tensor,
     block_size: tl.tensor,
-    source_kind: tl.constexpr,
-    kind: tl.constexpr,
+    source_type: tl.constexpr,
+    target_type: tl.constexpr,
     format: tl.constexpr,
     candidates: tl.constexpr,
-    cut: tl.constexpr,
+    patch: tl.constexpr,
 ) -> None:
-    """Regions are as in `choose_scales`."""
-    ELEMENT: tl.constexpr = kind.element
-    SCALE: tl.constexpr = kind.scale_format
-    DOWN: tl.constexpr = 1 if cut.tall else cut.rows
-    height, width = region_rows, region_columns
-    if cut.fits:
-        height, width = cut.rows, cut.columns
-    top, left = _corner(columns, region_rows, width)
+    """Stores, for each block, the cheapest of the candidates near its scale in `initial`.
+
+    `table` holds the bits of each column's weight, and then the candidates' offsets. `reference.search_scales`
+    explains the cost, and `choose_scales` the regions.
+    """
+    ELEMENT: tl.constexpr = target_type.element
+    SCALE_FORMAT: tl.constexpr = target_type.scale_format
+    BLOCKS_DOWN: tl.constexpr = 1 if patch.tall else patch.rows
+    rows_to_visit = region_rows
+    columns_to_visit = region_columns
+    if patch.fits:
+        rows_to_visit = patch.rows
+        columns_to_visit = patch.columns
+    top, left = corner(columns, region_rows, columns_to_visit)
     bottom = tl.minimum(top + region_rows, rows)
-    x = _patch(tile, source_kind, top, left, bottom, columns, cut)
+    first_patch = read_blocks(source, source_type, top, left, bottom, columns, patch)
 
-    block, owned = _block_places(kind, top, left, bottom, columns, DOWN, cut.blocks, cut.span)
-    own = tl.reshape(widen(tl.load(given.scales + block, owned, 0), SCALE), (DOWN, cut.blocks, 1))
-    zero = tl.full((DOWN, cut.blocks, 1), ELEMENT.midpoint, tl.float32)
-    if kind.zero_point:
-        zero = tl.reshape(tl.load(given.zeros + block, owned, 0).to(tl.float32), (DOWN, cut.blocks, 1))
+    offsets, inside = scale_offsets(target_type, top, left, bottom, columns, BLOCKS_DOWN, patch.blocks, patch.span)
+    initial_scale = widen(tl.load(initial.scales + offsets, inside, 0), SCALE_FORMAT)
+    initial_scale = tl.reshape(initial_scale, (BLOCKS_DOWN, patch.blocks, 1))
+    zero_point = tl.full((BLOCKS_DOWN, patch.blocks, 1), ELEMENT.midpoint, tl.float32)
+    if target_type.zero_point:
+        stored_zero_point = tl.load(initial.zeros + offsets, inside, 0)
+        zero_point = tl.reshape(stored_zero_point.to(tl.float32), (BLOCKS_DOWN, patch.blocks, 1))
 
-    global_scale = tl.cast(given.global_scale, tl.float32)
-    best, least = own, tl.full((DOWN, cut.blocks, 1), 1 << 62, tl.int64)
-    for index in range(candidates):
-        moved = tl.minimum(bits_of(own) + tl.load(table + columns + index), 0x7F7FFFFF)
-        candidate = nearest_scale(from_bits(moved), format)
-        inverse = tl.div_rn(tl.full((), 1, tl.float32), combine(candidate, global_scale, kind.divides))
-        ratio = tl.div_rn(candidate, own)
-        cost = tl.full((DOWN, cut.blocks, 1), 0, tl.int64) - tl.where(index == 0, block_size, 0)
-        for down in range(0, height, cut.rows):
-            for along in range(0, width, cut.columns):
-                part = x if cut.fits else _patch(tile, source_kind, top + down, left + along, bottom, columns, cut)
-                weighed = left + along + tl.arange(0, cut.columns)
-                weights = from_bits(tl.load(table + weighed, weighed < columns, 0))
-                t = part * inverse
-                error = rounding_error(t, zero, ELEMENT)
-                if ELEMENT.is_integer:
-                    error += tl.where(index == 0, 0.0, t - clamp(t, zero, ELEMENT))
-                cost += _block_costs(error * ratio, weights, cut)
-        best = tl.where(cost < least, candidate, best)
-        least = tl.minimum(cost, least)
-    tl.store(out + block, tl.ravel(narrow(best, format)), owned)
-
-
-@triton.jit
-def _write(
-    target: tl.tuple,
-    kind: tl.constexpr,
-    codes: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    bottom: tl.tensor,
-    columns: tl.tensor,
-    R: tl.constexpr,
-    C: tl.constexpr,
-) -> None:
-    if kind.element.bits == 4:
-        if kind.odd:  # such a row ends in a zero nibble
-            codes = tl.where(left + tl.arange(0, C)[None, :] < columns, codes, 0)
-        even, odd = tl.split(tl.reshape(codes, (R, C // 2, 2)))
-        at, inside = _places(top, left // 2, bottom, target.stride, R, C // 2, 4)
-        tl.store(target.data + at, even | (odd << 4), inside)
-    else:
-        at, inside = _places(top, left, bottom, columns, R, C)
-        tl.store(target.data + at, codes, inside)
+    global_scale = tl.cast(initial.global_scale, tl.float32)
+    best_scale = initial_scale
+    least_cost = tl.full((BLOCKS_DOWN, patch.blocks, 1), 1 << 62, tl.int64)
+    for number in range(candidates):
+        moved_bits = tl.minimum(bits_of(initial_scale) + tl.load(table + columns + number), LARGEST_FLOAT_BITS)
+        scale = nearest_scale(from_bits(moved_bits), format)
+        inverse_step = tl.div_rn(tl.full((), 1, tl.float32), combine(scale, global_scale, target_type.global_divides))
+        ratio = tl.div_rn(scale, initial_scale)
+        # Truncation hides less than 1 a term, so the initial scale starts with that much in hand.
+        cost = tl.full((BLOCKS_DOWN, patch.blocks, 1), 0, tl.int64) - tl.where(number == 0, block_size, 0)
+        for down in range(0, rows_to_visit, patch.rows):
+            for along in range(0, columns_to_visit, patch.columns):
+                if patch.fits:
+                    x = first_patch
+                else:
+                    x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+                column = left + along + tl.arange(0, patch.columns)
+                weights = from_bits(tl.load(table + column, column < columns, 0))
+                scaled = x * inverse_step
+                error = rounding_error(scaled, zero_point, ELEMENT)
+                if ELEMENT.is_integer:  # what another scale clips counts twice
+                    error += tl.where(number == 0, 0.0, scaled - clamp(scaled, zero_point, ELEMENT))
+                cost += _block_costs(error * ratio, weights, patch)
+        best_scale = tl.where(cost < least_cost, scale, best_scale)
+        least_cost = tl.minimum(cost, least_cost)
+    tl.store(out + offsets, tl.ravel(narrow(best_scale, format)), inside)

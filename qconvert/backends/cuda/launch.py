@@ -13,52 +13,60 @@ from qconvert.schemes.formats import BF16, E4M3, F32, INT8, Format
 from qconvert.schemes.scaling import Scaling
 from qconvert.schemes.scheme import NVFP4, TENSOR
 
-PATCH_VALUES, PATCH_COLUMNS = 2048, 1024
-WARP_VALUES = 2048
-LEAST_WARPS, MOST_WARPS = 2, 16
+Shape = tuple[int, int]
+
+PATCH_VALUES = 2048
+PATCH_COLUMNS = 1024
+LEAST_PATCH_COLUMNS = 32
+MOST_PATCH_VALUES = 16384  # what a program can keep in registers
+VALUES_PER_WARP = 2048
+LEAST_WARPS = 2
+MOST_WARPS = 16
 COMPARE_WARPS = 8  # sixteen values a thread, since each is held in several forms
-MOST_HELD = 16384  # values that a program keeps in registers
-NVFP4_TURNS, NVFP4_WARPS = 8, 4  # a program takes that many patches, one after another
+COMPARE_FIELDS = 7  # those of `ErrorSums` after its count
+NVFP4_BLOCK = 16
+NVFP4_TURNS = 8  # a program takes that many patches, one after another
+NVFP4_WARPS = 4
 # Triton compiles and loads a kernel at its first launch, with no lock of its own.
 _LAUNCHING = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Kind:
-    """What a kernel is compiled for. Triton's cache knows it, like `Scaling` and `Cut`, by its repr."""
+class TileType:
+    """What a kernel is compiled for. Triton's cache knows it, like `Scaling` and `BlockPatch`, by its repr."""
 
     element: Format
-    coded: bool = False
+    quantized: bool = False
     scale_format: Format | None = None
-    height: int = 0  # of a block; 0 is the whole tile
-    width: int = 0
+    block_rows: int = 0  # 0 is the whole tile
+    block_columns: int = 0
     zero_point: bool = False
     global_scale: bool = False
-    divides: bool = False
+    global_divides: bool = False
     moderate: bool = False  # narrow scales under an ordinary global one: no divisor nears the ends of FP32's range
-    odd: bool = False  # half of each row's last byte is spare
+    spare_nibble: bool = False  # half of each row's last byte is unused
 
 
 class Operand(NamedTuple):
-    """Tensors of raw bit patterns. One that the kind lacks is never read."""
+    """A tile as a kernel's argument: tensors of raw bit patterns. One that its type lacks is never read."""
 
     data: Any
     scales: Any
     zeros: Any
-    stride: int
+    stride: int  # the items in a row of `data`
     global_scale: float
 
 
 @dataclass(frozen=True)
-class Cut:
-    """How a tile is cut into patches for choosing or searching its scales."""
+class BlockPatch:
+    """The shape of a patch for choosing or searching scales, and how blocks lie in it."""
 
     rows: int
     columns: int
-    blocks: int  # across a patch
-    span: int  # columns of each
-    tall: bool  # the rows of a patch share their scales
-    fits: bool  # no block is larger than a patch
+    blocks: int  # across the patch
+    span: int  # the columns of each of those
+    tall: bool  # the patch's rows share their scales
+    fits: bool  # no block is larger than the patch
     uniform: bool  # one known scale serves the whole tile
 
 
@@ -77,151 +85,220 @@ class ScaleChoice:
 
 
 def peaks(tile: Tile) -> Tensor:
-    """The bits of FP32 magnitudes whose greatest is the tile's; one is NaN if any value is."""
+    """Returns the bits of each patch's largest magnitude, in FP32. One is NaN if any value is."""
     return _decode(tile, None)
 
 
 def decode(tile: Tile, format: Format) -> tuple[FloatTile, Tensor]:
-    """With `peaks` from before the values were rounded."""
+    """Returns the tile's values in a format, and their `peaks` from before they were rounded."""
     out = FloatTile(_empty(tile, tile.shape, format), format)
     return out, _decode(tile, out)
 
 
 def _decode(tile: Tile, out: FloatTile | None) -> Tensor:
-    (source, kind), patch = _operand(tile), _patch()
-    programs = _count(tile.shape, patch)
+    source, source_type = _operand(tile)
+    patch = _plain_patch(PATCH_VALUES)
+    programs = _programs(tile.shape, patch)
     partial: Tensor = _empty(tile, (programs,), F32)
-    bits, format = (out.bits, out.format) if out else (partial, None)
-    _run(kernels.decode, programs, LEAST_WARPS, source, bits, partial, *tile.shape, kind, format, *patch)
+    out_bits = partial if out is None else out.bits  # the kernel needs some tensor there, even if it stores nothing
+    format = None if out is None else out.format
+    _run(kernels.decode, programs, LEAST_WARPS, source, out_bits, partial, *tile.shape, source_type, format, *patch)
     return partial
 
 
 def compare(reference: Tile, candidate: Tile, gain: float) -> Tensor:
-    """The FP32 bits of the fields of `ErrorSums` after its count: a row a field, and a column a patch."""
-    (x, x_kind), (y, y_kind), patch = _operand(reference), _operand(candidate), _patch(2)  # fewer sums to download
-    programs = _count(reference.shape, patch)
-    partial: Tensor = _empty(reference, (7, programs), F32)
-    constants = x_kind, y_kind, *step_grid(y_kind.element, y_kind.coded), *patch
-    _run(kernels.compare, programs, COMPARE_WARPS, x, y, partial, float(gain), *reference.shape, *constants)
+    """Returns the FP32 bits of the fields of `ErrorSums` after its count: a row a field, and a column a patch."""
+    reference_operand, reference_type = _operand(reference)
+    candidate_operand, candidate_type = _operand(candidate)
+    mantissa_bits, min_exponent = step_grid(candidate_type.element, candidate_type.quantized)
+    patch = _plain_patch(2 * PATCH_VALUES)  # a larger patch leaves fewer sums to download
+    programs = _programs(reference.shape, patch)
+    partial: Tensor = _empty(reference, (COMPARE_FIELDS, programs), F32)
+    arguments = (reference_operand, candidate_operand, partial, float(gain), *reference.shape)
+    constants = (reference_type, candidate_type, mantissa_bits, min_exponent, *patch)
+    _run(kernels.compare, programs, COMPARE_WARPS, *arguments, *constants)
     return partial
 
 
 def prepare_scales(x: Tile, scaling: Scaling, shared: Array | None) -> ScaleChoice:
-    scheme, grid = scaling.scheme, scaling.scheme.grid(*x.shape)
+    """Allocates a tile's scales, for `choose_scales` or `choose_and_encode` to fill."""
+    scheme = scaling.scheme
+    grid = scheme.grid(*x.shape)
     scales = Scales(
-        scheme.block_shape(*x.shape),
-        FloatTile(_empty(x, grid, scaling.scale_format), scaling.scale_format),
-        _empty(x, grid, INT8) if scheme.zero_point else None,
-        shared if scheme.global_scale else None,
-        scaling.global_divides,
+        block=scheme.block_shape(*x.shape),
+        values=FloatTile(_empty(x, grid, scaling.scale_format), scaling.scale_format),
+        zeros=_empty(x, grid, INT8) if scheme.zero_point else None,
+        global_scale=shared if scheme.global_scale else None,
+        global_divides=scaling.global_divides,
     )
-    uniform = scheme.block == TENSOR and not scheme.zero_point and not scheme.global_scale
-    return ScaleChoice(x, scaling, scales, shared.item() if uniform and shared is not None else None)
+    is_uniform = scheme.block == TENSOR and not scheme.zero_point and not scheme.global_scale
+    amax = shared.item() if is_uniform and shared is not None else None
+    return ScaleChoice(x, scaling, scales, amax)
 
 
 def choose_scales(choice: ScaleChoice, codes: Any = None) -> None:
-    """With `codes`, it fills them in the same pass over the tile."""
-    x, scaling, (rows, columns) = choice.x, choice.scaling, choice.x.shape
-    (source, source_kind), (target, kind) = _operand(x), _coded(choice.element, x.shape, codes, choice.scales)
-    whole_nvfp4 = scaling.scheme == NVFP4 and columns % 16 == 0 and kind.moderate and source_kind == Kind(BF16)
-    if whole_nvfp4 and codes is not None:
-        blocks, each = rows * columns // 16, PATCH_VALUES // 16
-        arguments = source.data.view(torch.int32), target, blocks, kind, scaling, each, NVFP4_TURNS
-        _run(nvfp4.encode, -(-blocks // (each * NVFP4_TURNS)), NVFP4_WARPS, *arguments)
+    """Fills the choice's scales. If `codes` is given, it is filled in the same pass over the tile."""
+    rows, columns = choice.x.shape
+    source, source_type = _operand(choice.x)
+    target, target_type = _quantized_operand(choice.element, choice.x.shape, codes, choice.scales)
+    encodes = codes is not None
+
+    is_whole_nvfp4 = choice.scaling.scheme == NVFP4 and columns % NVFP4_BLOCK == 0
+    if encodes and is_whole_nvfp4 and target_type.moderate and source_type == TileType(BF16):
+        _encode_nvfp4(source, target, target_type, choice.scaling, blocks=rows * columns // NVFP4_BLOCK)
         return
-    cut, region = _cut(choice.scales.block, columns, choice.amax is not None)
-    numbers = choice.amax or 0.0, rows, columns, *region
-    constants = source_kind, kind, scaling, cut, codes is not None
-    _run(kernels.choose_scales, _count(x.shape, region), _warps(cut), source, target, *numbers, *constants)
+
+    patch, region = _block_patch(choice.scales.block, columns, uniform=choice.amax is not None)
+    arguments = (source, target, choice.amax or 0.0, rows, columns, *region)
+    constants = (source_type, target_type, choice.scaling, patch, encodes)
+    _run(kernels.choose_scales, _programs(choice.x.shape, region), _warps(patch), *arguments, *constants)
+
+
+def _encode_nvfp4(source: Operand, target: Operand, target_type: TileType, scaling: Scaling, blocks: int) -> None:
+    blocks_per_turn = PATCH_VALUES // NVFP4_BLOCK
+    programs = _divide_up(blocks, blocks_per_turn * NVFP4_TURNS)
+    words = source.data.view(torch.int32)
+    _run(nvfp4.encode, programs, NVFP4_WARPS, words, target, blocks, target_type, scaling, blocks_per_turn, NVFP4_TURNS)
 
 
 def choose_and_encode(choice: ScaleChoice) -> QuantizedTile:
+    """Fills the choice's scales, and returns the tile encoded under them, reading it once."""
     encoded = _unfilled(choice.x, choice.scales, choice.element)
     choose_scales(choice, encoded.codes)
     return encoded
 
 
 def search_scales(x: Tile, scales: Scales, scaling: Scaling, table: Tensor) -> Scales:
-    """`table` holds the bits of each column's weight, and then the candidates' offsets."""
-    (source, source_kind), (given, kind) = _operand(x), _coded(scaling.scheme.element, x.shape, None, scales)
+    """Returns each block's best scale. `table` holds the bits of each column's weight, then the candidates' offsets."""
+    rows, columns = x.shape
+    source, source_type = _operand(x)
+    initial, target_type = _quantized_operand(scaling.scheme.element, x.shape, None, scales)
     best = FloatTile(_empty(x, scales.values.shape, scaling.scale_format), scaling.scale_format)
-    cut, region = _cut(scales.block, x.shape[1], False)
-    arguments = source, given, best.bits, table, *x.shape, *region, scales.block[0] * scales.block[1]
-    constants = source_kind, kind, best.format, len(table) - x.shape[1], cut
-    _run(kernels.search_scales, _count(x.shape, region), _warps(cut, 2), *arguments, *constants)  # values and weights
+    patch, region = _block_patch(scales.block, columns, uniform=False)
+    block_size = scales.block[0] * scales.block[1]
+    candidates = len(table) - columns
+    warps = _warps(patch, copies=2)  # the values and their weights
+    arguments = (source, initial, best.bits, table, rows, columns, *region, block_size)
+    constants = (source_type, target_type, best.format, candidates, patch)
+    _run(kernels.search_scales, _programs(x.shape, region), warps, *arguments, *constants)
     return replace(scales, values=best)
 
 
 def encode(x: Tile, scales: Scales, element: Format) -> QuantizedTile:
-    encoded, patch = _unfilled(x, scales, element), _patch()
-    (source, source_kind), (target, kind) = _operand(x), _operand(encoded)
-    _run(kernels.encode, _count(x.shape, patch), LEAST_WARPS, source, target, *x.shape, source_kind, kind, *patch)
+    """Returns the tile encoded under scales that are already chosen."""
+    encoded = _unfilled(x, scales, element)
+    source, source_type = _operand(x)
+    target, target_type = _operand(encoded)
+    patch = _plain_patch(PATCH_VALUES)
+    programs = _programs(x.shape, patch)
+    _run(kernels.encode, programs, LEAST_WARPS, source, target, *x.shape, source_type, target_type, *patch)
     return encoded
 
 
 def _empty(beside: Tile, shape: tuple[int, ...], format: Format) -> Any:
-    like: Any = beside.bits if isinstance(beside, FloatTile) else beside.codes
-    return like.new_empty(shape, dtype={32: torch.int32, 16: torch.int16}.get(format.bits, torch.uint8))
+    """Allocates a tensor for a format's bit patterns, on the device that holds `beside`."""
+    neighbour: Any = beside.bits if isinstance(beside, FloatTile) else beside.codes
+    dtype = {32: torch.int32, 16: torch.int16}.get(format.bits, torch.uint8)
+    return neighbour.new_empty(shape, dtype=dtype)
 
 
 def _unfilled(x: Tile, scales: Scales, element: Format) -> QuantizedTile:
+    """Returns a tile of the shape of `x` whose codes are yet to be written."""
     rows, columns = x.shape
-    return QuantizedTile(element, columns, _empty(x, (rows, code_bytes(element, columns)), element), scales)
+    codes = _empty(x, (rows, code_bytes(element, columns)), element)
+    return QuantizedTile(element, columns, codes, scales)
 
 
-def _operand(tile: Tile) -> tuple[Operand, Kind]:
+def _operand(tile: Tile) -> tuple[Operand, TileType]:
     if isinstance(tile, FloatTile):
-        return Operand(tile.bits, tile.bits, tile.bits, tile.shape[1], 1.0), Kind(tile.format)
-    return _coded(tile.element, tile.shape, tile.codes, tile.scales)
+        operand = Operand(tile.bits, scales=tile.bits, zeros=tile.bits, stride=tile.shape[1], global_scale=1.0)
+        return operand, TileType(tile.format)
+    return _quantized_operand(tile.element, tile.shape, tile.codes, tile.scales)
 
 
-def _coded(element: Format, shape: tuple[int, int], codes: Any, scales: Scales) -> tuple[Operand, Kind]:
-    # A side that covers the tile is not compiled in, since a last tile may be of any height.
-    height, width = (0 if side >= max(size, 2) else side for side, size in zip(scales.block, shape, strict=True))
-    bits, format = scales.values.bits, scales.values.format
-    overall = 1.0 if scales.global_scale is None else scales.global_scale.item()
-    kind = Kind(
+def _quantized_operand(element: Format, shape: Shape, codes: Any, scales: Scales) -> tuple[Operand, TileType]:
+    """Returns a quantized tile as kernels take it. `codes` is None if only its scales are used."""
+    rows, columns = shape
+    scale_format = scales.values.format
+    global_scale = 1.0 if scales.global_scale is None else scales.global_scale.item()
+    tile_type = TileType(
         element,
-        True,
-        format,
-        height,
-        width,
+        quantized=True,
+        scale_format=scale_format,
+        block_rows=_compiled_side(scales.block[0], rows),
+        block_columns=_compiled_side(scales.block[1], columns),
         zero_point=scales.zeros is not None,
-        global_scale=overall != 1,
-        divides=overall != 1 and bool(scales.global_divides),
-        moderate=scales.global_scale is not None and format == E4M3 and 2.0**-32 < overall < 2.0**32,
-        odd=element.bits == 4 and shape[1] % 2 == 1,
+        global_scale=global_scale != 1,
+        global_divides=global_scale != 1 and bool(scales.global_divides),
+        moderate=scales.global_scale is not None and scale_format == E4M3 and 2.0**-32 < global_scale < 2.0**32,
+        spare_nibble=element.bits == 4 and columns % 2 == 1,
     )
-    data, zeros = (bits if tensor is None else tensor for tensor in (codes, scales.zeros))
-    return Operand(data, bits, zeros, code_bytes(element, shape[1]), overall), kind
+    stand_in = scales.values.bits
+    operand = Operand(
+        data=stand_in if codes is None else codes,
+        scales=scales.values.bits,
+        zeros=stand_in if scales.zeros is None else scales.zeros,
+        stride=code_bytes(element, columns),
+        global_scale=global_scale,
+    )
+    return operand, tile_type
 
 
-def _patch(times: int = 1) -> tuple[int, int]:
-    return times * PATCH_VALUES // PATCH_COLUMNS, PATCH_COLUMNS
+def _compiled_side(block_side: int, tile_side: int) -> int:
+    """Returns 0 for a side that covers the tile. That is not compiled in, since a last tile may be of any height."""
+    return 0 if block_side >= max(tile_side, 2) else block_side
 
 
-def _cut(block: tuple[int, int], columns: int, uniform: bool) -> tuple[Cut, tuple[int, int]]:
-    """The patch, and the rows and columns that one program owns."""
-    height, width = (1, PATCH_COLUMNS) if uniform else block
-    if width >= columns and not uniform:
-        width = max(width, PATCH_COLUMNS if height == 1 else 32)
-    span, tall = min(_power_of_two(width), MOST_HELD), height > 1
-    across = max(span, 32 if tall else PATCH_COLUMNS)
-    down = min(_power_of_two(height), MOST_HELD // across) if tall else max(PATCH_VALUES // across, 1)
-    cut = Cut(down, across, across // span, span, tall, height <= down and width <= across, uniform)
-    return cut, (height if tall else down, -(-width // across) * across)
+def _plain_patch(values: int) -> Shape:
+    """Returns the shape of a patch of so many values, for a kernel that need not see whole blocks."""
+    return values // PATCH_COLUMNS, PATCH_COLUMNS
 
 
-def _warps(cut: Cut, held: int = 1) -> int:
-    return min(max(cut.rows * cut.columns * held // WARP_VALUES, LEAST_WARPS), MOST_WARPS)
+def _block_patch(block: Shape, columns: int, uniform: bool) -> tuple[BlockPatch, Shape]:
+    """Returns the patch for blocks of this shape, and the shape of the region that one program owns."""
+    block_rows, block_columns = (1, PATCH_COLUMNS) if uniform else block
+    tall = block_rows > 1
+    least_columns = LEAST_PATCH_COLUMNS if tall else PATCH_COLUMNS
+    if block_columns >= columns and not uniform:
+        block_columns = max(block_columns, least_columns)  # a block that covers the row has the patch to itself
+    span = min(_next_power_of_two(block_columns), MOST_PATCH_VALUES)
+    patch_columns = max(span, least_columns)
+    if tall:
+        patch_rows = min(_next_power_of_two(block_rows), MOST_PATCH_VALUES // patch_columns)
+        region_rows = block_rows
+    else:
+        patch_rows = max(PATCH_VALUES // patch_columns, 1)
+        region_rows = patch_rows
+    patch = BlockPatch(
+        rows=patch_rows,
+        columns=patch_columns,
+        blocks=patch_columns // span,
+        span=span,
+        tall=tall,
+        fits=block_rows <= patch_rows and block_columns <= patch_columns,
+        uniform=uniform,
+    )
+    region_columns = _divide_up(block_columns, patch_columns) * patch_columns
+    return patch, (region_rows, region_columns)
 
 
-def _power_of_two(size: int) -> int:
+def _warps(patch: BlockPatch, copies: int = 1) -> int:
+    """Returns how many warps a program needs, to keep so many arrays of the patch's size in registers."""
+    wanted = patch.rows * patch.columns * copies // VALUES_PER_WARP
+    return min(max(wanted, LEAST_WARPS), MOST_WARPS)
+
+
+def _programs(shape: Shape, part: Shape) -> int:
+    """Returns how many parts of one shape it takes to cover a tile."""
+    return _divide_up(shape[0], part[0]) * _divide_up(shape[1], part[1])
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def _count(shape: tuple[int, int], patch: tuple[int, int]) -> int:
-    return -(-shape[0] // patch[0]) * -(-shape[1] // patch[1])
 
 
 def _run(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
