@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +22,10 @@ from qconvert.schemes.scheme import SCHEMES, TENSOR, Scheme
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    """value = (what the code stands for − zero point) × (scale / global scale)."""
+    """A tensor's codes and scales.
+
+    value = (what the code stands for − zero point) × (scale / global scale).
+    """
 
     scheme: str
     codes: Tensor  # uint8, one a value: a float format's bit pattern, or an integer in offset binary
@@ -41,32 +44,38 @@ def quantize_tensor(
     margin: int = 0,
     amax: float | None = None,
 ) -> QuantizedTensor:
-    """The codes and scales that the converter would store. The options are `fake_quantize`'s."""
+    """Returns the codes and scales that the converter would store. The options are those of `fake_quantize`."""
     x = _widen(tensor)
     if not x.numel() or not x.isfinite().all():
         problem = "holds a NaN or an infinity" if x.numel() else "is empty"
         raise InputError(f"A tensor of shape {list(x.shape)} {problem}, so it has no codes. fake_quantize accepts it.")
-    rounder, shared = _rounder(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
-    chosen = rounder.scaling.scheme
-    scales, zeros, global_scale = _choose_scales(x, rounder, shared)
-    steps, offsets = (_spread(grid, chosen, x.shape) for grid in (reference.combine(scales, global_scale, True), zeros))
+    rounder = _rounder(scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+    scaling = rounder.scaling
+    element = scaling.scheme.element
+    chosen = _choose_scales(x, rounder, amax)
+    steps, zero_points = _spread_scales(chosen, scaling.scheme, x.shape)
+    on_grid = reference.to_grid(x / steps, element, zero_points)
     return QuantizedTensor(
-        scheme=chosen.name,
-        codes=reference.to_codes(reference.to_grid(x / steps, chosen.element, offsets), chosen.element, offsets),
-        scales=scales.to(TORCH_DTYPES[rounder.scaling.scale_format]),
-        zero_points=zeros.byte() if chosen.zero_point else None,
-        global_scale=global_scale,
+        scheme=scaling.scheme.name,
+        codes=reference.to_codes(on_grid, element, zero_points),
+        scales=chosen.scales.to(TORCH_DTYPES[scaling.scale_format]),
+        zero_points=chosen.zero_points.byte() if scaling.scheme.zero_point else None,
+        global_scale=chosen.global_scale,
         dtype=tensor.dtype,
     )
 
 
 def dequantize_tensor(quantized: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Exact in FP32, then rounded once to `dtype`, by default the original tensor's."""
-    scheme, codes = scheme_named(quantized.scheme), quantized.codes
-    steps = reference.combine(quantized.scales.float(), quantized.global_scale, True)
-    zeros = torch.full_like(steps, scheme.element.midpoint) if quantized.zero_points is None else quantized.zero_points
-    values = reference.from_codes(codes, scheme.element, _spread(zeros, scheme, codes.shape))
-    return (values * _spread(steps, scheme, codes.shape)).to(dtype or quantized.dtype)
+    """Returns the values, worked out in FP32 and then rounded once to `dtype`, by default the original tensor's."""
+    scheme = scheme_named(quantized.scheme)
+    scales = quantized.scales.float()
+    zero_points = quantized.zero_points
+    if zero_points is None:
+        zero_points = torch.full_like(scales, scheme.element.midpoint)
+    stored = _BlockScales(scales, zero_points, quantized.global_scale)
+    steps, zero_points = _spread_scales(stored, scheme, quantized.codes.shape)
+    on_grid = reference.from_codes(quantized.codes, scheme.element, zero_points)
+    return (on_grid * steps).to(dtype or quantized.dtype)
 
 
 def fake_quantize(
@@ -78,22 +87,21 @@ def fake_quantize(
     margin: int = 0,
     amax: float | None = None,
 ) -> Tensor:
-    """Quantize and dequantize. The gradient passes straight through, except where values were clipped.
+    """Quantizes and dequantizes. The gradient passes straight through, except where values were clipped.
 
     Scales are rounded to `scale_dtype`, by default the tensor's own. `amax` is the largest magnitude of all the
     layers that share one scale, such as q, k and v. NaN and infinity pass unchanged, for a loss scaler to see.
     """
 
-    def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-        rounder, shared = _rounder(x, scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
+    def round_values(x: Tensor) -> _Rounded:
+        rounder = _rounder(scheme, scale_dtype or tensor.dtype, ScaleRule(scale_rule, margin), amax)
         if not x.numel():
-            return x, x.bool()
-        chosen = rounder.scaling.scheme
-        scales, zeros, global_scale = _choose_scales(x, rounder, shared)
-        steps = reference.combine(scales, global_scale, True)
-        return _round(x, chosen.element, _spread(steps, chosen, x.shape), _spread(zeros, chosen, x.shape))
+            return _Rounded(x, clipped=x.bool())
+        scaling = rounder.scaling
+        steps, zero_points = _spread_scales(_choose_scales(x, rounder, amax), scaling.scheme, x.shape)
+        return _round(x, scaling.scheme.element, steps, zero_points)
 
-    return _straight_through(tensor, rounded, None)
+    return _straight_through(tensor, round_values, None)
 
 
 class DelayedScalingFP8(torch.nn.Module):
@@ -115,24 +123,30 @@ class DelayedScalingFP8(torch.nn.Module):
         self.register_buffer("gradient_amax_history", torch.zeros(history, dtype=torch.float32))
 
     def forward(self, tensor: Tensor) -> Tensor:
-        return _straight_through(
-            tensor,
-            lambda x: self._step(x, E4M3, self.amax_history),
-            lambda gradient: self._step(gradient, E5M2, self.gradient_amax_history),
-        )
+        return _straight_through(tensor, self._round_values, self._round_gradient)
 
-    def _step(self, x: Tensor, element: Format, history: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` comes with its non-finite values unchanged. Nothing here makes the host wait for the device."""
-        sizes = torch.cat((x.abs().flatten(), x.new_zeros(1)))  # the zero serves an empty tensor
-        amax, known = sizes.max(), history.max()
-        extent = torch.where(known > 0, known, _finite(sizes).max())
-        scale = reference.scale_by_rule(extent, rounder_for(Scheme(element, TENSOR), F32, self._rule).scaling)
+    def _round_values(self, x: Tensor) -> "_Rounded":
+        return self._round_and_record(x, E4M3, self.amax_history)
+
+    def _round_gradient(self, gradient: Tensor) -> "_Rounded":
+        return self._round_and_record(gradient, E5M2, self.gradient_amax_history)
+
+    def _round_and_record(self, x: Tensor, element: Format, history: Tensor) -> "_Rounded":
+        """Rounds under the history's scale, and records this step's maximum. The host never waits for the device."""
+        magnitudes = torch.cat((x.abs().flatten(), x.new_zeros(1)))  # the zero serves an empty tensor
+        recorded_amax = history.max()
+        extent = torch.where(recorded_amax > 0, recorded_amax, _finite(magnitudes).max())
+        scaling = rounder_for(Scheme(element, TENSOR), F32, self._rule).scaling
+        scale = reference.scale_by_rule(extent, scaling)
         if self.training:
-            history.copy_(torch.where((amax > 0) & amax.isfinite(), torch.cat((amax[None], history[:-1])), history))
+            amax = magnitudes.max()
+            is_recorded = (amax > 0) & amax.isfinite()
+            advanced = torch.cat((amax[None], history[:-1]))
+            history.copy_(torch.where(is_recorded, advanced, history))
         return _round(x, element, scale, torch.zeros_like(scale))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow the model to a device, but not to a narrower dtype: FP16 cannot hold a small gradient's maximum."""
+        """Follows the model to a device, but not to a narrower dtype: FP16 cannot hold a small gradient's maximum."""
 
         def keep_dtype(buffer: Tensor) -> Tensor:
             moved = fn(buffer)
@@ -142,95 +156,146 @@ class DelayedScalingFP8(torch.nn.Module):
         return self
 
 
-Rounding = Callable[[Tensor], tuple[Tensor, Tensor]]  # FP32 values to their rounded selves, and which were clipped
+class _Rounded(NamedTuple):
+    """FP32 values after rounding, and a mask of those that were clipped."""
+
+    values: Tensor
+    clipped: Tensor
+
+
+class _BlockScales(NamedTuple):
+    """A tensor's scales and zero points, whose last two axes are the grid of blocks, and its global scale."""
+
+    scales: Tensor
+    zero_points: Tensor
+    global_scale: float
+
+
+Rounding = Callable[[Tensor], _Rounded]
 
 
 class _StraightThrough(torch.autograd.Function):
+    """Rounds going forward. Going back it passes the gradient on, rounded if asked, except to clipped values."""
+
     @staticmethod
-    def forward(context: Any, tensor: Tensor, forward: Rounding, backward: Rounding | None) -> Tensor:
-        rounded, clipped = forward(_widen(tensor))
-        context.save_for_backward(clipped)
-        context.rounding = backward
-        return rounded.to(tensor.dtype, copy=True)
+    def forward(context: Any, tensor: Tensor, round_values: Rounding, round_gradient: Rounding | None) -> Tensor:
+        rounded = round_values(_widen(tensor))
+        context.save_for_backward(rounded.clipped)
+        context.round_gradient = round_gradient
+        return rounded.values.to(tensor.dtype, copy=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if context.rounding:
-            gradient = context.rounding(_widen(gradient))[0].to(gradient.dtype)
-        return gradient.masked_fill(context.saved_tensors[0], 0), None, None
+        if context.round_gradient is not None:
+            gradient = context.round_gradient(_widen(gradient)).values.to(gradient.dtype)
+        (clipped,) = context.saved_tensors
+        return gradient.masked_fill(clipped, 0), None, None
 
 
 _straight_through: Callable[[Tensor, Rounding, Rounding | None], Tensor] = _StraightThrough.apply
 
 
-def _round(x: Tensor, element: Format, steps: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-    """As in the converter's report, a value is clipped when it lies more than half a step outside the grid."""
-    t = _finite(x) / steps
-    values = reference.to_grid(t, element, zeros)
+def _round(x: Tensor, element: Format, steps: Tensor, zero_points: Tensor) -> _Rounded:
+    """Rounds the finite values, and leaves the others as they are.
+
+    As in the converter's report, a value is clipped when it lies more than half a step outside the grid.
+    """
+    scaled = _finite(x) / steps
+    on_grid = reference.to_grid(scaled, element, zero_points)
     if element.is_integer:
-        values = values + 0.0  # integers have no negative zero
-    top_step = element.largest - element.value(element.top_code - 1)
-    return torch.where(x.isfinite(), values * steps, x), (t - values).abs() > top_step / 2
+        on_grid = on_grid + 0.0  # integers have no negative zero
+    values = torch.where(x.isfinite(), on_grid * steps, x)
+    return _Rounded(values, clipped=(scaled - on_grid).abs() > element.top_step / 2)
 
 
 def _finite(x: Tensor) -> Tensor:
-    return x.nan_to_num(0, 0, 0)
+    """Returns the values with zero in place of NaN and infinity."""
+    return x.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    _format(tensor.dtype, "The tensor's dtype")
+    """Returns a tensor's values in FP32, outside the graph of gradients. It refuses what cannot be quantized."""
+    _dense_format(tensor.dtype, "The tensor's dtype")
     if not tensor.dim():
         raise InputError("The tensor is a scalar. Give it at least one axis.")
     return tensor.detach().float()
 
 
-def _format(dtype: torch.dtype, what: str) -> Format:
+def _dense_format(dtype: torch.dtype, what: str) -> Format:
+    """Returns the format of BF16, FP16 or FP32. For any other dtype, the error begins with `what`."""
     try:
         return DENSE[str(dtype).removeprefix("torch.")]
     except KeyError:
         raise InputError(f"{what} is {dtype}. Use one of {', '.join(DENSE)}.") from None
 
 
-def _rounder(
-    x: Tensor, name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None
-) -> tuple[RoundToNearest, float | None]:
-    """With its `shared` number."""
-    scheme, scale_format = scheme_named(name, SCHEMES), _format(scale_dtype, "scale_dtype")
+def _rounder(scheme_name: str, scale_dtype: torch.dtype, rule: ScaleRule, amax: float | None) -> RoundToNearest:
+    """Checks the caller's options, and returns the rounder that they ask for."""
+    scheme = scheme_named(scheme_name, SCHEMES)
+    scale_format = _dense_format(scale_dtype, "scale_dtype")
     if amax is not None and not scheme.shares_scale:
         raise InputError(f"{scheme.name} shares no scale between layers. Leave amax out.")
     if amax is not None and not 0 <= amax < math.inf:
         raise InputError(f"amax is {amax}. Give a finite number that is not negative.")
-    if amax is None and scheme.shares_scale:
-        amax = _finite(x).abs().max().item() if x.numel() else 0.0
-    rounder = rounder_for(scheme, scheme.scale_format or scale_format, rule, True)
-    return rounder, None if amax is None else rounder.shared(float(amax))
+    return rounder_for(scheme, scheme.scale_format or scale_format, rule, global_divides=True)
+
+
+def _choose_scales(x: Tensor, rounder: RoundToNearest, amax: float | None) -> _BlockScales:
+    """Chooses the scales of a tensor that is not empty. They keep its leading axes, of length 1 under one scale."""
+    scaling = rounder.scaling
+    scheme = scaling.scheme
+    finite = _finite(x)
+    shared = None
+    if scheme.shares_scale:
+        shared = rounder.shared(finite.abs().max().item() if amax is None else float(amax))
+    global_scale = shared if shared is not None and scheme.global_scale else 1.0
+
+    all_scales = []
+    all_zero_points = []
+    for matrix in _matrices(finite, scheme):
+        scales, zero_points = reference.choose_scales(matrix, scaling, shared)
+        if isinstance(rounder, Search):
+            scales, _ = reference.search_scales(matrix, scales, zero_points, global_scale, scaling, rounder.candidates)
+        all_scales.append(scales)
+        all_zero_points.append(zero_points)
+
+    shape = _shape_of_scales(x.shape, scheme, blocks_across=all_scales[0].shape[-1])
+    return _BlockScales(
+        scales=torch.stack(all_scales).reshape(shape),
+        zero_points=torch.stack(all_zero_points).reshape(shape),
+        global_scale=global_scale,
+    )
 
 
 def _matrices(tensor: Tensor, scheme: Scheme) -> Tensor:
-    """As a stack of matrices that no block spans. It is one tall matrix unless blocks have a height of their own."""
-    apart = scheme.block[0] not in (1, None) and tensor.dim() > 2
-    return tensor.flatten(0, -3) if apart else tensor.reshape(1, -1, tensor.shape[-1])
+    """Returns a stack of matrices that no block spans: one tall matrix, unless blocks have a height of their own."""
+    has_tall_blocks = scheme.block[0] not in (1, None)
+    if has_tall_blocks and tensor.dim() > 2:
+        return tensor.flatten(0, -3)
+    return tensor.reshape(1, -1, tensor.shape[-1])
 
 
-def _choose_scales(x: Tensor, rounder: RoundToNearest, shared: float | None) -> tuple[Tensor, Tensor, float]:
-    """Scales, zero points and the global scale. They keep the leading axes, of length 1 under one tensor scale."""
-    scheme, parts = rounder.scaling.scheme, []
-    global_scale = shared if shared is not None and scheme.global_scale else 1.0
-    for matrix in _matrices(_finite(x), scheme):
-        scales, zeros = reference.choose_scales(matrix, rounder.scaling, shared)
-        if isinstance(rounder, Search):
-            scales, _ = reference.search_scales(
-                matrix, scales, zeros, global_scale, rounder.scaling, rounder.candidates
-            )
-        parts.append((scales, zeros))
-    scales, zeros = map(torch.stack, zip(*parts, strict=True))
-    grid = [1] * x.dim() if scheme.block == TENSOR else [*x.shape[:-2], -1, scales.shape[-1]][-x.dim() :]
-    return scales.reshape(grid), zeros.reshape(grid), global_scale
+def _shape_of_scales(shape: torch.Size, scheme: Scheme, blocks_across: int) -> list[int]:
+    """Returns the shape of a tensor's scales, for `reshape`. It has as many axes as the tensor."""
+    if scheme.block == TENSOR:
+        return [1] * len(shape)
+    if len(shape) == 1:
+        return [blocks_across]
+    return [*shape[:-2], -1, blocks_across]
+
+
+def _spread_scales(block_scales: _BlockScales, scheme: Scheme, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """Returns the scales, with the global scale folded in, and the zero points. Both broadcast to `shape`."""
+    steps = reference.combine(block_scales.scales, block_scales.global_scale, divides=True)
+    return _spread(steps, scheme, shape), _spread(block_scales.zero_points, scheme, shape)
 
 
 def _spread(grid: Tensor, scheme: Scheme, shape: torch.Size) -> Tensor:
-    """One entry a block, to a tensor that broadcasts to one entry a value."""
-    for axis, side in zip((-1, -2), reversed(scheme.block), strict=True):
-        if side not in (1, None) and len(shape) >= -axis:
-            grid = grid.index_select(axis, torch.arange(shape[axis], device=grid.device) // side)
+    """Repeats one entry for each block along the axes where broadcasting would not give one for each value."""
+    block_rows, block_columns = scheme.block
+    for axis, side in ((-1, block_columns), (-2, block_rows)):
+        has_axis = len(shape) >= -axis
+        if has_axis and side not in (1, None):
+            block_of_index = torch.arange(shape[axis], device=grid.device) // side
+            grid = grid.index_select(axis, block_of_index)
     return grid
