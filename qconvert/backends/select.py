@@ -20,19 +20,24 @@ DEFAULT_CPU_THREADS = 10
 DEFAULT_CUDA_THREADS = 16
 # Under this `workload` for each CPU thread, `auto` leaves CUDA alone. These are estimates: see docs/gpu.md.
 AUTO_CUDA_BYTES_PER_THREAD = 5 * 10**9
-SEARCH_FACTOR, BYTES_LOST_PER_TENSOR = 5, 20 * 10**6
+SEARCH_FACTOR = 5  # how many times the max rule's time the search takes
+BYTES_LOST_PER_TENSOR = 20 * 10**6
+
+DEVICE_NAME = re.compile(r"auto|cpu|reference|cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?")
 
 
 @dataclass(frozen=True)
 class Device:
+    """Where a job runs, why there, and on how many worker threads."""
+
     name: str  # "cpu", "reference" or "cuda:0,2"
     reason: str
     threads: int
 
     def backend(self, worker: int) -> "Backend":
-        """A new backend for worker thread number `worker`."""
+        """Returns a new backend for worker thread number `worker`. Workers take the GPUs in turn."""
         if self.name == "reference":
-            from qconvert.backends.reference import ReferenceBackend
+            from qconvert.backends.reference_backend import ReferenceBackend
 
             return ReferenceBackend()
         if self.name == "cpu":
@@ -42,86 +47,109 @@ class Device:
         from qconvert.backends.cuda.backend import CudaBackend
         from qconvert.backends.cuda.card import Card
 
-        indices = _indices(self.name)
+        indices = _gpu_indices(self.name)
         return CudaBackend(Card(indices[worker % len(indices)]))
 
 
 def workload(size: int, tensors: int, search: bool = False) -> int:
-    """What a GPU would take off the CPU, as bytes to convert by the max rule. On a small tensor it gains nothing."""
-    return size * (SEARCH_FACTOR if search else 1) - tensors * BYTES_LOST_PER_TENSOR
+    """Returns what a GPU would take off the CPU, as bytes to convert by the max rule. A small tensor gains nothing."""
+    work = size * SEARCH_FACTOR if search else size
+    return work - tensors * BYTES_LOST_PER_TENSOR
 
 
 def checked_name(device: str, threads: int | None) -> str:
-    """The device's plain spelling. This refuses only what no machine could do, so a dry run can ask too."""
+    """Returns the device's plain spelling. This refuses only what no machine could do, so a dry run can ask too."""
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads}. Give a number from 1 to {MAX_THREADS}.")
     name = "".join(device.lower().split())
-    if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
+    if not DEVICE_NAME.fullmatch(name):
         raise InputError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or a list such as cuda:0,2.")
-    if len(set(asked := _indices(name))) < len(asked):
+    indices = _gpu_indices(name)
+    if len(set(indices)) < len(indices):
         raise InputError(f"--device {name} names a GPU twice. Name each once; --threads sets the number of workers.")
     return name
 
 
 def choose(device: str, threads: int | None, job_bytes: int, encodings: Collection[Encoding] = ()) -> Device:
-    """`device` is what the user asked for, and `job_bytes` the job's `workload`.
+    """Returns where a job runs. `device` is what the user asked for, and `job_bytes` the job's `workload`.
 
     A GPU is used only once it has given the CPU's bytes in each of the job's `encodings`.
     """
-    name, cpu_threads = checked_name(device, threads), threads or min(usable_cores(), DEFAULT_CPU_THREADS)
+    name = checked_name(device, threads)
+    cpu_threads = threads or min(usable_cores(), DEFAULT_CPU_THREADS)
     if name in ("cpu", "reference"):
         return Device(name, "as asked", cpu_threads)
-    if name == "auto":
-        working, reason = _worth_using(job_bytes, min(cpu_threads, usable_cores()), encodings)
-        return _cuda(working, reason, threads) if working else Device("cpu", reason, cpu_threads)
-    asked = _indices(name)
-    visible, absent = visible_gpus()
+    if name != "auto":
+        return _cuda_device(_requested_gpus(name, encodings), "as asked", threads)
+    indices, reason = _gpus_worth_using(job_bytes, min(cpu_threads, usable_cores()), encodings)
+    if indices:
+        return _cuda_device(indices, reason, threads)
+    return Device("cpu", reason, cpu_threads)
+
+
+def _requested_gpus(name: str, encodings: Collection[Encoding]) -> list[int]:
+    """Returns the GPUs that a name such as "cuda" or "cuda:0,2" means. It is an error if any of them cannot be used."""
+    visible, why_none = visible_gpus()
     if not visible:
-        raise ResourceError(f"--device {name}: {absent}. Use --device cpu.")
-    if missing := [index for index in asked if index not in visible]:
-        raise ResourceError(f"--device {name}: there is no cuda:{missing[0]}. Choose from {_name(visible)}.")
-    for index in asked or visible:
-        if failure := _failure(index, encodings):
+        raise ResourceError(f"--device {name}: {why_none}. Use --device cpu.")
+    indices = _gpu_indices(name) or list(visible)
+    for index in indices:
+        if index not in visible:
+            raise ResourceError(f"--device {name}: there is no cuda:{index}. Choose from {_cuda_name(visible)}.")
+    for index in indices:
+        failure = _probe_failure(index, encodings)
+        if failure:
             raise ResourceError(f"--device {name}: {failure}. Use --device cpu, or see `qconvert devices`.")
-    return _cuda(asked or list(visible), "as asked", threads)
+    return indices
 
 
-def _worth_using(job_bytes: int, cpu_threads: int, encodings: Collection[Encoding]) -> tuple[list[int], str]:
-    """The GPUs that `auto` takes, and why. Each check is dearer than the one before."""
+def _gpus_worth_using(job_bytes: int, cpu_threads: int, encodings: Collection[Encoding]) -> tuple[list[int], str]:
+    """Returns the GPUs that `auto` takes, if any, and why. Each check takes longer than the one before."""
     if driver.load() is None:
         return [], driver.NONE_FOUND
     if job_bytes < AUTO_CUDA_BYTES_PER_THREAD * cpu_threads:
         return [], "the job or its tensors are too small to repay starting CUDA"
-    visible, absent = visible_gpus()
-    failures = {index: _failure(index, encodings) for index in visible}
-    working = [index for index in visible if failures[index] is None]
-    reasons = [f"{_name(working)} passed the parity probe"] if working else []
-    return working, "; ".join(dict.fromkeys([*reasons, *filter(None, failures.values())])) or absent
+    visible, why_none = visible_gpus()
+    if not visible:
+        return [], why_none
+    working = []
+    reasons = []
+    for index in visible:
+        failure = _probe_failure(index, encodings)
+        if failure is None:
+            working.append(index)
+        elif failure not in reasons:
+            reasons.append(failure)
+    if working:
+        reasons.insert(0, f"{_cuda_name(working)} passed the parity probe")
+    return working, "; ".join(reasons)
 
 
 def visible_gpus() -> tuple[dict[int, driver.Gpu], str]:
-    """The GPUs by index, and what to say if there are none."""
+    """Returns the GPUs by index, and what to say if there are none."""
     try:
         return {gpu.index: gpu for gpu in driver.gpus()}, driver.NONE_FOUND
     except driver.DriverError as error:
         return {}, str(error)
 
 
-def _failure(index: int, encodings: Collection[Encoding]) -> str | None:
-    from qconvert.backends.cuda import probe
+def _probe_failure(index: int, encodings: Collection[Encoding]) -> str | None:
+    from qconvert.backends.cuda import probe  # it imports torch
 
     return probe.failure(index, encodings)
 
 
-def _cuda(indices: Sequence[int], reason: str, threads: int | None) -> Device:
-    # Two workers a card at the least, so that one can copy while the other computes.
-    threads = threads or max(2 * len(indices), min(usable_cores(), DEFAULT_CUDA_THREADS))
-    return Device(_name(indices[:threads]), reason, threads)
+def _cuda_device(indices: Sequence[int], reason: str, threads: int | None) -> Device:
+    """Returns the device of these GPUs, or of as many of them as there are threads."""
+    if not threads:
+        # Two workers a card at the least, so that one can copy while the other computes.
+        threads = max(2 * len(indices), min(usable_cores(), DEFAULT_CUDA_THREADS))
+    return Device(_cuda_name(indices[:threads]), reason, threads)
 
 
-def _name(indices: Iterable[int]) -> str:
+def _cuda_name(indices: Iterable[int]) -> str:
     return f"cuda:{','.join(map(str, indices))}"
 
 
-def _indices(name: str) -> list[int]:
+def _gpu_indices(name: str) -> list[int]:
     return [int(index) for index in re.findall("[0-9]+", name)]

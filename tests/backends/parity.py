@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from qconvert.backends.base import ErrorSums, FloatTile, QuantizedTile, Scales, Tally, carrier, code_bytes
-from qconvert.backends.reference import TORCH_DTYPES, ReferenceBackend
+from qconvert.backends.reference import TORCH_DTYPES
+from qconvert.backends.reference_backend import ReferenceBackend
 from qconvert.rounding import rounder_for
 from qconvert.schemes import formats
 from qconvert.schemes.formats import BF16, E4M3, E8M0, F16, F32

@@ -9,7 +9,7 @@ import pytest
 from qconvert.backends import devices, select
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import driver, probe
-from qconvert.backends.reference import ReferenceBackend
+from qconvert.backends.reference_backend import ReferenceBackend
 from qconvert.errors import InputError, ResourceError
 
 HUGE = 10**13

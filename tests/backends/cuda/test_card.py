@@ -11,7 +11,7 @@ import torch
 from qconvert.backends.base import FloatTile, QuantizedTile
 from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.backends.cuda import card, probe
-from qconvert.backends.reference import ReferenceBackend
+from qconvert.backends.reference_backend import ReferenceBackend
 from qconvert.errors import ResourceError
 from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E4M3, INT8
