@@ -142,6 +142,21 @@ def encode(
 
 
 @triton.jit
+def _patch_at(
+    first_patch: tl.tensor,
+    tile: tl.tuple,
+    tile_type: tl.constexpr,
+    top: tl.tensor,
+    left: tl.tensor,
+    bottom: tl.tensor,
+    columns: tl.tensor,
+    patch: tl.constexpr,
+) -> tl.tensor:
+    """Reads a patch of a region, unless the region has only its first, which is in registers already."""
+    return first_patch if patch.fits else read_blocks(tile, tile_type, top, left, bottom, columns, patch)
+
+
+@triton.jit
 def _block_maxima(bits: tl.tensor, patch: tl.constexpr) -> tl.tensor:
     maxima = tl.max(bits, 2, keep_dims=True)
     if patch.tall:
@@ -188,10 +203,7 @@ def choose_scales(
     depth = high
     for down in range(0, rows_to_visit, HEIGHT):
         for along in range(0, columns_to_visit, WIDTH):
-            if patch.fits:
-                x = first_patch
-            else:
-                x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+            x = _patch_at(first_patch, source, source_type, top + down, left + along, bottom, columns, patch)
             if target_type.zero_point:
                 high = tl.maximum(high, _block_maxima(bits_of(x), patch))
                 depth = tl.maximum(depth, _block_maxima(bits_of(x) ^ SIGN_MASK, patch))
@@ -220,10 +232,7 @@ def choose_scales(
         step = combine(scale, global_scale, target_type.global_divides, target_type.moderate)
         for down in range(0, rows_to_visit, HEIGHT):
             for along in range(0, columns_to_visit, WIDTH):
-                if patch.fits:
-                    x = first_patch
-                else:
-                    x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+                x = _patch_at(first_patch, source, source_type, top + down, left + along, bottom, columns, patch)
                 codes = tl.reshape(to_codes(divide(x, step), zero_point, ELEMENT), (HEIGHT, WIDTH))
                 write_codes(target, target_type, codes, top + down, left + along, bottom, columns, HEIGHT, WIDTH)
 
@@ -294,10 +303,7 @@ def search_scales(
         cost = tl.full((BLOCKS_DOWN, patch.blocks, 1), 0, tl.int64) - tl.where(number == 0, block_size, 0)
         for down in range(0, rows_to_visit, patch.rows):
             for along in range(0, columns_to_visit, patch.columns):
-                if patch.fits:
-                    x = first_patch
-                else:
-                    x = read_blocks(source, source_type, top + down, left + along, bottom, columns, patch)
+                x = _patch_at(first_patch, source, source_type, top + down, left + along, bottom, columns, patch)
                 column = left + along + tl.arange(0, patch.columns)
                 weights = from_bits(tl.load(table + column, column < columns, 0))
                 scaled = x * inverse_step
