@@ -1,1 +1,1 @@
-"""On-disk conventions, one file an ecosystem. `registry` lists them."""
+"""On-disk conventions, one file or folder an ecosystem. `registry` lists them."""

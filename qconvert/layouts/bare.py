@@ -8,68 +8,45 @@ from functools import cached_property
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
+from qconvert.layouts.common.block_from_shape import infer_block
 from qconvert.layouts.common.codes_and_scales import (
     SCALES,
-    as_stacked,
-    batch_axes,
     byte_codes,
+    constant_zeros,
     narrow_codes,
+    oriented_as_dense_stack,
     with_nvfp4_scales,
     with_scale,
     with_zero_point,
-    zeros,
 )
-from qconvert.layouts.common.interfaces import EXPONENTS, FP8, PART_NAME, Catalog, Reader, fits, misfit, open_question
+from qconvert.layouts.common.interfaces import EXPONENTS, FP8, PART_NAME, Catalog, Reader, misfit
 from qconvert.schemes.formats import E2M1
-from qconvert.schemes.scheme import COLUMN, MXFP4, NVFP4, ROW, TENSOR, Block
+from qconvert.schemes.scheme import NVFP4, Block
 from qconvert.weights.weight import Weight
 
-SMALL_FLOATS = (*FP8, "F8_E8M0", "F4")
-BYTES = ("I8", "U8")
-WEIGHT_NAMES = ("weight", "weight_packed")
-SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight", "scale")
 COMPANIONS = {
-    **dict.fromkeys(("input_scale", "scale_input", "activation_scale", "qscale_act", "input_scale_2"), "input_scale"),
+    "input_scale": "input_scale",
+    "scale_input": "input_scale",
+    "activation_scale": "input_scale",
+    "qscale_act": "input_scale",
+    "input_scale_2": "input_scale",
     "input_global_scale": "input_scale_inverse",
-    **dict.fromkeys(("input_zero_point", "output_scale"), "other"),
+    "input_zero_point": "other",
+    "output_scale": "other",
 }
+_SMALL_FLOATS = (*FP8, "F8_E8M0", "F4")
+_CODE_DTYPES = (*_SMALL_FLOATS, "I8", "U8")
+_WEIGHT_NAMES = ("weight", "weight_packed")
+_WEIGHT_SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight")
+_SCALE_NAMES = (*_WEIGHT_SCALE_NAMES, "scale")
+_GLOBAL_SCALE_NAMES = ("weight_global_scale", "weight_scale_2")
 _PIECE = re.compile(r"(.+)\.(?:\w+_)?\d+\.weight(?:_packed)?")  # such as `table.shard_3.weight`
-
-
-def _scale_names(name: str) -> list[str]:
-    module, dot, last = name.rpartition(".")
-    known = [module + dot + scale for scale in SCALE_NAMES] if last in WEIGHT_NAMES else []
-    return [*known, f"{name}_scale", f"{name}_scale_inv", f"{name}_weight_scale", f"{name}.scale"]
-
-
-def _inherited(catalog: Catalog, name: str, lasts: Iterable[str]) -> str | None:
-    """One number for all the numbered pieces of a module that has no weight of its own."""
-    piece = _PIECE.fullmatch(name)
-    if piece is None or catalog.first(*(f"{piece[1]}.{last}" for last in WEIGHT_NAMES)):
-        return None
-    found = catalog.first(*(f"{piece[1]}.{last}" for last in lasts))
-    return found if found and math.prod(catalog.tensors[found].shape) == 1 else None
-
-
-def _pairs(catalog: Catalog) -> Iterator[tuple[str, str | None]]:
-    for name, tensor in () if catalog.dtypes.isdisjoint((*SMALL_FLOATS, *BYTES)) else catalog.tensors.items():
-        if tensor.dtype in SMALL_FLOATS or tensor.dtype in BYTES:
-            last = name.rpartition(".")[2]
-            if last in WEIGHT_NAMES or not (last == "scaled_fp8" or PART_NAME.fullmatch(last)):
-                scale = catalog.first(*_scale_names(name)) or _inherited(catalog, name, SCALE_NAMES[:-1])
-                if scale or tensor.dtype in SMALL_FLOATS:
-                    yield name, scale
-
-
-def _only_extent(size: int, count: int) -> int | None:
-    """The block size that cuts an axis into `count` blocks, if just one does; 0 for the whole axis."""
-    if count <= 1:
-        return 0
-    least = -(-size // count)
-    return least if least == (size - 1) // (count - 1) else None
+_MXFP4_BLOCK_BYTES = 16
 
 
 class BareReader(Reader):
+    """Reads pairs of codes and scales by their names, dtypes and shapes alone."""
+
     name = "bare"
     admits_others = False  # it has tried them
 
@@ -78,111 +55,156 @@ class BareReader(Reader):
         return not catalog.quantization and any(_pairs(catalog))
 
     @cached_property
-    def scales(self) -> dict[str, str | None]:
-        """Each tensor of codes, and its scale if it has one."""
-        found = dict(_pairs(self.catalog))
-        taken = set(found.values())
-        return {name: scale for name, scale in found.items() if name not in taken}
+    def scale_names(self) -> dict[str, str | None]:
+        """The name of each tensor of codes, with that of its scale if it has one."""
+        pairs = dict(_pairs(self.catalog))
+        scales = set(pairs.values())
+        return {name: scale for name, scale in pairs.items() if name not in scales}
 
     def modules(self) -> Iterable[str]:
-        return [self.key(name) for name in self.scales]
+        return [self.module_of(name) for name in self.scale_names]
 
-    def key(self, name: str) -> str:
-        module, _, last = name.rpartition(".")
-        alone = last == "weight" or f"{module}.weight" not in self.scales
-        return module if module and last in WEIGHT_NAMES and alone and module not in self.scales else name
+    def module_of(self, name: str) -> str:
+        """Returns the key for a tensor of codes: its module's name, or its own if that could mean another tensor."""
+        module, _, last_name = name.rpartition(".")
+        if not module or last_name not in _WEIGHT_NAMES or module in self.scale_names:
+            return name
+        if last_name != "weight" and f"{module}.weight" in self.scale_names:
+            return name
+        return module
 
     def weight(self, module: str) -> Weight:
-        name = next(name for name in (module, f"{module}.weight", f"{module}.weight_packed") if name in self.scales)
-        return self.pair(name, self.scales[name])
+        candidates = (module, f"{module}.weight", f"{module}.weight_packed")
+        name = next(candidate for candidate in candidates if candidate in self.scale_names)
+        return self.read_pair(name, self.scale_names[name])
 
-    def pair(
+    def read_pair(
         self, name: str, scale_name: str | None, likely: Sequence[Block] = (), block: Block | None = None
     ) -> Weight:
-        """A config may state the `block`, or suggest `likely` ones."""
-        catalog, hints = self.catalog, self.catalog.hints
-        last = name.rpartition(".")[2]
-        stem = name.removesuffix("_packed") if last in WEIGHT_NAMES else name
+        """Returns the weight of these codes and scales. A config may state the `block`, or suggest `likely` ones."""
+        catalog = self.catalog
         scale = catalog.need(scale_name, (*SCALES, "F8_E4M3")) if scale_name else None
-        weight = self._codes(catalog.tensors[name], scale)._replace(name=stem)
-        extras = catalog.extras(name.removesuffix(last) if last in WEIGHT_NAMES else f"{name}_", COMPANIONS)
-        static = any(extra.kind != "other" for extra in extras)
-        weight = weight._replace(extras=extras, activations="static" if static else "none")
+        weight = self._unscaled_weight(name, scale)
         if scale is None:
-            if hints.unscaled:
+            if catalog.hints.unscaled:
                 return weight
-            problem = f"it is {weight.data.tensor.dtype}, and has no scale"
-            mend = "Restore its scale, or pass --unscaled if it truly has none"
-            raise BrokenCheckpointError(
-                Finding(FindingCode.MISSING_PART, name, problem, "A loader casts it as it is", mend)
-            )
-        outer = catalog.first(f"{stem}_global_scale", f"{scale.name}_2")
-        parents = None if outer else _inherited(catalog, name, ("weight_global_scale", "weight_scale_2"))
-        if weight.format == E2M1 and (outer or parents or scale.dtype == "F8_E4M3" or block == NVFP4.block):
-            outer = outer or parents or (f"{stem}_global_scale" if stem != name else f"{scale.name}_2")
-            weight = weight._replace(inherits=parents is not None)
-            return with_nvfp4_scales(catalog, weight, scale.name, outer, divides=outer.endswith("_global_scale"))
+            raise _missing_scale(weight.data.tensor)
+        nvfp4 = self._as_nvfp4(weight, scale, block)
+        if nvfp4:
+            return nvfp4
         catalog.need(scale.name, SCALES)
-        block = block or self._block(weight, scale, likely)
-        weight = weight._replace(inherits=scale.name not in _scale_names(name))
-        # Which way round stacked experts lie matters only to a later quantization, and only blocks can be turned.
-        if block == TENSOR or block[0] == block[1]:
-            weight = as_stacked(catalog, weight)
-        weight = with_scale(catalog, weight, scale.name, block)._replace(scale_divides=hints.scale_divides)
-        if (points := catalog.tensors.get(f"{stem}_zero_point")) is None:
+        block = block or infer_block(weight, scale, catalog.hints, likely)
+        # Which way round stacked experts lie matters only to a later quantization, and only squares can be turned.
+        if block[0] == block[1]:
+            weight = oriented_as_dense_stack(catalog, weight)
+        weight = with_scale(catalog, weight, scale.name, block)
+        is_parents_scale = scale.name not in _possible_scale_names(name)
+        weight = weight._replace(inherits=is_parents_scale, scale_divides=catalog.hints.scale_divides)
+        return self._with_any_zero_point(weight)
+
+    def _unscaled_weight(self, name: str, scale: Tensor | None) -> Weight:
+        """Returns the weight whose codes this tensor holds, under its dense name and with its companions."""
+        catalog = self.catalog
+        codes = catalog.tensors[name]
+        if codes.dtype in ("U8", "F4") or _is_fp4_stored_as_int8(codes, scale):
+            weight = narrow_codes(catalog, name)
+        else:
+            weight = byte_codes(catalog, name, (*_SMALL_FLOATS, "I8"))
+        last_name = name.rpartition(".")[2]
+        if last_name in _WEIGHT_NAMES:
+            dense_name = name.removesuffix("_packed")
+            extras = catalog.extras(name.removesuffix(last_name), COMPANIONS)
+        else:
+            dense_name = name
+            extras = catalog.extras(f"{name}_", COMPANIONS)
+        is_static = any(extra.kind != "other" for extra in extras)
+        return weight._replace(name=dense_name, extras=extras, activations="static" if is_static else "none")
+
+    def _as_nvfp4(self, weight: Weight, scale: Tensor, block: Block | None) -> Weight | None:
+        """Returns FP4 codes with NVFP4's scales, if a global scale, the scales' dtype or the block shows NVFP4."""
+        if weight.format != E2M1:
+            return None
+        codes_name = weight.data.tensor.name
+        compressed_tensors_name = f"{weight.name}_global_scale"
+        modelopt_name = f"{scale.name}_2"
+        global_name = self.catalog.first(compressed_tensors_name, modelopt_name)
+        if global_name is None:
+            global_name = _parents_scale(self.catalog, codes_name, _GLOBAL_SCALE_NAMES)
+            weight = weight._replace(inherits=global_name is not None)
+        if global_name is None:
+            if scale.dtype != "F8_E4M3" and block != NVFP4.block:
+                return None
+            # The global scale is missing, and the fault names the one that such codes usually come with.
+            global_name = modelopt_name if codes_name == weight.name else compressed_tensors_name
+        divides = global_name.endswith("_global_scale")
+        return with_nvfp4_scales(self.catalog, weight, scale.name, global_name, divides=divides)
+
+    def _with_any_zero_point(self, weight: Weight) -> Weight:
+        """Returns the weight with its stored zero points, if it has any. Those of float codes must all be zero."""
+        zero_points = self.catalog.tensors.get(f"{weight.name}_zero_point")
+        if zero_points is None:
             return weight
-        if weight.data.tensor.dtype == "I8":
-            return with_zero_point(catalog, weight, points.name)
-        if weight.data.tensor.dtype == "U8":
-            raise misfit(name, "bytes with a zero point are integers of a width that only a config can tell")
-        return weight._replace(extras=(*extras, zeros(points)))
+        codes = weight.data.tensor
+        if codes.dtype == "I8":
+            return with_zero_point(self.catalog, weight, zero_points.name)
+        if codes.dtype == "U8":
+            raise misfit(codes.name, "bytes with a zero point are integers of a width that only a config can tell")
+        return weight._replace(extras=(*weight.extras, constant_zeros(zero_points)))
 
-    def _codes(self, tensor: Tensor, scale: Tensor | None) -> Weight:
-        # DeepSeek-V4 keeps FP4 pairs as I8. Its exponents, one to 16 bytes, tell them from int8.
-        pairs = tensor.dtype == "I8" and scale and scale.dtype in EXPONENTS and tensor.shape
-        if pairs and scale and scale.shape == (*tensor.shape[:-1], tensor.shape[-1] / 16):
-            return narrow_codes(self.catalog, tensor.name)
-        if tensor.dtype in ("U8", "F4"):
-            return narrow_codes(self.catalog, tensor.name)
-        return byte_codes(self.catalog, tensor.name, (*SMALL_FLOATS, "I8"))
 
-    def _block(self, weight: Weight, scale: Tensor, suggested: Sequence[Block]) -> Block:
-        hints, batch, (_, rows, columns) = self.catalog.hints, batch_axes(weight), weight.geometry
+def _pairs(catalog: Catalog) -> Iterator[tuple[str, str | None]]:
+    """Yields the name of each tensor that may hold codes, and that of its scale. Integers count only with a scale."""
+    if catalog.dtypes.isdisjoint(_CODE_DTYPES):
+        return
+    for name, tensor in catalog.tensors.items():
+        if tensor.dtype not in _CODE_DTYPES:
+            continue
+        last_name = name.rpartition(".")[2]
+        if last_name not in _WEIGHT_NAMES and (last_name == "scaled_fp8" or PART_NAME.fullmatch(last_name)):
+            continue
+        scale_name = catalog.first(*_possible_scale_names(name)) or _parents_scale(catalog, name, _WEIGHT_SCALE_NAMES)
+        if scale_name or tensor.dtype in _SMALL_FLOATS:
+            yield name, scale_name
 
-        def suits(block: Block) -> bool:
-            height, width = block
-            return fits(
-                scale.shape, (*batch, -(-rows // height) if height else 1, -(-columns // width) if width else 1)
-            )
 
-        if math.prod(scale.shape) == 1 or suits(TENSOR):
-            return TENSOR
-        if hints.block_size and suits(hints.block_size):
-            return hints.block_size
-        if suits(ROW) and suits(COLUMN) and hints.scale_axis is None:
-            problem = f"its {rows} scales could belong to the rows or to the columns of a square weight"
-            raise open_question(scale.name, problem, "Pass --scale-axis row or --scale-axis column")
-        for block in (COLUMN, ROW) if hints.scale_axis == "column" else (ROW, COLUMN):
-            if suits(block):
-                return block
-        if scale.dtype in EXPONENTS and columns % 32 == 0 and suits(MXFP4.block):
-            return MXFP4.block
-        for block in filter(suits, suggested):
-            return block
-        # DeepSeek's names come with its block, unless blocks that divide the weight evenly would fit as well.
-        rival = any(size > 128 and size % 128 and size % -(-size // 128) == 0 for size in (rows, columns))
-        if scale.name.endswith(("_scale_inv", ".scale")) and suits((128, 128)) and not (rival or hints.block_size):
-            return 128, 128
-        shapes = f"the shape {list(scale.shape)} of these scales, for a weight of {list(weight.shape)},"
-        *_, down, across = (1, 1, *scale.shape)
-        if down > rows or across > columns or not fits(scale.shape, (*batch, down, across)) or not down * across:
-            raise misfit(scale.name, f"{shapes} fits no block")
-        height, width = _only_extent(rows, down), _only_extent(columns, across)
-        if height is not None and width is not None:
-            return height or None, width or None
-        if hints.block_size:
-            problem = "{} does not fit blocks of {}x{}".format(shapes, *hints.block_size)
-            raise open_question(scale.name, problem, "Pass the right --block-size")
-        likely = next((block for block in ((128, 128), (1, 128), (64, 64), (1, 64), (1, 32)) if suits(block)), None)
-        example = ", such as {}x{}".format(*likely) if likely else ""
-        raise open_question(scale.name, f"{shapes} does not settle the block size", f"Pass --block-size{example}")
+def _possible_scale_names(name: str) -> list[str]:
+    """Returns the names that tools give the scale of a tensor of codes, in the order in which they are tried."""
+    module, dot, last_name = name.rpartition(".")
+    suffixed = [f"{name}_scale", f"{name}_scale_inv", f"{name}_weight_scale", f"{name}.scale"]
+    if last_name not in _WEIGHT_NAMES:
+        return suffixed
+    return [module + dot + scale_name for scale_name in _SCALE_NAMES] + suffixed
+
+
+def _parents_scale(catalog: Catalog, name: str, last_names: Iterable[str]) -> str | None:
+    """Returns the name of one number that scales all the numbered pieces of a module with no weight of its own."""
+    piece = _PIECE.fullmatch(name)
+    if piece is None:
+        return None
+    parent = piece[1]
+    if any(f"{parent}.{last_name}" in catalog.tensors for last_name in _WEIGHT_NAMES):
+        return None
+    candidates = [f"{parent}.{last_name}" for last_name in last_names]
+    scale_name = catalog.first(*candidates)
+    if scale_name and math.prod(catalog.tensors[scale_name].shape) == 1:
+        return scale_name
+    return None
+
+
+def _is_fp4_stored_as_int8(codes: Tensor, scale: Tensor | None) -> bool:
+    """Returns whether I8 codes are FP4 pairs, as in DeepSeek-V4. One exponent to 16 bytes tells them from int8."""
+    if codes.dtype != "I8" or not codes.shape or scale is None or scale.dtype not in EXPONENTS:
+        return False
+    blocks, spare_bytes = divmod(codes.shape[-1], _MXFP4_BLOCK_BYTES)
+    return not spare_bytes and scale.shape == (*codes.shape[:-1], blocks)
+
+
+def _missing_scale(codes: Tensor) -> BrokenCheckpointError:
+    finding = Finding(
+        FindingCode.MISSING_PART,
+        codes.name,
+        problem=f"it is {codes.dtype}, and has no scale",
+        effect="A loader casts it as it is",
+        mend="Restore its scale, or pass --unscaled if it truly has none",
+    )
+    return BrokenCheckpointError(finding)

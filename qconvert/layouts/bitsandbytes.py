@@ -2,32 +2,45 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
-from typing import TYPE_CHECKING
 
-from qconvert.layouts.common.codes_and_scales import byte_codes, scheme_of, zeros
+from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, byte_codes, constant_zeros, scheme_of
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
 from qconvert.layouts.common.interfaces import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.shape_arithmetic import are_positive_integers, ceil_div
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import FP4, INT8, NF4
 from qconvert.schemes.scheme import ROW
 from qconvert.weights.packing import Part
 from qconvert.weights.weight import Extra, Lookup, Weight
 
-if TYPE_CHECKING:
-    from qconvert.models.model import Model
-
-STATE = ".weight.quant_state.bitsandbytes__"
-ELEMENTS = {element.name: element for element in (NF4, FP4)}
-FOUR_BIT = tuple(f".weight.{last}" for last in ("absmax", "quant_map", "nested_absmax", "nested_quant_map"))
-ENDINGS = (*FOUR_BIT, *(STATE + name for name in ELEMENTS), ".SCB", ".weight_format")
+_ELEMENTS = {NF4.name: NF4, FP4.name: FP4}
+_STATE_INFIX = ".weight.quant_state.bitsandbytes__"  # between a module's name and its element's
+_PART_ENDINGS = (
+    ".weight.absmax",
+    ".weight.quant_map",
+    ".weight.nested_absmax",
+    ".weight.nested_quant_map",
+    _STATE_INFIX + NF4.name,
+    _STATE_INFIX + FP4.name,
+    ".SCB",
+    ".weight_format",
+)
+_SMALLEST_BLOCK = 16
+_LARGEST_BLOCK = 4096
+_CODE_LEVELS = 16
+_SCALE_LEVELS = 256  # of scales that are codes themselves
+_LARGEST_INT8 = 127  # LLM.int8 stores each row's largest magnitude, which this code stands for
 
 
 class BitsAndBytesReader(Reader):
-    """Each weight describes itself, so a lone shard is read like a folder."""
+    """Reads bitsandbytes' weights. Each describes itself, so a single shard is read like a folder."""
 
-    name, is_fused, signs = "bitsandbytes", False, ("absmax", "SCB")
+    name = "bitsandbytes"
+    is_fused = False
+    signs = ("absmax", "SCB")
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
@@ -35,75 +48,114 @@ class BitsAndBytesReader(Reader):
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        if catalog.quantization:  # the oldest configs name no method
-            flags = (catalog.quantization.get(key) for key in ("load_in_4bit", "load_in_8bit"))
-            return catalog.method == "bitsandbytes" or (not catalog.method and any(flags))
-        return not catalog.last_names.isdisjoint(("SCB", "quant_map"))
+        config = catalog.quantization
+        if not config:
+            return not catalog.last_names.isdisjoint(("SCB", "quant_map"))
+        if not catalog.method:  # the oldest configs name none
+            return bool(config.get("load_in_4bit") or config.get("load_in_8bit"))
+        return catalog.method == "bitsandbytes"
 
     def modules(self) -> Iterable[str]:
-        named = (name.removesuffix(end) for name in self.catalog.tensors for end in ENDINGS if name.endswith(end))
-        return dict.fromkeys((*named, *self.catalog.modules_with((), ("I8", "U8"))))
+        modules = []
+        for name in self.catalog.tensors:
+            modules += [name.removesuffix(ending) for ending in _PART_ENDINGS if name.endswith(ending)]
+        modules += self.catalog.modules_with((), weight_dtypes=("I8", "U8"))
+        return dict.fromkeys(modules)
 
     def declares(self, module: str) -> bool | None:
         if module in self.skipped:
             return False
+        if self.catalog.quantization and module.endswith("_proj") and "experts" not in module:
+            return True
         # transformers also keeps heads, and some layers of some models, unquantized by rules of its own.
-        return True if self.catalog.quantization and module.endswith("_proj") and "experts" not in module else None
+        return None
 
     def weight(self, module: str) -> Weight:
-        data = self.catalog.tensors.get(f"{module}.weight")
-        is_int8 = f"{module}.SCB" in self.catalog.tensors or (data is not None and data.dtype == "I8")
-        weight = self._int8(module) if is_int8 else self._four_bit(module)
-        if len(weight.shape) == 2 and self._model.is_conv1d(module):  # it became a linear layer as it was quantized
-            return weight._replace(shape=weight.shape[::-1], transposed=True)
+        codes = self.catalog.tensors.get(f"{module}.weight")
+        is_int8 = f"{module}.SCB" in self.catalog.tensors or (codes is not None and codes.dtype == "I8")
+        weight = self._int8_weight(module) if is_int8 else self._four_bit_weight(module)
+        if len(weight.shape) == 2 and self.model.is_conv1d(module):  # it became a linear layer as it was quantized
+            return as_conv1d_layer(weight)
         return weight
 
-    @cached_property
-    def _model(self) -> "Model":
-        from qconvert.models.model import Model  # `inspect` has to start quickly
-
-        return Model(self.catalog.config, {})
-
-    def _int8(self, module: str) -> Weight:
+    def _int8_weight(self, module: str) -> Weight:
+        """Returns a weight in LLM.int8, whose `weight_format` must say that its codes lie row after row."""
         catalog = self.catalog
-        weight = byte_codes(catalog, catalog.need(f"{module}.weight", ("I8",), 2).name, ("I8",))
-        order = catalog.tensors.get(f"{module}.weight_format")
-        if order and any(catalog.read(order.name)):
+        codes = catalog.need(f"{module}.weight", ("I8",), rank=2)
+        rows, columns = codes.shape
+        tiling = catalog.tensors.get(f"{module}.weight_format")
+        if tiling and any(catalog.read(tiling.name)):
             raise unread(module, "is LLM.int8 in the tiles of one GPU generation")
-        return weight._replace(
+        return byte_codes(catalog, codes.name, ("I8",))._replace(
             scheme=scheme_of(INT8, ROW),
-            scale=catalog.part(f"{module}.SCB", ("F32",), weight.shape[:1]),
-            extras=(zeros(order),) if order else (),
-            lookup=Lookup(max(weight.shape[1], 1), gain=1 / 127),
+            scale=catalog.part(f"{module}.SCB", ("F32",), (rows,)),
+            extras=(constant_zeros(tiling),) if tiling else (),
+            lookup=Lookup(block=max(columns, 1), gain=1 / _LARGEST_INT8),
         )
 
-    def _four_bit(self, module: str) -> Weight:
-        catalog, name = self.catalog, f"{module}.weight"
-        marker = catalog.need(catalog.first(module + STATE + FP4.name) or module + STATE + NF4.name, ("U8",))
-        state = catalog.parse(text := catalog.read(marker.name), marker.name)
-        kind, shape = setting(state, "quant_type", str), tuple(setting(state, "shape", list, []))
-        if kind not in ELEMENTS:
-            raise unread(module, f"is in bitsandbytes' type {kind}")
-        if len(shape) < 2 or not all(type(size) is int and size > 0 for size in shape):
+    def _four_bit_weight(self, module: str) -> Weight:
+        """Returns a weight in NF4 or FP4, as the JSON in its marker tensor describes it."""
+        catalog = self.catalog
+        name = f"{module}.weight"
+        marker_name = catalog.first(module + _STATE_INFIX + FP4.name) or module + _STATE_INFIX + NF4.name
+        marker = catalog.need(marker_name, ("U8",))
+        state_text = catalog.read(marker.name)
+        state = catalog.parse(state_text, marker.name)
+        quant_type = setting(state, "quant_type", str)
+        shape = tuple(setting(state, "shape", list, []))
+        if quant_type not in _ELEMENTS:
+            raise unread(module, f"is in bitsandbytes' type {quant_type}")
+        if len(shape) < 2 or not are_positive_integers(shape):
             raise misfit(marker.name, f"its shape is {list(shape)!r:.60}, which is not a matrix's")
-        # FSDP has the bytes stored under a float dtype.
-        data, block, count = (
-            catalog.need(name, ("U8", "I8", *FLOATS)),
-            size_setting(state, "blocksize"),
-            math.prod(shape),
+
+        codes = catalog.need(name, ("U8", "I8", *FLOATS))  # FSDP has the bytes stored under a float dtype
+        block_size = _block_size(state, marker)
+        code_count = math.prod(shape)
+        wanted_bytes = ceil_div(code_count, 2)
+        if codes.nbytes != wanted_bytes:
+            raise misfit(name, f"it has {codes.nbytes:,} bytes, where {list(shape)} calls for {wanted_bytes:,}")
+
+        block_count = ceil_div(code_count, block_size)
+        lookup = _lookup(state, marker, block_size)
+        tables = self._tables(name, lookup, block_count)
+        scale_dtype = "U8" if lookup.nested_block else "F32"
+        return Weight(
+            name,
+            shape,
+            data=Part(codes),
+            scheme=scheme_of(_ELEMENTS[quant_type], (1, block_size)),
+            scale=catalog.part(f"{name}.absmax", (scale_dtype,), (block_count,)),
+            extras=(*tables, Extra(marker, "constant", state_text)),
+            lookup=lookup,
         )
-        if block.bit_count() != 1 or not 16 <= block <= 4096:
-            raise misfit(marker.name, f"its blocksize is {block}, which bitsandbytes does not have")
-        if data.nbytes != -(-count // 2):
-            raise misfit(name, f"it has {data.nbytes:,} bytes, where {list(shape)} calls for {-(-count // 2):,}")
-        blocks, lookup, tables = -(-count // block), Lookup(block), {"quant_map": 16}
-        if "nested_blocksize" in state:
-            outer, offset = size_setting(state, "nested_blocksize"), setting(state, "nested_offset", int | float)
-            if offset is None:
-                raise misfit(marker.name, "it has no nested_offset")
-            lookup = Lookup(block, nested_block=outer, nested_offset=offset)
-            tables |= {"nested_quant_map": 256, "nested_absmax": -(-blocks // outer)}
-        extras = [Extra(catalog.part(f"{name}.{last}", ("F32",), (n,)).tensor, "table") for last, n in tables.items()]
-        scale = catalog.part(f"{name}.absmax", ("U8",) if lookup.nested_block else ("F32",), (blocks,))
-        scheme, described = scheme_of(ELEMENTS[kind], (1, block)), Extra(marker, "constant", text)
-        return Weight(name, shape, Part(data), scheme, scale, extras=(*extras, described), lookup=lookup)
+
+    def _tables(self, name: str, lookup: Lookup, block_count: int) -> list[Extra]:
+        """Returns the tables of a 4-bit weight, in the order in which a `Lookup` takes them."""
+        lengths = {"quant_map": _CODE_LEVELS}
+        if lookup.nested_block:
+            lengths["nested_quant_map"] = _SCALE_LEVELS
+            lengths["nested_absmax"] = ceil_div(block_count, lookup.nested_block)
+        tables = []
+        for last_name, length in lengths.items():
+            table = self.catalog.part(f"{name}.{last_name}", ("F32",), (length,))
+            tables.append(Extra(table.tensor, "table"))
+        return tables
+
+
+def _block_size(state: Json, marker: Tensor) -> int:
+    """Returns how many codes share a scale."""
+    size = size_setting(state, "blocksize")
+    if size.bit_count() != 1 or not _SMALLEST_BLOCK <= size <= _LARGEST_BLOCK:
+        raise misfit(marker.name, f"its blocksize is {size}, which bitsandbytes does not have")
+    return size
+
+
+def _lookup(state: Json, marker: Tensor, block_size: int) -> Lookup:
+    """Returns how a 4-bit weight decodes. With double quantization, its scales are codes in blocks of their own."""
+    if "nested_blocksize" not in state:
+        return Lookup(block_size)
+    nested_block = size_setting(state, "nested_blocksize")
+    nested_offset = setting(state, "nested_offset", int | float)
+    if nested_offset is None:
+        raise misfit(marker.name, "it has no nested_offset")
+    return Lookup(block_size, nested_block=nested_block, nested_offset=nested_offset)

@@ -12,16 +12,25 @@ from qconvert.schemes.scheme import MXFP4, Scheme
 from qconvert.weights.packing import Part
 from qconvert.weights.weight import Weight
 
+NAME = "gpt-oss"
+_BLOCK_CODES = 32
+_BLOCK_BYTES = 16
 # transformers' names, and those of OpenAI's own release.
-ENDINGS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
+_ENDINGS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
+_DENSE_MODULES = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
 
 
-def _stacks(catalog: Catalog) -> list[str]:
-    return list(dict.fromkeys(name[: -len("_blocks")] for name in catalog.tensors if name.endswith(ENDINGS)))
+def _stack_names(catalog: Catalog) -> list[str]:
+    """Returns the dense name of each stack of experts that has blocks or scales."""
+    suffix_length = len("_blocks")  # and that of `_scales`, `.blocks` and `.scales`
+    names = [name[:-suffix_length] for name in catalog.tensors if name.endswith(_ENDINGS)]
+    return list(dict.fromkeys(names))
 
 
 class GptOssReader(Reader):
-    name = "gpt-oss"
+    """Reads gpt-oss's experts, under transformers' names or OpenAI's."""
+
+    name = NAME
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
@@ -29,53 +38,70 @@ class GptOssReader(Reader):
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        return catalog.method in ("mxfp4", "gpt_oss_mxfp4") if catalog.quantization else bool(_stacks(catalog))
+        if catalog.quantization:
+            return catalog.method in ("mxfp4", "gpt_oss_mxfp4")
+        return bool(_stack_names(catalog))
 
     def modules(self) -> Iterable[str]:
-        return _stacks(self.catalog)
+        return _stack_names(self.catalog)
 
     def declares(self, module: str) -> bool | None:
-        """Loaders quantize the experts alone, whatever the list leaves out."""
-        return ".experts." in module and module not in self.skipped if self.catalog.quantization else None
+        if not self.catalog.quantization:
+            return None
+        # Loaders quantize the experts alone, whatever the list leaves out.
+        return ".experts." in module and module not in self.skipped
+
+    def is_skipped(self, module: str) -> bool:
+        return False  # `declares` is False for all but the experts, whatever the list has
 
     def weight(self, module: str) -> Weight:
         # Only transformers holds dense experts as [experts, inputs, outputs].
         transposed = module.endswith("_proj")
-        stem = module + ("_" if transposed else ".")
-        blocks = self.catalog.need(f"{stem}blocks", ("U8",), 4)
-        experts, rows, groups, size = blocks.shape
-        if size != 16:
-            raise misfit(blocks.name, f"its blocks have {size} bytes, where MXFP4's have 16")
-        shape = (experts, groups * 32, rows) if transposed else (experts, rows, groups * 32)
-        scale = self.catalog.part(f"{stem}scales", EXPONENTS, blocks.shape[:3])
+        prefix = f"{module}_" if transposed else f"{module}."
+        blocks = self.catalog.need(f"{prefix}blocks", ("U8",), rank=4)
+        experts, rows, blocks_in_row, block_bytes = blocks.shape
+        if block_bytes != _BLOCK_BYTES:
+            raise misfit(blocks.name, f"its blocks have {block_bytes} bytes, where MXFP4's have {_BLOCK_BYTES}")
+        columns = blocks_in_row * _BLOCK_CODES
+        shape = (experts, columns, rows) if transposed else (experts, rows, columns)
+        scale = self.catalog.part(f"{prefix}scales", EXPONENTS, (experts, rows, blocks_in_row))
         return Weight(module, shape, Part(blocks), MXFP4, scale, transposed=transposed)
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        catalog = self.catalog
-        if catalog.config.get("model_type") and not catalog.quantization and weights:
-            problem, effect = "it is missing, though the experts are MXFP4", "transformers leaves them uninitialised"
-            yield config_fault(problem, effect, 'Add it, with quant_method "mxfp4"')
+        if weights and self.catalog.config.get("model_type") and not self.catalog.quantization:
+            yield config_fault(
+                problem="it is missing, though the experts are MXFP4",
+                effect="transformers leaves them uninitialised",
+                mend='Add it, with quant_method "mxfp4"',
+            )
 
 
 class GptOssWriter(Writer):
-    name, only_stacks = GptOssReader.name, True
+    """Writes gpt-oss's experts under transformers' names, and leaves every other layer dense."""
+
+    name = NAME
+    only_stacks = True
 
     @staticmethod
     def cannot_hold(schemes: Collection[Scheme]) -> str | None:
-        return None if {*schemes} == {MXFP4} else "it holds only mxfp4"
+        return None if set(schemes) == {MXFP4} else "it holds only mxfp4"
 
     @staticmethod
     def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
-        return f"mxfp4 needs rows that divide by 32, and these hold {columns}" if columns % 32 else None
+        if columns % _BLOCK_CODES:
+            return f"mxfp4 needs rows that divide by {_BLOCK_CODES}, and these hold {columns}"
+        return None
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
         model = self.options.model
         if model.type != "gpt_oss":
             raise InputError("--layout gpt-oss is only for that architecture, since loaders take it for no other.")
-        grid = model.shapes[module][0], shape[0], shape[1] // 32
-        blocks, scales = Tensor(f"{module}_blocks", "U8", (*grid, 16)), Tensor(f"{module}_scales", "U8", grid)
-        return Weight(module, model.shapes[module], Part(blocks), MXFP4, Part(scales), transposed=True)
+        stack_shape = model.shapes[module]
+        rows, columns = shape
+        grid = (stack_shape[0], rows, columns // _BLOCK_CODES)
+        blocks = Tensor(f"{module}_blocks", "U8", (*grid, _BLOCK_BYTES))
+        scales = Tensor(f"{module}_scales", "U8", grid)
+        return Weight(module, stack_shape, Part(blocks), MXFP4, Part(scales), transposed=True)
 
     def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
-        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-        return Description({"quant_method": "mxfp4", "modules_to_not_convert": kept})
+        return Description({"quant_method": "mxfp4", "modules_to_not_convert": list(_DENSE_MODULES)})

@@ -8,12 +8,12 @@ from qconvert.errors import Finding
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import (
     byte_codes,
+    constant_zeros,
     narrow_codes,
     scheme_of,
     with_nvfp4_scales,
     with_scale,
     with_zero_point,
-    zeros,
 )
 from qconvert.layouts.common.config_section import (
     bad_config,
@@ -27,87 +27,53 @@ from qconvert.layouts.common.expressions import Pattern
 from qconvert.layouts.common.interfaces import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.shape_arithmetic import INT4_IN_A_WORD
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import INT4
 from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block
 from qconvert.weights.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.weights.weight import Activations, Weight
 
-DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", "int4", "uint4")
-COMPANIONS = {
-    **dict.fromkeys(("input_scale", "input_scale_2"), "input_scale"),
-    **dict.fromkeys(("input_zero_point", "output_scale", "output_zero_point"), "other"),
+_INT4_DTYPES = ("int4", "uint4")
+_DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", *_INT4_DTYPES)
+_ROTATION_KEYS = ("online_r1_rotation", "online_config", "r4")
+_COMPANIONS = {
+    "input_scale": "input_scale",
+    "input_scale_2": "input_scale",
+    "input_zero_point": "other",
+    "output_scale": "other",
+    "output_zero_point": "other",
 }
 
 
 @dataclass(frozen=True)
-class Spec:
-    dtype: str
+class _LayerConfig:
+    """How Quark's config says that a layer is quantized."""
+
+    dtype: str  # Quark's name for the codes' type
     block: Block
-    symmetric: bool
-    two_stages: bool  # its scales are quantized in turn: NVFP4
+    is_symmetric: bool
+    is_nvfp4: bool  # its scales are quantized in a second stage
     activations: Activations
 
 
-def _stages(section: Json, key: str) -> list[Json]:
-    value = setting(section, key, dict | list, [])
-    stages = value if isinstance(value, list) else [value]
-    if not all(isinstance(stage, dict) for stage in stages):
-        raise bad_config(f"{key} must hold objects")
-    return stages
-
-
-def _block(weight: Json) -> Block:
-    qscheme, axis = setting(weight, "qscheme", str), setting(weight, "ch_axis", int)
-    if qscheme == "per_tensor":
-        return TENSOR
-    if qscheme == "per_channel":
-        return COLUMN if axis in (1, -1) else ROW
-    if qscheme == "per_group" and axis in (None, 1, -1):
-        return 1, size_setting(weight, "group_size")
-    if qscheme == "per_block" and (block := block_setting(weight, "block_size")):
-        return block
-    raise unread("The config", f"has Quark's {qscheme} scales along axis {axis}")
-
-
-def _spec(section: Json) -> Spec | None:
-    stages, inputs = _stages(section, "weight"), _stages(section, "input_tensors")
-    dtype = setting(stages[0], "dtype", str) if stages else None
-    if not stages or dtype in ("bfloat16", "float16"):
-        return None
-    if dtype not in DTYPES:
-        raise unread("The config", f"has Quark's {dtype} weights")
-    if stages[0].get("scale_format") == "e5m3" or section.get("bias"):
-        raise unread("The config", "has Quark's E5M3 scales or quantized biases")
-    block = _block(stages[0])
-    if len(stages) > 1 and (dtype, block, len(stages)) != ("fp4", NVFP4.block, 2):
-        raise unread("The config", f"has Quark's {dtype} weights quantized in {len(stages)} stages")
-    # Quark transposes integers in groups, and packs int4 along whichever axis comes last.
-    if "int" in dtype and (block[1] is not None and block[0] == 1) == (dtype == "int8"):
-        raise unread("The config", f"has Quark's {dtype} weights with {stages[0]['qscheme']} scales")
-    static = any(not stage.get("is_dynamic") for stage in inputs)
-    symmetric = setting(stages[0], "symmetric", bool, True) and dtype != "uint4"
-    return Spec(dtype, block, symmetric, len(stages) > 1, "static" if static else "dynamic" if inputs else "none")
-
-
 class QuarkReader(Reader):
+    """Reads each layer by its entry in `layer_quant_config`, or else by the config for all linear layers."""
+
     name = "quark"
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         config = catalog.quantization
         export = setting(config, "export", dict, {})
-        if setting(export, "weight_format", str, "real_quantized") != "real_quantized":
-            raise unread("The config", "has Quark's fake-quantized weights")
-        for algorithm in _stages(config, "algo_config"):
-            if any(algorithm.get(key) for key in ("online_r1_rotation", "online_config", "r4")):
-                raise unread("The config", "has weights that are rotated")
-        self.order = AWQ_ORDER if setting(export, "pack_method", str, "reorder") == "reorder" else ()
-        linear = setting(setting(config, "layer_type_quant_config", dict, {}), "Linear", dict)
-        self.default = _spec(linear or setting(config, "global_quant_config", dict, {}))
-        layers = setting(config, "layer_quant_config", dict, {})
-        self.named = {key: _spec(setting(layers, key, dict, {})) for key in layers}
-        self.globs = [(Pattern(fnmatch.translate(key)), spec) for key, spec in self.named.items() if "*" in key]
+        _refuse_fake_or_rotated(config, export)
+        self._int4_order = AWQ_ORDER if setting(export, "pack_method", str, "reorder") == "reorder" else ()
+        by_layer_type = setting(config, "layer_type_quant_config", dict, {})
+        default_section = setting(by_layer_type, "Linear", dict) or setting(config, "global_quant_config", dict, {})
+        self._default = _parse_layer_config(default_section)
+        entries = setting(config, "layer_quant_config", dict, {})
+        self._by_name = {key: _parse_layer_config(setting(entries, key, dict, {})) for key in entries}
+        self._by_glob = [(Pattern(fnmatch.translate(key)), self._by_name[key]) for key in entries if "*" in key]
         self.excluded = Globs(names_setting(config, "exclude"))
         self.names = ModuleNames(catalog.config)
 
@@ -116,48 +82,139 @@ class QuarkReader(Reader):
         return catalog.method == "quark"
 
     def modules(self) -> Iterable[str]:
-        return self.catalog.modules_with(("weight_scale",), (*FP8, "U8", "I8", "I32"))
+        return self.catalog.modules_with(("weight_scale",), weight_dtypes=(*FP8, "U8", "I8", "I32"))
 
-    def _spec_of(self, module: str) -> Spec | None:
-        names = self.names.of(module) if self.named else []
+    def _config_of(self, module: str) -> _LayerConfig | None:
+        """Returns how a module is quantized, or None if it is dense. An entry for one of its names outranks a glob."""
+        if not self._by_name:
+            return self._default
+        names = self.names.of(module)
         for name in names:
-            if name in self.named:
-                return self.named[name]
-        return next((spec for pattern, spec in self.globs if any(map(pattern.match, names))), self.default)
+            if name in self._by_name:
+                return self._by_name[name]
+        for pattern, layer in self._by_glob:
+            if any(map(pattern.match, names)):
+                return layer
+        return self._default
 
     def declares(self, module: str) -> bool:
-        return self._spec_of(module) is not None and module not in self.excluded
+        return self._config_of(module) is not None and not self.is_skipped(module)
+
+    def is_skipped(self, module: str) -> bool:
+        return module in self.excluded
 
     def weight(self, module: str) -> Weight:
-        catalog, name, spec = self.catalog, f"{module}.weight", self._spec_of(module)
-        if spec is None:
+        catalog = self.catalog
+        name = f"{module}.weight"
+        layer = self._config_of(module)
+        if layer is None:
             raise misfit(name, "it is quantized, but the config gives it no scheme")
-        if spec.two_stages:
-            weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), f"{name}_scale", f"{name}_scale_2")
-        elif spec.dtype == "fp4":
-            weight = with_scale(catalog, narrow_codes(catalog, name), f"{name}_scale", spec.block)
-        elif spec.dtype.endswith("int4"):
-            weight = self._int4(name, spec)
-        else:
-            weight = byte_codes(catalog, name, ("I8",) if spec.dtype == "int8" else FP8)
-            weight = with_scale(catalog, weight, f"{name}_scale", spec.block)
-        extras, points = catalog.extras(f"{module}.", COMPANIONS), catalog.tensors.get(f"{name}_zero_point")
-        if spec.dtype == "int8" and not spec.symmetric:
+        weight = self._scaled_codes(name, layer)
+        extras = catalog.extras(f"{module}.", _COMPANIONS)
+        zero_points = catalog.tensors.get(f"{name}_zero_point")
+        if layer.dtype == "int8" and not layer.is_symmetric:
             weight = with_zero_point(catalog, weight, f"{name}_zero_point")
-        elif points and not weight.zero:
-            extras += (zeros(points),)
-        return weight._replace(extras=extras, activations=spec.activations)
+        elif zero_points and not weight.zero:
+            extras += (constant_zeros(zero_points),)
+        return weight._replace(extras=extras, activations=layer.activations)
 
-    def _int4(self, name: str, spec: Spec) -> Weight:
-        catalog, data = self.catalog, self.catalog.need(name, ("I32",), 2)
-        packing = Packing(transposed=True, across=True, order=self.order, signed=spec.dtype == "int4")
-        shape = data.shape[1] * 8, data.shape[0]
-        scheme = scheme_of(INT4, spec.block, zero_point=not spec.symmetric)
-        rows, groups = scheme.grid(*shape)
-        scale = catalog.part(f"{name}_scale", FLOATS, (groups, rows), TRANSPOSED)
-        zero = None if spec.symmetric else catalog.part(f"{name}_zero_point", ("I32",), (groups, rows // 8), packing)
-        return Weight(name, shape, Part(data, packing), scheme, scale, zero)
+    def _scaled_codes(self, name: str, layer: _LayerConfig) -> Weight:
+        """Returns the weight with its codes and scales."""
+        catalog = self.catalog
+        if layer.is_nvfp4:
+            return with_nvfp4_scales(catalog, narrow_codes(catalog, name), f"{name}_scale", f"{name}_scale_2")
+        if layer.dtype in _INT4_DTYPES:
+            return self._int4_weight(name, layer)
+        if layer.dtype == "fp4":
+            weight = narrow_codes(catalog, name)
+        else:
+            weight = byte_codes(catalog, name, ("I8",) if layer.dtype == "int8" else FP8)
+        return with_scale(catalog, weight, f"{name}_scale", layer.block)
+
+    def _int4_weight(self, name: str, layer: _LayerConfig) -> Weight:
+        """Returns 4-bit integers, which lie [inputs, outputs] with the outputs packed into words, as AWQ's do."""
+        catalog = self.catalog
+        codes = catalog.need(name, ("I32",), rank=2)
+        columns, words_in_column = codes.shape
+        rows = words_in_column * INT4_IN_A_WORD
+        packing = Packing(transposed=True, across=True, order=self._int4_order, signed=layer.dtype == "int4")
+        scheme = scheme_of(INT4, layer.block, zero_point=not layer.is_symmetric)
+        grid_rows, groups = scheme.grid(rows, columns)
+        scale = catalog.part(f"{name}_scale", FLOATS, (groups, grid_rows), TRANSPOSED)
+        zero = None
+        if not layer.is_symmetric:
+            zero = catalog.part(f"{name}_zero_point", ("I32",), (groups, grid_rows // INT4_IN_A_WORD), packing)
+        return Weight(name, (rows, columns), data=Part(codes, packing), scheme=scheme, scale=scale, zero=zero)
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and not self.catalog.quantization.get("export"):
             yield config_fault("it lacks export", "vLLM refuses it", "Add the section")
+
+
+def _refuse_fake_or_rotated(config: Json, export: Json) -> None:
+    if setting(export, "weight_format", str, "real_quantized") != "real_quantized":
+        raise unread("The config", "has Quark's fake-quantized weights")
+    for algorithm in _objects_setting(config, "algo_config"):
+        if any(algorithm.get(key) for key in _ROTATION_KEYS):
+            raise unread("The config", "has weights that are rotated")
+
+
+def _objects_setting(section: Json, key: str) -> list[Json]:
+    """Returns a config's value as a list of objects. Quark writes a single object without the list."""
+    value = setting(section, key, dict | list, [])
+    objects = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, dict) for entry in objects):
+        raise bad_config(f"{key} must hold objects")
+    return objects
+
+
+def _parse_layer_config(section: Json) -> _LayerConfig | None:
+    """Returns what a section says of a layer, or None if it leaves the layer's weight dense."""
+    stages = _objects_setting(section, "weight")
+    input_stages = _objects_setting(section, "input_tensors")
+    if not stages:
+        return None
+    first_stage = stages[0]
+    dtype = setting(first_stage, "dtype", str)
+    if dtype in ("bfloat16", "float16"):
+        return None
+    if dtype not in _DTYPES:
+        raise unread("The config", f"has Quark's {dtype} weights")
+    if first_stage.get("scale_format") == "e5m3" or section.get("bias"):
+        raise unread("The config", "has Quark's E5M3 scales or quantized biases")
+    block = _parse_block(first_stage)
+    is_nvfp4 = len(stages) == 2 and dtype == "fp4" and block == NVFP4.block
+    if len(stages) > 1 and not is_nvfp4:
+        raise unread("The config", f"has Quark's {dtype} weights quantized in {len(stages)} stages")
+    # Quark transposes integers in groups, and packs int4 along whichever axis comes last.
+    has_groups = block[0] == 1 and block[1] is not None
+    if (dtype == "int8" and has_groups) or (dtype in _INT4_DTYPES and not has_groups):
+        raise unread("The config", f"has Quark's {dtype} weights with {first_stage['qscheme']} scales")
+    return _LayerConfig(
+        dtype,
+        block,
+        is_symmetric=setting(first_stage, "symmetric", bool, True) and dtype != "uint4",
+        is_nvfp4=is_nvfp4,
+        activations=_activations(input_stages),
+    )
+
+
+def _parse_block(stage: Json) -> Block:
+    qscheme = setting(stage, "qscheme", str)
+    axis = setting(stage, "ch_axis", int)
+    if qscheme == "per_tensor":
+        return TENSOR
+    if qscheme == "per_channel":
+        return COLUMN if axis in (1, -1) else ROW
+    if qscheme == "per_group" and axis in (None, 1, -1):
+        return 1, size_setting(stage, "group_size")
+    block = block_setting(stage, "block_size") if qscheme == "per_block" else None
+    if block is None:
+        raise unread("The config", f"has Quark's {qscheme} scales along axis {axis}")
+    return block
+
+
+def _activations(input_stages: list[Json]) -> Activations:
+    if not input_stages:
+        return "none"
+    return "dynamic" if all(stage.get("is_dynamic") for stage in input_stages) else "static"

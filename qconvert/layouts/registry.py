@@ -1,4 +1,4 @@
-"""The layouts that we know. A new ecosystem is one file, and its entries here."""
+"""The layouts that we know. A new one is a file like `gpt_oss.py`, and its entries here."""
 
 from collections.abc import Container
 
@@ -14,9 +14,9 @@ from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.gptqmodel_fp8 import GptqModelFp8Reader
 from qconvert.layouts.mlx.layout import MlxReader, MlxWriter
 from qconvert.layouts.modelopt import ModelOptReader, ModelOptWriter
-from qconvert.layouts.modelopt_file import CONFIG_KEY
+from qconvert.layouts.modelopt.diffusers_export import CONFIG_KEY
 from qconvert.layouts.quark import QuarkReader
-from qconvert.layouts.stamp import KEY
+from qconvert.layouts.stamp import KEY as STAMP_KEY
 from qconvert.layouts.torchao import NAMES_KEY, TorchaoReader, TorchaoWriter
 from qconvert.schemes.scheme import Scheme
 
@@ -38,17 +38,27 @@ READERS: tuple[type[Reader], ...] = (
     TorchaoReader,
     BareReader,
 )
-_WRITERS = CompressedTensorsWriter, Fp8Writer, ModelOptWriter, ComfyWriter, GptOssWriter, MlxWriter, TorchaoWriter
-WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in _WRITERS}
-DENSE = "dense"
+_WRITER_CLASSES: tuple[type[Writer], ...] = (
+    CompressedTensorsWriter,
+    Fp8Writer,
+    ModelOptWriter,
+    ComfyWriter,
+    GptOssWriter,
+    MlxWriter,
+    TorchaoWriter,
+)
+WRITERS: dict[str, type[Writer]] = {writer.name: writer for writer in _WRITER_CLASSES}
+DENSE = "dense"  # stands for the layout of a checkpoint with no quantized weights
+# The entries of header metadata in which layouts describe their weights.
+_ENCODING_METADATA_KEYS = (STAMP_KEY, HEADER_KEY, CONFIG_KEY, NAMES_KEY)
 
 
 def only_writer_of(scheme: Scheme) -> type[Writer] | None:
     """Returns the one layout that holds a scheme, or None if the scheme belongs to no single layout."""
-    return next((writer for writer in _WRITERS if scheme in writer.exclusive_schemes), None)
+    return next((writer for writer in _WRITER_CLASSES if scheme in writer.exclusive_schemes), None)
 
 
 def describes_encoding(key: str, value: str, weight_names: Container[str]) -> bool:
-    """Whether an entry of header metadata is about how the weights are stored, and so false of any other form."""
-    is_torchao = key in weight_names or (key.endswith(".weight") and value.startswith('{"_type"'))
-    return is_torchao or key in (KEY, HEADER_KEY, CONFIG_KEY, NAMES_KEY)
+    """Returns whether an entry of header metadata says how the weights are stored, and so is false of other forms."""
+    is_torchao_entry = key in weight_names or (key.endswith(".weight") and value.startswith('{"_type"'))
+    return is_torchao_entry or key in _ENCODING_METADATA_KEYS

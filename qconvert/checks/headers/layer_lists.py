@@ -13,15 +13,10 @@ from qconvert.engines.layer_lookup import answers_of_engines, engines_agree
 from qconvert.engines.vllm.draft_layers import builds_draft_as_declared, declares_draft
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode, Severity
-from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.module_names import ModuleNames
-from qconvert.layouts.common.patterns import BY_CLASS
-from qconvert.layouts.compressed_tensors import CompressedTensorsReader
-from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.mlx.layout import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
-from qconvert.layouts.quark import QuarkReader
 from qconvert.layouts.reading import Reading
 from qconvert.models.model import Model
 from qconvert.models.names import is_later_expert
@@ -57,21 +52,6 @@ def _audit_side_file(deployment: Deployment, whole: bool) -> Iterator[Finding]:
     for finding in _ListAudit(side_deployment, side_reader).findings(whole):
         if finding.severity == "error" and finding.subject.removesuffix(".weight") not in deployment.departures:
             yield replace(finding, mend=f"{finding.mend}, in {SIDE_FILE}")
-
-
-def _is_skipped(reader: Reader, name: str) -> bool:
-    """Whether a skip list has this name, which says more than that no target list has it."""
-    if isinstance(reader, CompressedTensorsReader):
-        return reader.ignore.rank(name) > BY_CLASS
-    if isinstance(reader, ModelOptReader | QuarkReader):
-        return name in reader.excluded
-    if isinstance(reader, GptqReader):
-        return reader.settings.of(name) is None
-    if isinstance(reader, AwqReader):
-        return reader.is_skipped(name)
-    if isinstance(reader, AutoRoundReader):
-        return reader.listed(name)[:1] == [None]
-    return reader.name != "gpt-oss" and reader.declares(name) is False  # gpt-oss declares only experts
 
 
 @dataclass
@@ -111,7 +91,7 @@ class _ListAudit:
     def _declares(self, module: str) -> bool | None:
         """Whether the config has loaders expect this module quantized, going by all of its names."""
         names = self._names_of(module)
-        if any(_is_skipped(self.reader, name) for name in names):
+        if any(self.reader.is_skipped(name) for name in names):
             return False
         answers = [self.reader.declares(name) for name in names]
         if answers[0] is not False:

@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
+from qconvert.layouts.common.codes_and_scales import as_conv1d_layer
 from qconvert.layouts.common.config_section import bad_config, setting
 from qconvert.layouts.common.interfaces import Catalog
 from qconvert.schemes.scheme import ROW, TENSOR, Scheme
@@ -18,38 +19,41 @@ from qconvert.weights.weight import Extra, Weight
 
 CONFIG_KEY = "conv1d_transposed"
 _CODES_IN_A_WORD = 4  # of 8 bits
+_SHAPE_SUFFIX = ".weight_shape"
 
 
 class Conv1dForm(StrEnum):
-    """The value says which tensors are stored transposed."""
+    """Which of a Conv1D layer's tensors are stored transposed."""
 
     WEIGHT = "weight"  # vLLM and mlx-lm transpose the tensor that is named `weight` as they load it, and no other
     ALL = "all"  # transformers decodes the tensors as they lie
 
 
 def form_in(quantization: Json) -> Conv1dForm | None:
-    """The form that a quantization config names, if it names one."""
+    """Returns the form that a quantization config names, if it names one."""
     name = setting(quantization, CONFIG_KEY, str)
-    if name is not None and name not in list(Conv1dForm):
+    if name is None:
+        return None
+    if name not in list(Conv1dForm):
         raise bad_config(f'{CONFIG_KEY} is {name!r:.60}, where "weight" or "all" is needed')
-    return Conv1dForm(name) if name else None
+    return Conv1dForm(name)
 
 
 def has_conv1d(weights: Iterable[Weight]) -> bool:
-    """Whether one of these quantized weights is a Conv1D layer's."""
+    """Returns whether one of these quantized weights is a Conv1D layer's."""
     return any(weight.transposed and len(weight.shape) == 2 for weight in weights)
 
 
 def decodes_transposed(scheme: Scheme) -> bool:
-    """Whether a config's words for this scheme still fit when all the tensors are transposed."""
+    """Returns whether a config's words for this scheme still fit when all the tensors are transposed."""
     height, width = scheme.block
-    fits = scheme.block in (TENSOR, ROW) or height == width
-    return fits and scheme.element.bits == 8 and not scheme.zero_point
+    block_survives = scheme.block in (TENSOR, ROW) or height == width
+    return block_survives and scheme.element.bits == 8 and not scheme.zero_point
 
 
 def as_conv1d(linear: Weight, form: Conv1dForm) -> Weight:
-    """The stored weight of a Conv1D layer, from that of the linear layer which does the same."""
-    weight = linear._replace(shape=linear.shape[::-1], transposed=True)
+    """Returns the stored weight of a Conv1D layer in this form, from that of the linear layer which does the same."""
+    weight = as_conv1d_layer(linear)
     if _is_transposed(linear.data.tensor, form):
         is_packed_across = form is Conv1dForm.ALL and linear.data.tensor.dtype == "I32"
         packing = replace(linear.data.packing, transposed=True, across=is_packed_across)
@@ -64,25 +68,29 @@ def as_conv1d(linear: Weight, form: Conv1dForm) -> Weight:
 
 
 def as_linear_layers(catalog: Catalog, modules: set[str], form: Conv1dForm) -> Catalog:
-    """The catalog as it would be if these Conv1D layers were linear ones, which is what a layout's reader knows."""
+    """Returns the catalog as it would be if these Conv1D layers were linear ones, which a layout's reader knows."""
     tensors = dict(catalog.tensors)
     for name, tensor in catalog.tensors.items():
-        if name.rpartition(".")[0] in modules and _is_transposed(tensor, form):
+        module = name.rpartition(".")[0]
+        if module in modules and _is_transposed(tensor, form):
             tensors[name] = _transposed(tensor, form)
 
     def read(name: str) -> bytes:
         content = catalog.read(name)
-        return _swapped(content) if form is Conv1dForm.ALL and name.endswith(".weight_shape") else content
+        if form is Conv1dForm.ALL and name.endswith(_SHAPE_SUFFIX):
+            return _halves_swapped(content)
+        return content
 
     return replace(catalog, tensors=tensors, read=read)
 
 
 def _is_transposed(tensor: Tensor, form: Conv1dForm) -> bool:
+    """Returns whether this form stores a Conv1D layer's tensor the other way round than a linear layer's."""
     return len(tensor.shape) == 2 and (form is Conv1dForm.ALL or tensor.name.endswith(".weight"))
 
 
 def _transposed(tensor: Tensor, form: Conv1dForm) -> Tensor:
-    """Doing this twice gives the tensor back."""
+    """Returns the tensor with the shape that it has the other way round. Doing this twice gives the tensor back."""
     rows, columns = tensor.shape
     if form is Conv1dForm.ALL and tensor.dtype == "I32":  # transformers unpacks words along the stored last axis
         return tensor._replace(shape=(columns * _CODES_IN_A_WORD, rows // _CODES_IN_A_WORD))
@@ -90,11 +98,12 @@ def _transposed(tensor: Tensor, form: Conv1dForm) -> Tensor:
 
 
 def _with_sides_swapped(extra: Extra) -> Extra:
-    if extra.content and extra.tensor.name.endswith(".weight_shape"):
-        return extra._replace(content=_swapped(extra.content))
+    """Returns a stored shape with its rows and columns swapped, and any other extra unchanged."""
+    if extra.content and extra.tensor.name.endswith(_SHAPE_SUFFIX):
+        return extra._replace(content=_halves_swapped(extra.content))
     return extra
 
 
-def _swapped(pair: bytes) -> bytes:
+def _halves_swapped(pair: bytes) -> bytes:
     half = len(pair) // 2
     return pair[half:] + pair[:half]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 
-_SIGNS = {
+_ENCODING_BY_LAST_NAME = {
     "weight_packed": "packed compressed-tensors weights",
     "qweight": "GPTQ or AWQ weights",
     "scales": "MLX weights",
@@ -13,10 +13,15 @@ _SIGNS = {
 
 
 def lost_config(label: str, last_names: Collection[str]) -> Finding | None:
-    looks = next((words for last, words in _SIGNS.items() if last in last_names), None)
-    if looks is None:
-        return None
-    problem, effect = f"it looks like {looks}, and its config is missing", "Only that says how they are packed"
-    return Finding(
-        FindingCode.MISSING_FILE, label, problem, effect, "Name the whole model's folder, with config.json", "warning"
-    )
+    """Returns a warning if the last names of a checkpoint's tensors show an encoding that only a config explains."""
+    for last_name, encoding in _ENCODING_BY_LAST_NAME.items():
+        if last_name in last_names:
+            return Finding(
+                FindingCode.MISSING_FILE,
+                label,
+                problem=f"it looks like {encoding}, and its config is missing",
+                effect="Only that says how they are packed",
+                mend="Name the whole model's folder, with config.json",
+                severity="warning",
+            )
+    return None

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
-from qconvert.layouts.common.codes_and_scales import parts_of, scheme_of
+from qconvert.layouts.common.codes_and_scales import new_part, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
 from qconvert.layouts.common.interfaces import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
+from qconvert.layouts.common.shape_arithmetic import WORD_BITS
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.mlx.loader import MlxLoader
 from qconvert.layouts.mlx.names import loaded_module
@@ -18,19 +19,32 @@ from qconvert.weights.packing import Part
 from qconvert.weights.weight import Weight
 
 NAME = "mlx"
-SECTION = "quantization"
-AFFINE = "affine"
-MODES = {"mxfp4": MXFP4, "mxfp8": MXFP8, "nvfp4": FP4_GROUP16}
+_SECTION_KEY = "quantization"
+_AFFINE_MODE = "affine"
+_AFFINE_BITS = (1, 2, 3, 4, 5, 6, 8)
+_AFFINE_GROUP_SIZES = (32, 64, 128)
+_FLOAT_MODES = {"mxfp4": MXFP4, "mxfp8": MXFP8, "nvfp4": FP4_GROUP16}
+_MODE_BY_SCHEME = {scheme: mode for mode, scheme in _FLOAT_MODES.items()}
 
 
 def _section(catalog: Catalog) -> Json:
-    """mlx-lm reads its own key alone, and the other may be left from the model that it converted."""
-    own = catalog.config.get(SECTION)
-    return own if isinstance(own, dict) and "bits" in own else {} if catalog.method else catalog.quantization
+    """Returns MLX's section of the config, or an empty one.
+
+    mlx-lm reads `quantization` alone, and a `quantization_config` may be left from the model that it converted.
+    """
+    section = catalog.config.get(_SECTION_KEY)
+    if isinstance(section, dict) and "bits" in section:
+        return section
+    return {} if catalog.method else catalog.quantization
 
 
 class MlxReader(Reader):
-    name, is_fused, takes_embeddings, signs = NAME, False, True, ("scales",)
+    """Reads each layer by its own entry in the config's section, or else by the section's settings for all."""
+
+    name = NAME
+    is_fused = False
+    takes_embeddings = True
+    signs = ("scales",)
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
@@ -38,66 +52,83 @@ class MlxReader(Reader):
 
     @staticmethod
     def recognises(catalog: Catalog) -> bool:
-        if catalog.quantization and not _section(catalog).keys() >= {"bits", "group_size"}:
-            return False
-        if "qweight" in catalog.last_names:
-            return False
-        return bool(catalog.quantization) or ("scales" in catalog.last_names and "U32" in catalog.dtypes)
+        if not catalog.quantization:
+            has_mlx_tensors = "scales" in catalog.last_names and "U32" in catalog.dtypes
+            return has_mlx_tensors and "qweight" not in catalog.last_names
+        section = _section(catalog)
+        return "bits" in section and "group_size" in section and "qweight" not in catalog.last_names
 
     def modules(self) -> Iterable[str]:
-        """Some models have a parameter of their own that is called `scales`."""
         tensors = self.catalog.tensors
-        found = self.catalog.modules_with(("scales",), ("U32",))
-        return [module for module in found if f"{module}.weight" in tensors or len(tensors[f"{module}.scales"][2]) > 1]
+        modules = []
+        for module in self.catalog.modules_with(("scales",), weight_dtypes=("U32",)):
+            # Some models have a vector of their own that is called `scales`.
+            if f"{module}.weight" in tensors or len(tensors[f"{module}.scales"].shape) > 1:
+                modules.append(module)
+        return modules
 
     def declares(self, module: str) -> bool | None:
-        own = self.section.get(module)
-        return None if own is None else bool(own)
+        entry = self.section.get(module)
+        return None if entry is None else bool(entry)
 
     def weight(self, module: str) -> Weight:
         catalog = self.catalog
-        data, scales = catalog.need(f"{module}.weight", ("U32",)), catalog.need(f"{module}.scales", (*FLOATS, "U8"))
+        codes = catalog.need(f"{module}.weight", ("U32",))
+        scales = catalog.need(f"{module}.scales", (*FLOATS, "U8"))
         if f"{module}.global_scale" in catalog.tensors:
             raise unread(module, "is in MLX's nvfp4 with a global scale")
         scheme = self._scheme(module)
-        bits, width = scheme.element.bits, scheme.block_shape(1, 1)[1]
-        if len(data.shape) not in (2, 3) or data.shape[-1] * 32 % (bits * width):
-            raise misfit(data.name, f"its shape is {list(data.shape)}, which is not rows of {scheme.name}")
-        *rows, columns = shape = (*data.shape[:-1], data.shape[-1] * 32 // bits)
-        scale = catalog.part(scales.name, FLOATS if scheme.affine else ("U8",), (*rows, columns // width))
+        bits = scheme.element.bits
+        _, group_size = scheme.block_shape(1, 1)
+        if len(codes.shape) not in (2, 3) or codes.shape[-1] * WORD_BITS % (bits * group_size):
+            raise misfit(codes.name, f"its shape is {list(codes.shape)}, which is not rows of {scheme.name}")
+        leading_axes = codes.shape[:-1]
+        columns = codes.shape[-1] * WORD_BITS // bits
+        scale_dtypes = FLOATS if scheme.affine else ("U8",)
+        scale = catalog.part(scales.name, scale_dtypes, (*leading_axes, columns // group_size))
         bias = catalog.part(f"{module}.biases", (scales.dtype,), scales.shape) if scheme.affine else None
-        return Weight(data.name, shape, Part(data), scheme, scale, bias=bias)
+        return Weight(codes.name, (*leading_axes, columns), data=Part(codes), scheme=scheme, scale=scale, bias=bias)
 
     def _scheme(self, module: str) -> Scheme:
+        """Returns a layer's scheme, which only the config can tell."""
         if not self.section:  # 4 bits in groups of 64 have the same shapes as 8 bits in groups of 32
-            problem, effect = "it is packed by MLX, and only the model's config says in how many bits", "Loading fails"
-            fix = "Name the folder that has its config.json"
-            raise BrokenCheckpointError(Finding(FindingCode.MISSING_FILE, f"{module}.weight", problem, effect, fix))
-        own = self.section.get(module)
-        entry = own if isinstance(own, dict) else self.section
-        mode = setting(entry, "mode", str, AFFINE)
-        if mode != AFFINE and mode not in MODES:
+            raise _missing_config(module)
+        entry = self.section.get(module)
+        if not isinstance(entry, dict):
+            entry = self.section
+        mode = setting(entry, "mode", str, _AFFINE_MODE)
+        if mode in _FLOAT_MODES:
+            return _FLOAT_MODES[mode]
+        if mode != _AFFINE_MODE:
             raise unread(module, f"is in MLX's mode {mode}")
-        if mode in MODES:
-            return MODES[mode]
-        bits, width = size_setting(entry, "bits", 4), size_setting(entry, "group_size", 64)
-        if bits not in (1, 2, 3, 4, 5, 6, 8) or width not in (32, 64, 128):
-            raise bad_config(f"{module} has {bits} bits in groups of {width}, which MLX does not have")
-        return scheme_of(integer(bits), (1, width), affine=True)
+        bits = size_setting(entry, "bits", 4)
+        group_size = size_setting(entry, "group_size", 64)
+        if bits not in _AFFINE_BITS or group_size not in _AFFINE_GROUP_SIZES:
+            raise bad_config(f"{module} has {bits} bits in groups of {group_size}, which MLX does not have")
+        return scheme_of(integer(bits), (1, group_size), affine=True)
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
-        if weights and self.catalog.config and SECTION not in self.catalog.config:
-            problem, effect = f'the config has no "{SECTION}", which is the key that mlx-lm reads', "Loading fails"
-            yield config_fault(problem, effect, "Repeat this section under that key")
+        if weights and self.catalog.config and _SECTION_KEY not in self.catalog.config:
+            yield config_fault(
+                problem=f'the config has no "{_SECTION_KEY}", which is the key that mlx-lm reads',
+                effect="Loading fails",
+                mend="Repeat this section under that key",
+            )
 
 
-def _entry(scheme: Scheme) -> Json:
-    mode = next((name for name, held in MODES.items() if held == scheme), AFFINE)
-    return {"group_size": scheme.block[1], "bits": scheme.element.bits, "mode": mode}
+def _missing_config(module: str) -> BrokenCheckpointError:
+    finding = Finding(
+        FindingCode.MISSING_FILE,
+        f"{module}.weight",
+        problem="it is packed by MLX, and only the model's config says in how many bits",
+        effect="Loading fails",
+        mend="Name the folder that has its config.json",
+    )
+    return BrokenCheckpointError(finding)
 
 
 class MlxWriter(Writer):
-    """Tensors keep their names, which mlx-lm changes as it does an unquantized checkpoint's."""
+    """Writes tensors under their original names, which mlx-lm changes as it does an unquantized checkpoint's."""
 
     name = NAME
     loader = MlxLoader()
@@ -105,7 +136,7 @@ class MlxWriter(Writer):
 
     @staticmethod
     def stored(scheme: Scheme) -> Scheme:
-        """Every integer group has a bias here, so it may as well use it. Linear layers have no global scale."""
+        # Every integer group has a bias here, so it may as well use it. Linear layers have no global scale.
         if scheme.element.is_integer and scheme.block[1]:
             return Scheme(scheme.element, scheme.block, affine=True)
         return FP4_GROUP16 if scheme == NVFP4 else scheme
@@ -113,14 +144,16 @@ class MlxWriter(Writer):
     @staticmethod
     def cannot_hold(schemes: Collection[Scheme]) -> str | None:
         for scheme in schemes:
-            if MlxWriter.stored(scheme) not in (*MLX_SCHEMES.values(), *MODES.values()):
+            stored = MlxWriter.stored(scheme)
+            if stored not in MLX_SCHEMES.values() and stored not in _FLOAT_MODES.values():
                 return f"MLX has no {scheme.name}; use int4-group64, int8-group64-affine, mxfp4 or mxfp8"
         return None
 
     @staticmethod
     def cannot_shape(scheme: Scheme, rows: int, columns: int) -> str | None:
-        width = scheme.block[1] or 1
-        return f"MLX needs rows that divide by {width}, and these hold {columns}" if columns % width else None
+        if scheme.is_ragged(columns):
+            return f"MLX needs rows that divide by {scheme.block[1]}, and these hold {columns}"
+        return None
 
     @property
     def settings(self) -> Json:
@@ -129,22 +162,34 @@ class MlxWriter(Writer):
         return without_quantization(additions(self.options.model))
 
     def scale_format(self, model_format: Format) -> Format:
-        """A layer's outputs take its scales' dtype."""
-        return model_format
+        return model_format  # a layer's outputs take its scales' dtype
 
     def weight(self, module: str, shape: tuple[int, int], scheme: Scheme, scale_format: Format) -> Weight:
-        part, grid = parts_of(module), scheme.grid(*shape)
-        data = part("weight", "U32", shape[0], shape[1] * scheme.element.bits // 32)
-        scale = part("scales", scale_format.dtype if scheme.affine else "U8", *grid)
-        bias = part("biases", scale_format.dtype, *grid) if scheme.affine else None
-        return Weight(f"{module}.weight", shape, data, scheme, scale, bias=bias)
+        rows, columns = shape
+        grid = scheme.grid(rows, columns)
+        words_in_row = columns * scheme.element.bits // WORD_BITS
+        return Weight(
+            f"{module}.weight",
+            shape,
+            data=new_part(module, "weight", "U32", (rows, words_in_row)),
+            scheme=scheme,
+            scale=new_part(module, "scales", scale_format.dtype if scheme.affine else "U8", grid),
+            bias=new_part(module, "biases", scale_format.dtype, grid) if scheme.affine else None,
+        )
 
     def describe(self, kinds: Sequence[Weight], quantized: Layers, kept: Sequence[str]) -> Description:
-        """A layer that differs from most is listed under its name in the files, and under mlx-lm's own."""
+        """Returns the commonest scheme's settings, with each other layer under its name in the files and mlx-lm's."""
         schemes = {module: weight.scheme for module, weight in quantized if weight.scheme}
-        ((usual, _),) = Counter(schemes.values()).most_common(1)
-        section = _entry(usual)
+        commonest, _ = Counter(schemes.values()).most_common(1)[0]
+        section = _config_entry(commonest)
         for module, scheme in schemes.items():
-            if scheme != usual:
-                section |= dict.fromkeys((module, loaded_module(self.options.model, module)), _entry(scheme))
-        return Description(section, keys=(SECTION, "quantization_config"))
+            if scheme != commonest:
+                entry = _config_entry(scheme)
+                section[module] = entry
+                section[loaded_module(self.options.model, module)] = entry
+        return Description(section, keys=(_SECTION_KEY, "quantization_config"))
+
+
+def _config_entry(scheme: Scheme) -> Json:
+    mode = _MODE_BY_SCHEME.get(scheme, _AFFINE_MODE)
+    return {"group_size": scheme.block[1], "bits": scheme.element.bits, "mode": mode}
