@@ -16,7 +16,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import qconvert
-from qconvert.engines.vllm.rules import GPUS
+from qconvert.engines.vllm.evidence import GPUS
 from tools.conformance.clients import Client
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -14,7 +14,8 @@ from qconvert.checks.earlier_release import read_baseline
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.pretrained import pretrained
-from qconvert.inference.trial.engine_trial import Trial, Tried, run_trial, trial_of
+from qconvert.inference.trial.engine_trial import Tried, run_trial
+from qconvert.inference.trial.trial_flags import Trial, trial_of
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json
 from qconvert.options import (

@@ -1,4 +1,14 @@
-"""What the conformance run measured, and what follows from it for a checkpoint. `make engines` writes the table."""
+"""What the conformance run measured: which forms of checkpoint each engine loaded, for each architecture.
+
+`make engines` writes a table of results into each engine's folder. Its rows are:
+
+- `version`, of the engine;
+- `runs NAME`, for an architecture: the places where it loads unquantized, the signatures that loaded, and those that
+  failed, each with where and why;
+- `signature NUMBER`: a layout, whether layers are skipped, and the storage forms.
+
+A place is a GPU generation for vLLM, and a version for any other engine.
+"""
 
 import json
 from collections.abc import Sequence
@@ -7,125 +17,176 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from qconvert.engines.deployment import Case, Deployment
+from qconvert.engines.deployment import EXPERTS, LINEAR, Deployment, WeightGroup
 from qconvert.engines.interface import SERVED, TORCHAO
 from qconvert.models.layer_table import rows_of
 
-TABLE = Path(__file__).with_name("measured.tsv")
-OTHERS = TABLE.with_name("others.tsv")  # mlx-lm, diffusers, and transformers with torchao
-SPLIT = "/2"  # after an architecture: its runs at tensor-parallel 2
-STACKED = "stacked-"  # before a kin: of experts that are quantized in their stacks
+SPLIT = "/2"  # after an architecture's name: its runs at tensor-parallel 2
+STACKED = "stacked-"  # before a family: of experts that are quantized in their stacks
 
 
-class Form(NamedTuple):
+class StorageForm(NamedTuple):
     """How one part of a model is stored."""
 
     part: str
-    kin: str  # equal for forms whose tensors an architecture's loading code cannot tell apart
+    family: str  # equal for forms whose tensors an architecture's loading code cannot tell apart
     scheme: str
     activations: str
     tensors: str
 
-    @property
-    def kind(self) -> tuple[str, str]:
-        return self.part, self.kin
-
 
 class Signature(NamedTuple):
+    """All that a run records of a checkpoint, beside its architecture."""
+
     layout: str
-    forms: frozenset[Form]
+    forms: frozenset[StorageForm]
     skips: bool
 
     @property
-    def kinds(self) -> set[tuple[str, str]]:
-        return {form.kind for form in self.forms}
+    def families(self) -> set[tuple[str, str]]:
+        """The part and the family of each of its forms."""
+        return {(form.part, form.family) for form in self.forms}
 
     @property
     def is_uneven(self) -> bool:
         """Whether the engine has to tell layers of one kind apart by their names."""
         return self.skips or len({form.scheme for form in self.forms}) > 1
 
+    def includes(self, other: "Signature") -> bool:
+        """Whether it has the other's layout and all of its forms."""
+        return other.layout == self.layout and other.forms <= self.forms
+
 
 class Run(NamedTuple):
+    """One checkpoint that an engine was given."""
+
     signature: Signature
-    fails_at: Sequence[str] = ()
+    fails_at: Sequence[str] = ()  # the places; none if it loaded everywhere
     problem: str = ""
+
+    def fails_in(self, places: Sequence[str]) -> bool:
+        """Whether it failed at one of these places."""
+        return any(place in places for place in self.fails_at)
 
 
 @dataclass(frozen=True)
-class Record:
-    """One architecture's runs in one engine. A place is a GPU generation for vLLM, and a version for transformers."""
+class History:
+    """One architecture's runs in one engine."""
 
     places: Sequence[str]  # where the unquantized model loads
     runs: Sequence[Run]
 
-    def failures_like(self, own: Signature) -> list[Run]:
-        """The failed runs whose cause this checkpoint has too, as far as their form shows it."""
-        failed = [run for run in self.runs if run.fails_at and run.signature.layout == own.layout]
-        if any(run.signature == own for run in self.runs):
-            return [run for run in failed if run.signature == own]
-        return [run for run in failed if run.signature.forms <= own.forms and run.signature.skips <= own.skips]
+    def has_run(self, signature: Signature) -> bool:
+        """Whether a checkpoint with exactly this signature was tried."""
+        return any(run.signature == signature for run in self.runs)
 
-    def supports(self, own: Signature, places: Sequence[str]) -> bool:
-        """Whether it ran so, or else in this layout and in a kin of each form, with no failure that could recur."""
-        failed = [run.signature for run in self.runs if not set(places).isdisjoint(run.fails_at)]
-        loaded = [run.signature for run in self.runs if set(places).isdisjoint(run.fails_at)]
-        if own in loaded:
-            return own not in failed
-        failed = [each for each in failed if each.layout == own.layout]
-        even = [each.kinds for each in failed if not each.is_uneven]
-        for each in failed:
-            by_names = each.is_uneven and not any(kinds <= each.kinds for kinds in even)
-            if own.is_uneven if by_names else each.kinds <= own.kinds:
-                return False
-        kinds = {kind for each in loaded for kind in each.kinds}
-        return own.kinds <= kinds and any(each.layout == own.layout for each in loaded)
+    def failures_like(self, signature: Signature) -> list[Run]:
+        """Returns the failed runs whose cause a checkpoint has too, as far as its signature shows it."""
+        failures = [run for run in self.runs if run.fails_at]
+        if self.has_run(signature):
+            return [run for run in failures if run.signature == signature]
+        included = [run for run in failures if signature.includes(run.signature)]
+        return [run for run in included if signature.skips or not run.signature.skips]
+
+    def supports(self, signature: Signature, places: Sequence[str]) -> bool:
+        """Whether the runs show that a checkpoint loads at these places.
+
+        They do if its very signature loaded. Otherwise its layout and a form of each of its families must have, and
+        there must be no failure that could recur in it.
+        """
+        failed = [run.signature for run in self.runs if run.fails_in(places)]
+        loaded = [run.signature for run in self.runs if not run.fails_in(places)]
+        if signature in loaded:
+            return signature not in failed
+        if _could_recur([failure for failure in failed if failure.layout == signature.layout], signature):
+            return False
+        families: set[tuple[str, str]] = set()
+        for success in loaded:
+            families |= success.families
+        return signature.families <= families and any(success.layout == signature.layout for success in loaded)
 
 
-def form_of(case: Case, part: str | None = None) -> Form:
-    scheme, (height, width) = case.scheme, case.scheme.block
-    if scheme.scale_format:
-        kin = scheme.name
-    elif case.packed:
-        kin = "packed"
-    else:
-        kin = "blocks" if width else "rows" if height else "tensor"
-    if case.stacked and case.deployment.layout in (*SERVED, TORCHAO):  # these layouts also hold experts one by one
-        kin = STACKED + kin
-    return Form(part or case.part, kin, scheme.name, case.activations, "+".join(case.tensors))
+def _could_recur(failures: Sequence[Signature], signature: Signature) -> bool:
+    """Whether a checkpoint may share the cause of one of these failures in its layout.
+
+    An uneven checkpoint's failure is put down to its layers' names, unless an even one failed with no more families.
+    """
+    even_failures = [failure.families for failure in failures if not failure.is_uneven]
+    for failure in failures:
+        is_due_to_names = failure.is_uneven and not any(families <= failure.families for families in even_failures)
+        recurs = signature.is_uneven if is_due_to_names else failure.families <= signature.families
+        if recurs:
+            return True
+    return False
+
+
+def form_of(group: WeightGroup) -> StorageForm:
+    """Returns how a group of weights is stored, in the words of the tables."""
+    family = _family_of(group)
+    # These layouts also hold experts one by one, which an engine loads by other code.
+    if group.is_stacked_experts and group.deployment.layout in (*SERVED, TORCHAO):
+        family = STACKED + family
+    return StorageForm(group.part, family, group.scheme.name, group.activations, "+".join(group.tensors))
+
+
+def form_as_linear(group: WeightGroup) -> StorageForm:
+    """Returns `form_of` the group, with a head or a tower counted as a linear layer like any other."""
+    return form_of(group)._replace(part=EXPERTS if group.part == EXPERTS else LINEAR)
+
+
+def _family_of(group: WeightGroup) -> str:
+    if group.scheme.scale_format:
+        return group.scheme.name
+    if group.is_packed:
+        return "packed"
+    height, width = group.scheme.block
+    if width:
+        return "blocks"
+    return "rows" if height else "tensor"
 
 
 def signature_of(deployment: Deployment) -> Signature:
-    return Signature(deployment.layout, frozenset(map(form_of, deployment.cases)), deployment.skips)
+    """Returns what a run of this checkpoint would record of it."""
+    return Signature(deployment.layout, frozenset(map(form_of, deployment.groups)), deployment.skips_layers)
 
 
-def _table_of(engine: str) -> Path:
-    return OTHERS if engine in ("mlx", "diffusers", "torchao") else TABLE
-
-
-def version_of(engine: str) -> str:
-    return rows_of(_table_of(engine))[engine]
-
-
-@cache
-def signature_numbered(table: Path, number: int) -> Signature:
-    layout, skips, *forms = rows_of(table)[str(number)].split("\t")
-    return Signature(layout, frozenset(Form(*form.split()) for form in forms), skips == "skips")
+def version_of(table: Path) -> str:
+    """Returns the version of the engine that gave a table's results."""
+    return rows_of(table)["version"]
 
 
 @cache
-def record_of(engine: str, name: str) -> Record | None:
-    """`name` is an architecture, or the part of a model for the reference runs, which try every form."""
-    if (row := rows_of(table := _table_of(engine)).get(f"{engine} {name}")) is None:
+def history_of(table: Path, name: str) -> History | None:
+    """Returns the runs of an architecture, or None if it has had none.
+
+    `name` may also be a part of a model, for the reference runs, which try every form.
+    """
+    row = rows_of(table).get(f"runs {name}")
+    if row is None:
         return None
     places, loaded, failed = map(json.loads, row.split("\t"))
-    runs = [Run(signature_numbered(table, number)) for number in loaded]
-    return Record(places, runs + [Run(signature_numbered(table, number), *rest) for number, *rest in failed])
+    runs = [Run(numbered_signature(table, number)) for number in loaded]
+    for number, fails_at, problem in failed:
+        runs.append(Run(numbered_signature(table, number), fails_at, problem))
+    return History(places, runs)
 
 
 @cache
-def reference_runs(engine: str, part: str) -> dict[tuple[str, Form], Run]:
-    """By layout and form, on a plain decoder or on a plain mixture of experts."""
-    record = record_of(engine, part)
-    runs = record.runs if record else ()
-    return {(run.signature.layout, form): run for run in runs for form in run.signature.forms if form.part == part}
+def numbered_signature(table: Path, number: int) -> Signature:
+    """Returns the signature that a table's runs give by this number."""
+    layout, skips, *forms = rows_of(table)[f"signature {number}"].split("\t")
+    return Signature(layout, frozenset(StorageForm(*form.split()) for form in forms), skips == "skips")
+
+
+@cache
+def reference_runs(table: Path, part: str) -> dict[tuple[str, StorageForm], Run]:
+    """Returns the runs on a plain decoder, or on a plain mixture of experts, by layout and form."""
+    history = history_of(table, part)
+    if history is None:
+        return {}
+    runs = {}
+    for run in history.runs:
+        for form in run.signature.forms:
+            if form.part == part:
+                runs[run.signature.layout, form] = run
+    return runs

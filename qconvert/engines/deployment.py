@@ -19,11 +19,15 @@ from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.weight import Activations, Weight
 
-LINEAR, EXPERTS, HEAD, OTHER = "linear", "experts", "head", "other"  # the parts of a model that engines load apart
+# The parts of a model that engines load by separate code.
+LINEAR = "linear"
+EXPERTS = "experts"
+HEAD = "head"
+OTHER = "other"
 
 
 class LayerShape(NamedTuple):
-    """One for all the layers that have its last name, role and shape."""
+    """A layer that stands for all those with its last names, role and shape."""
 
     name: str
     role: Role
@@ -32,12 +36,23 @@ class LayerShape(NamedTuple):
 
     @property
     def leaf(self) -> str:
+        """The last word of its name, such as `q_proj`."""
         return self.name.rpartition(".")[2]
 
 
+class _Storage(NamedTuple):
+    """What the weights of one group have in common."""
+
+    part: str
+    scheme: Scheme
+    activations: Activations
+    tensors: tuple[str, ...]
+    scale_dtype: str
+
+
 @dataclass(frozen=True)
-class Case:
-    """The weights of one part of the model that are stored in one way."""
+class WeightGroup:
+    """The quantized weights of one part of the model that are stored in one way."""
 
     deployment: "Deployment"
     part: str
@@ -52,29 +67,41 @@ class Case:
         return self.deployment.model
 
     @property
-    def experts(self) -> bool:
+    def is_separate_experts(self) -> bool:
         """Whether these are experts that are stored one by one."""
         return self.part == EXPERTS and self.layers[0].role is not Role.STACKED_EXPERTS
 
     @property
-    def stacked(self) -> bool:
+    def is_stacked_experts(self) -> bool:
         """Whether these are experts that are quantized in their stacks."""
-        return self.part == EXPERTS and not self.experts
+        return self.part == EXPERTS and not self.is_separate_experts
 
     @property
-    def packed(self) -> bool:
+    def is_packed(self) -> bool:
+        """Whether the codes are in compressed-tensors' `weight_packed`."""
         return self.tensors[0] == "weight_packed"
 
     @property
     def is_fp8(self) -> bool:
+        """Whether the codes are FP8 with plain scales, which excludes MXFP8."""
         return self.scheme.element in (E4M3, E5M2) and self.scheme.scale_format is None
 
     @property
     def is_fp8_block(self) -> bool:
+        """Whether the codes are FP8 with a scale for each block or group of columns."""
         return self.is_fp8 and None not in self.scheme.block
 
-    def first(self, test: Callable[[LayerShape], object]) -> str | None:
+    def first_layer(self, test: Callable[[LayerShape], object]) -> str | None:
+        """Returns the name of the first layer that passes a test, if any does."""
         return next((layer.name for layer in self.layers if test(layer)), None)
+
+    def first_with_role(self, role: Role) -> str | None:
+        """Returns the name of the first layer that has this role, if any does."""
+        return self.first_layer(lambda layer: layer.role is role)
+
+    def first_ragged(self) -> str | None:
+        """Returns the name of the first layer whose rows do not divide into whole blocks, if any."""
+        return self.first_layer(lambda layer: self.scheme.is_ragged(layer.columns))
 
 
 @dataclass(frozen=True)
@@ -83,38 +110,40 @@ class Deployment:
 
     reading: Reading
     model: Model
-    ranks: int = 1
+    ranks: int = 1  # of tensor parallelism
     one_file: bool = False  # it was named by itself, whatever config lay beside it
     in_pipeline: bool = False
 
     @property
     def reader(self) -> Reader | None:
+        """The reader of the layout that the config declares. None for a dense checkpoint."""
         reader = self.reading.reader
         return reader.main if isinstance(reader, MixedReader) else reader
 
     @property
     def departures(self) -> Collection[str]:
-        """The modules that are stored otherwise than the config describes. No rule speaks of them."""
+        """The modules that are stored otherwise than the config describes. No rule on weights speaks of them."""
         reader = self.reading.reader
         return reader.departures if isinstance(reader, MixedReader) else ()
 
     @property
     def layout(self) -> str:
-        return self.reading.layout if self.cases else DENSE
+        """The name of its layout. One with no quantized weight is dense, whatever its config says."""
+        return self.reading.layout if self.groups else DENSE
 
     @property
-    def config(self) -> Json:
+    def quantization_config(self) -> Json:
         return self.reader.catalog.quantization if self.reader else {}
 
     @property
-    def decoded(self) -> bool:
+    def is_decoded_on_load(self) -> bool:
         """Whether the config has transformers decode each weight as it reads it."""
-        return self.config.get("dequantize") is True
+        return self.quantization_config.get("dequantize") is True
 
     @property
     def conv1d_form(self) -> Conv1dForm | None:
         """How its quantized Conv1D layers are stored, if the config says."""
-        return form_in(self.config)
+        return form_in(self.quantization_config)
 
     @cached_property
     def caches(self) -> dict[str, Any]:
@@ -123,44 +152,60 @@ class Deployment:
 
     @cached_property
     def weights(self) -> list[tuple[Weight, Role]]:
-        """With only the first of a layer's experts that are stored alike."""
-        kinds: dict[object, Weight] = {}
+        """Its weights and their roles. Of a layer's experts that are stored alike, only the first is listed."""
+        by_kind: dict[object, Weight] = {}
         for name, weight in self.reading.weights.items():
             experts = experts_of(name)
-            kinds.setdefault((experts, weight.module.rpartition(".")[2], weight.scheme) if experts else name, weight)
-        return [
-            (weight, self.model.role(weight.name)) for weight in kinds.values() if weight.module not in self.departures
-        ]
+            if experts:
+                projection = weight.module.rpartition(".")[2]
+                by_kind.setdefault((experts, projection, weight.scheme), weight)
+            else:
+                by_kind[name] = weight
+        departures = self.departures
+        described = (weight for weight in by_kind.values() if weight.module not in departures)
+        return [(weight, self.model.role(weight.name)) for weight in described]
 
     @cached_property
-    def skips(self) -> bool:
+    def skips_layers(self) -> bool:
         """Whether some layer that is quantized by default is not."""
         return any(role in BY_DEFAULT and not weight.scheme for weight, role in self.weights)
 
     @cached_property
-    def stacks(self) -> bool:
+    def has_stacks(self) -> bool:
+        """Whether some experts are stored in stacks."""
         return any(role is Role.STACKED_EXPERTS for _, role in self.weights)
 
     @cached_property
     def expert_schemes(self) -> set[Scheme | None]:
-        """Of those that are stored one by one. None stands for unquantized experts."""
+        """The schemes of the experts that are stored one by one. None stands for unquantized experts."""
         return {weight.scheme for weight, role in self.weights if role is Role.LINEAR and experts_of(weight.name)}
 
     @cached_property
-    def cases(self) -> list[Case]:
-        kinds: dict[tuple[str, Scheme, Activations, tuple[str, ...], str], dict[object, LayerShape]] = defaultdict(dict)
+    def groups(self) -> list[WeightGroup]:
+        """Its quantized weights, grouped by their part of the model and by how they are stored."""
+        layers: dict[_Storage, dict[object, LayerShape]] = defaultdict(dict)
         for weight, role in self.weights:
-            if weight.scheme:
-                parts = (part.tensor for part in (weight.data, weight.scale, weight.groups) if part)
-                names = tuple(tensor.name.rpartition(".")[2] for tensor in parts)
-                dtype = weight.scale.tensor.dtype if weight.scale else ""
-                layer = LayerShape(weight.module, role, *weight.geometry[1:])
-                layers = kinds[_part(weight, role), weight.scheme, weight.activations, names, dtype]
-                layers.setdefault((*layer.name.split(".")[-2:], role, weight.shape), layer)
-        return [Case(self, *kind, list(layers.values())) for kind, layers in kinds.items()]
+            if weight.scheme is None:
+                continue
+            storage = _storage_of(weight, weight.scheme, role)
+            _, rows, columns = weight.geometry
+            last_names = tuple(weight.module.split(".")[-2:])
+            layers[storage].setdefault((last_names, role, weight.shape), LayerShape(weight.module, role, rows, columns))
+        return [WeightGroup(self, *storage, list(shapes.values())) for storage, shapes in layers.items()]
 
 
-def _part(weight: Weight, role: Role) -> str:
+def _storage_of(weight: Weight, scheme: Scheme, role: Role) -> _Storage:
+    parts = [part for part in (weight.data, weight.scale, weight.groups) if part]
+    return _Storage(
+        part=_part_of(weight, role),
+        scheme=scheme,
+        activations=weight.activations,
+        tensors=tuple(part.tensor.name.rpartition(".")[2] for part in parts),
+        scale_dtype=weight.scale.tensor.dtype if weight.scale else "",
+    )
+
+
+def _part_of(weight: Weight, role: Role) -> str:
     if role is Role.STACKED_EXPERTS or experts_of(weight.name):
         return EXPERTS
     # An engine runs without draft layers, and loads them by its code for the others.

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from qconvert.engines.deployment import Case, Deployment
+from qconvert.engines.deployment import Deployment, WeightGroup
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm
 from qconvert.layouts.common.interfaces import Description
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.models.model import Model
-from qconvert.models.roles import Role
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.weight import Weight
 
@@ -26,12 +25,11 @@ SERVED = (CT, FP8, MODELOPT)  # those that we write for serving engines
 QUANTIZED = tuple(reader.name for reader in READERS)
 EVERY = (*QUANTIZED, DENSE)
 
-ONE_FILE = "One file has no config of its own; name the whole model folder."
-NO_CONFIG = "No config.json names its architecture; convert the whole model folder."
 NOT_RUN = "not run"
 RANKS = {False: 0, None: 1, True: 2}  # by a verdict's `loads`, from the worst
 
-Subject = TypeVar("Subject", Case, Deployment)
+Subject = TypeVar("Subject", WeightGroup, Deployment)
+Cause = TypeVar("Cause")
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,31 @@ class Rule(Generic[Subject]):
     evidence: str
 
 
+class Rules(list[Rule[Subject]]):
+    """An engine's rules, in the order of their definitions. A decorator adds the function below it as a rule."""
+
+    def fails(
+        self, layouts: Collection[str], reason: str, evidence: str
+    ) -> Callable[[Callable[[Subject], Cause]], Callable[[Subject], Cause]]:
+        """The engine fails on a checkpoint in one of these layouts if the function returns a true value."""
+        return self._adding(layouts, False, reason, evidence)
+
+    def may_fail(
+        self, layouts: Collection[str], reason: str, evidence: str
+    ) -> Callable[[Callable[[Subject], Cause]], Callable[[Subject], Cause]]:
+        """It is unknown whether the engine loads such a checkpoint."""
+        return self._adding(layouts, None, reason, evidence)
+
+    def _adding(
+        self, layouts: Collection[str], loads: bool | None, reason: str, evidence: str
+    ) -> Callable[[Callable[[Subject], Cause]], Callable[[Subject], Cause]]:
+        def add(applies: Callable[[Subject], Cause]) -> Callable[[Subject], Cause]:
+            self.append(Rule(layouts, applies, loads, reason, evidence))
+            return applies
+
+        return add
+
+
 class Engine(ABC):
     """One engine. It must give `support`. Every other member has a default that asks for nothing."""
 
@@ -67,7 +90,7 @@ class Engine(ABC):
     title: ClassVar[str]  # its name in a sentence
     runner: ClassVar[Path | None] = None  # its script for `verify --run`; inference/trial/__init__.py describes one
     model_rules: ClassVar[Sequence[Rule[Deployment]]] = ()  # each is asked about the whole checkpoint
-    weight_rules: ClassVar[Sequence[Rule[Case]]] = ()  # each is asked about every form of weight in it
+    weight_rules: ClassVar[Sequence[Rule[WeightGroup]]] = ()  # each is asked about every form of weight in it
     layout: ClassVar[str | None] = None  # the layout that --target gives it, if it loads only one of ours
     conv1d_forms: ClassVar[Mapping[str, Conv1dForm]] = {}  # by layout: how it takes quantized Conv1D layers
 
@@ -108,10 +131,10 @@ class Engine(ABC):
         for rule in self.weight_rules:
             if deployment.layout not in rule.layouts:
                 continue
-            for case in deployment.cases:
-                cause = rule.applies(case)
+            for group in deployment.groups:
+                cause = rule.applies(group)
                 if cause:
-                    reason = rule.reason.format(scheme=case.scheme.name, layer=cause, ranks=deployment.ranks)
+                    reason = rule.reason.format(scheme=group.scheme.name, layer=cause, ranks=deployment.ranks)
                     yield Verdict(self.name, rule.loads, reason, rule.evidence)
 
     # How it builds a model's layers. `fused_sets.py` and `layer_lookup.py` join these answers.
@@ -191,25 +214,3 @@ def _worst(verdicts: Sequence[Verdict]) -> Verdict:
     loading = " and ".join(gpu for gpu, loads in gpus.items() if loads)
     reason = f"{worst.reason} It loads on {loading}." if loading else worst.reason
     return replace(worst, gpus=gpus, reason=reason)
-
-
-DEPARTS: Rule[Deployment] = Rule(
-    EVERY, lambda s: min(s.departures, default=None), None, "{layer} is stored otherwise than the config says.", NOT_RUN
-)
-
-
-REARRANGED: Rule[Deployment] = Rule(
-    EVERY,
-    lambda s: s.reading.is_rearranged(s.model),
-    False,
-    "mlx-lm has rearranged its tensors; start from the original model.",
-    "ran with mlx-lm",
-)
-
-
-def with_role(*roles: Role) -> Callable[[Case], object]:
-    return lambda case: case.first(lambda layer: layer.role in roles)
-
-
-def ragged(case: Case) -> str | None:
-    return case.first(lambda layer: case.scheme.is_ragged(layer.columns))

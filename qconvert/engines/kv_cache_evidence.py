@@ -17,9 +17,12 @@ UNTRIED = "It has not been tried on this architecture with scales for the KV cac
 
 
 def has_our_cache(deployment: Deployment) -> bool:
-    reader = deployment.reader
-    return bool(reader and KEY in reader.catalog.metadata and deployment.config.get("kv_cache_scheme"))
+    """Whether qconvert wrote this checkpoint, with scales for the KV cache."""
+    if deployment.reader is None or KEY not in deployment.reader.catalog.metadata:
+        return False
+    return bool(deployment.quantization_config.get("kv_cache_scheme"))
 
 
 def is_untried(deployment: Deployment) -> bool:
+    """Whether it has our scales for the KV cache, in an architecture that has not been run with them."""
     return has_our_cache(deployment) and deployment.model.class_name not in TRIED

@@ -1,1 +1,1 @@
-"""What headers cannot tell: which tensors are linear layers, and which of them engines fuse."""
+"""What a model is, beyond its headers: its architecture, the role of each tensor, and those it should have."""

@@ -14,6 +14,8 @@ BASE_MODEL = "~"  # in a layer's name: the base model, which has a prefix in eve
 
 
 class Trait(StrEnum):
+    """Something that transformers does with an architecture, and that bears on how it can be quantized."""
+
     TIED = "tied"  # the head is tied unless the config says otherwise
     DECODER = "decoder"  # a language model whose linear layers load as they are, under the names in its files
     INIT = "init"  # while it loads, it reads `.weight` of linear layers, which packed ones lack
@@ -24,6 +26,8 @@ class Trait(StrEnum):
 
 @dataclass(frozen=True)
 class Architecture:
+    """One model type's row of the table."""
+
     traits: frozenset[str] = frozenset()
     prefix: str = ""  # of the base model's names, which loaders add or strip to suit the class
     generator: str = ""  # the class that was built, if it has tied heads
@@ -34,20 +38,24 @@ class Architecture:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """What transformers calls each linear layer."""
+        """What transformers calls each linear layer, by a key of `layer_table`."""
         entries = (entry.partition(">") for entry in self.layers.split())
         return {key: name or plain_name(key) for key, _, name in entries}
 
 
 def plain_name(key: str) -> str:
-    numbers = count()
-    return f"{BASE_MODEL}.{re.sub('#', lambda _: f'{{{next(numbers)}}}', key)}"
+    """Returns the name that a key stands for if it is not renamed: `~.layers.{0}.fc` for `layers.#.fc`."""
+    places = count()
+    name = re.sub("#", lambda _: "{" + str(next(places)) + "}", key)
+    return f"{BASE_MODEL}.{name}"
 
 
 @cache
 def architectures() -> dict[str, Architecture]:
+    """Returns the whole table, by model type."""
     table = {}
-    for name, row in rows_of(TABLE).items():
-        traits, prefix, generator, heads, *rest = (field.strip("-") for field in row.split("\t"))
-        table[name] = Architecture(frozenset(traits.split()), prefix, generator, tuple(heads.split()), *rest)
+    for model_type, row in rows_of(TABLE).items():
+        fields = [field.strip("-") for field in row.split("\t")]  # a dash stands for an empty field
+        traits, prefix, generator, heads, *rest = fields
+        table[model_type] = Architecture(frozenset(traits.split()), prefix, generator, tuple(heads.split()), *rest)
     return table

@@ -34,15 +34,17 @@ class Form(NamedTuple):
 class Rule(NamedTuple):
     """A parameter that the model has, for each value of its indices, when all these conditions have these values."""
 
-    counts: Sequence[str]
-    when: dict[str, bool]
-    loaded: Form
+    counts: Sequence[str]  # a formula for how many values each index takes
+    when: dict[str, bool]  # formulas, and the value that each must have
+    loaded: Form  # as the loaded model has it
     saved: Sequence[Form]  # the tensors that `save_pretrained` makes of it, if they differ
 
 
 @dataclass(frozen=True)
 class Expected:
-    prefix: str
+    """One architecture's row of the table."""
+
+    prefix: str  # of the base model's names
     keys: Json  # for `Settings`
     sizes: Sequence[str]  # the keys that a config must have to describe a whole model
     classes: dict[str, list[str]]  # for each class, the modules and tensors of the rules that it does not have
@@ -54,26 +56,35 @@ class Expected:
 
     @classmethod
     def from_json(cls, entry: Json) -> "Expected":
-        rules = [Rule(n, when, Form(*one), [Form(*each) for each in saved]) for n, when, one, saved in entry["rules"]]
+        """Returns the record for a row of the table."""
+        rules = []
+        for counts, when, loaded, saved in entry["rules"]:
+            rules.append(Rule(counts, when, Form(*loaded), [Form(*fields) for fields in saved]))
         return replace(cls(**entry), rules=rules)
 
     def loaded_name(self, name: str) -> str:
-        """transformers loads more names than it saves, such as those in a maker's own release."""
+        """Returns what transformers renames a tensor to. It loads more names than it saves, such as a maker's own."""
         for pattern, replacement in self.renamings:
-            if found := re.search(pattern, name):
-                name = name.replace(found[0], replacement.replace(r"\1", next(filter(None, found.groups()), "")), 1)
+            match = re.search(pattern, name)
+            if match:
+                captured = next(filter(None, match.groups()), "")
+                name = name.replace(match[0], replacement.replace(r"\1", captured), 1)
         return name
 
 
 def common_name(name: str, prefix: str) -> str:
-    """Without what differs between the classes of an architecture, and between the versions that saved it."""
-    name = wrappers(prefix).sub("", name, 1).replace("vision_tower.vision_model.", "vision_tower.")
-    return _OLDER_NAME.sub(lambda found: _OLDER_NAMES[found[0]], name)
+    """Returns a name without what differs between the classes of an architecture, and the versions that saved it."""
+    name = wrappers(prefix).sub("", name, 1)
+    name = name.replace("vision_tower.vision_model.", "vision_tower.")
+    return _OLDER_NAME.sub(lambda match: _OLDER_NAMES[match[0]], name)
 
 
 @cache
 def expected_of(model_type: str) -> Expected | None:
+    """Returns the tensors of an architecture, or None if the table lacks it. Only its own row is parsed."""
     start = f"{json.dumps(model_type)}\t".encode()
     with lzma.open(TABLE) as lines:
-        line = next((line for line in lines if line.startswith(start)), None)
-    return Expected.from_json(json.loads(line[len(start) :])) if line else None
+        for line in lines:
+            if line.startswith(start):
+                return Expected.from_json(json.loads(line.removeprefix(start)))
+    return None

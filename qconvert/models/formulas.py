@@ -35,12 +35,15 @@ INDICES = ("i", "j", "k", "l")  # the numbers in a tensor's name, from the outer
 
 @cache
 def _parse(formula: str) -> tuple[ast.expr, bool]:
+    """Returns a formula's tree, and whether it uses an index."""
     tree = ast.parse(formula, mode="eval").body
     return tree, any(isinstance(node, ast.Name) and node.id in INDICES for node in ast.walk(tree))
 
 
 def has_index(formula: str) -> bool:
-    return _parse(formula)[1]
+    """Whether a formula's value depends on the numbers in a tensor's name."""
+    _, is_indexed = _parse(formula)
+    return is_indexed
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,9 @@ class Settings:
     _values: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def value(self, formula: str, indices: Sequence[int] = ()) -> Any:
-        tree, indexed = _parse(formula)
-        key = (formula, *indices) if indexed else formula
+        """Returns a formula's value for these indices, or UNKNOWN if the config does not settle it."""
+        tree, is_indexed = _parse(formula)
+        key = (formula, *indices) if is_indexed else formula
         if key not in self._values:
             try:
                 self._values[key] = self._evaluate(tree, indices)
@@ -68,11 +72,17 @@ class Settings:
         return self._values[key]
 
     def size(self, formula: str | None, indices: Sequence[int] = ()) -> int | None:
-        value = self.value(formula, indices) if formula else None
-        return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else None
+        """Returns a formula's value if it is a whole number, and otherwise None."""
+        if not formula:
+            return None
+        value = self.value(formula, indices)
+        is_whole = type(value) is int or (type(value) is float and value.is_integer())
+        return int(value) if is_whole else None
 
     def _evaluate(self, node: ast.expr, indices: Sequence[int]) -> Any:
-        def each(*nodes: ast.expr) -> list[Any]:
+        """Returns the value of one node of a formula. It raises if that is unknown."""
+
+        def values_of(*nodes: ast.expr) -> list[Any]:
             return [self._evaluate(inner, indices) for inner in nodes]
 
         match node:
@@ -81,34 +91,48 @@ class Settings:
             case ast.Name() | ast.Attribute():
                 return self._setting(ast.unparse(node))
             case ast.BinOp(left, op, right):
-                operands = each(left, right)
+                operands = values_of(left, right)
                 if not all(isinstance(operand, int | float) for operand in operands):
                     raise TypeError(operands)
                 return _ARITHMETIC[type(op)](*operands)
             case ast.Compare(left, [comparison], [right]):
-                return _COMPARISONS[type(comparison)](*each(left, right))
+                return _COMPARISONS[type(comparison)](*values_of(left, right))
             case ast.Subscript(items, index):
-                return operator.getitem(*each(items, index))
+                return operator.getitem(*values_of(items, index))
             case ast.Call(ast.Name(name), arguments):
-                return _FUNCTIONS[name](*each(*arguments))
+                return _FUNCTIONS[name](*values_of(*arguments))
         return ast.literal_eval(node)
 
     def _setting(self, key: str) -> Any:
+        """Returns the value of a dotted key, as it is stated, derived or left to its default. It raises if unknown."""
         *path, last = key.split(".")
-        section, known = self.config, self.keys.get(key, {})
-        for step in path:
-            # Older multimodal configs have the language model's keys at the top.
-            section = section[step] if step in section or step != "text_config" else section | {"model_type": None}
-        if not isinstance(section, dict):
-            raise TypeError(key)
-        stated = [section[name] for name in (last, *known.get("aliases", ())) if name in section]
-        others = [section[name] for name in known.get("legacy", ()) if section.get(name) is not None]
-        if (others and not stated) or any(other != stated[0] for other in (*stated[1:], *others)):
+        facts = self.keys.get(key, {})
+        section = self._section(path)
+        stated = [section[name] for name in (last, *facts.get("aliases", ())) if name in section]
+        overrides = [section[name] for name in facts.get("legacy", ()) if section.get(name) is not None]
+        if overrides and not stated:
             raise KeyError(key)
-        if stated and (stated[0] is not None or not ("formula" in known or last == "model_type")):
+        if any(other != stated[0] for other in stated[1:] + overrides):
+            raise KeyError(key)
+        null_means_unset = "formula" in facts or last == "model_type"
+        if stated and (stated[0] is not None or not null_means_unset):
             return stated[0]
-        if "formula" not in known:
-            return known["default"]
-        if not known["formula"] or (value := self.value(known["formula"])) is UNKNOWN:
+        if "formula" not in facts:
+            return facts["default"]
+        value = self.value(facts["formula"]) if facts["formula"] else UNKNOWN
+        if value is UNKNOWN:
             raise KeyError(key)
         return value
+
+    def _section(self, path: Sequence[str]) -> Json:
+        """Returns the part of the config that lies under these keys."""
+        section = self.config
+        for step in path:
+            if step == "text_config" and step not in section:
+                # Older multimodal configs have the language model's keys at the top.
+                section = section | {"model_type": None}
+                continue
+            section = section[step]
+        if not isinstance(section, dict):
+            raise TypeError(path)
+        return section

@@ -25,8 +25,18 @@ FUSED_SETS = (
 )
 # Gates that some architectures fuse and others keep apart. Treating them as fused is safe, but not required.
 SOMETIMES_FUSED = frozenset({"b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj", "linear_gate", "wgate"})
-_LEADER = {member: members[0] for members in FUSED_SETS for member in members}
+
+
+def _leaders() -> dict[str, str]:
+    leaders: dict[str, str] = {}
+    for members in FUSED_SETS:
+        leaders |= dict.fromkeys(members, members[0])
+    return leaders
+
+
+_LEADERS = _leaders()
 
 
 def usual_leader(last_name: str) -> str:
-    return _LEADER.get(last_name, last_name)
+    """Returns the first member of the set that a layer of this last name is usually in, or else that name."""
+    return _LEADERS.get(last_name, last_name)

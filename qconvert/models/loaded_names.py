@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
-from qconvert.models.expected import Rule, common_name, expected_of
+from qconvert.models.expected import Expected, Rule, common_name, expected_of
 from qconvert.models.formulas import INDICES, Settings
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, expert_in
@@ -20,67 +20,100 @@ class Instance(NamedTuple):
     indices: tuple[int, ...]
 
     def filled(self, template: str) -> str:
+        """Returns one of the rule's names, with this layer's numbers in it."""
         return template.format(**dict(zip(INDICES, self.indices, strict=False)))
 
 
 class LoadedNames:
+    """Translates between one model's names in transformers and in its files."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.expected = expected_of(model.type) if model.architecture else None
+
+    @cached_property
+    def expected(self) -> Expected | None:
+        """The tensors of its architecture. None if transformers does not have that."""
+        return expected_of(self.model.type) if self.model.architecture else None
 
     def common(self, name: str) -> str:
+        """Returns a name without what differs between this architecture's classes and versions."""
         return common_name(name, self.model.base_prefix)
 
     def stored(self, name: str) -> set[str]:
-        """The stored tensors that a parameter may be. It has one, unless it is absent or its name is ambiguous."""
+        """Returns the stored tensors that a parameter may be: one, unless it is absent or its name is ambiguous."""
         if name in self.model.shapes:
             return {name}
-        if found := self._by_common_name.get(self.common(name)):
-            return found
+        tensors = self._by_common_name.get(self.common(name))
+        if tensors:
+            return tensors
         for instance in self.instances(name):
-            forms = instance.rule.saved
-            if len(forms) == 1 and (found := self._by_common_name.get(self.common(instance.filled(forms[0].name)))):
-                return found
+            if len(instance.rule.saved) != 1:
+                continue
+            saved_name = instance.filled(instance.rule.saved[0].name)
+            tensors = self._by_common_name.get(self.common(saved_name))
+            if tensors:
+                return tensors
         return set()
 
     def instances(self, name: str) -> list[Instance]:
-        """The rules that describe a tensor, under its loaded name or its saved one."""
+        """Returns the rules that describe a tensor, under its loaded name or its saved one."""
         common = self.common(name)
-        found = []
+        instances = []
         for pattern, rule in self._rules.get(NUMBER.sub("#", common), ()):
-            if match := re.fullmatch(pattern, common):
+            match = re.fullmatch(pattern, common)
+            if match:
                 numbers = match.groupdict()
-                found.append(Instance(rule, tuple(int(numbers[index]) for index in INDICES if index in numbers)))
-        return found
+                indices = tuple(int(numbers[index]) for index in INDICES if index in numbers)
+                instances.append(Instance(rule, indices))
+        return instances
 
     def settings(self, config: dict[str, object]) -> Settings:
+        """Returns a config as transformers reads it for this architecture."""
         return Settings(config, self.expected.keys if self.expected else {})
 
     def is_in_class(self, name: str, class_name: str) -> bool:
-        """Whether the class has this tensor, as a classifier has no language model's head."""
-        lacks = self.expected.classes.get(class_name, ()) if self.expected else ()
-        return not f"{self.common(name)}.".startswith(tuple(f"{module}." for module in lacks))
+        """Whether the class has this tensor. A classifier, for one, has no language model's head."""
+        if self.expected is None:
+            return True
+        absent = tuple(f"{module}." for module in self.expected.classes.get(class_name, ()))
+        return not f"{self.common(name)}.".startswith(absent)
 
     @cached_property
     def _by_common_name(self) -> dict[str, set[str]]:
-        names = defaultdict[str, set[str]](set)
+        """The stored tensors, by the common form of each name that they may have."""
+        tensors = defaultdict(set)
         for name in self.model.shapes:
-            spellings = [name, self.expected.loaded_name(name)] if self.expected else [name]
-            if name.endswith(".weight") and not expert_in(name):
-                loaded = self.model.transformers_name(name.removesuffix(".weight"))
-                spellings += [f"{loaded}.weight"] if loaded else []
-            for spelling in spellings:
-                names[self.common(spelling)].add(name)
-        return names
+            for spelling in self._spellings(name):
+                tensors[self.common(spelling)].add(name)
+        return tensors
+
+    def _spellings(self, name: str) -> list[str]:
+        spellings = [name]
+        if self.expected:
+            spellings.append(self.expected.loaded_name(name))
+        if name.endswith(".weight") and not expert_in(name):
+            module = self.model.transformers_name(name.removesuffix(".weight"))
+            if module:
+                spellings.append(f"{module}.weight")
+        return spellings
 
     @cached_property
     def _rules(self) -> dict[str, list[tuple[str, Rule]]]:
         """Each rule with a pattern for its names, by those names without their numbers."""
+        if self.expected is None:
+            return {}
         rules = defaultdict(list)
-        for rule in self.expected.rules if self.expected else ():
-            for template in dict.fromkeys(self.common(form.name) for form in (rule.loaded, *rule.saved)):
-                pieces = _INDEX.split(template)
-                pieces[::2] = map(re.escape, pieces[::2])
-                pieces[1::2] = [rf"(?P<{index}>\d+)" for index in pieces[1::2]]
-                rules[NUMBER.sub("#", _INDEX.sub("0", template))].append(("".join(pieces), rule))
+        for rule in self.expected.rules:
+            templates = [self.common(form.name) for form in (rule.loaded, *rule.saved)]
+            for template in dict.fromkeys(templates):
+                key = NUMBER.sub("#", _INDEX.sub("0", template))
+                rules[key].append((_pattern_for(template), rule))
         return rules
+
+
+def _pattern_for(template: str) -> str:
+    """Returns a regular expression for the names that a template gives, with a named group for each index."""
+    pattern = ""
+    for place, piece in enumerate(_INDEX.split(template)):  # text and indices alternate
+        pattern += rf"(?P<{piece}>\d+)" if place % 2 else re.escape(piece)
+    return pattern

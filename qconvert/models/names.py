@@ -23,19 +23,21 @@ class Member(NamedTuple):
 
     @property
     def prefix(self) -> str:
+        """What the names of all that lies in this member start with."""
         return f"{self.parent}.{self.number}."
 
 
-def _member(found: re.Match[str] | None) -> Member | None:
-    return Member(found[1], int(found[2]), found[3]) if found else None
+def _member(match: re.Match[str] | None) -> Member | None:
+    return Member(match[1], int(match[2]), match[3]) if match else None
 
 
 def layer_in(name: str) -> Member | None:
-    """The outermost of the repeated layers that it lies in."""
+    """Returns the outermost of the repeated layers that a name lies in, if any."""
     return _member(_LAYER.match(name))
 
 
 def expert_in(name: str) -> Member | None:
+    """Returns the expert that a name lies in, routed or shared, if any."""
     return _member(_EXPERT.match(name)) if "experts." in name else None
 
 
@@ -45,23 +47,23 @@ def is_routed(parent: str) -> bool:
 
 
 def experts_of(name: str) -> str | None:
-    """The list of routed experts that it lies in."""
-    found = _EXPERT.match(name) if "experts." in name else None
-    return found[1] if found and is_routed(found[1]) else None
+    """Returns the list of routed experts that a name lies in, if any."""
+    match = _EXPERT.match(name) if "experts." in name else None
+    return match[1] if match and is_routed(match[1]) else None
 
 
 def is_later_expert(name: str) -> bool:
-    """Whether it lies in a routed expert other than the first."""
+    """Whether a name lies in a routed expert other than the first."""
     expert = expert_in(name)
     return expert is not None and expert.number > 0 and is_routed(expert.parent)
 
 
 def in_any_expert(name: str) -> str:
-    """With a star for its expert's number."""
+    """Returns a name with a star for its expert's number."""
     expert = expert_in(name)
     return f"{expert.parent}.*.{expert.inner}" if expert else name
 
 
 def glob_of(name: str) -> str:
-    """A pattern for it in every layer and expert."""
+    """Returns a glob that matches this name in every layer and expert."""
     return NUMBER.sub("*", name)

@@ -7,44 +7,60 @@ from qconvert.models.layer_table import wrappers
 from qconvert.models.names import BLOCK, experts_of
 from qconvert.models.roles import DRAFT, LM_HEAD, TOWER
 
+_HEAD = "lm_head"
 
-def part_of(module: str, prefix: str) -> str | None:
-    """What one pattern may name as a whole, without the front of its name: a layer's experts, a tower or a draft.
 
-    transformers finds the experts' scheme by a pattern that names them. Inside a tower, nearly every name may change.
+def part_of(module: str, base_prefix: str) -> str | None:
+    """Returns the part of the model that one pattern may name as a whole: a layer's experts, a tower or a draft.
+
+    The front of its name is left off. transformers finds the experts' scheme by a pattern that names them, and inside
+    a tower nearly every name may change.
     """
-    tail = wrappers(prefix).sub("", module, 1)
-    if experts := experts_of(tail):
+    tail = wrappers(base_prefix).sub("", module, 1)
+    experts = experts_of(tail)
+    if experts:
         return experts
     part = TOWER.search(tail) or DRAFT.search(tail)
     return tail[: part.end()] if part else None
 
 
 def loader_patterns(
-    modules: Sequence[str], is_whole: Callable[[str], bool], loaded: Mapping[str, str], prefix: str, renames: bool
+    modules: Sequence[str],
+    is_whole: Callable[[str], bool],
+    loaded_names: Mapping[str, str],
+    base_prefix: str,
+    may_be_renamed: bool,
 ) -> list[str]:
-    """Further names and patterns for `modules`, none of which fits any other linear module of the model.
+    """Returns further names and patterns for `modules`, none of which fits any other linear module of the model.
 
-    `is_whole` tells whether they are all that a part has, and `loaded` has transformers' names for them. The front of
-    a name stays open, since it depends on the class.
+    `is_whole` tells whether they are all that a part has, and `loaded_names` has transformers' names for them. The
+    front of a name stays open, since it depends on the class.
     """
-    front = wrappers(prefix)
-    names, tails = [], []
+    front = wrappers(base_prefix)
+    names = []
+    tails = []  # names without their fronts
     parts: dict[str, None] = {}  # in order
     for module in modules:
         tail = front.sub("", module, 1)
         experts = experts_of(tail)
-        if part := experts or part_of(module, prefix):
+        part = experts or part_of(module, base_prefix)
+        if part:
             parts[part] = None
-        elif LM_HEAD.search(module) and not BLOCK.search(module) and module != "lm_head":
-            names.append("lm_head")
-        if not experts and module != "lm_head" and (renames or tail == module):
+        elif LM_HEAD.search(module) and not BLOCK.search(module) and module != _HEAD:
+            names.append(_HEAD)
+        if not experts and module != _HEAD and (may_be_renamed or tail == module):
             tails.append(tail)
-        if (renamed := front.sub("", loaded.get(module, module), 1)) != tail and renamed != "lm_head":
-            tails.append(renamed)
-    whole = tuple(f"{part}." for part in parts if is_whole(part))
-    choices = [re.escape(part) for part in whole]
+        loaded_tail = front.sub("", loaded_names.get(module, module), 1)
+        if loaded_tail not in (tail, _HEAD):
+            tails.append(loaded_tail)
+    whole_parts = tuple(f"{part}." for part in parts if is_whole(part))
+    choices = [re.escape(part) for part in whole_parts]
+    choices += [_exact_pattern(tail) for tail in tails if not tail.startswith(whole_parts)]
+    if choices:  # one pattern for all, since loaders try each on every module
+        names.append(f"re:{front.pattern}(?:{'|'.join(choices)})")
+    return names
+
+
+def _exact_pattern(tail: str) -> str:
     # The brackets keep transformers from taking a pattern for shared experts as the routed experts' own.
-    choices += [re.escape(tail).replace("experts", "expert[s]") + "$" for tail in tails if not tail.startswith(whole)]
-    # One pattern, since loaders try each on every module.
-    return names + ([f"re:{front.pattern}(?:{'|'.join(choices)})"] if choices else [])
+    return re.escape(tail).replace("experts", "expert[s]") + "$"

@@ -20,7 +20,7 @@ _OTHER_STACKS = re.compile(
 )
 # Step's experts have a stack for each projection. Apart, loaders take them as `moe.experts.N.gate_proj`.
 SEPARATE_STACK = re.compile(r"(.*\bmoe)\.((?:gate|up|down)_proj)\.weight")
-# So have those that mlx-lm saves.
+# So have those that mlx-lm saves, usually under `switch_mlp`.
 SWITCH_STACK = re.compile(r"(.*?)\.(?:switch_mlp|experts|experts\.switch_glu)\.((?:gate|up|down)_proj)\.weight")
 NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names for an expert's projections
 _DBRX_PROJECTIONS = ("w1", "v1", "w2")
@@ -43,10 +43,11 @@ class Stacking(Enum):
 
     @property
     def is_transposed(self) -> bool:
+        """Whether each expert's matrix lies [inputs, outputs]."""
         return self in (Stacking.TRANSPOSED, Stacking.INTERLEAVED, Stacking.ARIA)
 
     def stacks_of(self, experts: str) -> dict[str, tuple[str, ...]]:
-        """The names of the stacks that hold this list of experts, each with the projections that are in it."""
+        """Returns the names of the stacks that hold this list of experts, each with the projections that are in it."""
         block = experts.removesuffix("experts")
         if self is Stacking.SEPARATE:
             return {f"{block}{projection}.weight": (projection,) for projection in (*GATE_AND_UP, *DOWN)}
@@ -63,24 +64,26 @@ RUN_WITH_TORCHAO = (Stacking.PLAIN, Stacking.GRANITE)
 
 
 def stacking_named(name: str) -> Stacking | None:
+    """Returns the stacking that has this value, or None for any other text."""
     return next((stacking for stacking in Stacking if stacking.value == name), None)
 
 
 def separate_stack(name: str) -> re.Match[str] | None:
-    """For the name of a stack of one projection: the module that holds the experts, and the projection."""
+    """Matches the name of a stack of one projection. The groups are the experts' parent module and the projection."""
     return SEPARATE_STACK.fullmatch(name) or SWITCH_STACK.fullmatch(name)
 
 
 def is_stack(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor holds several experts."""
     if len(shape) == 2:
         return name.endswith(_FLATTENED)
-    return len(shape) == 3 and (
-        name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name) or separate_stack(name))
-    )
+    if len(shape) != 3:
+        return False
+    return name.rpartition(".")[2] in STACKS or bool(_OTHER_STACKS.search(name) or separate_stack(name))
 
 
 def stack_held_by(module: str, model_type: str) -> str | None:
-    """The dense name of the stack that a module of this name stands for, if it is quantized and has three axes."""
+    """Returns the dense name of the stack that a quantized module with three axes stands for, if any."""
     if module.endswith(("input_linear", "output_linear")):
         return f"{module}.weight"
     return module if model_type in KEPT_STACKED and is_stack(module, (1, 1, 1)) else None
@@ -89,30 +92,39 @@ def stack_held_by(module: str, model_type: str) -> str | None:
 def stacking_of(
     name: str, shapes: Mapping[str, tuple[int, ...]], usual: Stacking | None, hidden_size: int | None
 ) -> Stacking | None:
-    """The two stacks of a layer fit each other only one way round, even if one of them is square."""
-    if separate := SEPARATE_STACK.fullmatch(name):
+    """Returns how a stack lies, or None if nothing settles it. `usual` is the architecture's stacking, if it has one.
+
+    The two stacks of a layer fit each other only one way round, even if one of them is square.
+    """
+    separate = SEPARATE_STACK.fullmatch(name)
+    if separate:
         gate = shapes.get(f"{separate[1]}.gate_proj.weight", ())
-        is_shown = len(gate) == 3 and gate[1] != gate[2] == hidden_size
-        return Stacking.SEPARATE if is_shown or (usual is Stacking.SEPARATE and len(gate) == 3) else None
+        if len(gate) != 3:
+            return None
+        _, rows, columns = gate
+        is_shown = columns == hidden_size and rows != columns
+        return Stacking.SEPARATE if is_shown or usual is Stacking.SEPARATE else None
     if name.endswith(_FLATTENED):
         return Stacking.FLATTENED if len(shapes.get(name, ())) == 2 else None
     if SWITCH_STACK.fullmatch(name):
         return Stacking.SEPARATE if len(shapes.get(name, ())) == 3 else None
     for pair in (_USUAL_PAIR, _GRANITE_PAIR, _ARIA_PAIR, _INKLING_PAIR, _UP_PAIR, _GATE_PAIR):
-        for ending in pair:
-            if not name.endswith(ending):
-                continue
-            parent = name.removesuffix(ending)
-            first, last = (shapes.get(parent + each, ()) for each in pair)
-            if len(first) == len(last) == 3:
-                is_interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
-                return _stacking_of_pair(pair, first, last, is_interleaved, hidden_size)
+        first_ending, last_ending = pair
+        if not name.endswith(pair):
+            continue
+        parent = name.removesuffix(first_ending if name.endswith(first_ending) else last_ending)
+        first = shapes.get(parent + first_ending, ())
+        last = shapes.get(parent + last_ending, ())
+        if len(first) == len(last) == 3:
+            is_interleaved = usual is Stacking.INTERLEAVED or f"{parent}.gate_up_proj_bias" in shapes
+            return _stacking_of_pair(pair, first, last, is_interleaved, hidden_size)
     return None
 
 
 def _stacking_of_pair(
     pair: tuple[str, str], first: tuple[int, ...], last: tuple[int, ...], is_interleaved: bool, hidden_size: int | None
 ) -> Stacking | None:
+    """Returns the stacking under which the shapes of a layer's first and last stacks fit each other."""
     experts, height, width = last
     if first == (experts, 2 * width, height):
         return Stacking.GRANITE if pair == _GRANITE_PAIR else Stacking.PLAIN
@@ -123,14 +135,19 @@ def _stacking_of_pair(
     if first != (experts, width, height):
         return None
     # With no gate, each stack has the other's shape turned. JetMoE's attention has such stacks, and Ergo.
-    if pair == _GRANITE_PAIR or hidden_size == height != width:
+    if pair == _GRANITE_PAIR:
         return Stacking.PLAIN
-    return Stacking.TRANSPOSED if hidden_size == width != height else None
+    if height == width:
+        return None
+    if hidden_size == height:
+        return Stacking.PLAIN
+    return Stacking.TRANSPOSED if hidden_size == width else None
 
 
 def experts_in_stack(stack: str) -> str:
-    """The name of the list of experts that it holds a part of, which is equal for the stacks of one layer."""
-    if separate := separate_stack(stack):
+    """Returns the name of the list of experts that a stack holds a part of. It is equal for a layer's stacks."""
+    separate = separate_stack(stack)
+    if separate:
         return f"{separate[1]}.experts"
     parent = stack.removesuffix(".weight").rpartition(".")[0]
     if stack.endswith(_FLATTENED):
@@ -141,8 +158,9 @@ def experts_in_stack(stack: str) -> str:
 
 
 def projections_in(stack: str, shapes: Mapping[str, tuple[int, ...]], stacking: Stacking) -> tuple[str, ...]:
-    """Those that each expert has in this stack. Empty if loaders have no names for these experts one by one."""
-    if separate := separate_stack(stack):
+    """Returns the projections that each expert has in a stack, or none if loaders have no names for them apart."""
+    separate = separate_stack(stack)
+    if separate:
         return (separate[2],)
     stacks = stacking.stacks_of(experts_in_stack(stack))
     return stacks.get(stack, ()) if stacks.keys() <= shapes.keys() else ()

@@ -15,18 +15,19 @@ SCALED_WHEN_TIED = frozenset({"t5", "umt5", "longt5", "pop2piano", "switch_trans
 
 
 class Tie(NamedTuple):
-    """Tensors by the names that they have in the files, or would have."""
+    """A set of tensors that are one, by the names that they have in the files, or would have."""
 
     names: list[str]  # the first is stored
     separate_head: str | None = None  # declared tied, as in T5 1.1, but stored with values of its own
 
 
 def scales_outputs(model: Model) -> bool:
+    """Whether transformers divides the decoder's output by the root of its width."""
     return model.type in SCALED_WHEN_TIED and bool(model.config.get(SCALES_OUTPUTS, model.is_tied))
 
 
 def ties_of(names: LoadedNames, class_name: str) -> list[Tie]:
-    """The sets of tensors that are one when the model is loaded as this class."""
+    """Returns the sets of tensors that are one when the model is loaded as this class."""
     model = names.model
     if names.expected is None:
         return _usual_tie(model)
@@ -39,8 +40,8 @@ def ties_of(names: LoadedNames, class_name: str) -> list[Tie]:
         if not (model.is_tied or model.type in ALWAYS_TIED or (ties_text and is_one_stored)):
             continue
         head = next((name for name in members[1:] if names.common(name) in names.expected.untied), None)
-        has_own_head = model.type in ALWAYS_TIED and head in model.shapes and not scales_outputs(model)
-        if has_own_head:
+        has_separate_head = model.type in ALWAYS_TIED and head in model.shapes and not scales_outputs(model)
+        if has_separate_head:
             ties.append(Tie([name for name in members if name != head], head))
         elif len(members) > 1:
             ties.append(Tie(members))
@@ -48,32 +49,37 @@ def ties_of(names: LoadedNames, class_name: str) -> list[Tie]:
 
 
 def _members(names: LoadedNames, listed: list[str]) -> list[str]:
-    """Those that are stored, then the others. It is empty if none is stored."""
-    stored = [found for name in listed for found in sorted(names.stored(name))]
+    """Returns these parameters' names in the files: the stored, then the absent. Empty if none is stored."""
+    stored = []
+    for name in listed:
+        stored += sorted(names.stored(name))
     if not stored:
         return []
     absent = [_new_name(names, name, stored[0]) for name in listed if not names.stored(name)]
-    return list(dict.fromkeys((*stored, *filter(None, absent))))
+    return list(dict.fromkeys([*stored, *filter(None, absent)]))
 
 
 def _new_name(names: LoadedNames, name: str, sibling: str) -> str | None:
-    """What files that hold `sibling` would call an absent tensor. None if the config does not give the model one."""
+    """Returns what files that hold `sibling` would call an absent tensor. None if the config gives the model none."""
     settings = names.settings(names.model.config)
     for rule, _ in names.instances(name):
-        if any(settings.value(condition) is (not value) for condition, value in rule.when.items()):
+        is_ruled_out = any(settings.value(condition) is (not wanted) for condition, wanted in rule.when.items())
+        if is_ruled_out:
             continue
-        has_loaded_names = any(own.saved and own.loaded.name == sibling for own, _ in names.instances(sibling))
-        new = rule.saved[0].name if rule.saved and not has_loaded_names else rule.loaded.name
+        has_loaded_names = any(other.saved and other.loaded.name == sibling for other, _ in names.instances(sibling))
+        new_name = rule.saved[0].name if rule.saved and not has_loaded_names else rule.loaded.name
         prefix = f"{names.model.base_prefix}."
-        return new if prefix in sibling else new.removeprefix(prefix)
+        return new_name if prefix in sibling else new_name.removeprefix(prefix)
     return None
 
 
 def _usual_tie(model: Model) -> list[Tie]:
-    """For an architecture that we do not know: the embedding, and the head that its names suggest."""
+    """Returns the tie of an architecture that we do not know: the embedding, and the head that its names suggest."""
+    if not model.is_tied:
+        return []
     vocabulary = model.count("vocab_size")
     embeddings = [name for name in model.embeddings if model.shapes[name][0] == vocabulary]
     candidates = (name for name in model.shapes if LM_HEAD.search(name.removesuffix(".weight")))
     heads = [name for name in candidates if model.role(name) is Role.TIED_HEAD]
     heads += [f"{module}.weight" for module in model.absent_heads]
-    return [Tie([embeddings[0], heads[0]])] if embeddings and heads and model.is_tied else []
+    return [Tie([embeddings[0], heads[0]])] if embeddings and heads else []

@@ -12,13 +12,17 @@ from qconvert.models.names import in_any_expert, layer_in
 
 
 class Inlet(NamedTuple):
+    """Where a kind of layer gets its inputs from, in any block."""
+
     norm: str  # within the block
     feeders: tuple[str, ...] = ()  # siblings whose outputs, multiplied together, are the layer's inputs
 
 
 class Wiring(NamedTuple):
+    """Where one layer gets its inputs from, by full names."""
+
     norm: str  # the name of the gain's tensor
-    gain_offset: float
+    gain_offset: float  # what the model adds to the stored gain
     feeders: tuple[str, ...]  # modules
 
 
@@ -26,33 +30,38 @@ Block = Mapping[str, Inlet]  # by a layer's name within its block, with a star f
 
 
 def _attention(name: str, norm: str, output: str = "o_proj") -> Block:
+    """Returns the inlets of an attention module."""
     # Fused projections and latent attention's first ones are fed by the norm too; what follows them is left alone.
     firsts = ("q_proj", "k_proj", "v_proj", "qkv_proj", "query_key_value", "q_a_proj", "kv_a_proj_with_mqa")
-    return {
-        **{f"{name}.{leaf}": Inlet(norm) for leaf in firsts},
-        f"{name}.{output}": Inlet(norm, ("v_proj",)),
-        f"{name}.q_b_proj": Inlet(f"{name}.q_a_layernorm"),
-        f"{name}.kv_b_proj": Inlet(f"{name}.kv_a_layernorm"),
-    }
+    block = {f"{name}.{leaf}": Inlet(norm) for leaf in firsts}
+    block[f"{name}.{output}"] = Inlet(norm, ("v_proj",))
+    block[f"{name}.q_b_proj"] = Inlet(f"{name}.q_a_layernorm")
+    block[f"{name}.kv_b_proj"] = Inlet(f"{name}.kv_a_layernorm")
+    return block
 
 
 def _gated(norm: str) -> Block:
-    block: dict[str, Inlet] = {}
-    for name in ("mlp", "feed_forward", "block_sparse_moe"):
-        inside = ("experts", "experts.*", "switch_mlp", "shared_expert", "shared_experts", "shared_experts.*")
-        for holder in (name, *(f"{name}.{each}" for each in inside)):
-            for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
-                block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
-                block[f"{holder}.{down}"] = Inlet(norm, (gate, up))
-    block["shared_mlp.input_linear"] = Inlet(norm)  # Granite's
+    """Returns the inlets of a gated MLP and of its experts, under all the names that they go by."""
+    holders = []
+    for mlp in ("mlp", "feed_forward", "block_sparse_moe"):
+        holders.append(mlp)
+        for experts in ("experts", "experts.*", "switch_mlp", "shared_expert", "shared_experts", "shared_experts.*"):
+            holders.append(f"{mlp}.{experts}")
+    block = {"shared_mlp.input_linear": Inlet(norm)}  # Granite's
+    for holder in holders:
+        for gate, up, down in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
+            block |= {f"{holder}.{leaf}": Inlet(norm) for leaf in (gate, up, "gate_up_proj")}
+            block[f"{holder}.{down}"] = Inlet(norm, (gate, up))
     return block
 
 
 def _plain(norm: str, up: str, down: str) -> Block:
+    """Returns the inlets of an MLP that has no gate."""
     return {up: Inlet(norm), down: Inlet(norm, (up.rpartition(".")[2],))}
 
 
-_FIRST, _SECOND = "input_layernorm", "post_attention_layernorm"
+_FIRST = "input_layernorm"
+_SECOND = "post_attention_layernorm"
 _ATTENTION = _attention("self_attn", _FIRST)
 _LLAMA = {**_ATTENTION, **_gated(_SECOND)}
 # Here `post_attention_layernorm` is what its name says, and the MLP has a norm of its own.
@@ -80,8 +89,17 @@ _FAMILIES: tuple[tuple[Block, float, str], ...] = (
     ({**_attention("attention", _FIRST), **_plain(_SECOND, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")}, 0.0, "gpt_neox"),
     ({"attn.c_attn": Inlet("ln_1"), **_plain("ln_2", "mlp.c_fc", "mlp.c_proj")}, 0.0, "gpt2 gpt_bigcode"),
 )
-ARCHITECTURES = {name: (block, offset) for block, offset, names in _FAMILIES for name in names.split()}
 
+
+def _by_model_type() -> dict[str, tuple[Block, float]]:
+    table = {}
+    for block, gain_offset, model_types in _FAMILIES:
+        for model_type in model_types.split():
+            table[model_type] = block, gain_offset
+    return table
+
+
+ARCHITECTURES = _by_model_type()
 
 # Rescaling is checked for these too. The scale search has not been measured on them, and does not use them.
 _OPT = {**_attention("self_attn", "self_attn_layer_norm", "out_proj"), "fc1": Inlet("final_layer_norm")}
@@ -92,39 +110,57 @@ _GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in
 
 
 def wiring(model: Model, module: str, table: Mapping[str, tuple[Block, float]] = ARCHITECTURES) -> Wiring | None:
-    """By names alone: the caller checks that the tensors exist, and that their shapes fit."""
-    known, layer = table.get(_language_type(model)), layer_in(module)
-    if not (known and layer and (inlet := known[0].get(in_any_expert(layer.inner)))):
+    """Returns what feeds a layer, if the table knows. The caller checks that the tensors exist, and their shapes."""
+    architecture = table.get(_language_type(model))
+    layer = layer_in(module)
+    if architecture is None or layer is None:
+        return None
+    block, gain_offset = architecture
+    inlet = block.get(in_any_expert(layer.inner))
+    if inlet is None:
         return None
     parent = module.rpartition(".")[0]
-    return Wiring(f"{layer.prefix}{inlet.norm}.weight", known[1], tuple(f"{parent}.{leaf}" for leaf in inlet.feeders))
+    feeders = tuple(f"{parent}.{leaf}" for leaf in inlet.feeders)
+    return Wiring(f"{layer.prefix}{inlet.norm}.weight", gain_offset, feeders)
 
 
 def _language_type(model: Model) -> str:
-    inner = model.config.get("text_config")
-    return str(inner.get("model_type")) if isinstance(inner, dict) else model.type
+    """Returns the model type of the language model, which in a multimodal model is not that of the whole."""
+    text_config = model.config.get("text_config")
+    return str(text_config.get("model_type")) if isinstance(text_config, dict) else model.type
 
 
 def final_norm(model: Model) -> tuple[str, float]:
-    """The name of the gain before the head, if it is known, and what to add to it."""
-    known, stems = ARCHITECTURES.get(_language_type(model)), {name.rsplit(".", 2)[0] for name in model.embeddings}
-    names = (f"{stem}.{last}.weight" for stem in sorted(stems) for last in ("norm", "final_layer_norm", "ln_f"))
-    return (next(filter(model.shapes.__contains__, names), ""), known[1]) if known else ("", 0.0)
+    """Returns the name of the gain before the head, or "" if it is unknown, and what the model adds to that gain."""
+    architecture = ARCHITECTURES.get(_language_type(model))
+    if architecture is None:
+        return "", 0.0
+    _, gain_offset = architecture
+    parents = {name.rsplit(".", 2)[0] for name in model.embeddings}
+    for parent in sorted(parents):
+        for norm in ("norm", "final_layer_norm", "ln_f"):
+            name = f"{parent}.{norm}.weight"
+            if name in model.shapes:
+                return name, gain_offset
+    return "", gain_offset
 
 
 def rescalable(model: Model, module: str) -> Wiring | None:
-    """What can make up for a rescaling of this layer's columns: its norm if it has no feeders, or else one of those."""
-    if model.config.get("do_layer_norm_before") is False or model.config.get(
-        "apply_residual_connection_post_layernorm"
-    ):
+    """Returns what can make up for a rescaling of a layer's columns: its norm, or one of its feeders if it has any."""
+    config = model.config
+    if config.get("do_layer_norm_before") is False or config.get("apply_residual_connection_post_layernorm"):
         return None  # the norm's output is the residual stream too
     parent, _, leaf = module.rpartition(".")
-    names = (f"{parent}.gate_proj", f"{parent}.in_proj_z") if leaf in _GATES else (module,)
-    found = next(filter(None, (wiring(model, name, RESCALED) for name in names)), None)
-    if found is None or not found.feeders:
-        return found
+    if leaf in _GATES:
+        inputs = wiring(model, f"{parent}.gate_proj", RESCALED) or wiring(model, f"{parent}.in_proj_z", RESCALED)
+    else:
+        inputs = wiring(model, module, RESCALED)
+    if inputs is None or not inputs.feeders:
+        return inputs
     # A factor passes through attention and through a gate's product, but not through an activation function.
-    last = found.feeders[-1].rpartition(".")[2]
-    fused = "qkv_proj" if last == "v_proj" else "gate_up_proj"
-    is_linear = last == "v_proj" or len(found.feeders) == 2
-    return found._replace(feeders=(found.feeders[-1], f"{parent}.{fused}")) if is_linear else None
+    feeder = inputs.feeders[-1]
+    if feeder.rpartition(".")[2] == "v_proj":
+        return inputs._replace(feeders=(feeder, f"{parent}.qkv_proj"))
+    if len(inputs.feeders) == 2:
+        return inputs._replace(feeders=(feeder, f"{parent}.gate_up_proj"))
+    return None

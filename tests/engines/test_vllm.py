@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 import qconvert
 from qconvert.engines import ENGINES
 from qconvert.engines.fused_sets import scheme_set
-from qconvert.engines.vllm.config_lists import renamed
 from qconvert.engines.vllm.layers import vllm_layer, vllm_model
+from qconvert.engines.vllm.renames import renamed
 from qconvert.layouts.registry import READERS
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json, load, normal

@@ -12,7 +12,7 @@ from qconvert.io.header import Tensor
 from qconvert.io.header_writer import write_header
 from qconvert.layouts.reading import read_checkpoint
 from qconvert.plan import dequantize
-from qconvert.plan.quantize import decisions
+from qconvert.plan.quantize import selecting
 from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
@@ -86,7 +86,7 @@ def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monk
     def same_either_way(planner):
         plan, together = outcome(planner)
         with monkeypatch.context() as patch:
-            for module in (decisions, dequantize):
+            for module in (selecting, dequantize):
                 patch.setattr(module, "stand_ins_of", lambda source, _: list(source.reading.weights))
             assert outcome(planner)[1] == together
         return plan

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from qconvert.engines.vllm.rules import GPUS
+from qconvert.engines.vllm.evidence import GPUS
 
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
 # Without these, much of the time goes into mapping fresh pages for each small tensor.

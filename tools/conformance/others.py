@@ -22,9 +22,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qconvert
-from qconvert import engines
 from qconvert.engines import conformance
+from qconvert.engines.conformance import History, Run, Signature, StorageForm
 from qconvert.engines.deployment import Deployment
+from qconvert.engines.diffusers import rules as diffusers_rules
+from qconvert.engines.mlx import rules as mlx_rules
+from qconvert.engines.transformers import evidence as in_transformers
 from qconvert.errors import InputError
 from qconvert.layouts.mlx import names as mlx_names
 from qconvert.layouts.mlx.config_keys import additions
@@ -33,6 +36,7 @@ from qconvert.models.model import Model
 from qconvert.models.stacks import Stacking
 from qconvert.pipeline import read
 from qconvert.plan import expert_views
+from tools.conformance.engine_tables import forget_tables, write_histories
 from tools.conformance.roster import HELD_OUT_NAMES, roster
 from tools.conformance.sources import Source, save_source
 
@@ -67,12 +71,8 @@ SIZES = {
     "Llama4ForConditionalGeneration": {"text_config": FOUR_LAYERS},
     "Mistral3ForConditionalGeneration": {"tie_word_embeddings": False},
 }
+RESULTS = {"mlx": mlx_rules.RESULTS, "diffusers": diffusers_rules.RESULTS, "torchao": in_transformers.TORCHAO_RESULTS}
 TWIN_LIMIT, SOURCE_LIMIT, WEIGHT_LIMIT = 0.03, 0.25, 0.06
-
-
-def _forget():
-    for cached in (layer_table.rows_of, mlx_names.mlx_model, conformance.record_of, conformance.signature_numbered):
-        cached.cache_clear()
 
 
 def _problem(attempt):
@@ -95,7 +95,7 @@ def _tried(engine, source, options, check, **more):
         return print(options, record["findings"][0], flush=True)
     opened = read(output, {})[0]
     deployment = Deployment(opened.reading, opened.model)
-    signature = (engines.transformers if engine == "torchao" else conformance).signature_of(deployment)
+    signature = (in_transformers if engine == "torchao" else conformance).signature_of(deployment)
     return [signature.layout, signature.skips, sorted(signature.forms), _problem(partial(check, output))]
 
 
@@ -103,7 +103,7 @@ def _write_names(rows):
     lines = [f"{name}\t{json.dumps(row, separators=(',', ':'))}" for name, row in sorted(rows.items())]
     heading = f"# Written by `make engines` with mlx-lm {version('mlx-lm')}."
     mlx_names.TABLE.write_text("\n".join([heading, *lines]) + "\n")
-    _forget()
+    forget_tables()
 
 
 def _mlx_types():
@@ -229,26 +229,30 @@ def measure(engine, work, again, only):
 
 
 def write_table(work):
-    lines = ["# Written by `make engines`, in the form of measured.tsv.", f"mlx types\t{' '.join(_mlx_types())}"]
-    numbers = {}
     for engine, package in PACKAGES.items():
-        short, records = ".".join(version(package).split(".")[:2]), {}
-        for file in sorted((work / f"{engine}-{version(package)}").iterdir()):
-            name, runs = json.loads(file.read_text()) or (None, ())
-            for layout, skips, forms, problem in filter(None, runs):
-                signature = "\t".join((layout, "skips" if skips else "-", *map(" ".join, forms)))
-                outcomes, number = records.setdefault(name, {}), numbers.setdefault(signature, len(numbers))
-                is_own = engine != "mlx" or layout == "mlx"  # no verdict quotes why another layout fails there
-                outcomes[number] = outcomes.get(number) or (problem if is_own else problem[:1])
-        lines.append(f"{engine}\t{short}")
-        for name, outcomes in sorted(records.items()):
-            failed = [[number, [short], problem] for number, problem in outcomes.items() if problem]
-            fields = [short], [number for number, problem in outcomes.items() if not problem], failed
-            lines.append("\t".join((f"{engine} {name}", *(json.dumps(each, separators=(",", ":")) for each in fields))))
-        runs = [problem for outcomes in records.values() for problem in outcomes.values()]
-        print(f"{engine}: {len(records)} architectures, {len(runs)} forms, of which {runs.count('')} load")
-    lines += [f"{number}\t{signature}" for signature, number in numbers.items()]
-    conformance.OTHERS.write_text("\n".join(lines) + "\n")
+        short = ".".join(version(package).split(".")[:2])
+        histories = {}
+        for name, problems in _problems(engine, work / f"{engine}-{version(package)}").items():
+            runs = [Run(signature, [short] if problem else [], problem) for signature, problem in problems.items()]
+            histories[name] = History([short], runs)
+        further_rows = [f"{mlx_rules.MODEL_TYPES}\t{' '.join(_mlx_types())}"] if engine == "mlx" else []
+        write_histories(RESULTS[engine], short, histories, further_rows)
+        loads = [not run.fails_at for history in histories.values() for run in history.runs]
+        print(f"{engine}: {len(histories)} architectures, {len(loads)} forms, of which {sum(loads)} load")
+
+
+def _problems(engine, folder):
+    """Returns the problem of each run in a folder, or "" if it loaded, by architecture and signature."""
+    by_architecture = {}
+    for file in sorted(folder.iterdir()):
+        name, runs = json.loads(file.read_text()) or (None, ())
+        for layout, skips, forms, problem in filter(None, runs):
+            signature = Signature(layout, frozenset(StorageForm(*form) for form in forms), bool(skips))
+            if engine == "mlx" and layout != "mlx":
+                problem = problem[:1]  # no verdict quotes why another layout fails there
+            problems = by_architecture.setdefault(name, {})
+            problems[signature] = problems.get(signature) or problem
+    return by_architecture
 
 
 def main():

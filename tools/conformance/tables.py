@@ -1,32 +1,24 @@
 """Writes the tables that ship with the product, from the surveys and from the results."""
 
-import json
 import re
 
 from qconvert.engines import ENGINES, conformance
-from qconvert.engines.transformers import rules as transformers
+from qconvert.engines.transformers import evidence as in_transformers
+from qconvert.engines.vllm import evidence as in_vllm
 from qconvert.engines.vllm import layers as vllm_layers
-from qconvert.engines.vllm.config_lists import renamed
+from qconvert.engines.vllm.evidence import GPUS
 from qconvert.engines.vllm.layers import REMOVED, SUPPORTED, VllmLayer
-from qconvert.engines.vllm.rules import GPUS
+from qconvert.engines.vllm.renames import renamed
 from qconvert.models import layer_table
 from qconvert.models.model import Model
 from qconvert.models.names import NUMBER, experts_of
 from qconvert.models.stacks import experts_in_stack, is_stack
+from tools.conformance.engine_tables import compact, read_histories, write_histories, write_lines
 from tools.conformance.results import COLUMNS, FAILS, LOADS, SOURCE
 from tools.conformance.roster import REFERENCES
 from tools.tables.layer_tables import generalise
 
-
-def _compact(value):
-    return json.dumps(value, separators=(",", ":"))
-
-
-def _write(table, lines):
-    table.write_text("\n".join(lines) + "\n")
-    for cached in (layer_table.rows_of, vllm_layers.vllm_model, conformance.record_of, conformance.reference_runs):
-        cached.cache_clear()
-    conformance.signature_numbered.cache_clear()
+RESULTS = {"transformers": in_transformers.RESULTS, "vllm": in_vllm.RESULTS}
 
 
 def _layers(survey, outline, quantized):
@@ -87,26 +79,29 @@ def write_layers(version, classes, surveys, outlines, kept):
         _add_survey(methods, survey, outlines[name])
     rows = dict.fromkeys(classes["supported"], SUPPORTED) | dict.fromkeys(classes["removed"], REMOVED)
     rows |= {name: row for name, row in layer_table.rows_of(vllm_layers.TABLE).items() if name in kept}
-    rows |= {name: "\t".join(map(_compact, fields)) for name, fields in built.items()}
+    rows |= {name: "\t".join(map(compact, fields)) for name, fields in built.items()}
     heading = [f"# Written by `make engines` with vLLM {version}.", "# class\tlayers, by method\trenames"]
-    _write(vllm_layers.TABLE, heading + [f"{name}\t{row}" for name, row in sorted(rows.items())])
+    write_lines(vllm_layers.TABLE, heading + [f"{name}\t{row}" for name, row in sorted(rows.items())])
 
 
 def _brief(problem):
     return problem if len(problem) <= 100 else problem[:99] + "…"
 
 
-def _stored_records(numbers):
-    """The table's present records. Fills `numbers` with the number of each signature."""
-    records = {}
-    for key in layer_table.rows_of(conformance.TABLE):
-        if key.isdigit():
-            numbers[conformance.signature_numbered(conformance.TABLE, int(key))] = int(key)
-    for key in layer_table.rows_of(conformance.TABLE):
-        if " " in key:
-            record = conformance.record_of(*key.split(" ", 1))
-            records[key] = record.places, [(numbers[run.signature], run.fails_at, run.problem) for run in record.runs]
-    return records
+def _places_with(outcome, outcomes, engine, places):
+    return [place for place, each in zip(places, outcomes[COLUMNS[engine]], strict=True) if each == outcome]
+
+
+def _architecture(engine, deployment):
+    return deployment.model.class_name if engine == "vllm" else deployment.model.type
+
+
+def _is_explained(engine, row, deployment):
+    """Whether the rules explain a failure, which then says nothing of the architecture: another shape may load."""
+    objections = [each for each in ENGINES[engine].objections(deployment) if each.loads is False]
+    failing = {place for place, each in zip(GPUS, row.outcomes[2:], strict=True) if each == FAILS}
+    explained = {gpu for each in objections for gpu in GPUS if not (each.gpus or {}).get(gpu)}
+    return bool(objections) and (engine == "transformers" or failing <= explained)
 
 
 def write_measured(versions, rows, deployments, keeps_others):
@@ -115,55 +110,36 @@ def write_measured(versions, rows, deployments, keeps_others):
     With `keeps_others`, the architectures that have none of them keep their records.
     """
     short = [".".join(version.split(".")[:2]) for version in versions]
-    places, numbers = {"transformers": short[:2], "vllm": GPUS}, {}
-    stored = _stored_records(numbers) if keeps_others else {}
+    _write_results("transformers", short[1], short[:2], rows, deployments, keeps_others)
+    _write_results("vllm", short[2], GPUS, rows, deployments, keeps_others)
+
+
+def _write_results(engine, version, places, rows, deployments, keeps_others):
+    table = RESULTS[engine]
+    signature_of = in_transformers.signature_of if engine == "transformers" else conformance.signature_of
+    stored = read_histories(table) if keeps_others else {}
     controls = {row.source: row for row in rows if row.case == SOURCE}
-    heading = [
-        "# Written by `make engines`. Numbered rows are forms of a checkpoint; the others say which forms loaded."
-    ]
-    heading += [f"transformers\t{short[1]}", f"vllm\t{short[2]}"]
+    tried = [row for row in rows if (row.source, row.case) in deployments and row.loads(engine) is not None]
+    histories = {}
 
-    def lines_of(records):
-        lines = []
-        for key, (where, runs) in sorted(records.items()):
-            loaded = sorted({number for number, failing, _ in runs if not failing})
-            lines.append("\t".join((key, *map(_compact, (where, loaded, [run for run in runs if run[1]])))))
-        for (layout, forms, skips), number in numbers.items():
-            lines.append("\t".join((str(number), layout, "skips" if skips else "-", *sorted(map(" ".join, forms)))))
-        return lines
+    def add(name, row):
+        signature = signature_of(deployments[row.source, row.case])
+        failing = _places_with(FAILS, row.outcomes, engine, places)
+        loading = _places_with(LOADS, controls[row.source].outcomes, engine, places)
+        history = histories.setdefault(name, conformance.History(loading, []))
+        history.runs.append(conformance.Run(signature, failing, _brief(getattr(row, f"{engine}_problem"))))
 
-    def add(records, key, engine, row, deployment):
-        def at(outcomes, wanted):
-            return [
-                place for place, each in zip(places[engine], outcomes[COLUMNS[engine]], strict=True) if each == wanted
-            ]
-
-        signature = (transformers if engine == "transformers" else conformance).signature_of(deployment)
-        run = numbers.setdefault(signature, len(numbers)), at(row.outcomes, FAILS), getattr(row, f"{engine}_problem")
-        records.setdefault(f"{engine} {key}", (at(controls[row.source].outcomes, LOADS), []))[1].append(
-            (*run[:2], _brief(run[2]))
-        )
-
-    tried = [(engine, row, deployments[row.source, row.case]) for row in rows for engine in COLUMNS
-             if (row.source, row.case) in deployments and row.loads(engine) is not None]  # fmt: skip
-    records, parts = {}, {name: part for part, name in REFERENCES.items()}
-    for engine, row, deployment in tried:
+    # The reference runs go first, since the rules read them.
+    parts = {name: part for part, name in REFERENCES.items()}
+    for row in tried:
         if row.source in parts and not re.search("skip=|set=|ranks=", row.case):
-            add(records, parts[row.source], engine, row, deployment)
-    _write(conformance.TABLE, heading + lines_of(records))
-    # A failure that the rules explain says nothing of the architecture: another shape or choice of layers may load.
-    for engine, row, deployment in tried:
-        objections = [each for each in ENGINES[engine].objections(deployment) if each.loads is False]
-        failing = {place for place, each in zip(GPUS, row.outcomes[2:], strict=True) if each == FAILS}
-        explained = {gpu for each in objections for gpu in GPUS if not (each.gpus or {}).get(gpu)}
-        if row.loads(engine) or not (objections and (engine == "transformers" or failing <= explained)):
-            name = deployment.model.class_name if engine == "vllm" else deployment.model.type
-            add(records, name + conformance.SPLIT * (deployment.ranks > 1), engine, row, deployment)
-    renewed = {
-        f"{engine} {name}{suffix}"
-        for deployment in deployments.values()
-        for engine, name in (("vllm", deployment.model.class_name), ("transformers", deployment.model.type))
-        for suffix in ("", conformance.SPLIT)
-    }
-    kept = {key: record for key, record in stored.items() if key not in renewed}
-    _write(conformance.TABLE, heading + lines_of(kept | records))
+            add(parts[row.source], row)
+    write_histories(table, version, histories)
+    for row in tried:
+        deployment = deployments[row.source, row.case]
+        if row.loads(engine) or not _is_explained(engine, row, deployment):
+            suffix = conformance.SPLIT if deployment.ranks > 1 else ""
+            add(_architecture(engine, deployment) + suffix, row)
+    renewed = {_architecture(engine, deployment) for deployment in deployments.values()}
+    kept = {name: history for name, history in stored.items() if name.removesuffix(conformance.SPLIT) not in renewed}
+    write_histories(table, version, kept | histories)

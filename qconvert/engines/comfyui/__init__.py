@@ -1,1 +1,1 @@
-"""ComfyUI."""
+"""ComfyUI: its rules."""

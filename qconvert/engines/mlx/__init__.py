@@ -1,1 +1,1 @@
-"""mlx-lm."""
+"""mlx-lm: its rules, the results of its conformance runs, and its runner. Start at `engine.py`."""

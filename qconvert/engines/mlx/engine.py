@@ -17,7 +17,7 @@ from qconvert.models.stacks import Stacking
 class MlxLm(Engine):
     """It ran on MLX's CPU build, which has the same loader as a Mac's."""
 
-    name = MLX
+    name = rules.NAME
     title = "mlx-lm"
     runner = Path(__file__).with_name("runner.py")
     model_rules = rules.MODEL_RULES

@@ -2,101 +2,145 @@
 
 import json
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from qconvert.checkpoint.contents import WEIGHTS_KEY
-from qconvert.engines.conformance import OTHERS, record_of, signature_of, version_of
+from qconvert.engines.conformance import history_of, signature_of, version_of
 from qconvert.engines.deployment import Deployment
-from qconvert.engines.interface import DEPARTS, EVERY, NO_CONFIG, NOT_RUN, ONE_FILE, Rule, Verdict
+from qconvert.engines.interface import EVERY, NOT_RUN, Rules, Verdict
+from qconvert.engines.ladder import UNQUANTIZED, Ladder
+from qconvert.engines.shared_rules import DEPARTS, NO_CONFIG, NO_DIFFUSION, ONE_FILE
 from qconvert.layouts.mlx.config_keys import TIED, UNTIED, missed_key, variations
-from qconvert.layouts.mlx.layout import NAME
+from qconvert.layouts.mlx.layout import NAME as MLX
 from qconvert.layouts.mlx.names import Treatment, loaded_tensor, mlx_model, takes_quantized
 from qconvert.layouts.registry import DENSE
 from qconvert.models.layer_table import rows_of
 
+NAME = "mlx"
+RESULTS = Path(__file__).with_name("results.tsv")
+MODEL_TYPES = "model types"  # the row of that table which lists all that it has code for
 # By model type: each setting that releases vary, and what goes wrong with it, or "" if the logits are transformers'.
 VARIATIONS = Path(__file__).with_name("variations.tsv")
 UNVARIED = "its usual config"  # stands there in their place, if the two libraries differ with nothing varied
-_verdict = partial(Verdict, NAME)
-RAN, READ = (f"{how} mlx-lm {version_of(NAME)}" for how in ("ran with", "read in"))
-UNTRIED = _verdict(None, "It has not been tried on this architecture in this form; use verify --run mlx.", NOT_RUN)
+RAN = f"ran with mlx-lm {version_of(RESULTS)}"
+READ = f"read in mlx-lm {version_of(RESULTS)}"
+LADDER = Ladder(NAME, RAN, advice="use verify --run mlx")
+_GENERATOR_CLASS = re.compile("^$|CausalLM|Generation|LMHead")
+
+MODEL_RULES = Rules[Deployment]()
 
 
 def support(deployment: Deployment) -> Verdict:
-    own, record = signature_of(deployment), record_of(NAME, deployment.model.type)
-    if record is None:
-        return UNTRIED
-    if own.layout == DENSE:
-        return _verdict(True, "It is not quantized, so it loads if the original does.", RAN)
-    for run in record.failures_like(own):
-        if own.layout != NAME:
-            return _verdict(False, "It does not run this layout; use --target mlx.", RAN)
-        return _verdict(False, f"It fails on this architecture in this form ({run.problem}).", RAN)
-    # Of another layout it assumes one bit width and group size, so there a kindred form shows nothing.
-    is_shown = (
-        record.supports(own, record.places) if own.layout == NAME else any(r.signature == own for r in record.runs)
-    )
-    return _verdict(True, "It loads.", RAN) if is_shown else UNTRIED
-
-
-def _layer_that_is(deployment: Deployment, *fates: Treatment | None) -> str | None:
-    model = deployment.model
-    for weight, _ in (
-        deployment.weights if mlx_model(model.type) and not deployment.reading.is_rearranged(model) else ()
-    ):
-        if (
-            weight.scheme
-            and not takes_quantized(model, weight.name)
-            and ((found := loaded_tensor(model, weight.name)) and found.treatment) in fates
-        ):
-            return weight.module
-    return None
+    """Returns what runs have shown of checkpoints like this one."""
+    history = history_of(RESULTS, deployment.model.type)
+    if history is None:
+        return LADDER.untried()
+    if deployment.layout == DENSE:
+        return LADDER.loads(UNQUANTIZED)
+    signature = signature_of(deployment)
+    if deployment.layout != MLX:
+        if history.failures_like(signature):
+            return LADDER.fails("It does not run this layout; use --target mlx.")
+        # Of another layout it assumes one bit width and group size, so there a form of the same family shows nothing.
+        if not history.has_run(signature):
+            return LADDER.untried()
+    return LADDER.objection(history, signature) or LADDER.loads("It loads.")
 
 
 def unfollowed_settings(deployment: Deployment) -> Iterator[Verdict]:
-    """mlx-lm has its own code for each architecture, and much of it ignores settings that transformers follows."""
+    """Yields an objection for each setting of the config that mlx-lm does not follow, or is not known to.
+
+    It has its own code for each architecture, and much of that ignores settings which transformers follows.
+    """
     model = deployment.model
     if mlx_model(model.type) is None or "model_file" in model.config:
         return
     problems = json.loads(rows_of(VARIATIONS).get(model.type, "{}"))
     if UNVARIED in problems:
-        yield _verdict(
-            None, f"A small unquantized model of this architecture fails its trial ({problems[UNVARIED]}).", RAN
-        )
+        reason = f"A small unquantized model of this architecture fails its trial ({problems[UNVARIED]})."
+        yield Verdict(NAME, None, reason, RAN)
         return
     for variation in variations(model):
         if problems.get(variation):
-            yield _verdict(False, f"It does not follow a config with {variation} here ({problems[variation]}).", RAN)
+            yield LADDER.fails(f"It does not follow a config with {variation} here ({problems[variation]}).")
         elif variation not in problems and (problems or variation not in (TIED, UNTIED)):
             reason = f"It has not been held to transformers on this architecture with {variation}."
-            yield _verdict(None, reason, NOT_RUN)
+            yield Verdict(NAME, None, reason, NOT_RUN)
 
 
+@MODEL_RULES.fails(EVERY, NO_DIFFUSION, READ)
+def _is_denoiser(deployment: Deployment) -> bool:
+    return deployment.model.is_denoiser
+
+
+@MODEL_RULES.fails(EVERY, NO_CONFIG, READ)
+def _has_no_model_type(deployment: Deployment) -> bool:
+    return not deployment.model.type
+
+
+@MODEL_RULES.fails(EVERY, ONE_FILE, READ)
+def _is_one_file(deployment: Deployment) -> bool:
+    return deployment.one_file
+
+
+@MODEL_RULES.fails(EVERY, "It has no code for this architecture, quantized or not.", RAN)
 def _lacks_code(deployment: Deployment) -> bool:
     model = deployment.model
-    return model.type not in rows_of(OTHERS)["mlx types"].split() and "model_file" not in model.config
+    return model.type not in rows_of(RESULTS)[MODEL_TYPES].split() and "model_file" not in model.config
 
 
-# fmt: off
-MODEL_RULES: tuple[Rule[Deployment], ...] = (
-        Rule(EVERY, lambda s: s.model.is_denoiser, False, "It does not run diffusion models.", READ),
-        Rule(EVERY, lambda s: not s.model.type, False, NO_CONFIG, READ),
-        Rule(EVERY, lambda s: s.one_file, False, ONE_FILE, READ),
-        Rule(EVERY, _lacks_code, False, "It has no code for this architecture, quantized or not.", RAN),
-        Rule(EVERY, lambda s: not re.search("^$|CausalLM|Generation|LMHead", s.model.class_name), None,
-             "It has been tried only with models that generate text.", NOT_RUN),
-        Rule(EVERY, lambda s: missed_key(s.model), False,
-             "It needs {layer} in the config, which --target mlx adds only from a newer key with its value.", RAN),
-        Rule(EVERY, lambda s: s.model.type == "gpt2" and "transformer.wte.weight" in s.model.shapes, False,
-             "It takes GPT-2 only with no `transformer.` before its tensors' names, quantized or not.", READ),
-        Rule(EVERY, lambda s: s.model.config.get(WEIGHTS_KEY), None,
-             "It reads only the files named model*.safetensors, whatever the config says.", READ),
-        Rule((NAME,), lambda s: _layer_that_is(s, Treatment.KEPT, Treatment.ALTERED), False,
-             "It cannot take {layer} quantized; keep that with --skip.", RAN),
-        Rule((NAME,), lambda s: _layer_that_is(s, None), None,
-             "It has not been tried with a layer such as {layer}; use verify --run mlx.", NOT_RUN),
-        DEPARTS,
-    )
-# fmt: on
+@MODEL_RULES.may_fail(EVERY, "It has been tried only with models that generate text.", NOT_RUN)
+def _generates_no_text(deployment: Deployment) -> bool:
+    return not _GENERATOR_CLASS.search(deployment.model.class_name)
+
+
+@MODEL_RULES.fails(
+    EVERY, "It needs {layer} in the config, which --target mlx adds only from a newer key with its value.", RAN
+)
+def _missing_config_key(deployment: Deployment) -> str | None:
+    return missed_key(deployment.model)
+
+
+@MODEL_RULES.fails(
+    EVERY, "It takes GPT-2 only with no `transformer.` before its tensors' names, quantized or not.", READ
+)
+def _is_prefixed_gpt2(deployment: Deployment) -> bool:
+    model = deployment.model
+    return model.type == "gpt2" and "transformer.wte.weight" in model.shapes
+
+
+@MODEL_RULES.may_fail(EVERY, "It reads only the files named model*.safetensors, whatever the config says.", READ)
+def _names_its_weights_file(deployment: Deployment) -> bool:
+    return bool(deployment.model.config.get(WEIGHTS_KEY))
+
+
+@MODEL_RULES.fails([MLX], "It cannot take {layer} quantized; keep that with --skip.", RAN)
+def _unquantizable_layer(deployment: Deployment) -> str | None:
+    return _first_quantized_layer(deployment, [Treatment.KEPT, Treatment.ALTERED])
+
+
+@MODEL_RULES.may_fail([MLX], "It has not been tried with a layer such as {layer}; use verify --run mlx.", NOT_RUN)
+def _unknown_layer(deployment: Deployment) -> str | None:
+    return _first_quantized_layer(deployment, [None])
+
+
+MODEL_RULES.append(DEPARTS)
+
+
+def _first_quantized_layer(deployment: Deployment, treatments: Collection[Treatment | None]) -> str | None:
+    """Returns the first quantized layer that mlx-lm is not known to take so, and that gets one of these treatments.
+
+    None among them stands for a layer that its table lacks.
+    """
+    model = deployment.model
+    if mlx_model(model.type) is None or deployment.reading.is_rearranged(model):
+        return None
+    for weight, _ in deployment.weights:
+        if not weight.scheme or takes_quantized(model, weight.name):
+            continue
+        loaded = loaded_tensor(model, weight.name)
+        treatment = loaded.treatment if loaded else None
+        if treatment in treatments:
+            return weight.module
+    return None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qconvert.engines.deployment import Deployment
 from qconvert.engines.interface import CT, FP8, TORCHAO, Engine, Verdict
-from qconvert.engines.transformers import rules
+from qconvert.engines.transformers import config_lists, evidence, rules
 from qconvert.errors import InputError
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm, decodes_transposed, has_conv1d
@@ -18,7 +18,7 @@ from qconvert.weights.weight import Weight
 class Transformers(Engine):
     """The conformance run confirms its demands on Granite MoE, JetMoE, ZAYA, Llama 4 and GPT-2."""
 
-    name = rules.NAME
+    name = evidence.NAME
     title = "transformers"
     runner = Path(__file__).with_name("runner.py")
     model_rules = rules.MODEL_RULES
@@ -26,10 +26,10 @@ class Transformers(Engine):
     conv1d_forms = dict.fromkeys((CT, FP8), Conv1dForm.ALL)
 
     def support(self, deployment: Deployment) -> Verdict:
-        return rules.support(deployment)
+        return evidence.support(deployment)
 
     def further_objections(self, deployment: Deployment) -> Iterable[Verdict]:
-        return rules.misnamed(deployment)
+        return config_lists.missed_layers(deployment)
 
     def stand_in(self, deployment: Deployment) -> str | None:
         """For a model of diffusers', `--target transformers` means that library."""
@@ -39,7 +39,7 @@ class Transformers(Engine):
         return deployment.model.architecture is not None
 
     def builds_as_stored(self, deployment: Deployment, weight: Weight) -> bool | None:
-        return rules.is_described(deployment, weight)
+        return config_lists.builds_as_stored(deployment, weight)
 
     def quantized_stack_name(self, model: Model, stack: str, layout: str) -> str | None:
         stacking = model.stacking(stack)

@@ -9,6 +9,9 @@ from typing import Any
 Json = dict[str, Any]
 NEEDS = ("transformers", "torch", "accelerate")
 WEIGHTS_SHARE = 0.7  # of a device's free memory; activations and logits need the rest
+NOISE_BATCH = 4  # how many sounds or pictures a model that takes no text gets
+SOUND_SAMPLES = 16000
+USUAL_PICTURE_SIDE = 224
 # For a config that names no class of transformers' own, the first of these that takes it.
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
@@ -20,6 +23,7 @@ _AUTO_CLASSES = {
 
 
 def start(job: Json) -> Json:
+    """Imports the engine, and returns its version and its device."""
     import torch
     import transformers
 
@@ -30,6 +34,7 @@ def start(job: Json) -> Json:
 
 
 def control(job: Json) -> None:
+    """Runs a small sound model, and so raises if the engine cannot work on this machine."""
     import torch
     import transformers
 
@@ -39,16 +44,18 @@ def control(job: Json) -> None:
 
 
 def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
+    """Loads the model, on disk where it does not fit in memory, and returns the outputs of one forward pass."""
     import torch
     import transformers
 
     arguments = job["pretrained"]
     config = transformers.AutoConfig.from_pretrained(**arguments)
-    model, found = model_class(config).from_pretrained(
+    gpus = ",".join(map(str, _gpus(job)))
+    model, loading = model_class(config).from_pretrained(
         **arguments,
         dtype="auto",
         device_map="auto",
-        max_memory=memory_for(f"cuda:{','.join(map(str, _gpus(job)))}"),
+        max_memory=memory_for(f"cuda:{gpus}"),
         offload_folder=job["scratch"],
         output_loading_info=True,
     )
@@ -56,28 +63,31 @@ def run(job: Json, inputs: Callable[[Any, Any], list[list[int]]]) -> Json:
     sequences = inputs(tokenizer, config.get_text_config())
     with torch.no_grad():
         outputs = _forward(model, sequences)
-    layers = {name for name, module in model.named_modules() if next(module.children(), None) is None}
+    leaf_modules = {name for name, module in model.named_modules() if next(module.children(), None) is None}
     return {
         "model": type(model).__name__,
         "outputs": outputs.float().cpu().numpy(),
-        "missing": sorted(found["missing_keys"]),
-        "unused": sorted(found["unexpected_keys"]),
-        "ignored": sorted(name for name in found["unexpected_keys"] if name.rpartition(".")[0] in layers),
+        "missing": sorted(loading["missing_keys"]),
+        "unused": sorted(loading["unexpected_keys"]),
+        "ignored": sorted(name for name in loading["unexpected_keys"] if name.rpartition(".")[0] in leaf_modules),
     }
 
 
 def explain(job: Json, log: str) -> Json:
-    return {}  # it raises its errors as they are
+    """Adds nothing to a failure, since the engine raises its errors as they are."""
+    return {}
 
 
 def memory_for(device: str) -> dict[int | str, int]:
-    """The bytes of weights that each of the chosen GPUs, and then the host, may hold."""
+    """Returns the bytes of weights that each GPU of a device such as `cuda:0,1`, and then the host, may hold."""
     import psutil  # type: ignore[import-untyped]  # accelerate needs it too
     import torch
 
-    free: dict[int | str, int] = {
-        int(index): torch.cuda.mem_get_info(int(index))[0] for index in device.partition(":")[2].split(",") if index
-    }
+    free: dict[int | str, int] = {}
+    for index in device.partition(":")[2].split(","):
+        if index:
+            free_bytes, _ = torch.cuda.mem_get_info(int(index))
+            free[int(index)] = free_bytes
     free["cpu"] = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, unless it is absent or "max"
         free["cpu"] = min(free["cpu"], int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -91,6 +101,7 @@ def _gpus(job: Json) -> range:
 
 
 def model_class(config: Any) -> Any:
+    """Returns the class that a config names, if transformers has it, or else the first Auto class that takes it."""
     import transformers
 
     if type(config).__module__.startswith("transformers."):  # and not the checkpoint's own code
@@ -104,7 +115,7 @@ def model_class(config: Any) -> Any:
 
 
 def _forward(model: Any, sequences: list[list[int]]) -> Any:
-    """A row for each token. It is one batch, since each pass reads every offloaded weight from disk."""
+    """Returns a row of outputs for each token. It runs one batch, since each pass reads every offloaded weight."""
     import torch
 
     length = min(map(len, sequences))
@@ -123,40 +134,61 @@ def _forward(model: Any, sequences: list[list[int]]) -> Any:
 
 
 def batch_for(model: Any, ids: Any) -> Json:
-    """Text where the model takes it, and seeded noise for the sound or pictures that it cannot do without."""
+    """Returns a model's inputs: text where it takes that, and seeded noise for the sound or pictures that it needs.
+
+    Raises NotImplementedError if it needs anything else.
+    """
     import torch
 
-    config, takes = model.config, inspect.signature(model.forward).parameters
-    required = {
-        name for name, each in takes.items() if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-    }
-    generator, count = torch.Generator().manual_seed(0), 4
-
-    def noise(*shape: int) -> Any:
-        return torch.randn(count, *shape, generator=generator).to(model.dtype)
-
-    def pictures(vision: Any) -> Any:
-        size = getattr(vision, "image_size", 224)
-        return noise(getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-
-    if model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
-        batch = {"input_features": noise(config.num_mel_bins, 2 * config.max_source_positions)}
-    elif model.main_input_name == "input_values":
-        batch = {"input_values": noise(16000)}
-    elif model.main_input_name == "pixel_values" and (config.is_encoder_decoder or "input_ids" not in takes):
-        batch = {"pixel_values": pictures(getattr(config, "encoder", None) or getattr(config, "vision_config", config))}
-    elif "input_ids" not in takes and model.main_input_name != "input_ids":
-        raise NotImplementedError(f"qconvert cannot make {model.main_input_name} for {type(model).__name__}")
-    else:
+    config = model.config
+    parameters = inspect.signature(model.forward).parameters
+    required = {name for name, parameter in parameters.items() if _is_required(parameter)}
+    batch = _batch_without_text(model, takes_text="input_ids" in parameters)
+    count = NOISE_BATCH
+    if batch is None:
         count = len(ids)
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         # CLIP and its like, which take return_loss, match text to pictures.
-        if hasattr(config, "vision_config") and ("return_loss" in takes or "pixel_values" in required):
-            batch["pixel_values"] = pictures(config.vision_config)
-    if config.is_encoder_decoder and "decoder_input_ids" in takes:
-        first = getattr(config, "decoder_start_token_id", None) or 0
-        opened = ids if ids[0, 0] == first else torch.nn.functional.pad(ids, (1, 0), value=first)
-        batch["decoder_input_ids"] = opened[:count]
-    if absent := required - set(batch):
+        if hasattr(config, "vision_config") and ("return_loss" in parameters or "pixel_values" in required):
+            batch["pixel_values"] = _pictures(model, count, config.vision_config)
+    if config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        start_token = getattr(config, "decoder_start_token_id", None) or 0
+        if ids[0, 0] != start_token:
+            ids = torch.nn.functional.pad(ids, (1, 0), value=start_token)
+        batch["decoder_input_ids"] = ids[:count]
+    absent = required - set(batch)
+    if absent:
         raise NotImplementedError(f"qconvert cannot make {min(absent)} for {type(model).__name__}")
     return batch
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+
+
+def _batch_without_text(model: Any, takes_text: bool) -> Json | None:
+    """Returns the input of a model whose main one is sound or pictures, or None if it is to get text."""
+    config = model.config
+    main_input = model.main_input_name
+    if main_input == "input_features" and hasattr(config, "max_source_positions"):
+        return {main_input: _noise(model, NOISE_BATCH, config.num_mel_bins, 2 * config.max_source_positions)}
+    if main_input == "input_values":
+        return {main_input: _noise(model, NOISE_BATCH, SOUND_SAMPLES)}
+    if main_input == "pixel_values" and (config.is_encoder_decoder or not takes_text):
+        vision_config = getattr(config, "encoder", None) or getattr(config, "vision_config", config)
+        return {main_input: _pictures(model, NOISE_BATCH, vision_config)}
+    if main_input != "input_ids" and not takes_text:
+        raise NotImplementedError(f"qconvert cannot make {main_input} for {type(model).__name__}")
+    return None
+
+
+def _pictures(model: Any, count: int, vision_config: Any) -> Any:
+    size = getattr(vision_config, "image_size", USUAL_PICTURE_SIDE)
+    sides = (size, size) if isinstance(size, int) else size
+    return _noise(model, count, getattr(vision_config, "num_channels", 3), *sides)
+
+
+def _noise(model: Any, *shape: int) -> Any:
+    import torch
+
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)

@@ -5,192 +5,257 @@ vLLM first renames each entry, by rules that the architecture brings, and then m
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from qconvert.engines.vllm.layers import VllmLayer, VllmModel
+from qconvert.engines.vllm.renames import renamed, renamed_pattern
 from qconvert.layouts.common.config_section import names_setting
 from qconvert.layouts.common.interfaces import Reader
-from qconvert.layouts.common.patterns import Targets
+from qconvert.layouts.common.patterns import BY_CLASS, Targets
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.modelopt import ModelOptReader
 from qconvert.models.names import experts_of, is_routed
 from qconvert.schemes.scheme import Scheme
 
-R = TypeVar("R", bound=Reader)
-T = TypeVar("T")
+LayoutReader = TypeVar("LayoutReader", bound=Reader)
+Entries = TypeVar("Entries")
+
+_PATTERN = "re:"  # before a regular expression in a compressed-tensors list
+# The two orders in which multimodal models nest their language model.
+_MODEL_INSIDE = "language_model.model."
+_MODEL_OUTSIDE = "model.language_model."
 
 
-def renamed(rules: Sequence[Sequence[str]], name: str) -> str:
-    for kind, old, new, *scope in rules:
-        if kind == "regex":
-            name = re.sub(old, new, name)
-        elif kind == "renaming":  # one of transformers' own, which may hold for one submodel only
-            if start := re.match(
-                rf"(?:model\.)?{re.escape(scope[0].removeprefix('model.'))}\." if scope[0] else "", name
-            ):
-                name = start[0] + re.sub(old, new, name[start.end() :], count=1)
-        elif kind == "suffix":
-            name = name.removesuffix(old) + new if name.endswith(old) else name
-        elif kind == "substr" or name.startswith(old):
-            name = name.replace(old, new, 1)
-    return name
-
-
-def _renamed_pattern(rules: Sequence[Sequence[str]], pattern: str) -> str:
-    """Inside a pattern, only plain text is replaced, whether or not its dots are escaped."""
-    for kind, old, new, *_ in rules:
-        text = re.escape(old).replace(r"\.", r"\\?\.")
-        if not old:  # a prefix for every name
-            text = rf"(?=[\w\\])(?!{re.escape(new)})".replace(r"\.", r"\\?\.")
-        place = {"substr": f"(){text}", "prefix": rf"^(\^?){text}", "suffix": rf"(){text}(?=(?:\$|\\[Zz])?$)"}.get(kind)
-        if place and (found := re.search(place, pattern)):
-            spelled = re.escape(new) if "\\" in found[0] else new
-            pattern = pattern[: found.end(1)] + spelled + pattern[found.end() :]
-    return pattern
-
-
-class Lists(ABC, Generic[R, T]):
+class Lists(ABC, Generic[LayoutReader, Entries]):
     """One layout's lists of layers, as vLLM reads them for one architecture."""
 
-    def __init__(self, reader: R, vllm: VllmModel) -> None:
-        self.reader, self.vllm = reader, vllm
-        self.method = reader.name  # as `VllmModel.exceptions` names it
-        # Submodels add rules as they are built, so layers differ in the lists that they see.
-        self._seen = cache(self._read)
+    def __init__(self, reader: LayoutReader, architecture: VllmModel) -> None:
+        self.reader = reader
+        self.architecture = architecture
+        self._by_rule_count: dict[int, Entries] = {}
 
-    @abstractmethod
-    def _read(self, rules: int) -> T:
-        """The lists after so many of the rules."""
+    @property
+    def method(self) -> str:
+        """The quantization method, as `VllmModel.exceptions` names it."""
+        return self.reader.name
 
     @abstractmethod
     def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        """Whether vLLM builds this layer for weights in this scheme."""
+        """Whether vLLM builds this layer for weights in this scheme, or for unquantized ones if it is None."""
 
     def names_of(self, layer: VllmLayer) -> list[str]:
-        """The names under which vLLM looks the layer up."""
+        """Returns the names under which vLLM looks the layer up."""
         return [layer.prefix or ""]
 
-    def spelling(self, layer: VllmLayer, name: str, hint: str) -> str:
-        """An entry that vLLM renames to `name`, if there is one. `hint` is the layer's name in the checkpoint."""
+    def spelling(self, layer: VllmLayer, name: str, module: str) -> str:
+        """Returns an entry that vLLM renames to `name`, or else that name. `module` is the layer in the checkpoint."""
         words = name.split(".")
         tails = [".".join(words[start:]) for start in range(len(words))]
-        guesses = (*tails, *(f"model.{tail}" for tail in tails), f"{hint.rpartition('.')[0]}.{words[-1]}")
-        return next((guess for guess in guesses if self._renamed([guess], layer.renames) == [name]), name)
+        guesses = tails + [f"model.{tail}" for tail in tails]
+        guesses.append(f"{module.rpartition('.')[0]}.{words[-1]}")
+        for guess in guesses:
+            if self._renamed([guess], layer.renames) == [name]:
+                return guess
+        return name
 
-    def _renamed(self, entries: Collection[str], rules: int) -> list[str]:
-        return [renamed(self.vllm.renames[:rules], entry) for entry in entries]
+    def _entries_for(self, layer: VllmLayer) -> Entries:
+        """Returns the lists that a layer sees. Submodels add rules as they are built, so layers differ in that."""
+        if layer.renames not in self._by_rule_count:
+            self._by_rule_count[layer.renames] = self._read(layer.renames)
+        return self._by_rule_count[layer.renames]
+
+    @abstractmethod
+    def _read(self, rule_count: int) -> Entries:
+        """Returns the lists after so many of the renaming rules."""
+
+    def _renamed(self, entries: Collection[str], rule_count: int) -> list[str]:
+        rules = self.architecture.renames[:rule_count]
+        return [renamed(rules, entry) for entry in entries]
 
 
-def _unfused(name: str, layer: VllmLayer) -> list[str]:
-    return [name.replace(name.rpartition(".")[2], alias) for alias in layer.aliases] or [name]
+def _member_names(name: str, layer: VllmLayer) -> list[str]:
+    """Returns the names under which a config may list the members of a fused layer. Any other has only its own."""
+    leaf = name.rpartition(".")[2]
+    return [name.replace(leaf, alias) for alias in layer.aliases] or [name]
 
 
-def _listed(layer: VllmLayer, entries: frozenset[str]) -> set[bool]:
-    """Both answers if only some of a fused layer's members are listed, which vLLM refuses."""
+def _is_listed(layer: VllmLayer, entries: frozenset[str]) -> bool | None:
+    """Whether a list of whole names has this layer. None if it has only some of its members, which vLLM refuses."""
     name = layer.prefix or ""
     if name in entries:
-        return {True}
+        return True
     if "experts" in name and not layer.aliases:
-        return {any(name in entry for entry in entries)}
-    return {member in entries for member in _unfused(name, layer)}
+        return any(name in entry for entry in entries)
+    answers = {member in entries for member in _member_names(name, layer)}
+    return answers.pop() if len(answers) == 1 else None
 
 
-class CompressedTensorsLists(Lists[CompressedTensorsReader, tuple[Targets, list[tuple[Targets, Group]]]]):
-    def __init__(self, reader: CompressedTensorsReader, vllm: VllmModel) -> None:
-        super().__init__(reader, vllm)
-        self.method = str(reader.config.get("format"))
+class _CompressedTensorsEntries(NamedTuple):
+    ignore: Targets
+    groups: list[tuple[Targets, Group]]  # each group of the config, with its renamed targets
 
-    def _read(self, rules: int) -> tuple[Targets, list[tuple[Targets, Group]]]:
-        groups = [(Targets(self._renamed(group.targets.names, rules)), group) for group in self.reader.groups]
-        return Targets(self._renamed(self.reader.ignore.names, rules)), groups
 
-    def _renamed(self, entries: Collection[str], rules: int) -> list[str]:
-        applied = self.vllm.renames[:rules]
-        patterns = [f"re:{_renamed_pattern(applied, entry[3:])}" for entry in entries if entry.startswith("re:")]
-        names = (entry for entry in entries if not entry.startswith("re:"))
-        return patterns + [renamed(applied, name) if "." in name else name for name in names]
+class CompressedTensorsLists(Lists[CompressedTensorsReader, _CompressedTensorsEntries]):
+    """An ignore list, and the targets of each group. Entries are names, patterns or classes."""
+
+    @property
+    def method(self) -> str:
+        return str(self.reader.config.get("format"))
+
+    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
+        return all(self._fits_under(name, layer, scheme) for name in self.names_of(layer))
 
     def names_of(self, layer: VllmLayer) -> list[str]:
-        """The first expert stands for all."""
+        """Of a layer's experts, the first stands for all."""
         if layer.split == "experts":
             return [f"{layer.prefix}.0.{member}" for member in layer.members]
         return super().names_of(layer)
 
-    def spelling(self, layer: VllmLayer, name: str, hint: str) -> str:
-        if name and self._renamed([plain := super().spelling(layer, name, hint)], layer.renames) == [name]:
-            return plain
-        return "re:" + "".join(f"[{character}]" for character in name) + "$"  # no rule finds its text in this
+    def spelling(self, layer: VllmLayer, name: str, module: str) -> str:
+        if name:
+            plain = super().spelling(layer, name, module)
+            if self._renamed([plain], layer.renames) == [name]:
+                return plain
+        bracketed = "".join(f"[{character}]" for character in name)  # no rule finds its text in this
+        return f"{_PATTERN}{bracketed}$"
 
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        for name in self.names_of(layer):
-            ignore, _ = self._seen(layer.renames)
-            members = [name] if layer.split == "experts" else _unfused(name, layer)
-            ignored = {ignore.rank(name) > 1 or ignore.rank(member) > 1 for member in members}
-            group = None if True in ignored else next(self._matching(name, members, layer), None)
-            if len(ignored) > 1 or not (group.describes(scheme) if group else scheme is None):
-                return False
-        return True
+    def _read(self, rule_count: int) -> _CompressedTensorsEntries:
+        groups = []
+        for group in self.reader.groups:
+            groups.append((Targets(self._renamed(group.targets.names, rule_count)), group))
+        ignore = Targets(self._renamed(self.reader.ignore.names, rule_count))
+        return _CompressedTensorsEntries(ignore, groups)
 
-    def _matching(self, name: str, members: list[str], layer: VllmLayer) -> Iterator[Group]:
-        """By its own name, then by its members', then by a part of its class's name."""
-        _, groups = self._seen(layer.renames)
-        yield from (group for targets, group in groups if targets.rank(name) > 1)
-        if all(any(targets.rank(member) > 1 for targets, _ in groups) for member in members):
-            yield from (group for targets, group in groups if targets.rank(members[0]) > 1)
-        kind = f"{layer.kind} Linear" if layer.split == "experts" else layer.kind
-        for targets, group in groups:
+    def _renamed(self, entries: Collection[str], rule_count: int) -> list[str]:
+        rules = self.architecture.renames[:rule_count]
+        patterns = []
+        names = []
+        for entry in entries:
+            if entry.startswith(_PATTERN):
+                patterns.append(_PATTERN + renamed_pattern(rules, entry.removeprefix(_PATTERN)))
+            elif "." in entry:
+                names.append(renamed(rules, entry))
+            else:  # it may be a class
+                names.append(entry)
+        return patterns + names
+
+    def _fits_under(self, name: str, layer: VllmLayer, scheme: Scheme | None) -> bool:
+        ignore = self._entries_for(layer).ignore
+        members = [name] if layer.split == "experts" else _member_names(name, layer)
+        ignored = [_names(ignore, name) or _names(ignore, member) for member in members]
+        if any(ignored):
+            return all(ignored) and scheme is None  # it refuses a fused layer that is ignored in part
+        group = self._group_of(name, members, layer)
+        return group.describes(scheme) if group else scheme is None
+
+    def _group_of(self, name: str, members: list[str], layer: VllmLayer) -> Group | None:
+        """Returns the group that takes a layer: by its name, or else by its members', or else by its class's."""
+        group = self._group_naming(name, layer)
+        if group:
+            return group
+        member_groups = [self._group_naming(member, layer) for member in members]
+        if all(member_groups):
+            return member_groups[0]
+        class_name = f"{layer.kind} Linear" if layer.split == "experts" else layer.kind
+        for targets, group in self._entries_for(layer).groups:
             by_pattern = any(pattern.match(layer.kind) for pattern in targets.patterns)
-            if by_pattern or any(entry.lower() in kind.lower() for entry in targets.classes):
-                yield group
+            if by_pattern or any(entry.lower() in class_name.lower() for entry in targets.classes):
+                return group
+        return None
+
+    def _group_naming(self, name: str, layer: VllmLayer) -> Group | None:
+        groups = self._entries_for(layer).groups
+        return next((group for targets, group in groups if _names(targets, name)), None)
+
+
+def _names(targets: Targets, name: str) -> bool:
+    """Whether a list has this name or a pattern for it, and not merely its class."""
+    return targets.rank(name) > BY_CLASS
 
 
 class Fp8Lists(Lists[Fp8Reader, frozenset[str]]):
-    def _read(self, rules: int) -> frozenset[str]:
+    """One list of the whole names of the layers that stay unquantized."""
+
+    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
+        is_unquantized = scheme is None
+        return _is_listed(layer, self._entries_for(layer)) is is_unquantized
+
+    def _read(self, rule_count: int) -> frozenset[str]:
         config = self.reader.catalog.quantization
         entries = names_setting(config, "ignored_layers") or names_setting(config, "modules_to_not_convert")
-        return frozenset(self._renamed(entries, rules))
+        return frozenset(self._renamed(entries, rule_count))
+
+
+class _ModelOptEntries(NamedTuple):
+    excluded: frozenset[str]
+    globs: list[str]  # those of `excluded` that have a wildcard
+    schemes: dict[str, Scheme]  # by layer, in a model of mixed schemes
+
+
+class ModelOptLists(Lists[ModelOptReader, _ModelOptEntries]):
+    """A list of excluded names and globs and, in a model of mixed schemes, each layer's scheme."""
 
     def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        return _listed(layer, self._seen(layer.renames)) == {scheme is None}
-
-
-class ModelOptLists(Lists[ModelOptReader, tuple[frozenset[str], list[str], dict[str, Scheme]]]):
-    def _read(self, rules: int) -> tuple[frozenset[str], list[str], dict[str, Scheme]]:
-        """What is excluded, the globs among that, and each layer's scheme in a mixed model."""
-        entries, schemes = [], {}
-        for entry in self.reader.excluded.names:  # a star straight after a name means that module and all inside it
-            entries += [entry[:-1], f"{entry[:-1]}.*"] if re.search(r"[^.]\*$", entry) else [entry]
-        for name, (scheme, _) in zip(
-            self._renamed(self.reader.layers, rules), self.reader.layers.values(), strict=True
-        ):
-            schemes[name] = scheme
-            if experts := experts_of(name) or (is_routed(parent := name.rpartition(".")[0]) and parent):
-                schemes.setdefault(experts, scheme)
-        excluded = frozenset(self._renamed(entries, rules))
-        return excluded, [entry for entry in excluded if re.search(r"[*?[]", entry)], schemes
-
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        name, (excluded, globs, schemes) = layer.prefix or "", self._seen(layer.renames)
-        if len(listed := _listed(layer, excluded)) > 1:
+        name = layer.prefix or ""
+        entries = self._entries_for(layer)
+        is_listed = _is_listed(layer, entries.excluded)
+        if is_listed is None:
             return False
-        if True in listed or any(entry in name for entry in excluded) or any(fnmatchcase(name, each) for each in globs):
+        is_excluded = (
+            is_listed
+            or any(entry in name for entry in entries.excluded)
+            or any(fnmatchcase(name, glob) for glob in entries.globs)
+        )
+        if is_excluded:
             return scheme is None
         if self.reader.default:
             return self.reader.default[0] == scheme
-        one, other = "language_model.model.", "model.language_model."
-        spellings = [name, name.replace(one, other, 1), name.replace(other, one, 1)]
-        members = (member for each in spellings for member in _unfused(each, layer))
-        return next((schemes[each] for each in (*spellings, *members) if each in schemes), None) == scheme
+        return _listed_scheme(name, layer, entries.schemes) == scheme
+
+    def _read(self, rule_count: int) -> _ModelOptEntries:
+        entries = []
+        for entry in self.reader.excluded.names:
+            if re.search(r"[^.]\*$", entry):  # a star straight after a name means that module and all inside it
+                module = entry[:-1]
+                entries += [module, f"{module}.*"]
+            else:
+                entries.append(entry)
+        excluded = frozenset(self._renamed(entries, rule_count))
+        globs = [entry for entry in excluded if re.search(r"[*?[]", entry)]
+        return _ModelOptEntries(excluded, globs, self._schemes(rule_count))
+
+    def _schemes(self, rule_count: int) -> dict[str, Scheme]:
+        """Returns each listed layer's scheme. A layer's experts as a whole get that of the first one listed."""
+        names = self._renamed(self.reader.layers, rule_count)
+        schemes = {}
+        for name, (scheme, _) in zip(names, self.reader.layers.values(), strict=True):
+            schemes[name] = scheme
+            experts = experts_of(name) or name.rpartition(".")[0]
+            if is_routed(experts):
+                schemes.setdefault(experts, scheme)
+        return schemes
 
 
-def lists_of(reader: Reader | None, vllm: VllmModel | None) -> Lists[Any, Any] | None:
-    """None if we do not know how vLLM reads this layout's lists, or this architecture's."""
-    if vllm and isinstance(reader, CompressedTensorsReader):
-        return CompressedTensorsLists(reader, vllm)
-    if vllm and isinstance(reader, ModelOptReader):
-        return ModelOptLists(reader, vllm)
-    return Fp8Lists(reader, vllm) if vllm and isinstance(reader, Fp8Reader) else None
+def _listed_scheme(name: str, layer: VllmLayer, schemes: dict[str, Scheme]) -> Scheme | None:
+    """Returns the scheme that is listed for a layer, under any spelling of its name, or else for one of its members."""
+    spellings = [name, name.replace(_MODEL_INSIDE, _MODEL_OUTSIDE, 1), name.replace(_MODEL_OUTSIDE, _MODEL_INSIDE, 1)]
+    candidates = list(spellings)
+    for spelling in spellings:
+        candidates += _member_names(spelling, layer)
+    return next((schemes[candidate] for candidate in candidates if candidate in schemes), None)
+
+
+def lists_of(reader: Reader | None, architecture: VllmModel | None) -> Lists[Any, Any] | None:
+    """Returns a checkpoint's lists. None if we do not know how vLLM reads this layout's, or this architecture's."""
+    if architecture is None:
+        return None
+    if isinstance(reader, CompressedTensorsReader):
+        return CompressedTensorsLists(reader, architecture)
+    if isinstance(reader, ModelOptReader):
+        return ModelOptLists(reader, architecture)
+    if isinstance(reader, Fp8Reader):
+        return Fp8Lists(reader, architecture)
+    return None

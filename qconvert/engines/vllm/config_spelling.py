@@ -28,7 +28,6 @@ def respelled(description: Description, deployment: Deployment) -> Description:
     missing = _missing_entries(deployment)
     if not missing:
         return description
-    # In one call, so that a list which the config shares with a side file stays one list.
     quantization, documents = copy.deepcopy((description.quantization or {}, dict(description.documents)))
     _add_entries(quantization, missing, deployment)
     for document in documents.values():

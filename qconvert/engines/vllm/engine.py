@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qconvert.engines.deployment import Deployment
 from qconvert.engines.interface import SERVED, Engine, Verdict
-from qconvert.engines.vllm import config_spelling, draft_layers, layers, rules
+from qconvert.engines.vllm import config_spelling, draft_layers, evidence, layers, rules
 from qconvert.engines.vllm.built_model import built_model
 from qconvert.layouts.common.conv1d import Conv1dForm
 from qconvert.layouts.common.interfaces import Description
@@ -18,7 +18,7 @@ from qconvert.weights.weight import Weight
 class Vllm(Engine):
     """The conformance run confirms its demands on Llama 4 and GPT-2."""
 
-    name = rules.NAME
+    name = evidence.NAME
     title = "vLLM"
     runner = Path(__file__).with_name("runner.py")
     model_rules = rules.MODEL_RULES
@@ -26,11 +26,14 @@ class Vllm(Engine):
     conv1d_forms = dict.fromkeys(SERVED, Conv1dForm.WEIGHT)
 
     def support(self, deployment: Deployment) -> Verdict:
-        return rules.support(deployment)
+        return evidence.support(deployment)
 
     def further_objections(self, deployment: Deployment) -> Iterable[Verdict]:
-        for check in rules.CHECKS:
-            yield from check(deployment)
+        yield from evidence.missing_kernels(deployment)
+        yield from rules.missed_layers(deployment)
+        yield from rules.unaligned_mxfp4_experts(deployment)
+        yield from rules.missing_cache_kernels(deployment)
+        yield from evidence.tensor_parallel_failures(deployment)
 
     def fused_members(self, model: Model, module: str) -> Sequence[str] | None:
         layer = layers.vllm_layer(model, module)

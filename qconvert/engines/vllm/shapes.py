@@ -1,6 +1,6 @@
 """The shapes into which vLLM fuses and splits a layer, held against the blocks of its scheme."""
 
-from qconvert.engines.deployment import Case, LayerShape
+from qconvert.engines.deployment import LayerShape, WeightGroup
 from qconvert.engines.vllm.layers import VllmLayer, vllm_layer
 from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model
@@ -16,65 +16,108 @@ LAST_FUSED = frozenset({"v_proj", "wv", "value", "kv_a_proj_with_mqa", "wkv_a_wi
 FIRST_FUSED = frozenset({"q_proj", "gate_proj", "w1", "wq", "query", "q_a_proj", "wq_a", "in_proj_qkv"})
 # Config keys whose product is the height of a part of a recurrent layer's input projection.
 RECURRENT_PARTS = (
-    *(("linear_num_key_heads", "linear_key_head_dim"), ("linear_num_value_heads", "linear_value_head_dim")),
-    *(("mamba_n_groups", "mamba_d_state"), ("n_groups", "ssm_state_size"), ("n_groups", "state_size")),
-    *(("mamba_n_heads", "mamba_d_head"), ("mamba_num_heads", "mamba_head_dim")),
+    ("linear_num_key_heads", "linear_key_head_dim"),
+    ("linear_num_value_heads", "linear_value_head_dim"),
+    ("mamba_n_groups", "mamba_d_state"),
+    ("n_groups", "ssm_state_size"),
+    ("n_groups", "state_size"),
+    ("mamba_n_heads", "mamba_d_head"),
+    ("mamba_num_heads", "mamba_head_dim"),
 )
 
 
-def _built(model: Model, layer: LayerShape) -> VllmLayer | None:
-    """None for an expert too: all are split alike."""
+def _built_layer(model: Model, layer: LayerShape) -> VllmLayer | None:
+    """Returns the table's entry for a layer. An expert gets None too, since all are split alike."""
     return None if experts_of(layer.name) else vllm_layer(model, layer.name)
 
 
-def heights(model: Model, layer: LayerShape) -> list[int] | None:
-    """Of the matrices that vLLM finds in this one tensor. None if the config does not tell."""
-    built = _built(model, layer)
+def part_heights(model: Model, layer: LayerShape) -> list[int] | None:
+    """Returns the rows of each matrix that vLLM finds in this one tensor. None if the config does not tell."""
+    built = _built_layer(model, layer)
     if built is None or built.parts == 1 or built.members:
         return [layer.rows]
-    if built.split == "heads" and (heads := model.count("num_attention_heads") or model.count("n_head")):
-        queries = heads * (model.count("head_dim") or layer.columns // heads)
-        return [queries, *[(layer.rows - queries) // 2] * 2]
+    heads = model.count("num_attention_heads") or model.count("n_head")
+    if built.split == "heads" and heads:
+        head_size = model.count("head_dim") or layer.columns // heads
+        query_rows = heads * head_size
+        key_rows = (layer.rows - query_rows) // 2
+        return [query_rows, key_rows, key_rows]
     if built.parts == 2 or layer.rows == built.parts * layer.columns:
         return [layer.rows // built.parts] * built.parts
-    sizes = ((model.count(count), model.count(size)) for count, size in RECURRENT_PARTS)
-    parts = [count * size for count, size in sizes if count and size]
-    return [*parts, layer.rows] if parts else None
+    heights = _recurrent_heights(model)
+    return [*heights, layer.rows] if heights else None
+
+
+def _recurrent_heights(model: Model) -> list[int]:
+    heights = []
+    for count_key, size_key in RECURRENT_PARTS:
+        count = model.count(count_key)
+        size = model.count(size_key)
+        if count and size:
+            heights.append(count * size)
+    return heights
 
 
 def _precedes_another(model: Model, layer: LayerShape) -> bool:
-    if built := _built(model, layer):
+    """Whether vLLM puts the rows of another layer after this one's."""
+    built = _built_layer(model, layer)
+    if built:
         return layer.leaf in built.members[:-1]
     is_member = layer.leaf in FIRST_FUSED or usual_leader(layer.leaf) != layer.leaf
     return is_member and layer.leaf not in LAST_FUSED
 
 
-def ends_inside_block(case: Case, layer: LayerShape) -> bool:
+def ends_inside_block(group: WeightGroup, layer: LayerShape) -> bool:
     """Whether a matrix that others follow in a fused layer ends in a short block."""
-    parts = heights(case.model, layer) or [layer.rows]
-    return any(
-        rows % (case.scheme.block[0] or 1) for rows in (parts if _precedes_another(case.model, layer) else parts[:-1])
-    )
+    heights = part_heights(group.model, layer) or [layer.rows]
+    if not _precedes_another(group.model, layer):
+        heights = heights[:-1]
+    block_height = group.scheme.block[0] or 1
+    return any(rows % block_height for rows in heights)
 
 
-def is_cut(case: Case, layer: LayerShape) -> bool:
-    """Whether tensor parallelism would cut through the weights under one scale."""
-    model, ranks, (height, width) = case.model, case.deployment.ranks, case.scheme.block
-    built = _built(model, layer)
-    usual = "whole" if layer.leaf in REPLICATED else "inputs" if layer.leaf in INPUT_SPLIT else "outputs"
-    split = built.split if built else usual
-    if ranks == 1 or split == "whole":
+def first_cut(group: WeightGroup) -> str | None:
+    """Returns the first layer in which tensor parallelism would cut through the weights under one scale, if any."""
+    if group.deployment.ranks == 1:
+        return None
+    return group.first_layer(lambda layer: _is_cut(group, layer))
+
+
+def _is_cut(group: WeightGroup, layer: LayerShape) -> bool:
+    model = group.model
+    ranks = group.deployment.ranks
+    block_height = group.scheme.block[0] or 1
+    block_width = group.scheme.block[1] or 1
+    built = _built_layer(model, layer)
+    split = built.split if built else _usual_split(layer.leaf)
+    if split == "whole":
         return False
     if split == "inputs":
-        return layer.columns % (ranks * (width or 1)) != 0
+        return layer.columns % (ranks * block_width) != 0
     # With fewer key and value heads than ranks, each head is repeated.
-    shared = min(ranks, model.count("num_key_value_heads") or ranks)
-    first, *others = heights(model, layer) or [layer.rows]
-    is_shared = split == "heads" and layer.leaf in built.members[1:] if built else layer.leaf in KEYS_AND_VALUES
-    ways = [shared if is_shared else ranks, *[shared if split == "heads" else ranks] * len(others)]
-    return any(rows % (count * (height or 1)) for rows, count in zip((first, *others), ways, strict=True))
+    key_value_ways = min(ranks, model.count("num_key_value_heads") or ranks)
+    first_ways = key_value_ways if _is_key_or_value(layer, built) else ranks
+    later_ways = key_value_ways if split == "heads" else ranks
+    first_rows, *later_rows = part_heights(model, layer) or [layer.rows]
+    if first_rows % (first_ways * block_height):
+        return True
+    return any(rows % (later_ways * block_height) for rows in later_rows)
+
+
+def _usual_split(leaf: str) -> str:
+    if leaf in REPLICATED:
+        return "whole"
+    return "inputs" if leaf in INPUT_SPLIT else "outputs"
+
+
+def _is_key_or_value(layer: LayerShape, built: VllmLayer | None) -> bool:
+    if built is None:
+        return layer.leaf in KEYS_AND_VALUES
+    return built.split == "heads" and layer.leaf in built.members[1:]
 
 
 def heads_split(model: Model, ranks: int) -> bool:
-    heads, shared = model.count("num_attention_heads") or ranks, model.count("num_key_value_heads") or ranks
-    return heads % ranks == 0 and max(shared, ranks) % min(shared, ranks) == 0
+    """Whether the attention heads divide among so many ranks. Key and value heads may also be repeated."""
+    heads = model.count("num_attention_heads") or ranks
+    key_value_heads = model.count("num_key_value_heads") or ranks
+    return heads % ranks == 0 and max(key_value_heads, ranks) % min(key_value_heads, ranks) == 0

@@ -4,6 +4,7 @@ The result is rewritten at each stage, so that it says how far an engine got bef
 """
 
 import json
+import math
 import os
 import random
 import runpy
@@ -17,7 +18,9 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
-MOST_TOKENS, MOST_COLUMNS = 24, 2048
+MOST_TOKENS = 24  # in a sequence
+RANDOM_TOKENS = 12  # in a sequence for a model that has no tokenizer
+MOST_COLUMNS = 2048  # of the outputs that are kept for comparing
 # Unlike one another, so that a model's results differ, and unfinished, so that its next token is no formality.
 TEXTS = (
     "The river rose all night, and by morning the lower fields were",
@@ -40,62 +43,79 @@ TEXTS = (
 
 
 def main(folder: Path) -> None:
-    job, result = json.loads((folder / "job.json").read_text()), Json()
+    """Does the job's task, which is `find`, `control` or `run`."""
+    job = json.loads((folder / "job.json").read_text())
+    result: Json = {}
 
     def tell(**news: Any) -> None:
+        """Adds entries to the result, and replaces its file in one step."""
         result.update(news)
         (folder / "result.part").write_text(json.dumps(result))
         (folder / "result.part").replace(folder / "result.json")
 
-    engine = runpy.run_path(job["runner"])
-    tell(stage="start", absent=[name for name in engine["NEEDS"] if find_spec(name) is None])
+    runner = runpy.run_path(job["runner"])
+    tell(stage="start", absent=[name for name in runner["NEEDS"] if find_spec(name) is None])
     if job["task"] == "find":
         return
     try:
-        tell(stage="load", **engine["start"](job))
+        tell(stage="load", **runner["start"](job))
         if job["task"] == "control":
-            engine["control"](job)
+            runner["control"](job)
         else:
-            _run(engine["run"], job, folder, tell)
+            _run(runner["run"], job, folder, tell)
         tell(stage="done")
     except Exception as error:
         traceback.print_exc()
         tell(error=f"{type(error).__name__}: {error}", blame=_blame(error))
-        tell(**engine["explain"](job, (folder / "log").read_text("utf-8", "replace")))
+        tell(**runner["explain"](job, (folder / "log").read_text("utf-8", "replace")))
 
 
 def _run(run: Callable[..., Json], job: Json, folder: Path, tell: Callable[..., None]) -> None:
+    """Calls a runner's `run`, saves evenly spaced columns of its outputs, and tells the rest of its answer."""
     import numpy
 
     def inputs(tokenizer: Any, config: Any) -> list[list[int]]:
-        """The engine calls this once the model is loaded."""
+        """Returns the token sequences to run. The runner calls this once the model is loaded."""
         sequences: list[list[int]] = job["sequences"] or sequences_for(tokenizer, config)
         tell(stage="run", sequences=sequences)
         return sequences
 
-    found = run(job, inputs)
-    outputs = numpy.asarray(found.pop("outputs"), numpy.float32)
+    answer = run(job, inputs)
+    outputs = numpy.asarray(answer.pop("outputs"), numpy.float32)
     # A model rules a token out with minus infinity, and does so in every row.
     ruled_out = numpy.isneginf(outputs).all(0)
     outputs[:, ruled_out & ~ruled_out.all()] = 0
-    numpy.save(folder / "outputs.npy", outputs[:, :: -(-outputs.shape[1] // MOST_COLUMNS)])
-    tell(finite=bool(numpy.isfinite(outputs).all()), **found)
+    step = math.ceil(outputs.shape[1] / MOST_COLUMNS)
+    numpy.save(folder / "outputs.npy", outputs[:, ::step])
+    tell(finite=bool(numpy.isfinite(outputs).all()), **answer)
 
 
 def sequences_for(tokenizer: Any, config: Any) -> list[list[int]]:
+    """Returns a short sequence of token ids for each of TEXTS. With no tokenizer, the ids are seeded random ones."""
     vocabulary = getattr(config, "vocab_size", None) or 256
     if tokenizer is None:
-        # Late tokens of a vocabulary are special, unused or rare.
-        draw, first = random.Random(0).random, getattr(config, "bos_token_id", None)
-        opening = [first] if isinstance(first, int) else []
-        sequences = [opening + [int(draw() * vocabulary / 4) for _ in range(12)] for _ in TEXTS]
+        sequences = _random_sequences(vocabulary, getattr(config, "bos_token_id", None))
     else:
         sequences = [tokenizer.encode(text) for text in TEXTS]
-    return [[token % vocabulary for token in sequence[:MOST_TOKENS]] for sequence in sequences]
+    fitting = []
+    for sequence in sequences:
+        fitting.append([token % vocabulary for token in sequence[:MOST_TOKENS]])
+    return fitting
+
+
+def _random_sequences(vocabulary: int, first_token: object) -> list[list[int]]:
+    generator = random.Random(0)
+    opening = [first_token] if isinstance(first_token, int) else []
+    sequences = []
+    for _ in TEXTS:
+        # They come from the first quarter, since late tokens of a vocabulary are special, unused or rare.
+        tokens = [int(generator.random() * vocabulary / 4) for _ in range(RANDOM_TOKENS)]
+        sequences.append(opening + tokens)
+    return sequences
 
 
 def _blame(error: BaseException) -> str | None:
-    """What is at fault, if it is plainly not the checkpoint."""
+    """Returns a word for what is at fault, if that is plainly not the checkpoint."""
     if "trust_remote_code" in str(error):
         return "trust"
     if str(error).startswith("qconvert cannot"):
@@ -106,7 +126,10 @@ def _blame(error: BaseException) -> str | None:
 
 
 def _follow_parent() -> None:
-    """The parent holds our stdin open. If it is killed outright, the engine must not stay behind on the GPU."""
+    """Ends this process group once the parent, which holds our stdin open, is gone.
+
+    If the parent is killed outright, the engine must not stay behind on the GPU.
+    """
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

@@ -4,7 +4,7 @@ import glob
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import only_writer_of
 from qconvert.models.names import BLOCK, experts_of
 from qconvert.plan.operations import InScheme, Operation, Quantize
-from qconvert.plan.quantize.activations import importance_of
-from qconvert.plan.quantize.decisions import fused_set
+from qconvert.plan.quantize.column_importance import importance_of
 from qconvert.plan.quantize.planner import unsharded_quantize
+from qconvert.plan.quantize.selecting import fused_set
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
@@ -26,6 +26,9 @@ from qconvert.weights.weight import geometry_of, weights_in
 
 # What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
 FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
+FINER_BITS = 8
+# A layout with no FP8 gets affine int8, in groups as wide as the coarse scheme's, and at least this wide.
+LEAST_GROUP = 32
 
 
 class Noise(NamedTuple):
@@ -40,64 +43,93 @@ Survey = Callable[[Sequence[Quantize]], Mapping[str, Noise]]  # reads the weight
 
 
 def spend_budget(source: StoredModel, request: Request, bits: float, survey: Survey) -> Recipe:
-    """The request's recipe, with as many fused sets lifted to 8 bits as the budget allows, the most useful first."""
+    """Returns the request's recipe, with as many fused sets lifted to 8 bits as the budget allows.
+
+    `bits` is the average for each quantized weight, scales included. The sets that gain most for their cost go first.
+    """
     if not 0 < bits < math.inf:
         raise InputError(f"--budget is {bits}. Give an average of bits per weight, such as 5.")
-    if request.recipe.scheme is None or request.recipe.scheme.element.bits >= 8:
+    if request.recipe.scheme is None or request.recipe.scheme.element.bits >= FINER_BITS:
         raise InputError("--budget lifts layers from 4 bits to 8, so it needs a 4-bit --scheme, such as nvfp4.")
     plan = unsharded_quantize(source, request)
     sets = fused_sets(source, plan.operations)
-    parameters = sum(op.target.parameters for members in sets.values() for op in members)
     sizes = {key: stored_bits(source, members) for key, members in sets.items()}
-    if (room := bits * parameters - sum(sizes.values())) < 0:
-        least = math.ceil(1000 * sum(sizes.values()) / max(parameters, 1)) / 1000
+    room = _spare_bits(bits, sets, sum(sizes.values()))
+    liftable = _liftable(sets, plan.named_sets)
+    if not liftable:
+        return request.recipe
+    finer, lifted = _all_lifted(source, replace(request, layout=plan.layout), liftable)
+    costs = {key: stored_bits(source, lifted[key]) - sizes[key] for key in liftable}
+    order = list(liftable)
+    if sum(costs.values()) > room:  # otherwise all fit, and no weight need be read
+        harm = _surveyed_harms(source, request, sets, survey)
+        order.sort(key=lambda key: -harm[key] / max(costs[key], 1))
+    taken = set(fill(order, costs, room))
+    return _lifting(request.recipe, [members for key, members in liftable.items() if key in taken], finer)
+
+
+def _spare_bits(bits: float, sets: Sets, used_bits: int) -> float:
+    """Returns how many bits the budget leaves over before any set is lifted. Raises InputError if it is too small."""
+    parameters = 0
+    for members in sets.values():
+        parameters += sum(op.target.parameters for op in members)
+    room = bits * parameters - used_bits
+    if room < 0:
+        least = math.ceil(1000 * used_bits / max(parameters, 1)) / 1000
         raise InputError(
             f"--budget is {bits:g}, but these layers take {least:g} bits per weight, scales included, before any is "
             "lifted. Give at least that."
         )
-    # What the user has set stays as it is, and so do codes that are only moved.
-    free = {
-        key: members
-        for key, members in sets.items()
-        if key not in plan.named_sets and all(isinstance(op, Quantize) for op in members)
-    }
-    if not free:
-        return request.recipe
-    finer, lifted = _all_lifted(source, replace(request, layout=plan.layout), free)
-    costs = {key: stored_bits(source, lifted[key]) - sizes[key] for key in free}
-    order = list(free)
-    if sum(costs.values()) > room:
-        operations = [op for members in sets.values() for op in members if isinstance(op, Quantize)]
-        pairs = zip(operations, importance_of(operations, source, request.calibration), strict=True)
-        operations = [replace(op, importance=importance) for op, importance in pairs]
-        found = harms(fused_sets(source, operations), survey(operations))
-        order.sort(key=lambda key: -found[key] / max(costs[key], 1))
-    taken = set(fill(order, costs, room))
-    return _lifting(request.recipe, [members for key, members in free.items() if key in taken], finer)
+    return room
+
+
+def _liftable(sets: Sets, named_sets: Collection[str]) -> Sets:
+    """Returns the sets that may be lifted. What the user has set stays, and so do codes that are only moved."""
+    liftable = {}
+    for key, members in sets.items():
+        if key not in named_sets and all(isinstance(op, Quantize) for op in members):
+            liftable[key] = members
+    return liftable
 
 
 def _lifting(recipe: Recipe, sets: Sequence[Sequence[Operation]], scheme: Scheme) -> Recipe:
-    return recipe.then(Recipe(rules=tuple((pattern, scheme) for members in sets for pattern in patterns_for(members))))
+    """Returns the recipe, followed by rules that give these sets a scheme."""
+    rules = []
+    for members in sets:
+        rules += [(pattern, scheme) for pattern in patterns_for(members)]
+    return recipe.then(Recipe(rules=tuple(rules)))
 
 
-def _all_lifted(source: StoredModel, request: Request, free: Sets) -> tuple[Scheme, Sets]:
-    """The finer scheme, and the operations of each set under it."""
-    sets, refusal = list(free.values()), None
-    width = max(sets[0][0].scheme.block[1] or 0, 32)
-    for scheme in (*FINER, Scheme(INT8, (1, width), affine=True)):
+def _all_lifted(source: StoredModel, request: Request, liftable: Sets) -> tuple[Scheme, Sets]:
+    """Returns the first finer scheme that the layout can hold, and the operations of each set when all are lifted."""
+    sets = list(liftable.values())
+    coarse_width = sets[0][0].scheme.block[1] or 0
+    affine = Scheme(INT8, (1, max(coarse_width, LEAST_GROUP)), affine=True)
+    refusals = []
+    for scheme in (*FINER, affine):
         try:
             # A layout may hold either scheme and not their mixture.
             unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
             plan = unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets, scheme)))
         except InputError as error:
-            refusal = refusal or error
+            refusals.append(error)
         else:
             return scheme, fused_sets(source, plan.operations)
-    raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusal}")
+    raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusals[0]}")
+
+
+def _surveyed_harms(source: StoredModel, request: Request, sets: Sets, survey: Survey) -> dict[str, float]:
+    """Reads the weights, and returns what rounding each set costs the model."""
+    operations = []
+    for members in sets.values():
+        operations += [op for op in members if isinstance(op, Quantize)]
+    pairs = zip(operations, importance_of(operations, source, request.calibration), strict=True)
+    weighed = [replace(op, importance=importance) for op, importance in pairs]
+    return harms(fused_sets(source, weighed), survey(weighed))
 
 
 def fused_sets(source: StoredModel, operations: Iterable[Operation]) -> dict[str, list[InScheme]]:
-    """The rounded operations, by the set that must have one scheme."""
+    """Returns the operations that give a scheme, by the set that must have one scheme."""
     sets = defaultdict(list)
     for op in operations:
         if isinstance(op, InScheme):
@@ -106,56 +138,69 @@ def fused_sets(source: StoredModel, operations: Iterable[Operation]) -> dict[str
 
 
 def patterns_for(members: Sequence[Operation]) -> list[str]:
-    """Recipe patterns for a fused set. A layer's many experts need only one."""
-    modules = (weights_in(op.source)[0].module for op in members)
-    return list(
-        dict.fromkeys(glob.escape(experts) if (experts := experts_of(module)) else module for module in modules)
-    )
+    """Returns a recipe's patterns for a fused set. A layer's many experts need only one."""
+    patterns = []
+    for op in members:
+        module = weights_in(op.source)[0].module
+        experts = experts_of(module)
+        patterns.append(glob.escape(experts) if experts else module)
+    return list(dict.fromkeys(patterns))
 
 
 def stored_bits(source: StoredModel, members: Iterable[InScheme]) -> int:
-    """Scales included. The dense layout counts as the compressed-tensors file whose values it holds."""
-    options, size = WriterOptions(source.model, None, ragged=False, experts=False), 0
+    """Returns the bits that these operations write, scales included.
+
+    The dense layout counts as the compressed-tensors file whose values it holds.
+    """
+    options = WriterOptions(source.model, activations=None, ragged=False, experts=False)
+    size = 0
     for op in members:
-        writer = (only_writer_of(op.scheme) or CompressedTensorsWriter)(options)
-        batch, rows, columns = geometry_of(op.source)
         if op.target.scheme:
             size += op.target.nbytes
-        else:
-            size += batch * writer.weight("", (rows, columns), op.scheme, op.scale_format).nbytes
+            continue
+        writer_class = only_writer_of(op.scheme) or CompressedTensorsWriter
+        count, rows, columns = geometry_of(op.source)
+        size += count * writer_class(options).weight("", (rows, columns), op.scheme, op.scale_format).nbytes
     return 8 * size
 
 
 def harms(sets: Mapping[str, Sequence[Operation]], noise: Mapping[str, Noise]) -> dict[str, float]:
-    """An estimate, in no unit, of what rounding each set costs the model.
+    """Returns an estimate, in no unit, of what rounding each set costs the model.
 
     It is a layer's error relative to its output, which is much the same everywhere, raised where that output is
     loud for a layer of its kind. A set's experts are averaged, since a token meets only a few of them.
     """
-
-    def kind(op: Operation) -> tuple[str, bool]:
-        return BLOCK.sub(".", op.target.name), isinstance(op, Quantize) and bool(
-            op.importance and op.importance.squares
-        )
-
     signals = defaultdict(list)
     for members in sets.values():
         for op in members:
-            signals[kind(op)].append(noise[op.target.name].signal)
-    usual = {key: statistics.median(found) for key, found in signals.items()}
+            signals[_kind_of(op)].append(noise[op.target.name].signal)
+    usual_signals = {kind: statistics.median(values) for kind, values in signals.items()}
 
     def harm(members: Sequence[Operation]) -> float:
         shares = defaultdict(list)
         for op in members:
-            signal, error = noise[op.target.name]
-            shares[kind(op)].append(error and error / math.sqrt(signal) / math.sqrt(usual[kind(op)] or signal))
+            kind = _kind_of(op)
+            shares[kind].append(_relative_error(noise[op.target.name], usual_signals[kind]))
         return sum(map(statistics.fmean, shares.values()))
 
     return {key: harm(members) for key, members in sets.items()}
 
 
+def _kind_of(op: Operation) -> tuple[str, bool]:
+    """Returns a key that is equal for layers whose signals compare: one name in any block, and measured alike."""
+    is_calibrated = isinstance(op, Quantize) and bool(op.importance and op.importance.squares)
+    return BLOCK.sub(".", op.target.name), is_calibrated
+
+
+def _relative_error(noise: Noise, usual_signal: float) -> float:
+    """Returns the error over the geometric mean of the layer's signal and the usual one."""
+    if not noise.error:
+        return 0.0
+    return noise.error / math.sqrt(noise.signal) / math.sqrt(usual_signal or noise.signal)
+
+
 def fill(order: Iterable[str], costs: Mapping[str, int], room: float) -> list[str]:
-    """Each set in turn that still fits."""
+    """Returns the sets that are taken if each in turn is taken when it still fits."""
     taken = []
     for key in order:
         if costs[key] <= room:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.operations import Operation, Quantize
-from qconvert.plan.quantize.decisions import fused_set
+from qconvert.plan.quantize.selecting import fused_set
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import E8M0, Format
 from qconvert.schemes.scaling import ScaleRule
@@ -18,13 +18,13 @@ def with_best_rule(operations: Operations, source: StoredModel) -> tuple[Operati
     Layers that lose nothing under `pow2` get that. The others share one rule: `search` if it helps any of them.
     """
 
-    def fused(op: Operation) -> str:
+    def fused_set_of(op: Operation) -> str:
         return fused_set(source, weights_in(op.source)[0])
 
     quantizing = [op for op in operations.kinds if isinstance(op, Quantize)]
     # Fused layers may share a scale, so they need one rule.
-    lossy_sets = {fused(op) for op in quantizing if not is_exact_under_pow2(op)}
-    lossy = [op for op in quantizing if fused(op) in lossy_sets]
+    lossy_sets = {fused_set_of(op) for op in quantizing if not is_exact_under_pow2(op)}
+    lossy = [op for op in quantizing if fused_set_of(op) in lossy_sets]
     if any(gains_from_search(op.scheme) for op in lossy):
         rule = ScaleRule("search")
     elif quantizing and not lossy:
@@ -35,7 +35,7 @@ def with_best_rule(operations: Operations, source: StoredModel) -> tuple[Operati
     def with_rule(op: Operation) -> Operation:
         if not isinstance(op, Quantize):
             return op
-        return replace(op, rule=rule if fused(op) in lossy_sets else ScaleRule("pow2"))
+        return replace(op, rule=rule if fused_set_of(op) in lossy_sets else ScaleRule("pow2"))
 
     return replace(operations, like=list(operations.each(with_rule))), rule
 
@@ -55,9 +55,10 @@ def is_exact_under_pow2(op: Quantize) -> bool:
 
 
 def _fits_when_shifted(weight: Weight, element: Format) -> bool:
+    """Whether a weight's codes are all values of this format, but for a power of two."""
     if weight.scheme is None or weight.update or weight.scale_format != E8M0:
         return False
-    held = weight.scheme.element
-    if held.is_integer or element.is_integer:
+    source_element = weight.scheme.element
+    if source_element.is_integer or element.is_integer:
         return False
-    return element.mantissa_bits >= held.mantissa_bits
+    return element.mantissa_bits >= source_element.mantissa_bits

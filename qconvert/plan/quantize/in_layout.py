@@ -128,7 +128,15 @@ def _quantized_samples(source: StoredModel, layers: Sequence[Layer], decisions: 
 def _kind_of(layer: Layer, decision: Decision) -> tuple[object, ...]:
     leaf = layer.module.rpartition(".")[2]
     is_expert = layer.fused.endswith("experts")
-    return leaf, is_expert, layer.role, layer.weight.shape, layer.held, decision.scheme, len(layer.weight.extras)
+    return (
+        leaf,
+        is_expert,
+        layer.role,
+        layer.weight.shape,
+        layer.source_scheme,
+        decision.scheme,
+        len(layer.weight.extras),
+    )
 
 
 def _why_nothing_is_quantized(layers: Sequence[Layer], decisions: Decisions) -> str:
@@ -168,7 +176,7 @@ def _writer_options(source: StoredModel, request: Request, samples: Sequence[_Sa
     has_experts = False
     for layer, scheme in samples:
         weight = rows_as_outputs(source.model, layer)
-        if not (input_scale_of(weight) and layer.held == scheme):
+        if not (input_scale_of(weight) and layer.source_scheme == scheme):
             keeps_input_scales = False
         if scheme.is_ragged(weight.geometry[2]):
             is_ragged = True

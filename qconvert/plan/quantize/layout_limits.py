@@ -47,7 +47,7 @@ def _for_loader(layer: Layer, model: Model, loader: Loader) -> Layer:
     obstacle = loader.cannot_quantize(model, name)
     if obstacle:
         return layer._replace(obstacle=layer.obstacle or obstacle)
-    has_values = layer.held or layer.weight.data.tensor.dtype in FLOATS
+    has_values = layer.source_scheme or layer.weight.data.tensor.dtype in FLOATS
     if has_values and loader.quantizes_by_default(model, name):
         return layer._replace(obstacle=None, is_usual=True)
     return layer

@@ -12,9 +12,9 @@ from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.files.assemble import assemble
 from qconvert.plan.operation_choice import keep
 from qconvert.plan.operations import InScheme
-from qconvert.plan.quantize.decisions import select
 from qconvert.plan.quantize.layout_limits import runnable_in
 from qconvert.plan.quantize.like_template import plan_like
+from qconvert.plan.quantize.selecting import select
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.request import Request
@@ -24,10 +24,15 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import Scheme
 
 ENCODER = "text_encoder"
+_ENCODER_GLOB = re.compile(rf"{ENCODER}[\w*?]*")
+_INT8_ACTIVATIONS_NOTE = (
+    "Engines will round activations to int8, which ruins some models that have outliers. "
+    "Measure it with --max-kl, or keep them unrounded with --scheme int8-row alone."
+)
 
 
 def encoders_named(recipe: Recipe) -> list[str]:
-    """Globs for the text encoders that a rule names, as `text_encoder_2` or `text_encoder*/*.mlp.*` do."""
+    """Returns globs for the text encoders that a rule names, as `text_encoder_2` or `text_encoder*/*.mlp.*` do."""
     return [pattern.partition("/")[0] for pattern, scheme in recipe.rules if scheme and pattern.startswith(ENCODER)]
 
 
@@ -36,103 +41,137 @@ def _is_encoder(part: StoredModel) -> bool:
 
 
 def requests_for(parts: Sequence[StoredModel], request: Request) -> list[Request]:
-    """A pattern needs a match in only one denoiser, and `NAME/PATTERN` is for the denoisers that NAME matches."""
+    """Returns the request for each part, whose recipe has only the patterns that match there.
+
+    A pattern needs a match in only one part, and `NAME/PATTERN` is for the parts that NAME matches.
+    """
     if not parts[0].checkpoint.root:
         return [request]
     if request.calibration and len(parts) > 1:
         raise InputError(f"--calibration describes one model, and this pipeline has {len(parts)} denoisers.")
     recipe = request.recipe
-    skips = [_spread(parts, pattern, True) for pattern in recipe.skip]
-    spread = {pattern: _spread(parts, pattern, pattern in recipe.skip_rules) for pattern, _ in recipe.rules}
+    skips = [_by_part(parts, pattern, is_skip=True) for pattern in recipe.skip]
+    rules = {pattern: _by_part(parts, pattern, is_skip=pattern in recipe.skip_rules) for pattern, _ in recipe.rules}
     requests = []
     for number, part in enumerate(parts):
-        own = replace(recipe, rules=(), skip=(), skip_rules=frozenset())
-        own = replace(own, scheme=None) if _is_encoder(part) else own
+        default = None if _is_encoder(part) else recipe.scheme  # an encoder is quantized only by a rule
+        part_recipe = replace(recipe, scheme=default, rules=(), skip=(), skip_rules=frozenset())
         for pattern, scheme in recipe.rules:
-            if (inner := spread[pattern].get(number)) is not None:
-                is_skip = pattern in recipe.skip_rules
-                own = own.then(Recipe(rules=((inner, scheme),), skip_rules=frozenset([inner] * is_skip)))
-        own = replace(own, skip=tuple(each[number] for each in skips if number in each))
-        requests.append(replace(request, recipe=own))
+            if number in rules[pattern]:
+                rule = _one_rule(rules[pattern][number], scheme, is_skip=pattern in recipe.skip_rules)
+                part_recipe = part_recipe.then(rule)
+        part_skips = tuple(patterns[number] for patterns in skips if number in patterns)
+        requests.append(replace(request, recipe=replace(part_recipe, skip=part_skips)))
     return requests
 
 
-def _spread(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[int, str]:
-    """The pattern as each part that it matches is to read it."""
+def _one_rule(pattern: str, scheme: Scheme | None, is_skip: bool) -> Recipe:
+    skip_rules = frozenset([pattern]) if is_skip else frozenset()
+    return Recipe(rules=((pattern, scheme),), skip_rules=skip_rules)
+
+
+def _by_part(parts: Sequence[StoredModel], pattern: str, is_skip: bool) -> dict[int, str]:
+    """Returns a pattern as each part that it matches is to read it, by the part's number.
+
+    Raises InputError if it matches in none.
+    """
     names = [part.checkpoint.root.rstrip("/") for part in parts]
-    scope, slash, inner = pattern.partition("/")
-    scope, inner = (
-        (scope, inner or "*")
-        if slash or scope in names or re.fullmatch(rf"{ENCODER}[\w*?]*", scope)
-        else ("*", pattern)
-    )
-    found, refusals = {}, []
+    scope, inner = _scope_and_pattern(pattern, names)
+    recipe = Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),))
+    patterns = {}
+    refusals = []
     for number, (name, part) in enumerate(zip(names, parts, strict=True)):
-        if fnmatchcase(name, scope) and (scope.startswith(ENCODER) or not _is_encoder(part)):
-            try:
-                select(part, Recipe(skip=(inner,)) if is_skip else Recipe(rules=((inner, None),))).agreed()
-                found[number] = inner
-            except InputError as error:
-                refusals.append(error)
-    if found:
-        return found
+        if not fnmatchcase(name, scope) or (_is_encoder(part) and not scope.startswith(ENCODER)):
+            continue
+        try:
+            select(part, recipe).agreed()
+        except InputError as error:
+            refusals.append(error)
+        else:
+            patterns[number] = inner
+    if patterns:
+        return patterns
+    if refusals:
+        raise refusals[0]
     flag = "--skip" if is_skip else "--set"
-    raise (
-        refusals[0] if refusals else InputError(f"{flag} {pattern!r} names no denoiser. There are {', '.join(names)}.")
-    )
+    raise InputError(f"{flag} {pattern!r} names no denoiser. There are {', '.join(names)}.")
+
+
+def _scope_and_pattern(pattern: str, part_names: Sequence[str]) -> tuple[str, str]:
+    """Splits a pattern into a glob for the parts and a glob for their modules. Either may be a star."""
+    scope, slash, inner = pattern.partition("/")
+    if slash or scope in part_names or _ENCODER_GLOB.fullmatch(scope):
+        return scope, inner or "*"
+    return "*", pattern
 
 
 def is_affected(part: StoredModel, request: Request) -> bool:
-    """Not if it is skipped whole, has no linear layer, or is as the request wants it already."""
+    """Whether the request changes a part: not if that is skipped whole, has no linear layer, or is so already."""
     selection = select(part, request.recipe)
     if request.layout:
         selection = runnable_in(selection, request.layout)
     wanted = {module: decision.scheme.name for module, decision in selection.agreed().items() if decision.scheme}
-    held = {layer.module: layer.held.name for layer in selection.layers if layer.held}
-    other_form = request.layout not in (None, part.reading.layout) or request.activations or request.scale_format
-    return wanted != held or bool(held and (request.fresh or other_form))
+    present = {layer.module: layer.source_scheme.name for layer in selection.layers if layer.source_scheme}
+    if wanted != present:
+        return True
+    changes_form = request.layout not in (None, part.reading.layout) or request.activations or request.scale_format
+    return bool(present and (request.fresh or changes_form))
 
 
 def plan_unchanged(part: StoredModel, request: Request) -> Plan:
-    """A denoiser that stays as it is still goes through the checks, and counts in the totals."""
+    """Returns the plan for a part that stays as it is. It still goes through the checks, and counts in the totals."""
     if part.is_quantized:
         return plan_like(part, part, replace(request, recipe=Recipe(), rule=ScaleRule()))
     operations = [keep(part, weight, "as in the source") for weight in part.reading.weights.values()]
-    stamp = replace(part.reading.stamp, dtype=part.model_format().name)
-    plan = UnshardedPlan(DENSE, Operations.of(operations), stamp, ["It is left unquantized."], part.checkpoint.config)
+    plan = UnshardedPlan(
+        layout=DENSE,
+        operations=Operations.of(operations),
+        stamp=replace(part.reading.stamp, dtype=part.model_format().name),
+        notes=["It is left unquantized."],
+        config=part.checkpoint.config,
+    )
     return assemble(part, plan, request.max_shard_size)
 
 
 def template_for(part: StoredModel, templates: Sequence[StoredModel]) -> StoredModel:
-    """The denoiser of the same name, or else the first."""
-    return next((each for each in templates if each.checkpoint.root == part.checkpoint.root), templates[0])
+    """Returns the template's part of the same name, or else its first."""
+    for template in templates:
+        if template.checkpoint.root == part.checkpoint.root:
+            return template
+    return templates[0]
 
 
-def joined_recipe(parts: Sequence[StoredModel], recipe: Recipe, own: Sequence[Recipe]) -> Recipe:
-    """One recipe that gives each part the rules of its own."""
+def joined_recipe(parts: Sequence[StoredModel], recipe: Recipe, part_recipes: Sequence[Recipe]) -> Recipe:
+    """Returns one recipe that gives each part the rules of its own recipe."""
     if len(parts) == 1:
-        return own[0]
-    scoped = [(glob.escape(part.checkpoint.root), each) for part, each in zip(parts, own, strict=True)]
-    return replace(
-        recipe,
-        rules=tuple((scope + pattern, scheme) for scope, each in scoped for pattern, scheme in each.rules),
-        skip_rules=frozenset(scope + pattern for scope, each in scoped for pattern in each.skip_rules),
-    )
+        return part_recipes[0]
+    rules = []
+    skip_rules = []
+    for part, part_recipe in zip(parts, part_recipes, strict=True):
+        scope = glob.escape(part.checkpoint.root)
+        rules += [(scope + pattern, scheme) for pattern, scheme in part_recipe.rules]
+        skip_rules += [scope + pattern for pattern in part_recipe.skip_rules]
+    return replace(recipe, rules=tuple(rules), skip_rules=frozenset(skip_rules))
 
 
 def result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None) -> str:
-    """What a quantization's default output is called after."""
-    schemes = {op.scheme.name for plan in plans for op in plan.kinds if isinstance(op, InScheme)}
-    name = schemes.pop() if len(schemes) == 1 else f"{scheme.name}-mixed" if scheme else "mixed"
-    return f"{name}-{layout}" if layout == DENSE or (layout and not scheme) else name
+    """Returns what a quantization's default output is called after, such as `nvfp4` or `nvfp4-mixed`."""
+    schemes: set[str] = set()
+    for plan in plans:
+        schemes.update(op.scheme.name for op in plan.kinds if isinstance(op, InScheme))
+    if len(schemes) == 1:
+        name = schemes.pop()
+    elif scheme:
+        name = f"{scheme.name}-mixed"
+    else:
+        name = "mixed"
+    names_layout = layout == DENSE or (layout and not scheme)
+    return f"{name}-{layout}" if names_layout else name
 
 
 def advice(plans: Sequence[Plan]) -> list[str]:
-    """Notes on the flags that would give a closer model."""
-    targets = (op.target for plan in plans for op in plan.kinds)
-    if any(target.activations != "none" and target.format == INT8 for target in targets):
-        return [
-            "Engines will round activations to int8, which ruins some models that have outliers. "
-            "Measure it with --max-kl, or keep them unrounded with --scheme int8-row alone."
-        ]
+    """Returns notes on the flags that would give a closer model."""
+    for plan in plans:
+        if any(op.target.activations != "none" and op.target.format == INT8 for op in plan.kinds):
+            return [_INT8_ACTIVATIONS_NOTE]
     return []

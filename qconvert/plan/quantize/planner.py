@@ -1,4 +1,4 @@
-"""Planning a quantization: what holds in any layout."""
+"""Planning a quantization: the steps that hold in any layout."""
 
 from dataclasses import replace
 
@@ -19,65 +19,86 @@ from qconvert.plan.source import StoredModel
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import weights_in
 
+_SINGLE_SHARD_NOTE = "This is one shard. Fused layers in other shards will not share its scales: convert the folder."
+
 
 def plan_quantize(source: StoredModel, request: Request) -> Plan:
+    """Returns the whole plan of a quantization: an operation for each weight, and the shards that hold them."""
     return assemble(source, unsharded_quantize(source, request), request.max_shard_size)
 
 
 def unsharded_quantize(source: StoredModel, request: Request) -> UnshardedPlan:
-    if request.layout not in (None, DENSE, *WRITERS):
-        raise InputError(f"There is no layout {request.layout!r}. Choose from {', '.join((*WRITERS, DENSE))}.")
+    """Returns the plan of a quantization, before its operations are given to shards."""
+    layouts = [*WRITERS, DENSE]
+    if request.layout is not None and request.layout not in layouts:
+        raise InputError(f"There is no layout {request.layout!r}. Choose from {', '.join(layouts)}.")
     plan = choose_layout(source, request)
-    same_form = plan.layout == source.reading.layout and not (
-        request.max_shard_size or request.activations or request.kv_cache
-    )
-    if same_form and all(_only_moves(op, request) for op in plan.operations.kinds):
+    if _changes_nothing(source, request, plan):
         raise InputError(
             f"{source.checkpoint.label} is in that scheme and layout already. Name another --scheme or --layout."
         )
-    return finish(source, request, replace(plan, notes=[*plan.notes, *dropped_note(source, plan.operations)]))
+    notes = [*plan.notes, *dropped_note(source, plan.operations)]
+    return finish(source, request, replace(plan, notes=notes))
+
+
+def _changes_nothing(source: StoredModel, request: Request, plan: UnshardedPlan) -> bool:
+    if plan.layout != source.reading.layout or request.max_shard_size or request.activations or request.kv_cache:
+        return False
+    return all(_only_moves(op, request) for op in plan.operations.kinds)
 
 
 def _only_moves(op: Operation, request: Request) -> bool:
     """Whether the operation leaves its weight in the scheme, and with the scales, that it has."""
     if not (isinstance(op, Repack) and op.target.scheme):
         return isinstance(op, Copy)
-    held = weights_in(op.source)[0]
-    if held.scheme_name != op.target.scheme_name:
+    weight = weights_in(op.source)[0]
+    if weight.scheme_name != op.target.scheme_name:
         return False
-    return not request.scale_format or op.scale_format == held.scale_format
+    return not request.scale_format or op.scale_format == weight.scale_format
 
 
 def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> UnshardedPlan:
-    """Holds it to the targets, and adds what the scale rule and the calibration bring."""
-    kinds = plan.operations.kinds
-    for verdict in plan.verdicts:
-        if verdict.engine in request.targets and not verdict.loads:
-            raise InputError(f"--target {verdict.engine} is not met by the {plan.layout} layout. {verdict.reason}")
-    operations, rule = plan.operations, request.rule
-    # A search would give up the headroom that a margin asks for.
-    if request.picks_rule and not rule.margin:
+    """Holds a plan to the targets, and adds what the scale rule and the calibration bring."""
+    _require_targets(plan, request)
+    operations = plan.operations
+    rule = request.rule
+    if request.picks_rule and not rule.margin:  # a search would give up the headroom that a margin asks for
         operations, rule = with_best_rule(operations, source)
-    operations, notes = with_activations(operations, source, replace(request, rule=rule))
+    operations, activation_notes = with_activations(operations, source, replace(request, rule=rule))
+    notes = [*plan.notes, *activation_notes, *source.model.notes]
+    if _is_single_shard(source) and _shares_scales(plan):
+        notes.append(_SINGLE_SHARD_NOTE)
     stamp = _stamped(plan, source, rule, request.method)
-    notes = [*plan.notes, *notes, *source.model.notes]
-    lone_shard = source.checkpoint.is_file and SHARD_NUMBER.search(source.checkpoint.shards[0].file)
-    if lone_shard and any(isinstance(op, Quantize) and op.scheme.shares_scale for op in kinds):
-        notes.append("This is one shard. Fused layers in other shards will not share its scales: convert the folder.")
     return replace(plan, operations=operations, stamp=stamp, notes=notes, rule=rule)
 
 
+def _require_targets(plan: UnshardedPlan, request: Request) -> None:
+    for verdict in plan.verdicts:
+        if verdict.engine in request.targets and not verdict.loads:
+            raise InputError(f"--target {verdict.engine} is not met by the {plan.layout} layout. {verdict.reason}")
+
+
+def _is_single_shard(source: StoredModel) -> bool:
+    """Whether the source is one file whose name says that it is one of several."""
+    checkpoint = source.checkpoint
+    return checkpoint.is_file and SHARD_NUMBER.search(checkpoint.shards[0].file) is not None
+
+
+def _shares_scales(plan: UnshardedPlan) -> bool:
+    return any(isinstance(op, Quantize) and op.scheme.shares_scale for op in plan.operations.kinds)
+
+
 def _stamped(plan: UnshardedPlan, source: StoredModel, rule: ScaleRule, method: MethodTraits) -> Stamp:
-    """The plan's stamp, with how its codes were chosen. `verify` sets its limits by that.
+    """Returns the plan's stamp, with how its codes were chosen. `verify` sets its limits by that.
 
     Codes that are only moved have the error of the rule and the method that first chose them.
     """
     if not any(isinstance(op, Repack) for op in plan.operations.kinds):
         return replace(plan.stamp, scale_rule=rule.name, margin=rule.margin, method=method.name)
-    earlier = source.reading.stamp
+    source_stamp = source.reading.stamp
     return replace(
         plan.stamp,
-        scale_rule=rule.name if earlier.scale_rule == "max" else earlier.scale_rule,
-        margin=earlier.margin,
-        method=method.name if method.runs_model else earlier.method,
+        scale_rule=rule.name if source_stamp.scale_rule == "max" else source_stamp.scale_rule,
+        margin=source_stamp.margin,
+        method=method.name if method.runs_model else source_stamp.method,
     )

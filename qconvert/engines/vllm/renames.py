@@ -1,0 +1,58 @@
+"""The rules by which vLLM renames the entries of a config's lists, before it matches them against its layers.
+
+A rule is its kind, the old text and the new. One of transformers' own, of the kind `renaming`, also has a scope.
+"""
+
+import re
+from collections.abc import Sequence
+
+RenameRules = Sequence[Sequence[str]]
+
+
+def renamed(rules: RenameRules, name: str) -> str:
+    """Returns a module's name after each of the rules in turn."""
+    for kind, old, new, *scope in rules:
+        if kind == "regex":
+            name = re.sub(old, new, name)
+        elif kind == "renaming":
+            name = _renamed_in_scope(name, old, new, scope[0])
+        elif kind == "suffix":
+            if name.endswith(old):
+                name = name.removesuffix(old) + new
+        elif kind == "substr" or name.startswith(old):
+            name = name.replace(old, new, 1)
+    return name
+
+
+def _renamed_in_scope(name: str, old: str, new: str, scope: str) -> str:
+    """Applies one of transformers' renamings. With a scope, it holds only inside that submodel."""
+    submodel = re.escape(scope.removeprefix("model."))
+    front = re.match(rf"(?:model\.)?{submodel}\." if scope else "", name)
+    if front is None:
+        return name
+    return front[0] + re.sub(old, new, name[front.end() :], count=1)
+
+
+def renamed_pattern(rules: RenameRules, pattern: str) -> str:
+    """Returns a regular expression after the rules. In it, only plain text is replaced, its dots escaped or not."""
+    for kind, old, new, *_ in rules:
+        finder = _finder(kind, old, new)
+        match = re.search(finder, pattern) if finder else None
+        if match:
+            replacement = re.escape(new) if "\\" in match[0] else new
+            pattern = pattern[: match.end(1)] + replacement + pattern[match.end() :]
+    return pattern
+
+
+def _finder(kind: str, old: str, new: str) -> str | None:
+    """Returns what finds a rule's old text inside a pattern. Its first group ends where the new text goes."""
+    # With no old text, the rule is a prefix for every name that lacks it.
+    text = re.escape(old) if old else rf"(?=[\w\\])(?!{re.escape(new)})"
+    text = text.replace(r"\.", r"\\?\.")
+    if kind == "substr":
+        return f"(){text}"
+    if kind == "prefix":
+        return rf"^(\^?){text}"
+    if kind == "suffix":
+        return rf"(){text}(?=(?:\$|\\[Zz])?$)"
+    return None
