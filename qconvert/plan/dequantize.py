@@ -18,43 +18,72 @@ from qconvert.weights.weight import Slice, Stack, View, Weight, dense, weights_i
 
 
 def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | None) -> Plan:
-    weights, stamp = source.reading.weights, source.reading.stamp
-    stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-    restacked = _experts(source, stacking, format) if source.is_quantized and not source.is_rearranged else {}
-    stand_ins = stand_ins_of(source, {name: name for name in restacked})
-    kept = (weights[name] for name in dict.fromkeys(stand_ins) if name not in restacked)
-    planned = {weight.name: keep(source, weight, _reason(weight), format) for weight in kept}
-    operations = Operations.for_weights(source, stand_ins, {**planned, **restacked})
-    new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin, method=stamp.method)
+    """Plans an output in which every quantized weight is decoded into `format`, and every other one is kept."""
+    weights = source.reading.weights
+    stamp = source.reading.stamp
+    planned: dict[str, Operation | Operations] = {}
+    if source.is_quantized and not source.is_rearranged:
+        stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
+        planned |= _rearranged_experts(source, stacking, format)
+    stand_ins = stand_ins_of(source, marks={name: name for name in planned})
+    for name in dict.fromkeys(stand_ins):
+        if name not in planned:
+            weight = weights[name]
+            planned[name] = keep(source, weight, _reason(weight), format)
+    operations = Operations.for_weights(source, stand_ins, planned)
+
     config = without_quantization(source.checkpoint.config)
-    config = with_dtype(config, format.name) if source.is_quantized else config
+    if source.is_quantized:
+        config = with_dtype(config, format.name)
+    new_stamp = Stamp(format.name, scale_rule=stamp.scale_rule, margin=stamp.margin, method=stamp.method)
     plan = UnshardedPlan(DENSE, operations, new_stamp, dropped_note(source, operations), config)
     return assemble(source, judged(source, plan), max_shard_size)
 
 
-def _experts(source: StoredModel, stacking: Stacking | None, format: Format) -> dict[str, Operations]:
-    """For each weight whose experts change their arrangement, the operations that take its place."""
-    weights, model = source.reading.weights, source.model
-    apart: dict[str, Weight | Slice] = {}
-    for name, shape in model.shapes.items():
-        if len(shape) == 3 and SWITCH_STACK.fullmatch(name):
-            apart |= expert_views.split(weights[name], Stacking.SEPARATE, expert_views.is_numbered(model))
-        elif stacking and _is_renamed_stack(source, name, stacking):
-            apart |= expert_views.slices_of(model, weights[name])
-    views: dict[str, View] = dict(expert_views.stacks({**weights, **apart}, stacking)) if stacking else {}
-    used = {member.name for view in views.values() for member in weights_in(view)}
-    views |= {name: view for name, view in apart.items() if weights_in(view)[0].name not in used}
-    planned: dict[str, list[Operation]] = {member.name: [] for view in views.values() for member in weights_in(view)}
+def _rearranged_experts(source: StoredModel, stacking: Stacking | None, format: Format) -> dict[str, Operations]:
+    """Maps each weight whose experts are stacked or split anew to the operations that take its place.
+
+    A stack's operation takes the place of its first member. Its other members get no operation.
+    """
+    views = _expert_views(source, stacking)
+    planned: dict[str, list[Operation]] = {}
+    for view in views.values():
+        for member in weights_in(view):
+            planned[member.name] = []
     for name, view in views.items():
-        is_stack, first = isinstance(view, Stack), weights_in(view)[0]
-        transposed = is_stack and bool(stacking and stacking.is_transposed)
+        is_stack = isinstance(view, Stack)
+        transposed = is_stack and stacking is not None and stacking.is_transposed
         shape = expert_views.dense_shape(view, transposed)
         if not is_stack or stacking is Stacking.FLATTENED:
             shape = shape[1:]
         target = dense(Tensor(name, str(format.dtype), shape), transposed)
         reason = "experts, stacked again" if is_stack else "experts, taken apart again"
-        planned[first.name].append(Dequantize(view, target, reason, first.scheme))  # in its first member's place
+        first_member = weights_in(view)[0]
+        planned[first_member.name].append(Dequantize(view, target, reason, first_member.scheme))
     return {name: Operations.of(operations) for name, operations in planned.items()}
+
+
+def _expert_views(source: StoredModel, stacking: Stacking | None) -> dict[str, View]:
+    """Returns the experts' tensors as the original model had them, by name, where they are now stored otherwise."""
+    weights = source.reading.weights
+    model = source.model
+    slices: dict[str, Weight | Slice] = {}
+    for name, shape in model.shapes.items():
+        if len(shape) == 3 and SWITCH_STACK.fullmatch(name):
+            slices |= expert_views.split(weights[name], Stacking.SEPARATE, expert_views.is_numbered(model))
+        elif stacking and _is_renamed_stack(source, name, stacking):
+            slices |= expert_views.slices_of(model, weights[name])
+
+    views: dict[str, View] = {}
+    if stacking:
+        views |= expert_views.stacks({**weights, **slices}, stacking)
+    stacked: set[str] = set()
+    for stack in views.values():
+        stacked.update(member.name for member in weights_in(stack))
+    for name, view in slices.items():
+        if weights_in(view)[0].name not in stacked:
+            views[name] = view
+    return views
 
 
 def _is_renamed_stack(source: StoredModel, name: str, original: Stacking) -> bool:
@@ -66,4 +95,7 @@ def _is_renamed_stack(source: StoredModel, name: str, original: Stacking) -> boo
 
 
 def _reason(weight: Weight) -> str:
-    return "changed by the adapter" if weight.update else "quantized" if weight.scheme else "unquantized"
+    """Returns the words that a dry run shows beside a weight."""
+    if weight.update:
+        return "changed by the adapter"
+    return "quantized" if weight.scheme else "unquantized"

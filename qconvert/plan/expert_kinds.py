@@ -23,98 +23,135 @@ T = TypeVar("T")
 
 
 def stand_ins_of(source: StoredModel, marks: Mapping[str, object]) -> list[str]:
-    """For each weight, the name of the one that stands for it. Weights whose `marks` differ are of different kinds.
+    """Returns, for each weight of the source in order, the name of the weight that is planned in its place.
 
-    The first of a kind stands only for itself, since it is the one that a reason names, and so does expert 0, on which
-    engines are judged. The next stands for the rest.
+    Weights whose `marks` differ are of different kinds. The first weight of a kind stands only for itself, since it is
+    the one that messages name. So does expert 0, on which engines are judged. The next one stands for all the rest.
     """
-    stored, history = source.reading.weights.stored, source.history
-    seen: set[object] = set()
-    kinds: dict[object, str] = {}
-    names, parse = list(stored), cache(_member)
-    for place, (name, held) in enumerate(stored.items()):
-        layer, dot, rest = name.rpartition(".experts.")  # layers repeat the same rests, so each is parsed once
-        if dot and (member := parse(rest)):
-            kind: object = layer, member.inner, held[1:] if isinstance(held, Tensor) else _form(held)
-            if (marks and name in marks) or (history and name in history):
-                kind = kind, marks.get(name), *history.get(name, ())
-            if member.number and (other := kinds.get(kind)):
-                names[place] = other
-            elif member.number and kind in seen and len(held.shape) < 3:  # or it may be a stack of its own
-                kinds[kind] = name
-            else:
-                seen.add(kind)
-    return names
+    stored = source.reading.weights.stored
+    history = source.history
+    parse = cache(_expert_member)  # layers repeat the same endings, so each ending is parsed once
+    seen_kinds: set[object] = set()
+    stand_in_by_kind: dict[object, str] = {}
+    stand_ins = list(stored)
+    for place, (name, weight) in enumerate(stored.items()):
+        layer, separator, ending = name.rpartition(".experts.")
+        member = parse(ending) if separator else None
+        if member is None:
+            continue
+        form = weight[1:] if isinstance(weight, Tensor) else _stored_form(weight)
+        kind: object = (layer, member.inner, form)
+        if name in marks or name in history:
+            kind = (kind, marks.get(name), *history.get(name, ()))
+        stand_in = stand_in_by_kind.get(kind) if member.number else None
+        if stand_in:
+            stand_ins[place] = stand_in
+        elif member.number and kind in seen_kinds and len(weight.shape) < 3:  # a 3-D one may be a stack of its own
+            stand_in_by_kind[kind] = name
+        else:
+            seen_kinds.add(kind)
+    return stand_ins
 
 
-def _member(rest: str) -> Member | None:
-    """None unless it lies in a module of one expert, as `3.up_proj.weight` does."""
-    member = expert_in(f"experts.{rest}")
-    return member if member and member.parent == "experts" and member.inner != "weight" else None
+def _expert_member(ending: str) -> Member | None:
+    """Parses what follows `.experts.` in a name, such as `3.up_proj.weight`. None if it is in no expert's module."""
+    member = expert_in(f"experts.{ending}")
+    if member is None or member.parent != "experts" or member.inner == "weight":
+        return None
+    return member
 
 
-def _form(weight: Weight) -> tuple[object, ...]:
-    """All that a plan may depend on, but its names."""
-    bare = weight.shape, weight.scheme, weight.transposed, weight.scale_divides, weight.groups is None
-    update = weight.update and weight.update.form
-    return *bare, update, *[tensor[1:] for tensor in weight.tensors], *[extra.kind for extra in weight.extras]
+def _stored_form(weight: Weight) -> tuple[object, ...]:
+    """Returns a key with everything about a weight that a plan may depend on, except its names."""
+    return (
+        weight.shape,
+        weight.scheme,
+        weight.transposed,
+        weight.scale_divides,
+        weight.groups is None,
+        weight.update.form if weight.update else None,
+        tuple([tensor[1:] for tensor in weight.tensors]),
+        tuple([extra.kind for extra in weight.extras]),
+    )
 
 
 def held_in(source: View | Tensor) -> Sequence[Weight | Tensor]:
-    return (source,) if isinstance(source, Tensor) else weights_in(source)
+    """Returns the stored weights that an operation's source is made of. A plain tensor is its own."""
+    if isinstance(source, Tensor):
+        return (source,)
+    return weights_in(source)
 
 
 def scale_set_of(name: str, kind: Quantize) -> str:
-    """That of a weight of this kind."""
+    """Returns the name of the set whose scale the weight `name` shares, given the operation that stands for it."""
     if name == kind.target.name:
         return kind.scale_set
-    return f"{name.rsplit('.', 2)[0]}.{kind.scale_set.rpartition('.')[2]}"
+    expert = name.rsplit(".", 2)[0]
+    fused_layer = kind.scale_set.rpartition(".")[2]
+    return f"{expert}.{fused_layer}"
 
 
-def _maker(kind: Operation) -> Callable[[str, View | Tensor], Operation]:
-    """Makes the operation of another weight of this kind, from its target's name and its source."""
+def _operation_maker(kind: Operation) -> Callable[[str, View | Tensor], Operation]:
+    """Returns a function that makes the operation of another weight of this kind, from its name and its source."""
     shared = {field.name: getattr(kind, field.name) for field in fields(kind) if field.name not in ("source", "target")}
-    rename, transposed = renamer(kind.target), isinstance(kind.source, Weight) and kind.source.transposed
+    renamed_target = renamer(kind.target)
+    transposed = isinstance(kind.source, Weight) and kind.source.transposed
 
     def make(name: str, source: View | Tensor) -> Operation:
         view = dense(source) if isinstance(source, Tensor) else source
-        view = oriented(view, transposed) if isinstance(view, Weight) else view
-        target = view if isinstance(kind, Copy) and isinstance(view, Weight) else rename(name)
-        op = type(kind)(view, target, **shared)
-        if isinstance(op, Quantize) and isinstance(kind, Quantize):
-            op.scale_set = sys.intern(scale_set_of(name, kind))
-        return op
+        if isinstance(view, Weight):
+            view = oriented(view, transposed)
+        target = view if isinstance(kind, Copy) and isinstance(view, Weight) else renamed_target(name)
+        operation = type(kind)(view, target, **shared)
+        if isinstance(operation, Quantize) and isinstance(kind, Quantize):
+            operation.scale_set = sys.intern(scale_set_of(name, kind))
+        return operation
 
     return make
 
 
 @dataclass(frozen=True)
 class Operations:
-    """Operations in order, as three columns. Iterating makes them, which is slow beside all else that it offers."""
+    """A sequence of operations, stored as three parallel columns so that those of one kind share one object.
 
-    names: Sequence[str]  # of each one's target
+    Iterating makes every operation, which is slow. The other methods do their work once for each kind.
+    """
+
+    names: Sequence[str]  # the name of each operation's target
     sources: Sequence[View | Tensor]
-    like: Sequence[Operation]  # the one that stands for it, which may be itself
+    like: Sequence[Operation]  # the operation that stands for each one, which may be itself
 
     @staticmethod
     def of(operations: Sequence[Operation]) -> "Operations":
-        """Each stands for itself."""
-        return Operations([op.target.name for op in operations], [op.source for op in operations], operations)
+        """Wraps operations that each stand only for themselves."""
+        names = [operation.target.name for operation in operations]
+        sources = [operation.source for operation in operations]
+        return Operations(names, sources, operations)
 
     @staticmethod
     def for_weights(
         source: StoredModel, stand_ins: Sequence[str], planned: Mapping[str, "Operation | Operations"]
     ) -> "Operations":
-        """`planned` has the operation of each stand-in, or else all those that take its place."""
-        stored, each = source.reading.weights.stored, list(map(planned.__getitem__, stand_ins))
-        if all(isinstance(op, Operation) for op in planned.values()):
-            return Operations(list(stored), list(stored.values()), cast(list[Operation], each))
-        names, sources, like = list[str](), list[View | Tensor](), list[Operation]()
-        for (name, held), own in zip(stored.items(), each, strict=True):
-            run = own if isinstance(own, Operations) else Operations([name], [held], [own])
-            names += run.names
-            sources += run.sources
-            like += run.like
+        """Returns the operations of all the source's weights, from those that were planned for their stand-ins.
+
+        `planned` maps each stand-in to its operation, or to all the operations that take its place.
+        """
+        stored = source.reading.weights.stored
+        entries = [planned[stand_in] for stand_in in stand_ins]
+        if all(isinstance(entry, Operation) for entry in planned.values()):
+            return Operations(list(stored), list(stored.values()), cast(list[Operation], entries))
+        names: list[str] = []
+        sources: list[View | Tensor] = []
+        like: list[Operation] = []
+        for (name, weight), entry in zip(stored.items(), entries, strict=True):
+            if isinstance(entry, Operations):
+                names += entry.names
+                sources += entry.sources
+                like += entry.like
+            else:
+                names.append(name)
+                sources.append(weight)
+                like.append(entry)
         return Operations(names, sources, like)
 
     def __len__(self) -> int:
@@ -127,43 +164,55 @@ class Operations:
                 yield kind
                 continue
             if id(kind) not in makers:
-                makers[id(kind)] = _maker(kind)
+                makers[id(kind)] = _operation_maker(kind)
             yield makers[id(kind)](name, source)
 
     @cached_property
     def kinds(self) -> list[Operation]:
-        return list(dict(zip(map(id, self.like), self.like, strict=True)).values())
+        """The operations that stand for all of these, each once, in order."""
+        by_identity = {id(kind): kind for kind in self.like}
+        return list(by_identity.values())
 
     def at(self, places: Sequence[int]) -> "Operations":
-        return Operations(
-            [self.names[i] for i in places], [self.sources[i] for i in places], [self.like[i] for i in places]
-        )
+        """Returns the operations at these positions."""
+        names = [self.names[place] for place in places]
+        sources = [self.sources[place] for place in places]
+        like = [self.like[place] for place in places]
+        return Operations(names, sources, like)
 
     def each(self, function: Callable[[Operation], T]) -> Iterator[T]:
-        """Its result for each operation, from one call for each kind."""
+        """Yields the function's result for every operation in order, but calls it only once for each kind."""
         results = {id(kind): function(kind) for kind in self.kinds}
-        return map(results.__getitem__, map(id, self.like))
+        identities = map(id, self.like)
+        return map(results.__getitem__, identities)
 
     def where(self, test: Callable[[Operation], object]) -> Iterator[tuple[str, Operation]]:
-        """The name and the kind of each whose kind passes."""
+        """Yields the target's name and the kind of every operation whose kind passes the test."""
         passing = [(kind.target.name, kind) for kind in self.kinds if test(kind)]
-        if any(expert_in(name) for name, _ in passing):  # no other stands for more than itself
-            yield from compress(zip(self.names, self.like, strict=True), self.each(test))
-        else:
+        if any(expert_in(name) for name, _ in passing):
+            named_kinds = zip(self.names, self.like, strict=True)
+            yield from compress(named_kinds, self.each(test))
+        else:  # only an expert's operation stands for more than itself
             yield from passing
 
     def tensors(self) -> Iterator[Tensors]:
-        """All that they write, in no order."""
-        members = defaultdict(list)
-        for name, kind in zip(self.names, map(id, self.like), strict=True):
-            members[kind].append(name)
-        for op in self.kinds:
-            names, target = members[id(op)], op.target
-            start = len(target.module)
-            end = start - len(target.name) or None
-            for own, dtype, shape in target.tensors:
-                if names == [target.name]:  # it may carry tensors that are not named after it
-                    yield Tensors([own], dtype, shape)
-                else:
-                    last = own[start:]
-                    yield Tensors(names if own == target.name else [name[:end] + last for name in names], dtype, shape)
+        """Yields all the tensors that the operations write, in groups of one dtype and shape, in no order."""
+        names_by_kind = defaultdict(list)
+        for name, kind in zip(self.names, self.like, strict=True):
+            names_by_kind[id(kind)].append(name)
+        for kind in self.kinds:
+            yield from _tensors_of_kind(kind.target, names_by_kind[id(kind)])
+
+
+def _tensors_of_kind(target: Weight, names: list[str]) -> Iterator[Tensors]:
+    """Yields the tensors of the weights `names`, which are all stored as `target` is."""
+    module_length = len(target.module)
+    module_end = (module_length - len(target.name)) or None  # counted from the end, as experts' numbers vary in length
+    for tensor_name, dtype, shape in target.tensors:
+        if names == [target.name]:  # it may carry tensors that are not named after it
+            yield Tensors([tensor_name], dtype, shape)
+        elif tensor_name == target.name:
+            yield Tensors(names, dtype, shape)
+        else:
+            suffix = tensor_name[module_length:]
+            yield Tensors([name[:module_end] + suffix for name in names], dtype, shape)

@@ -1,4 +1,4 @@
-"""The operation that takes a view of the source to a target weight, and what none takes along."""
+"""Choosing the operation that turns a weight of the source into a weight of the output."""
 
 from itertools import compress
 
@@ -26,12 +26,18 @@ from qconvert.weights.weight import (
 
 
 def keep(source: StoredModel, weight: Weight, reason: str, decoded: Format | None = None) -> Operation:
-    """A dense weight is copied or cast. A quantized one is decoded, by default into the model's own dtype."""
-    format = (weight.scheme and decoded) or source.dense_format(weight)
-    if format is None or not (weight.scheme or weight.update or format != weight.format):
+    """Returns the operation that leaves a weight unquantized: a copy, a cast, or the decoding of a quantized one.
+
+    `decoded` is the dtype for a quantized weight. By default that is the model's own.
+    """
+    format = decoded if weight.scheme and decoded else source.dense_format(weight)
+    is_unchanged = not weight.scheme and not weight.update and format == weight.format
+    if format is None or is_unchanged:
         return Copy(weight, weight, reason)
     target = dense(Tensor(weight.name, str(format.dtype), weight.shape), weight.transposed)
-    return Dequantize(weight, target, reason, weight.scheme) if weight.scheme else Cast(weight, target, reason)
+    if weight.scheme:
+        return Dequantize(weight, target, reason, weight.scheme)
+    return Cast(weight, target, reason)
 
 
 def keeps_codes(view: View, scheme: Scheme) -> bool:
@@ -41,47 +47,62 @@ def keeps_codes(view: View, scheme: Scheme) -> bool:
     weight = view.weight if isinstance(view, Slice) else view
     if weight.scheme is None or weight.update or not scheme.includes(weight.scheme):
         return False
-    height = scheme.block[0] or 1
-    on_grid = not isinstance(view, Slice) or height == 1 or (view.step == 1 and view.first % height == 0)
-    return on_grid and weight.is_aligned
+    block_height = scheme.block[0] or 1
+    if isinstance(view, Slice) and block_height > 1:
+        cuts_blocks = view.step != 1 or view.first % block_height != 0
+        if cuts_blocks:
+            return False
+    return weight.is_aligned
 
 
 def convert(
     source: StoredModel, view: View, target: Weight, reason: str, scheme: Scheme, scale_format: Format, rule: ScaleRule
 ) -> Operation:
-    """The operation that stores a view in a scheme. Any rule but `max` has scales chosen anew, even ones that fit."""
+    """Returns the operation that stores a view in a scheme.
+
+    Under the plain `max` rule, codes that already fit the scheme are only repacked. Any other rule chooses new scales.
+    """
     if geometry_of(view)[2] > limits.COLUMNS:
         raise InputError(f"{target.name} has rows past the limit of {limits.COLUMNS:,} values. Keep it with --skip.")
-    held = weights_in(view)[0]
+    stored = weights_in(view)[0]
     if rule == ScaleRule() and keeps_codes(view, scheme):
-        if _holds_scales(scale_format, held):
+        if _holds_scales(scale_format, stored):
             return Repack(view, target, reason, scheme=scheme, scale_format=scale_format)
-        if held.scheme_name == scheme.name:
+        if stored.scheme_name == scheme.name:
             raise InputError(
-                f"{held.name} is in {scheme.name} already, and {scale_format.name} cannot hold its scales, so its "
+                f"{stored.name} is in {scheme.name} already, and {scale_format.name} cannot hold its scales, so its "
                 "values would be rounded a second time. To keep them, choose the form with --layout alone, and not "
                 "with --scale-dtype or --like. To round them again, add --scale-rule search."
             )
-    kind = Quantize if target.scheme else FakeQuantize
+    operation_type = Quantize if target.scheme else FakeQuantize
     scale_set = fused_sets.scale_set(source.model, target.module)
-    return kind(view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set)
+    return operation_type(
+        view, target, reason, scheme=scheme, scale_format=scale_format, rule=rule, scale_set=scale_set
+    )
 
 
 def _holds_scales(scale_format: Format, weight: Weight) -> bool:
-    """A scale that divides is turned over, and only FP32 holds the result closely enough."""
+    """Whether this format can store the weight's scales. One that divides is inverted, which takes FP32."""
     return scale_format == F32 or (scale_format == weight.scale_format and not weight.scale_divides)
 
 
 def dropped_note(source: StoredModel, operations: Operations) -> list[str]:
-    """Says which of the source's run-time scales have no place in the output."""
+    """Returns a note on the source's activation and cache scales that the output leaves out, if there are any."""
     if not source.reading.reader:
         return []
-    carriers = compress(operations.sources, operations.each(lambda op: input_scale_of(op.target)))
-    kept = {held.name for view in carriers for held in held_in(view)}
-    names = [tensor.name for tensor in source.reading.loose]
+    has_input_scale = operations.each(lambda operation: input_scale_of(operation.target))
+    keep_input_scales: set[str] = set()
+    for view in compress(operations.sources, has_input_scale):
+        keep_input_scales.update(weight.name for weight in held_in(view))
+
+    dropped = [tensor.name for tensor in source.reading.loose]
     for weight in source.reading.weights.quantized:
-        carried = ("constant", "table", *(INPUT_SCALES if weight.name in kept else ()))
-        names += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
-    kinds = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-    note = f"Dropped {len(names)} activation or cache scales, which are not carried into the output: {kinds}."
-    return [note] if names else []
+        carried: list[str] = ["constant", "table"]
+        if weight.name in keep_input_scales:
+            carried += INPUT_SCALES
+        dropped += [extra.tensor.name for extra in weight.extras if extra.kind not in carried]
+    if not dropped:
+        return []
+    last_words = {name.rpartition(".")[2] for name in dropped}
+    listed = ", ".join(sorted(last_words))
+    return [f"Dropped {len(dropped)} activation or cache scales, which are not carried into the output: {listed}."]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # a dry run has no use for NumPy
 
 
 class Importance(NamedTuple):
-    """Where a search finds how much each column matters."""
+    """Tells the scale search where to find how much each of a layer's input columns matters."""
 
     squares: bytes | None = None  # measured, as FP32; nothing else is needed then
     gain: Weight | None = None  # of the norm before this layer, or before its feeders
@@ -31,6 +31,8 @@ class Importance(NamedTuple):
 
 @dataclass(slots=True)
 class Operation:
+    """Makes one weight of the output, `target`, from `source`, which is a view of the source's weights."""
+
     source: View
     target: Weight
     reason: str  # as a dry run shows it
@@ -38,27 +40,29 @@ class Operation:
 
     @property
     def block_rows(self) -> int:
-        """Its tiles start on multiples of this."""
-        return (self.target.scheme and self.target.scheme.block[0]) or 1
+        """The number of rows that share a scale. Every tile starts on a multiple of it."""
+        if self.target.scheme is None:
+            return 1
+        return self.target.scheme.block[0] or 1
 
     @property
     def inputs(self) -> list[Weight]:
-        """All that it reads of the source."""
+        """Every weight of the source that the operation reads."""
         return weights_in(self.source)
 
     @property
     def is_affine(self) -> bool:
-        """Whether its arithmetic meets a bias."""
+        """Whether the source or the target has a bias for each block."""
         return bool(self.scheme and self.scheme.affine) or is_affine(self.source)
 
     @property
     def roundings(self) -> tuple[str, ...]:
-        """The schemes that it rounds to, other than the one that the target is stored in. They widen its tolerance."""
+        """The schemes that values are rounded to, other than the target's own. They widen its limit on error."""
         return ()
 
     @property
     def moved(self) -> list[Tensor]:
-        """Its tensors, if it only moves their bytes."""
+        """The target's tensors, if the operation only copies their bytes from the source. Otherwise it is empty."""
         return []
 
     @property
@@ -67,14 +71,14 @@ class Operation:
         return False
 
     def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
-        """A tile of the target from one of the source. The errors between them go to the backend's tally."""
+        """Makes a tile of the target from a tile of the source. The errors between them go to the backend's tally."""
         assert self.target.format
         return backend.decode(x, self.target.format)
 
 
 @dataclass(slots=True)
 class Copy(Operation):
-    """The same bytes."""
+    """Copies a tensor's bytes."""
 
     @property
     def moved(self) -> list[Tensor]:
@@ -83,17 +87,17 @@ class Copy(Operation):
 
 @dataclass(slots=True)
 class Cast(Operation):
-    """To another unquantized dtype, or from the FP32 in which an adapter was merged, rounding once."""
+    """Rounds an unquantized weight to another dtype, or from the FP32 in which an adapter was merged."""
 
 
 @dataclass(slots=True)
 class Dequantize(Operation):
-    """To an unquantized dtype, rounding once. Unquantized experts that are stacked or split go this way too."""
+    """Decodes a weight into an unquantized dtype. Unquantized experts that are stacked or split go this way too."""
 
 
 @dataclass(slots=True, kw_only=True)
 class InScheme(Operation):
-    """For a layer that was asked for in a scheme."""
+    """The base of the operations on a layer that was asked for in a scheme."""
 
     scheme: Scheme
     scale_format: Format
@@ -102,6 +106,7 @@ class InScheme(Operation):
 
     @property
     def rounder(self) -> RoundToNearest:
+        """The implementation of the scale rule for this scheme."""
         # The `dense` layout holds the values that compressed-tensors would, whose global scale divides.
         divides = self.target.global_divides or self.target.scheme is None
         return rounder_for(self.scheme, self.scale_format, self.rule, divides)
@@ -109,7 +114,7 @@ class InScheme(Operation):
 
 @dataclass(slots=True, kw_only=True)
 class Repack(InScheme):
-    """The source's own codes and scales in another layout. The `dense` layout holds their values."""
+    """Stores the source's own codes and scales in another layout. The `dense` layout holds their values."""
 
     @property
     def keeps_codes(self) -> bool:
@@ -117,18 +122,21 @@ class Repack(InScheme):
 
     @property
     def moved(self) -> list[Tensor]:
-        source, target = self.source, self.target
+        source = self.source
+        target = self.target
         if not isinstance(source, Weight) or source.data != target.data:
             return []
-        parts, held = target.places, source.places
-        alike = (source.scale_divides, source.global_divides) == (target.scale_divides, target.global_divides)
-        same = alike and all(part in (None, other) for part, other in zip(parts, held, strict=True))
-        return [part.tensor for part in parts if part] if same else []
+        if source.scale_divides != target.scale_divides or source.global_divides != target.global_divides:
+            return []
+        for target_part, source_part in zip(target.places, source.places, strict=True):
+            if target_part is not None and target_part != source_part:
+                return []
+        return [part.tensor for part in target.places if part]
 
 
 @dataclass(slots=True, kw_only=True)
 class Quantize(InScheme):
-    """New scales and codes."""
+    """Chooses new scales and codes."""
 
     scale_set: str  # equal for weights that share a global or per-tensor scale
     importance: Importance | None = None
@@ -136,17 +144,27 @@ class Quantize(InScheme):
 
     @property
     def block_rows(self) -> int:
-        # One zero point for a whole matrix takes all of it to find.
-        return self.scheme.block[0] or (max(self.target.geometry[1], 1) if self.scheme.zero_point else 1)
+        block_height = self.scheme.block[0]
+        if block_height:
+            return block_height
+        if self.scheme.zero_point:  # one zero point for a whole matrix takes all of it to find
+            return max(self.target.geometry[1], 1)
+        return 1
 
     @property
     def inputs(self) -> list[Weight]:
-        views = (self.source, *((*self.importance.feeders, self.importance.gain) if self.importance else ()))
-        return [weight for view in views if view for weight in weights_in(view)]
+        weights = list(weights_in(self.source))
+        if self.importance:
+            for feeder in self.importance.feeders:
+                weights += weights_in(feeder)
+            if self.importance.gain:
+                weights.append(self.importance.gain)
+        return weights
 
     def encode(
         self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None", compare: bool = True
     ) -> "QuantizedTile":
+        """Chooses a tile's scales, and returns it encoded under them."""
         scales = self.rounder.choose_scales(backend, x, shared, importance)
         return backend.encode(x, scales, self.scheme.element, compare)
 
@@ -154,21 +172,22 @@ class Quantize(InScheme):
         return self.encode(backend, x, shared, importance)
 
     def adopt(self, backend: "Backend", x: "Tile", chosen: "Tile") -> "Tile":
-        """`apply`, for codes and scales that were chosen beforehand."""
+        """Takes the place of `apply` where a method has chosen the codes and scales beforehand."""
         backend.compare(x, chosen)
         return chosen
 
 
 @dataclass(slots=True, kw_only=True)
 class FakeQuantize(Quantize):
-    """Quantized and dequantized again, for the `dense` layout."""
+    """Quantizes a weight and decodes it again, for the `dense` layout."""
 
     @property
     def roundings(self) -> tuple[str, ...]:
         return (self.scheme.name,)
 
     def apply(self, backend: "Backend", x: "Tile", shared: "Array | None", importance: "Array | None") -> "Tile":
-        return self.adopt(backend, x, self.encode(backend, x, shared, importance, False))
+        encoded = self.encode(backend, x, shared, importance, compare=False)
+        return self.adopt(backend, x, encoded)
 
     def adopt(self, backend: "Backend", x: "Tile", chosen: "Tile") -> "Tile":
         assert self.target.format

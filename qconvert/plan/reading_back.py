@@ -24,32 +24,37 @@ def reading_of(
     shard_metadata: Sequence[Mapping[str, str]],
     hints: Hints,
 ) -> Reading:
-    tensors = {tensor.name: tensor for op in operations for tensor in op.target.tensors}
-    constants = {extra.tensor.name: extra.content or b"" for op in operations for extra in op.target.extras}
-    metadata, read = merged_metadata(shard_metadata), constants.__getitem__
-    catalog = Catalog(tensors, quantization_of(config), config, metadata, documents.get, read, hints, shard_metadata)
-    return read_catalog(catalog, {op.target.name: op.target for op in operations})
+    """Passes the operations' planned tensors and config through the layouts' readers, as if they were on disk."""
+    tensors = {}
+    constants = {}
+    for operation in operations:
+        for tensor in operation.target.tensors:
+            tensors[tensor.name] = tensor
+        for extra in operation.target.extras:
+            constants[extra.tensor.name] = extra.content or b""
+    quantization = quantization_of(config)
+    metadata = merged_metadata(shard_metadata)
+    read_constant = constants.__getitem__
+    catalog = Catalog(tensors, quantization, config, metadata, documents.get, read_constant, hints, shard_metadata)
+    planned = {operation.target.name: operation.target for operation in operations}
+    return read_catalog(catalog, planned)
 
 
 def read_back(source: StoredModel, plan: UnshardedPlan, ranks: int = 1, one_file: bool = False) -> Deployment:
-    """What engines are judged on. A layer's first expert stands for the others, as it does in vLLM."""
+    """Returns the planned output in the form that engines judge. A layer's first expert stands for the others."""
     kinds = plan.operations.kinds
-    operations = [op for op in kinds if not is_later_expert(op.target.name)]
-    if not any(op.target.scheme for op in operations):  # a shard that holds only later experts, or a dense model
-        operations = kinds
-    config, metadata = (
-        plan.described_config,
-        {**plan.whole.metadata, KEY: plan.stamp.text(), "format": source.file_format},
-    )
+    operations = [operation for operation in kinds if not is_later_expert(operation.target.name)]
+    if not any(operation.target.scheme for operation in operations):
+        operations = kinds  # the source is a shard that holds only later experts, or the output is unquantized
+    config = plan.described_config
+    metadata = {**plan.whole.metadata, KEY: plan.stamp.text(), "format": source.file_format}
     reading = reading_of(operations, config, plan.whole.documents, [metadata], plan.hints)
-    return Deployment(
-        reading,
-        Model(config if source.checkpoint.config else {}, reading.weights.shapes),
-        ranks,
-        one_file,
-        bool(source.checkpoint.root),
-    )
+    model = Model(config if source.checkpoint.config else {}, reading.weights.shapes)
+    is_pipeline_part = bool(source.checkpoint.root)
+    return Deployment(reading, model, ranks, one_file, is_pipeline_part)
 
 
 def judged(source: StoredModel, plan: UnshardedPlan, ranks: int = 1) -> UnshardedPlan:
-    return replace(plan, verdicts=verdicts(read_back(source, plan, ranks, source.checkpoint.is_file)))
+    """Returns the plan with each engine's verdict on it, when served over `ranks` GPUs."""
+    deployment = read_back(source, plan, ranks, source.checkpoint.is_file)
+    return replace(plan, verdicts=verdicts(deployment))

@@ -1,4 +1,4 @@
-"""A recipe, from flags or from a TOML file."""
+"""A recipe says which layers get which scheme. It comes from flags, from a TOML file, or from both."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -13,11 +13,20 @@ from qconvert.schemes.scheme import Scheme
 
 VERSION = 1
 SKIP = "skip"  # in a file's [set]: a skip that the lines after it override
-_KEYS: dict[str, type] = {"version": int, "scheme": str, "skip": list, "set": dict, "scale_rule": str, "margin": int}
+_SETTING_TYPES: dict[str, type] = {
+    "version": int,
+    "scheme": str,
+    "skip": list,
+    "set": dict,
+    "scale_rule": str,
+    "margin": int,
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The default scheme, the layers to skip, and rules that give other layers a scheme of their own."""
+
     scheme: Scheme | None = None  # None leaves each weight in the scheme that it has
     skip: tuple[str, ...] = ()
     rules: tuple[tuple[str, Scheme | None], ...] = ()  # pattern and scheme, None for dense; the last match wins
@@ -29,36 +38,55 @@ class Recipe:
     sets_w8a8: bool = field(default=False, compare=False)  # a rule calls int8-row W8A8, and so asks for int8 inputs
 
     def then(self, other: "Recipe") -> "Recipe":
-        """This recipe, overridden by another. Each pattern stands once, as it must in a file."""
-        # Among flags a skip wins. One from a file takes its place after the file's rules, so that flags win over it.
-        yielding = self.skip if self.from_file and other.rules else ()
+        """Returns this recipe overridden by another. Each pattern stands once, as it must in a file."""
+        # Among flags, a skip wins. A file's skips become its last rules, so that flags win over them.
+        demoted_skips = self.skip if self.from_file and other.rules else ()
+        demoted_rules = [(pattern, None) for pattern in demoted_skips]
         rules: dict[str, Scheme | None] = {}
-        for pattern, scheme in (*self.rules, *((pattern, None) for pattern in yielding), *other.rules):
-            rules.pop(pattern, None)
+        for pattern, scheme in (*self.rules, *demoted_rules, *other.rules):
+            rules.pop(pattern, None)  # a repeated pattern moves to the end
             rules[pattern] = scheme
+        overridden = {pattern for pattern, _ in other.rules}
+        skip_rules = self.skip_rules.union(demoted_skips) - overridden
         return Recipe(
-            other.scheme or self.scheme,
-            other.skip if yielding else self.skip + other.skip,
-            tuple(rules.items()),
-            self.scale_rule if other.scale_rule is None else other.scale_rule,
-            self.margin if other.margin is None else other.margin,
-            self.skip_rules.union(yielding).difference(dict(other.rules)) | other.skip_rules,
+            scheme=other.scheme or self.scheme,
+            skip=other.skip if demoted_skips else self.skip + other.skip,
+            rules=tuple(rules.items()),
+            scale_rule=self.scale_rule if other.scale_rule is None else other.scale_rule,
+            margin=self.margin if other.margin is None else other.margin,
+            skip_rules=skip_rules | other.skip_rules,
             typed=other.typed if other.scheme else self.typed,
             sets_w8a8=self.sets_w8a8 or other.sets_w8a8,
         )
 
     def toml(self) -> str:
-        def text(value: object) -> str:
-            return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-        top = {"version": VERSION, "scheme": self.typed or (self.scheme and self.scheme.name), "skip": self.skip}
-        top |= {"scale_rule": self.scale_rule, "margin": self.margin}
-        lines = [f"{key} = {text(value)}" for key, value in top.items() if value]
-        rules = {pattern: scheme.name if scheme else "dense" for pattern, scheme in self.rules}
-        if self.sets_w8a8:
-            rules |= {pattern: "W8A8" for pattern, name in rules.items() if name == W8A8.scheme}
+        """Returns the text of a file from which `read_recipe` gives this recipe again."""
+        scheme_name = self.scheme.name if self.scheme else None
+        settings = {
+            "version": VERSION,
+            "scheme": self.typed or scheme_name,
+            "skip": self.skip,
+            "scale_rule": self.scale_rule,
+            "margin": self.margin,
+        }
+        rules = {pattern: self._name_in_file(scheme) for pattern, scheme in self.rules}
         rules |= dict.fromkeys(self.skip_rules, SKIP)
-        return "\n".join([*lines, "", "[set]", *(f"{text(key)} = {text(name)}" for key, name in rules.items()), ""])
+        lines = [f"{key} = {_toml_value(value)}" for key, value in settings.items() if value]
+        lines += ["", "[set]"]
+        lines += [f"{_toml_value(pattern)} = {_toml_value(name)}" for pattern, name in rules.items()]
+        return "\n".join(lines) + "\n"
+
+    def _name_in_file(self, scheme: Scheme | None) -> str:
+        if scheme is None:
+            return "dense"
+        if self.sets_w8a8 and scheme.name == W8A8.scheme:
+            return "W8A8"
+        return scheme.name
+
+
+def _toml_value(value: object) -> str:
+    """Writes a string, a number or a list of strings. JSON's spelling is TOML's too, but for the character DEL."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def make_recipe(
@@ -68,27 +96,37 @@ def make_recipe(
     scale_rule: str | None = None,
     margin: int | None = None,
 ) -> Recipe:
+    """Makes a recipe from the values of the flags of the same names. Raises InputError for an unknown scheme."""
+    default_scheme = None if scheme is None else scheme_named(scheme)
+    skipped = [skip] if isinstance(skip, str) else skip
+    named_rules = set or {}
+    rules = []
+    for pattern, name in named_rules.items():
+        is_dense = name.strip().lower() == "dense"
+        rules.append((pattern.strip(), None if is_dense else scheme_named(name)))
+    typed = ""
+    if scheme and preset_named(scheme).activations:
+        typed = scheme.strip()
     return Recipe(
-        None if scheme is None else scheme_named(scheme),
-        tuple(pattern.strip() for pattern in ([skip] if isinstance(skip, str) else skip)),
-        tuple(
-            (pattern.strip(), None if name.strip().lower() == "dense" else scheme_named(name))
-            for pattern, name in (set or {}).items()
-        ),
-        scale_rule and scale_rule.strip().lower(),
-        margin,
-        typed=scheme.strip() if scheme and preset_named(scheme).activations else "",
-        sets_w8a8=any(preset_named(name) == W8A8 for name in (set or {}).values()),
+        scheme=default_scheme,
+        skip=tuple(pattern.strip() for pattern in skipped),
+        rules=tuple(rules),
+        scale_rule=None if scale_rule is None else scale_rule.strip().lower(),
+        margin=margin,
+        typed=typed,
+        sets_w8a8=any(preset_named(name) == W8A8 for name in named_rules.values()),
     )
 
 
 def read_recipe(path: Path) -> Recipe:
+    """Reads a recipe's TOML file. Any fault in it is an InputError that names the file."""
     import tomllib  # most runs have no recipe file, and it takes as long to import as they do to plan
 
     try:
         if path.stat().st_size > limits.CONFIG_BYTES:
             raise InputError(f"it is past the limit of {limits.CONFIG_BYTES:,} bytes.")
-        fields = _checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        fields = _checked(tomllib.loads(text))
         rules = fields.pop("set", {})
         skips = {pattern: "dense" for pattern, name in rules.items() if name.strip().lower() == SKIP}
         recipe = make_recipe(**fields, set=rules | skips)
@@ -102,6 +140,7 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a file's settings, less its version, once each is known to have the right name and type."""
     if not fields:
         raise InputError("the recipe is empty. Write it again, or leave out --recipe.")
     if isinstance(fields.get("skip"), str):
@@ -109,10 +148,18 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     if type(fields.get("version")) is int and fields["version"] != VERSION:
         raise InputError(f"it is a recipe of version {fields['version']!r}, and this qconvert reads version {VERSION}.")
     for key, value in fields.items():
-        if key not in _KEYS:
-            raise InputError(f"there is no setting {key!r}. A recipe has {', '.join(_KEYS)}.")
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if type(value) is not _KEYS[key] or not all(isinstance(member, str) for member in members):
-            hint = ' Quote each pattern, as in "*.down_proj" = "fp8-token".' if key == "set" else ""
-            raise InputError(f"{key} is {value!r:.80}, which is the wrong kind of value.{hint}")
+        if key not in _SETTING_TYPES:
+            raise InputError(f"there is no setting {key!r}. A recipe has {', '.join(_SETTING_TYPES)}.")
+        if type(value) is not _SETTING_TYPES[key] or not _holds_only_text(value):
+            message = f"{key} is {value!r:.80}, which is the wrong kind of value."
+            if key == "set":
+                message += ' Quote each pattern, as in "*.down_proj" = "fp8-token".'
+            raise InputError(message)
     return {key: value for key, value in fields.items() if key != "version"}
+
+
+def _holds_only_text(value: object) -> bool:
+    """Whether all the members of a list or a table are strings. Any other value passes."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return not isinstance(value, list) or all(isinstance(member, str) for member in value)

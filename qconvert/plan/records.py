@@ -1,4 +1,4 @@
-"""The plan's records. They are immutable."""
+"""The records that make up a plan. They are immutable."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,17 +25,20 @@ class UnshardedPlan:
     operations: Operations
     stamp: Stamp
     notes: Sequence[str]
-    config: Json  # to which the description of all the operations is added
-    describe: Callable[[Operations], Description] = lambda _: Description()  # one shard's operations
+    config: Json  # without its section on quantization, which `whole` holds
+    describe: Callable[[Operations], Description] = lambda _: Description()  # describes one shard
     hints: Hints = field(default_factory=Hints)  # for reading the output back
-    whole: Description = field(default_factory=Description)  # of all the operations
+    whole: Description = field(default_factory=Description)  # the description of all the operations
     verdicts: Sequence[Verdict] = ()
     rule: ScaleRule = field(default_factory=ScaleRule)
     named_sets: Collection[str] = ()  # the fused sets that a pattern of the recipe names
 
     @property
     def described_config(self) -> Json:
-        return self.config | {key: self.whole.quantization for key in self.whole.keys if self.whole.quantization}
+        """The output's config, with the layout's section on quantization in it."""
+        if not self.whole.quantization:
+            return dict(self.config)
+        return self.config | dict.fromkeys(self.whole.keys, self.whole.quantization)
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,20 @@ class PlannedShard:
 
     file: str
     size: int
-    data_size: int  # without its head
+    data_size: int  # bytes, without the header
     metadata: Mapping[str, str]
     contents: Operations
     unit_keys: Sequence[int]  # equal for operations that must run together, which follow each other
 
     @property
     def head(self) -> bytes:
-        """Made anew each time, since all the shards' heads may take 80 MB."""
+        """The bytes of the shard's header. They are made anew each time, since all the headers may take 80 MB."""
         return write_header(self.file, self.contents.tensors(), self.metadata)[0]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For one model. A pipeline has one for each denoiser."""
+    """Every shard and config of one model's output. A pipeline has a plan for each denoiser."""
 
     source: Checkpoint
     model: Model
@@ -75,8 +78,12 @@ class Plan:
     @cached_property
     def kinds(self) -> Sequence[Operation]:
         """At least one operation of each kind. Any other differs from one of these only in which expert it is for."""
-        return [op for shard in self.shards for op in shard.contents.kinds]
+        kinds = []
+        for shard in self.shards:
+            kinds += shard.contents.kinds
+        return kinds
 
     @property
     def size(self) -> int:
+        """The bytes of all the shards."""
         return sum(shard.size for shard in self.shards)

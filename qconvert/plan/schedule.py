@@ -3,10 +3,11 @@
 Verification then decodes each weight as its layout's reader finds it, not as the writer meant it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import chain, groupby
+from operator import itemgetter
 
 from qconvert.errors import InputError
 from qconvert.io.store import Extent
@@ -30,6 +31,7 @@ class Batch:
     extents: Sequence[Extent]  # all that it reads of the source
 
     def check_of(self, op: Operation) -> Check:
+        """Returns the comparison of the operation's target, as a loader will read it, with its source."""
         return Check(self.as_read.get(op.target.name, op.target), op.source)
 
     @property
@@ -38,7 +40,9 @@ class Batch:
 
     @cached_property
     def size(self) -> int:
-        return sum(self.operations.each(lambda op: Check(op.target, op.source).size))
+        """The bytes that the batch counts for in progress."""
+        sizes = self.operations.each(lambda operation: Check(operation.target, operation.source).size)
+        return sum(sizes)
 
 
 @dataclass(frozen=True)
@@ -50,30 +54,56 @@ class Job:
 
 
 def schedule(plan: Plan) -> tuple[list[Job], Reading]:
-    """And the output as it reads back. Jobs hold operations by kind, so they take little memory until they run."""
-    operations, metadata = [op for shard in plan.shards for op in shard.contents], [s.metadata for s in plan.shards]
-    written = reading_of(operations, plan.config, plan.side_configs, metadata, plan.hints).whole()
-    jobs, left = [], iter(operations)
-    for shard in plan.shards:
-        units, start, own = (list(islice(left, len([*unit]))) for _, unit in groupby(shard.unit_keys)), 0, []
-        for some in batches(units, _cost, BATCH_BYTES):
-            made = [op for unit in some for op in unit]
-            extents = extents_of(plan.source, (weight for op in made for weight in op.inputs))
-            own.append(Batch(shard.contents.at(range(start, start + len(made))), _misread(made, written), extents))
-            start += len(made)
-        jobs.append(Job(shard, own))
+    """Returns a job for each shard, and the planned output as its layout's reader finds it.
+
+    Jobs hold their operations by kind, so they take little memory until they run.
+    """
+    by_shard = [list(shard.contents) for shard in plan.shards]
+    all_operations = list(chain.from_iterable(by_shard))
+    metadata = [shard.metadata for shard in plan.shards]
+    written = reading_of(all_operations, plan.config, plan.side_configs, metadata, plan.hints).whole()
+    jobs = []
+    for shard, operations in zip(plan.shards, by_shard, strict=True):
+        jobs.append(_job(plan, shard, operations, written))
     return jobs, written
 
 
+def _job(plan: Plan, shard: PlannedShard, operations: Sequence[Operation], written: Reading) -> Job:
+    """Cuts a shard's operations into batches, and keeps each unit whole."""
+    job_batches = []
+    start = 0
+    for units in batches(_units(shard, operations), _cost, BATCH_BYTES):
+        batched = list(chain.from_iterable(units))
+        inputs = chain.from_iterable(operation.inputs for operation in batched)
+        extents = extents_of(plan.source, inputs)
+        stop = start + len(batched)
+        contents = shard.contents.at(range(start, stop))
+        job_batches.append(Batch(contents, _read_otherwise(batched, written), extents))
+        start = stop
+    return Job(shard, job_batches)
+
+
+def _units(shard: PlannedShard, operations: Sequence[Operation]) -> Iterator[list[Operation]]:
+    """Yields the runs of operations that must go into one batch."""
+    keyed = zip(shard.unit_keys, operations, strict=True)
+    for _, run in groupby(keyed, key=itemgetter(0)):
+        yield [operation for _, operation in run]
+
+
 def _cost(unit: list[Operation]) -> int:
-    return max(source_size(unit), len(unit) * BATCH_BYTES // BATCH_WEIGHTS)
+    """Returns a unit's share of a batch, in bytes. A small weight counts for more, which caps the weights in one."""
+    least = len(unit) * BATCH_BYTES // BATCH_WEIGHTS
+    return max(source_size(unit), least)
 
 
-def _misread(operations: Sequence[Operation], written: Reading) -> dict[str, Weight]:
-    found = {}
-    for target in (op.target for op in operations):
+def _read_otherwise(operations: Sequence[Operation], written: Reading) -> dict[str, Weight]:
+    """Returns the targets that the layout's reader finds otherwise than they were planned, as it finds them."""
+    differing = {}
+    for operation in operations:
+        target = operation.target
         if target.name not in written.weights:
             raise InputError(f"Loaders would take {target.name} for a part of a quantized layer. --skip that layer.")
-        if (weight := oriented(written.weights[target.name], target.transposed)) != target:
-            found[target.name] = weight
-    return found
+        as_read = oriented(written.weights[target.name], target.transposed)
+        if as_read != target:
+            differing[target.name] = as_read
+    return differing

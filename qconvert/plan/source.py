@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # `inspect` does not need it, and has to start quickly
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A checkpoint, with its tensors grouped into logical weights. It holds no values, only headers and configs."""
+
     checkpoint: Checkpoint
     reading: Reading
     cast: Format | None = None  # the dtype that its dense tensors are to get
@@ -33,6 +35,7 @@ class StoredModel:
 
     @cached_property
     def model(self) -> "Model":
+        """The architecture, as the config and the weights' names and shapes tell it."""
         from qconvert.models.model import Model
 
         return Model(self.checkpoint.config, self.reading.weights.shapes)
@@ -40,12 +43,13 @@ class StoredModel:
     @cached_property
     def history(self) -> Mapping[str, list[str]]:
         """The earlier schemes of each weight that has any."""
-        found = defaultdict(list)
+        schemes = defaultdict(list)
         for shard in self.checkpoint.shards:
-            for scheme, names in read_stamp(shard.metadata, shard.file).been_through.items():
+            stamp = read_stamp(shard.metadata, shard.file)
+            for scheme, names in stamp.been_through.items():
                 for name in names:
-                    found[name].append(scheme)
-        return dict(found)
+                    schemes[name].append(scheme)
+        return dict(schemes)
 
     @property
     def is_quantized(self) -> bool:
@@ -58,28 +62,41 @@ class StoredModel:
 
     @property
     def file_format(self) -> str:
-        """For the headers of what is made from it."""
+        """The value of `format` in the headers of any shard that is made from this model."""
         return self.reading.header_format(self.model)
 
     def model_format(self, weight: Weight | None = None) -> Format:
-        """The dtype in which loaders will hold a weight."""
-        own = weight.format if weight and not weight.scheme else None
-        return self.cast or self.model.format or own or DENSE.get(self.reading.stamp.dtype, BF16)
+        """Returns the dtype in which loaders will hold the model, or this weight if the config names none."""
+        declared = self.cast or self.model.format
+        if declared:
+            return declared
+        if weight and not weight.scheme and weight.format:
+            return weight.format
+        return DENSE.get(self.reading.stamp.dtype, BF16)
 
     def dense_format(self, weight: Weight) -> Format | None:
-        """The dtype that a weight has if it is left unquantized. None for a type that is only ever copied."""
-        own = BY_DTYPE.get(weight.update.dtype) if weight.update else None if weight.scheme else weight.format
-        if own is None:
+        """Returns the dtype that a weight has if it is left unquantized, or None for a type that is only copied."""
+        if weight.update:
+            stored = BY_DTYPE.get(weight.update.dtype)
+        elif weight.scheme:
+            stored = None
+        else:
+            stored = weight.format
+        if stored is None:
             return self.model_format(weight) if weight.scheme or weight.update else None
+        if not self.cast:
+            return stored
         # A 16-bit model keeps some vectors in FP32 on purpose, such as a router's correction or a state's decay.
-        is_special = len(weight.shape) < 2 and weight.name.rpartition(".")[2] not in ("weight", "bias")
-        return own if not self.cast or (own == F32 and is_special and self._is_narrow) else self.cast
+        last_word = weight.name.rpartition(".")[2]
+        is_special = len(weight.shape) < 2 and last_word not in ("weight", "bias")
+        if stored == F32 and is_special and self._has_16_bit_matrices:
+            return stored
+        return self.cast
 
     @cached_property
-    def _is_narrow(self) -> bool:
-        return any(
-            len(shape) > 1 and dtype in (BF16.dtype, F16.dtype) for _, dtype, shape in self.checkpoint.tensors.values()
-        )
+    def _has_16_bit_matrices(self) -> bool:
+        tensors = self.checkpoint.tensors.values()
+        return any(len(tensor.shape) > 1 and tensor.dtype in (BF16.dtype, F16.dtype) for tensor in tensors)
 
     @property
     def is_altered(self) -> bool:
@@ -87,70 +104,97 @@ class StoredModel:
         return bool(self.cast or self.checkpoint.overlay)
 
     def in_dtype(self, format: Format) -> "StoredModel":
+        """Returns this model as it will be once its unquantized tensors are cast."""
         config = with_dtype(self.checkpoint.config, format.name, stated=True)
         return replace(self, checkpoint=replace(self.checkpoint, config=config), cast=format)
 
 
 def open_parts(source: Source, revision: str | None, hints: Hints, named: Collection[str] = ()) -> list[StoredModel]:
-    """The model, or a pipeline's denoisers. The first part's checkpoint stands for the whole.
+    """Opens a model, or each of a pipeline's denoisers. The first part's checkpoint stands for the whole.
 
     A text encoder is a part too if one of these globs matches its name, or if it is in torchao's layout.
     """
 
     def is_wanted(name: str, config: Json) -> bool:
         section = config.get("quantization_config")
-        is_ours = isinstance(section, dict) and section.get("quant_method") == "torchao"
-        return is_ours or any(fnmatchcase(name, glob) for glob in named)
+        is_torchao = isinstance(section, dict) and section.get("quant_method") == "torchao"
+        return is_torchao or any(fnmatchcase(name, glob) for glob in named)
 
-    parts = map(_tied_once, with_text_encoders(open_checkpoint(source, revision), is_wanted).parts)
-    return [StoredModel(part, read_checkpoint(part, hints)) for part in parts]
+    whole = with_text_encoders(open_checkpoint(source, revision), is_wanted)
+    models = []
+    for part in whole.parts:
+        checkpoint = _without_tied_copies(part)
+        models.append(StoredModel(checkpoint, read_checkpoint(checkpoint, hints)))
+    return models
 
 
 def matching(parts: Sequence[StoredModel], others: Sequence[StoredModel]) -> list[StoredModel]:
-    """With the text encoders that are parts of the other pipeline too."""
-    lacking = {other.checkpoint.root for other in others} - {part.checkpoint.root for part in parts}
-    if not (parts and lacking):
+    """Returns a pipeline's parts, and also those of its text encoders that are among the other pipeline's parts."""
+    roots = {part.checkpoint.root for part in parts}
+    lacking = {other.checkpoint.root for other in others} - roots
+    if not parts or not lacking:
         return list(parts)
-    first, *rest = with_text_encoders(parts[0].checkpoint, lambda name, _: f"{name}/" in lacking).parts
-    more = [StoredModel(part, read_checkpoint(part)) for part in rest[len(parts) - 1 :]]
-    return [replace(parts[0], checkpoint=first), *parts[1:], *more]
+    whole = with_text_encoders(parts[0].checkpoint, lambda name, _: f"{name}/" in lacking)
+    checkpoints = list(whole.parts)
+    first = replace(parts[0], checkpoint=checkpoints[0])
+    encoders = [StoredModel(encoder, read_checkpoint(encoder)) for encoder in checkpoints[len(parts) :]]
+    return [first, *parts[1:], *encoders]
 
 
 def open_candidate(source: Source, revision: str | None, hints: Hints) -> list[StoredModel]:
-    """For verification, where malformed digests are a finding too."""
+    """Opens a checkpoint that is to be verified. Its digests are parsed at once, so that bad ones are a finding."""
     parts = open_parts(source, revision, hints)
     for part in parts:
         part.checkpoint.digests  # noqa: B018
     return parts
 
 
-def _tied_once(checkpoint: Checkpoint) -> Checkpoint:
-    """A pickle holds a tied tensor under each of its names, and loaders want only the embedding's in safetensors."""
+def _without_tied_copies(checkpoint: Checkpoint) -> Checkpoint:
+    """Drops a pickle's extra names for its tied embedding, since loaders want only one of them in safetensors."""
     if not isinstance(checkpoint.origin, PickledFolder):
         return checkpoint
-    from qconvert.models.model import Model
-    from qconvert.models.roles import Role
     from qconvert.models.tying import ALWAYS_TIED, TIED
 
     if checkpoint.config.get(TIED) is False and str(checkpoint.config.get("model_type")) not in ALWAYS_TIED:
         return checkpoint  # transformers then ties nothing, and wants every name
-    origin, tensors = checkpoint.origin, checkpoint.tensors
+    copies = _tied_copies(checkpoint, checkpoint.origin)
+    shards = []
+    for shard in checkpoint.shards:
+        kept = {name: tensor for name, tensor in shard.tensors.items() if name not in copies}
+        if kept:
+            shards.append(replace(shard, tensors=kept))
+    return replace(checkpoint, shards=shards)
+
+
+def _tied_copies(checkpoint: Checkpoint, pickle: PickledFolder) -> set[str]:
+    """Returns the names of the embeddings and heads that only repeat an earlier embedding."""
+    from qconvert.models.model import Model
+    from qconvert.models.roles import Role
+
+    tensors = checkpoint.tensors
     model = Model(checkpoint.config, {name: tensor.shape for name, tensor in tensors.items()})
-    roles = Role.EMBEDDING, Role.TIED_HEAD
-    tables, heads = ([name for name in tensors if model.architecture and model.role(name) is role] for role in roles)
-    copies = {name for names in origin.aliases for name in [each for each in names if each in tables][1:]}
-    for head, table in product(heads, tables):
-        is_alias = any({head, table} <= {*names} for names in origin.aliases)
-        if tensors[head][1:] == tensors[table][1:] and (
-            is_alias or origin.are_equal(*map(checkpoint.extent, (head, table)))
-        ):
+    if not model.architecture:
+        return set()
+    embeddings = [name for name in tensors if model.role(name) is Role.EMBEDDING]
+    heads = [name for name in tensors if model.role(name) is Role.TIED_HEAD]
+    copies = set()
+    for aliases in pickle.aliases:
+        aliased_embeddings = [name for name in aliases if name in embeddings]
+        copies.update(aliased_embeddings[1:])
+    for head, embedding in product(heads, embeddings):
+        if tensors[head][1:] != tensors[embedding][1:]:  # another dtype or shape
+            continue
+        is_alias = any(head in aliases and embedding in aliases for aliases in pickle.aliases)
+        if is_alias or pickle.are_equal(checkpoint.extent(head), checkpoint.extent(embedding)):
             copies.add(head)
-    shards = [replace(s, tensors={n: t for n, t in s.tensors.items() if n not in copies}) for s in checkpoint.shards]
-    return replace(checkpoint, shards=[shard for shard in shards if shard.tensors])
+    return copies
 
 
 def roundings(source: StoredModel, view: View) -> set[str]:
-    """The names of all the schemes that these values have been through, their present one included."""
-    weights = weights_in(view)
-    found = {weight.scheme.name for weight in weights if weight.scheme}
-    return found.union(*(source.history.get(weight.name, ()) for weight in weights)) if source.history else found
+    """Returns the names of all the schemes that these values have been through, their present one included."""
+    schemes = set()
+    for weight in weights_in(view):
+        if weight.scheme:
+            schemes.add(weight.scheme.name)
+        schemes.update(source.history.get(weight.name, ()))
+    return schemes

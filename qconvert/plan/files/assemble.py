@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 from json.encoder import encode_basestring_ascii
@@ -30,6 +30,7 @@ HEADER_ALLOWANCE = 4096  # for a shard's metadata under --max-shard-size, until 
 
 
 def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | None) -> Plan:
+    """Gives every operation a shard, and returns the finished plan. `max_shard_size` is in bytes."""
     checkpoint = source.checkpoint
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
@@ -53,150 +54,207 @@ def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | Non
 
 
 def _departures(source: StoredModel) -> Iterator[Finding]:
-    """A weight that contradicts its config is decoded by its own tensors, which the user should know."""
-    if isinstance(reader := source.reading.reader, MixedReader):
-        first, count = next(iter(reader.departures)), len(reader.departures)
-        problem = f"it is stored otherwise than the source's config says{f', like {count - 1} more' * (count > 1)}"
-        effect, mend = "It is decoded as its own tensors imply", "Run `qconvert verify` on the source"
-        yield Finding(FindingCode.MIXED_CONVENTIONS, first, problem, effect, mend)
+    """Yields a warning if some weights contradict the source's config, and so are decoded by their own tensors."""
+    reader = source.reading.reader
+    if not isinstance(reader, MixedReader):
+        return
+    first, *others = reader.departures
+    problem = "it is stored otherwise than the source's config says"
+    if others:
+        problem += f", like {len(others)} more"
+    effect = "It is decoded as its own tensors imply"
+    mend = "Run `qconvert verify` on the source"
+    yield Finding(FindingCode.MIXED_CONVENTIONS, first, problem, effect, mend)
 
 
 def _pointing_at(config: Json, source: Checkpoint, shards: Sequence[PlannedShard], index_file: str | None) -> Json:
-    """A config that names its weights names the output's."""
+    """Returns the config with the output's file in place of the source's, if it names the file of its weights."""
     if config.get(WEIGHTS_KEY) is None:
         return config
-    main, files = (
-        [shard.file for shard in source.shards if shard.file not in source.unindexed],
-        [s.file for s in shards],
-    )
-    stands = source.index_file is None and len(main) == 1 and main[0] in files and not SHARD_NUMBER.search(main[0])
-    entry = main[0] if stands else index_file or files[0]
+    source_files = [shard.file for shard in source.shards if shard.file not in source.unindexed]
+    output_files = [shard.file for shard in shards]
+    entry = index_file or output_files[0]
+    if source.index_file is None and len(source_files) == 1:
+        only_file = source_files[0]
+        if only_file in output_files and not SHARD_NUMBER.search(only_file):
+            entry = only_file
     return config | {WEIGHTS_KEY: entry.removeprefix(source.root)}
 
 
 def _shards(source: StoredModel, plan: UnshardedPlan, limit: int | None) -> tuple[list[PlannedShard], str | None]:
-    """And the index's name. A shard's metadata depends on what it holds, so units may have to be assigned again."""
-    operations, shard_of = plan.operations, source.checkpoint.shard_of
-    last = source.checkpoint.shards[-1]  # for tensors that an adapter adds
-    homes = [shard_of.get(_first_tensor(view).name, last).file for view in operations.sources]
-    starts, allowance = unit_starts(operations), HEADER_ALLOWANCE
+    """Returns the output's shards and the name of their index.
+
+    A shard's metadata depends on what it holds. So if a shard comes out past the limit, all are assigned again with
+    more room left for it.
+    """
+    operations = plan.operations
+    shard_of = source.checkpoint.shard_of
+    last_shard = source.checkpoint.shards[-1]  # the home of tensors that an adapter adds
+    homes = [shard_of.get(_first_tensor(view).name, last_shard).file for view in operations.sources]
+    starts = unit_starts(operations)
+    allowance = HEADER_ALLOWANCE
     while True:
-        assigned, index_file = _assign(
-            source.checkpoint, operations, starts, homes, limit - allowance if limit else None
-        )
-        shards, names, count = [], set[str](), 0
-        for file, places in assigned.items():
-            own = operations.at(places)
-            description = plan.whole if len(assigned) == 1 else plan.describe(own)
-            metadata = _metadata(source, plan.stamp, description, own, dict.fromkeys(map(homes.__getitem__, places)))
-            tensors = list(own.tensors())
-            names.update(*(each.names for each in tensors))
-            if len(names) < (count := count + sum(len(each.names) for each in tensors)):
-                raise _clash(operations)
-            size = file_size(file, tensors, metadata)
-            shards.append(
-                PlannedShard(
-                    file,
-                    size,
-                    sum(each.nbytes for each in tensors),
-                    metadata,
-                    own,
-                    array("l", map(starts.__getitem__, places)),
-                )
-            )
-        if not limit or all(shard.size <= limit or len(set(shard.unit_keys)) == 1 for shard in shards):
+        room = limit - allowance if limit else None
+        assigned, index_file = _assign(source.checkpoint, operations, starts, homes, room)
+        shards = _planned_shards(source, plan, assigned, starts, homes)
+        if not limit or all(_is_small_enough(shard, limit) for shard in shards):
             return shards, index_file
         allowance *= 2
+
+
+def _is_small_enough(shard: PlannedShard, limit: int) -> bool:
+    """Whether the shard is within the limit, or holds one unit and so cannot be split."""
+    return shard.size <= limit or len(set(shard.unit_keys)) == 1
+
+
+def _planned_shards(
+    source: StoredModel,
+    plan: UnshardedPlan,
+    assigned: Mapping[str, list[int]],
+    starts: Sequence[int],
+    homes: Sequence[str],
+) -> list[PlannedShard]:
+    """Works out each shard's metadata and size. Raises InputError if two tensors would get one name."""
+    shards = []
+    tensor_names: set[str] = set()
+    tensor_count = 0
+    for file, places in assigned.items():
+        contents = plan.operations.at(places)
+        description = plan.whole if len(assigned) == 1 else plan.describe(contents)
+        source_files = dict.fromkeys([homes[place] for place in places])
+        metadata = _metadata(source, plan.stamp, description, contents, source_files)
+        groups = list(contents.tensors())
+        for group in groups:
+            tensor_names.update(group.names)
+            tensor_count += len(group.names)
+        if len(tensor_names) < tensor_count:
+            raise _name_clash(plan.operations)
+        shard = PlannedShard(
+            file=file,
+            size=file_size(file, groups, metadata),
+            data_size=sum(group.nbytes for group in groups),
+            metadata=metadata,
+            contents=contents,
+            unit_keys=array("l", [starts[place] for place in places]),
+        )
+        shards.append(shard)
+    return shards
 
 
 def _assign(
     source: Checkpoint, operations: Operations, starts: Sequence[int], homes: Sequence[str], room: int | None
 ) -> tuple[dict[str, list[int]], str | None]:
-    """The places of each shard's operations, and the index's name. A unit's home is the file that its first reads."""
+    """Returns the positions of each output shard's operations, by file, and the name of the index.
+
+    With no `room`, which is the bytes that a shard may hold, the output follows the source's shards. A unit then goes
+    to its home, which is the file that its first operation reads.
+    """
     order = sorted(range(len(operations)), key=starts.__getitem__)
-    by_home, sizes = defaultdict(list), [] if room is None else stored_sizes(operations)
+    by_home = defaultdict(list)
     for place in order:
         by_home[homes[starts[place]]].append(place)
+    sizes = [] if room is None else stored_sizes(operations)
 
     def size(places: list[int]) -> int:
-        return sum(map(sizes.__getitem__, places))
+        return sum(sizes[place] for place in places)
 
-    apart = {
-        file: own
-        for file, own in by_home.items()
-        if keeps_name(source, file, map(operations.like.__getitem__, own)) and (room is None or size(own) <= room)
-    }
-    apart = {} if len(apart) == len(by_home) else apart
+    apart = {}  # shards that a loader may open by themselves, and that so keep their names
+    for file, places in by_home.items():
+        kinds = (operations.like[place] for place in places)
+        if keeps_name(source, file, kinds) and (room is None or size(places) <= room):
+            apart[file] = places
+    if len(apart) == len(by_home):
+        apart = {}
+
     if room is None:
         others = [by_home[file] for file in sorted(by_home) if file not in apart]
     else:
         units = (list(unit) for start, unit in groupby(order, starts.__getitem__) if homes[start] not in apart)
         others = [list(chain.from_iterable(batch)) for batch in batches(units, size, room)]
-    files, index_file = file_names(source, len(others), room is not None, apart)
-    return dict(sorted({**dict(zip(files, others, strict=True)), **apart}.items())), index_file
+    files, index_file = file_names(source, len(others), resharded=room is not None, apart=apart)
+    assigned = dict(zip(files, others, strict=True)) | apart
+    return dict(sorted(assigned.items())), index_file
 
 
-def _clash(operations: Operations) -> InputError:
-    ((name, _),) = Counter(tensor.name for op in operations for tensor in op.target.tensors).most_common(1)
+def _name_clash(operations: Operations) -> InputError:
+    """Returns the error for an output in which two tensors would have one name."""
+    uses: Counter[str] = Counter()
+    for operation in operations:
+        uses.update(tensor.name for tensor in operation.target.tensors)
+    name, _ = uses.most_common(1)[0]
     return InputError(f"The output needs the name {name}, which the source uses for something else.")
 
 
 def _first_tensor(source: View | Tensor) -> Tensor:
-    return source if isinstance(source, Tensor) else weights_in(source)[0].data.tensor
+    if isinstance(source, Tensor):
+        return source
+    return weights_in(source)[0].data.tensor
 
 
 def _metadata(
-    source: StoredModel, stamp: Stamp, description: Description, operations: Operations, homes: Iterable[str]
+    source: StoredModel, stamp: Stamp, description: Description, operations: Operations, source_files: Iterable[str]
 ) -> dict[str, str]:
-    held, names = {shard.file: shard.metadata for shard in source.checkpoint.shards}, source.model.shapes
-    kept = {
-        key: public_metadata(value)
-        for home in homes
-        for key, value in held[home].items()
-        if not describes_encoding(key, value, names)
-    }
-    stamp = replace(
-        stamp, quantization_config=description.quantization or {}, been_through=_history(source, operations)
-    )
-    tensors = sum(operations.each(lambda op: len(op.target.tensors)))
-    return {**kept, **description.metadata, "format": source.file_format, KEY: stamp.text(tensors)}
+    """Returns a shard's header metadata: what still holds of its source files', the layout's, and our stamp."""
+    by_file = {shard.file: shard.metadata for shard in source.checkpoint.shards}
+    metadata = {}
+    for file in source_files:
+        for key, value in by_file[file].items():
+            if not describes_encoding(key, value, source.model.shapes):
+                metadata[key] = public_metadata(value)
+    metadata |= description.metadata
+    metadata["format"] = source.file_format
+    history = _history(source, operations)
+    stamp = replace(stamp, quantization_config=description.quantization or {}, been_through=history)
+    tensor_counts = operations.each(lambda operation: len(operation.target.tensors))
+    metadata[KEY] = stamp.text(sum(tensor_counts))
+    return metadata
 
 
 def _history(source: StoredModel, operations: Operations) -> dict[str, list[str]]:
-    """The weights whose values have been through each scheme, other than the one that they are stored in.
+    """Returns the weights whose values have been through each scheme, other than the one that they are stored in.
 
     By this `verify` holds a weight to an earlier form of the model by the right limit, and can still insist that every
     other dense tensor is an exact copy.
     """
 
-    def earlier(op: Operation) -> set[str]:
-        schemes = roundings(source, op.source).union(op.roundings)
-        return schemes - {op.target.scheme_name} if isinstance(op, Repack) else schemes
+    def earlier_schemes(operation: Operation) -> set[str]:
+        schemes = roundings(source, operation.source).union(operation.roundings)
+        if isinstance(operation, Repack):
+            return schemes - {operation.target.scheme_name}
+        return schemes
 
-    names = defaultdict(list)
-    pairs = zip(operations.names, operations.each(earlier), strict=True)
-    for name, schemes in pairs if any(map(earlier, operations.kinds)) else ():
+    if not any(earlier_schemes(kind) for kind in operations.kinds):
+        return {}
+    names_by_scheme = defaultdict(list)
+    for name, schemes in zip(operations.names, operations.each(earlier_schemes), strict=True):
         for scheme in schemes:
-            names[scheme].append(name)
-    return dict(sorted(names.items()))
+            names_by_scheme[scheme].append(name)
+    return dict(sorted(names_by_scheme.items()))
 
 
 def documents_of(plan: Plan) -> dict[str, Iterable[bytes]]:
-    """The config, the index and the like, by file name, each in pieces."""
+    """Returns the output's index and configs, by file name. Each comes as pieces to be written in turn."""
     source = plan.source
-    documents = {source.root + name: document for name, document in plan.side_configs.items()}
+    documents: dict[str, Iterable[bytes]] = {}
+    if plan.index_file:
+        documents[plan.index_file] = map(str.encode, _index_pieces(plan))
+    for name, config in plan.side_configs.items():
+        documents[source.root + name] = [dump_json(config)]
     if plan.config:
-        documents[source.config_file or f"{source.root}config.json"] = plan.config
-    index = {plan.index_file: map(str.encode, _index_lines(plan))} if plan.index_file else {}
-    return {**index, **{file: [dump_json(document)] for file, document in documents.items()}}
+        config_file = source.config_file or f"{source.root}config.json"
+        documents[config_file] = [dump_json(plan.config)]
+    return documents
 
 
-def _index_lines(plan: Plan) -> Iterator[str]:
-    size, comma = sum(shard.data_size for shard in plan.shards), ""
-    yield f'{{\n  "metadata": {{"total_size": {size}}},\n  "weight_map": {{'
+def _index_pieces(plan: Plan) -> Iterator[str]:
+    """Yields the index's JSON a shard at a time, since the whole may name a million tensors."""
+    total_size = sum(shard.data_size for shard in plan.shards)
+    yield f'{{\n  "metadata": {{"total_size": {total_size}}},\n  "weight_map": {{'
+    separator = ""
     for shard in plan.shards:
         file = json.dumps(shard.file.removeprefix(plan.source.root))
-        names = sorted(name for each in shard.contents.tensors() for name in each.names)
-        yield comma + ",".join([f"\n    {name}: {file}" for name in map(encode_basestring_ascii, names)])
-        comma = ","
+        names = sorted(chain.from_iterable(group.names for group in shard.contents.tensors()))
+        entries = [f"\n    {encode_basestring_ascii(name)}: {file}" for name in names]
+        yield separator + ",".join(entries)
+        separator = ","
     yield "\n  }\n}\n"

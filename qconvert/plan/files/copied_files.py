@@ -19,6 +19,8 @@ UNUSED_NOTE = "Left out, as no loader or reader of the model uses them (--includ
 
 @dataclass(frozen=True)
 class SideFiles:
+    """The files that are copied beside the output's shards, and those that stay behind."""
+
     copies: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()
@@ -31,7 +33,10 @@ class SideFiles:
 def plan_sides(
     source: Checkpoint, written: Collection[str], exclude: Sequence[str] = (), include: Sequence[str] = ()
 ) -> SideFiles:
-    """`written` names the output's shards. A damaged submodel is refused, since `verify` would fail on its copy."""
+    """Decides which of the source's side files are copied, and writes the notes that name the rest.
+
+    `written` names the output's shards. A damaged submodel is refused, since `verify` would fail on its copy.
+    """
     if source.is_file and not (exclude or include):
         return SideFiles()
     origin = source.origin
@@ -77,9 +82,11 @@ def plan_sides(
 
 
 def _excluded(patterns: Sequence[str], files: Sequence[str]) -> set[str]:
+    """Returns the files that --exclude matches. Raises InputError for a pattern that matches none."""
     excluded = set()
     for pattern in patterns:
-        if not (found := _matches(pattern, files)):
+        found = _matches(pattern, files)
+        if not found:
             raise InputError(
                 f"--exclude {pattern!r} matches no side file. The model's own weights and config cannot be left out."
             )
@@ -114,7 +121,7 @@ def _matches(pattern: str, files: Sequence[str]) -> list[str]:
     globs = [glob, f"{glob}/*"]
     if "/" not in glob:
         globs += [f"*/{glob}", f"*/{glob}/*"]
-    return [file for file in files if any(fnmatchcase(file, each) for each in globs)]
+    return [file for file in files if any(fnmatchcase(file, form) for form in globs)]
 
 
 def _folded(files: Iterable[str], copies: Iterable[str]) -> list[str]:
@@ -131,5 +138,6 @@ def _folded(files: Iterable[str], copies: Iterable[str]) -> list[str]:
 
 
 def _some(files: list[str]) -> str:
+    """Lists the first few files for a note, and counts the rest."""
     named = ", ".join(files[:MOST_NAMED])
     return f"{named} and {len(files) - MOST_NAMED:,} more" if len(files) > MOST_NAMED else named
