@@ -1,8 +1,41 @@
+"""Which tests a run takes and in what order, and the fixtures that tests in several folders share."""
+
+import gc
+import os
+
 import pytest
 
 import qconvert
 from qconvert.cli import run
-from tests import checkpoints
+from tests import checkpoints, sweeps
+
+# Python's default is 700. Importing transformers and compiling kernels make so many objects that a sixth of their time
+# would go on looking for garbage.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sample(count, **values): only `make sweeps` runs every case; see sweeps.py")
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = sweeps.cases_left_out(items)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """What the imports made stays for good, so the garbage collector need not look through it again."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Each conversion syncs a dozen times, which no test can see. Commands run in a subprocess still do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # like fsync, it refuses a descriptor that is closed
+        yield
 
 
 @pytest.fixture

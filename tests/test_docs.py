@@ -10,9 +10,11 @@ import pytest
 import qconvert
 from qconvert.cli.commands import cli as group
 from tests.checkpoints import TINY_LLAMA
+from tests.sweeps import IS_WHOLE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FEW_TOKENS = 128  # Sampling the default number would take most of a minute.
 REMOTE = re.compile(r"(?<!--card )HuggingFaceTB/|\borg/|--ray|--push-to-hub")
 
 
@@ -24,6 +26,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
 
         save_pipeline("flux", tmp_path / "pipeline")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qconvert.inference.logits.SAMPLED_TOKENS", FEW_TOKENS)
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(block, {})
@@ -31,11 +34,11 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
             Path(block.split()[1]).write_text(block)
         for command in re.findall(r"^(?: +- (?:run: )?)?qconvert (.*)", block, re.MULTILINE):
             name, *arguments = shlex.split(command, comments=True)
-            if REMOTE.search(command):
+            # An engine takes ten seconds to start, and each has a test of its own.
+            if REMOTE.search(command) or ("--run" in arguments and not IS_WHOLE):
                 assert group.commands[name].make_context(name, arguments)
             else:
-                # Calibrating on the default number of tokens would take most of a minute.
-                few = ["--tokens", "256"] if name == "calibrate" or "gptq" in arguments else []
+                few = ["--tokens", FEW_TOKENS] if name == "calibrate" or "gptq" in arguments else []
                 status, _, err = cli(name, *arguments, *few)
                 assert status == 0, (command, err)
 

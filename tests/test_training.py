@@ -13,7 +13,7 @@ from qconvert.schemes.formats import BF16, F16, F32
 from qconvert.schemes.scheme import SCHEMES
 from qconvert.training import DelayedScalingFP8, dequantize_tensor, fake_quantize, quantize_tensor
 from tests.backends import parity
-from tests.sweeps import some
+from tests.sweeps import TYPICAL_SCHEMES, sample, some
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 
@@ -30,6 +30,7 @@ def same_bits(a, b):
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
+@sample(3, scheme=TYPICAL_SCHEMES)
 @every_scheme
 def test_rounding_is_the_cpu_kernels(scheme):
     cpu = CpuBackend()
@@ -43,6 +44,7 @@ def test_rounding_is_the_cpu_kernels(scheme):
         assert same_bits(fake_quantize(as_tensor(tile), scheme, scale_rule=rule, margin=margin), expected)
 
 
+@sample(scheme=TYPICAL_SCHEMES)
 @every_scheme
 def test_fake_quantize_equals_a_converted_file(scheme, tmp_path):
     """The first two layers are fused by engines, so the converter gives them one scale where a scheme has one."""

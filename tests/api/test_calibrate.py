@@ -12,6 +12,7 @@ from qconvert.inputs.calibration_file import KEY, MAXIMA, SQUARES
 from tests import checkpoints
 from tests.checkpoints import DOWN, GATE, UP, K, Q, V
 from tests.inference import models
+from tests.sweeps import sample
 
 
 def inputs_to(folder, module, ids):
@@ -60,6 +61,7 @@ def test_a_model_larger_than_memory_is_offloaded_and_gives_the_same_file(tmp_pat
     assert (tmp_path / "whole.safetensors").read_bytes() == (tmp_path / "offloaded.safetensors").read_bytes()
 
 
+@sample(3)
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "llama4_text", "gpt_oss", "gpt_neox"])
 def test_statistics_go_by_the_names_that_quantize_writes(model_type, tmp_path):
     source, stats = models.save(models.build(model_type), tmp_path / "model"), tmp_path / "stats.safetensors"

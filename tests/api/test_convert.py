@@ -34,6 +34,7 @@ from tests.checkpoints import (
     relative_error,
     shard_bytes,
 )
+from tests.sweeps import sample
 
 
 def logits(folder):
@@ -50,6 +51,7 @@ def test_default_output_loads_in_transformers(tmp_path, scheme):
     assert relative_error(logits(TINY_LLAMA), logits(tmp_path / "out")) < (0.25 if scheme == "nvfp4" else 0.08)
 
 
+@sample(6)
 @pytest.mark.parametrize("scheme", CORE)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_dequantize_rounds_once_and_restores_the_model(tmp_path, scheme, dtype):

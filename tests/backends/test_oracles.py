@@ -14,6 +14,7 @@ from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT
 from qconvert.schemes.scheme import SCHEMES, TENSOR, Scheme
 from tests.backends import parity
 from tests.schemes.oracle import ML_DTYPES, every_value
+from tests.sweeps import sample
 
 pytestmark = pytest.mark.parametrize("backend", [parity.REFERENCE, CpuBackend()], ids=["reference", "cpu"])
 UNIT = parity.dense([[1.0]], F32)
@@ -119,6 +120,7 @@ def test_nvfp4_codes_are_chosen_against_the_stored_scale(backend):
     parity.assert_same_bytes(unpacked(coded), codes.view(np.uint8).reshape(64, 256), "codes")
 
 
+@sample(element=["e4m3", "int4"])
 @pytest.mark.parametrize("element", [E4M3, E5M2, E2M1, INT8, INT4], ids=str)
 def test_scales_that_no_rule_chose_are_used_as_they_are(backend, element):
     tile, given = parity.weights((8, 64)), parity.random_coded(element, (8, 64), (1, 32), F32)

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 import qconvert
 from qconvert.inputs.locate import open_checkpoint
 from tests import checkpoints
+from tests.sweeps import sample
 
 ODD = [
     None,
@@ -89,6 +90,7 @@ def test_our_header_reader_agrees_with_the_library(tmp_path, model):
     assert 30 < accepted < 570
 
 
+@sample(3)
 @pytest.mark.parametrize(
     ("scheme", "layout"),
     [

@@ -14,6 +14,7 @@ from qconvert.models.census import architectures
 from qconvert.models.expected import expected_of
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json
+from tests.sweeps import sample
 from tools.conformance.headers import read_outlines
 from tools.tables.expected import samples
 from tools.tiny_models import save_tiny, tiny_config
@@ -37,6 +38,7 @@ def without(shapes, part):
     return {name: shape for name, shape in shapes.items() if part not in name}
 
 
+@sample(10)
 @pytest.mark.parametrize("model_type", TYPES)
 def test_every_tensor_is_missed(model_type):
     config, shapes = saved(model_type)
@@ -46,6 +48,7 @@ def test_every_tensor_is_missed(model_type):
         assert "missing-tensor" in found(config, {key: shapes[key] for key in shapes if key != name}), name
 
 
+@sample(8)
 @pytest.mark.parametrize("model_type", [*TYPES, "jamba", "nemotron_h"])
 def test_models_of_other_sizes_and_flags_pass(model_type):
     random, settings = Random(1), next(samples.defaults(model_type))

@@ -7,6 +7,7 @@ import torch
 import qconvert
 from tests import checkpoints
 from tests.checkpoints import CORE, DOWN, GATE, K, Q, codes_of, editing, editing_json, normal
+from tests.sweeps import sample
 
 SCHEMES = [*CORE, "int4-group32", "int4-group128-asym", "int8-row-asym", "mxfp4", "mxfp8", "fp8-e5m2-block128"]
 
@@ -86,6 +87,7 @@ def test_sound_output_passes_alone_and_against_its_source(source, quantized, sch
         assert record["passed"] and not record["findings"]
 
 
+@sample(44)
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
 def test_every_corruption_is_caught_and_named(source, quantized, scheme, corruption):

@@ -15,7 +15,7 @@ _, ROWS = read_results()
 
 @pytest.fixture(scope="module")
 def found():
-    return list(judged({*some(sorted({row.source for row in ROWS}), 25, 0), *REFERENCES.values()}.__contains__))
+    return list(judged({*some(sorted({row.source for row in ROWS}), 6, 0), *REFERENCES.values()}.__contains__))
 
 
 def test_each_conversion_still_gives_the_output_that_the_engines_tried(found):

@@ -14,7 +14,7 @@ from qconvert.layouts.mlx import names as mlx_names
 from qconvert.models.layer_table import rows_of
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json, load
-from tests.sweeps import some
+from tests.sweeps import sample, some
 from tools.conformance import mlx_probe, mlx_variations, others
 from tools.conformance.sources import Source
 
@@ -36,6 +36,7 @@ def mlx_verdict(record):
     return next(verdict["loads"] for verdict in record["loads"] if verdict["engine"] == "mlx")
 
 
+@sample(4)
 @pytest.mark.parametrize(
     ("family", "settings", "is_followed"),
     [
@@ -105,6 +106,7 @@ def test_what_mlx_lm_saves_passes_and_is_decoded(tmp_path, source):
     assert_is_decoded(theirs, original, tmp_path / "twin")
 
 
+@sample(1)
 @pytest.mark.parametrize(
     ("name", "keys"),
     [

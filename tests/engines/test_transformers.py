@@ -8,12 +8,14 @@ import transformers
 
 import qconvert
 from tests.checkpoints import codes_of, editing_json
+from tests.sweeps import sample
 from tools.architectures import try_model
 from tools.tiny_models import save_tiny
 
 CT = "compressed-tensors"
 
 
+@sample(10)
 @pytest.mark.parametrize(
     ("model_type", "scheme", "options", "loads"),
     [

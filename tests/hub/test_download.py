@@ -23,6 +23,7 @@ from qconvert.hub.download import open_repository
 from tests.adapters import save_adapter
 from tests.checkpoints import INDEX, TINY_LLAMA, contents, editing, normal, save_folder, shard_bytes
 from tests.stand_in_hub import REPO, TOKEN, WAYS, Reply, is_large, refusal, serving
+from tests.sweeps import sample
 
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 
@@ -167,6 +168,7 @@ def deep(hub, tmp_path, monkeypatch):
     return tmp_path / "deep"
 
 
+@sample(3)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("scheme", ["fp8-block128", "nvfp4"])
 def test_every_verb_resolves_a_shard_a_few_times_however_it_is_served(hub, deep, way, scheme):
@@ -190,6 +192,7 @@ def test_every_verb_resolves_a_shard_a_few_times_however_it_is_served(hub, deep,
     assert resolves(qconvert.verify, "out", REPO) <= (1 if way == "any range" else 4 + 2 * 6)
 
 
+@sample(1)
 @pytest.mark.parametrize("way", WAYS[1:])
 def test_a_long_response_that_is_dropped_costs_one_more_resolve_and_no_wait(hub, deep, way, caplog):
     def drop(request, reply):
@@ -430,6 +433,7 @@ def start(*arguments):
     )
 
 
+@sample(2)
 @pytest.mark.parametrize("way", ["any range", "mirror"])
 @pytest.mark.parametrize(("sign", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_run_stopped_in_a_stalled_download_leaves_no_scratch_and_resumes(hub, separate, sign, status, way):

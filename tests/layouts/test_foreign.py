@@ -7,7 +7,7 @@ import torch
 
 import qconvert
 from tests.layouts.files import FOREIGN, assert_same_bytes, decode, load, quantize, read, save
-from tests.sweeps import some
+from tests.sweeps import sample, some
 
 NAMES = sorted(file.stem for file in (FOREIGN / "expected").iterdir())
 LLAMAS = [name for name in NAMES if name.startswith(("llmcompressor", "modelopt", "quark")) and "file" not in name]
@@ -54,6 +54,7 @@ def test_what_passes_can_be_dequantized_and_passes_again(name, tmp_path):
     assert qconvert.verify(tmp_path / "out", FOREIGN / name, device="cpu")["passed"]
 
 
+@sample(12)
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in READ_ONLY])
 def test_like_gives_the_templates_tensors_and_config(name, tmp_path):
     template = FOREIGN / name

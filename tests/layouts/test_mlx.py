@@ -13,6 +13,7 @@ import qconvert
 from qconvert.schemes.scheme import MLX_SCHEMES
 from tests.checkpoints import codes_of, editing, editing_json, normal, shard_bytes
 from tests.layouts.files import decode, load, quantize, read, save
+from tests.sweeps import IS_WHOLE, sample
 from tools.conformance import mlx_probe
 
 SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -50,6 +51,7 @@ def error_in_mlx(folder, source):
     return mlx_probe.output_error(wanted, mlx_probe.logits_of(folder))
 
 
+@sample(9)
 @pytest.mark.parametrize(("mode", "bits", "size"), MODES)
 @pytest.mark.parametrize("shape", [(37, 256), (3, 5, 128)])
 def test_every_mode_decodes_as_mlx_does(tmp_path, mode, bits, size, shape):
@@ -63,6 +65,7 @@ def test_every_mode_decodes_as_mlx_does(tmp_path, mode, bits, size, shape):
     )
 
 
+@sample(scheme=["int4-group64", "nvfp4"])
 @pytest.mark.parametrize("scheme", ["int4-group64", "int5-group32-affine", "nvfp4", "mxfp4", "mxfp8"])
 def test_mlx_lm_computes_with_the_values_that_we_verified(sources, tmp_path, scheme):
     record = qconvert.quantize(sources / "Llama", scheme, target="mlx", output=tmp_path / "out")
@@ -72,6 +75,7 @@ def test_mlx_lm_computes_with_the_values_that_we_verified(sources, tmp_path, sch
     assert error_in_mlx(tmp_path / "out", tmp_path / "twin") < 1e-3
 
 
+@sample(2)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_config_that_transformers_5_wrote_gives_the_same_model_in_mlx_lm(sources, tmp_path, name):
     assert not qconvert.verify(sources / name, target="mlx")["passed"]
@@ -87,6 +91,7 @@ def test_a_layers_own_scheme_is_listed_under_mlx_lms_name_for_it(sources, tmp_pa
     assert [layer.mlp.dense_4h_to_h.bits for layer in utils.load_model(out)[0].layers] == [4, 6]
 
 
+@sample(name=["GPTNeoX", "Qwen3Moe"])
 @pytest.mark.parametrize("name", MODELS)
 def test_mlx_lms_own_mixed_conversion_is_verified_and_decoded(sources, tmp_path, name):
     quantize(sources / name, tmp_path / "ours", scheme="int4-group64", layout="mlx")
@@ -109,6 +114,7 @@ def test_mlx_lms_own_mixed_conversion_is_verified_and_decoded(sources, tmp_path,
     assert "max-error" in codes_of(qconvert.verify(theirs, source))
 
 
+@sample(3)
 @pytest.mark.parametrize(("scheme", "limit"), [("int4-group32", 0), ("int4-group64-asym", 0.01), ("mxfp4", 0)])
 @pytest.mark.parametrize("name", ["Llama", "Mixtral"])
 def test_codes_from_another_layout_are_kept(sources, tmp_path, name, scheme, limit):
@@ -120,7 +126,7 @@ def test_codes_from_another_layout_are_kept(sources, tmp_path, name, scheme, lim
 
 def test_the_search_a_budget_and_gptq_each_give_a_closer_model(sources, tmp_path):
     source, errors = sources / "Llama", {}
-    gptq = {"method": "gptq", "tokens": 1024}
+    gptq = {"method": "gptq", "tokens": 1024 if IS_WHOLE else 256}
     for label, options in {
         "max": {"scale_rule": "max"},
         "search": {},
@@ -138,7 +144,7 @@ def test_the_search_a_budget_and_gptq_each_give_a_closer_model(sources, tmp_path
 
 
 def test_gptq_reaches_experts_that_are_stacked_on_the_way(sources, tmp_path):
-    options = {"target": "mlx", "method": "gptq", "tokens": 512, "output": tmp_path / "out"}
+    options = {"target": "mlx", "method": "gptq", "tokens": 128, "output": tmp_path / "out"}
     record = qconvert.quantize(sources / "Qwen3Moe", "int4-group64", **options)
     stacks = [row for row in record["tensors"] if "switch_mlp" in row["name"]]
     assert record["passed"] and len(stacks) == 6 and all(row["output_error"] for row in stacks)

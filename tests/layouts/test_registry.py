@@ -11,6 +11,7 @@ from qconvert.layouts.registry import WRITERS
 from qconvert.models.model import Model
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scheme import SCHEMES
+from tests.sweeps import sample
 
 SHAPES = [(256, 384), (64, 128), (130, 576), (32, 32), (3, 7)]
 
@@ -25,6 +26,7 @@ def read_back(writer, weights):
     return read_catalog(catalog).whole()
 
 
+@sample(8)
 @pytest.mark.parametrize("layout", [name for name, writer in WRITERS.items() if not writer.only_stacks])
 @pytest.mark.parametrize("activations", [None, "none", "dynamic", "static"])
 def test_every_scheme_and_every_pair_of_them_reads_back_equal(layout, activations):

@@ -9,6 +9,7 @@ import qconvert
 from qconvert.engines.diffusers.runner import call_for
 from tests.checkpoints import contents, relative_error
 from tests.layouts.files import FOREIGN, load, quantize, read
+from tests.sweeps import sample
 from tools.tiny_pipelines import save_pipeline
 
 TINY = FOREIGN.parent / "tiny-llama"
@@ -23,6 +24,7 @@ def is_quantized(module):
     return any(hasattr(parameter, "qdata") for parameter in module.parameters())
 
 
+@sample(name=["wan"])
 @pytest.mark.parametrize(
     ("name", "scheme"), [("flux", "fp8-token"), ("sd3", "int8-row"), ("wan", "fp8-token"), ("unet", "fp8-tensor")]
 )
@@ -54,6 +56,7 @@ def test_a_text_encoder_is_converted_only_if_a_rule_names_it(tmp_path):
     assert read(like / "text_encoder_2").weights == read(out / "text_encoder_2").weights
 
 
+@sample(2)
 @pytest.mark.parametrize(
     ("scheme", "activations"),
     [("fp8-token", None), ("fp8-token", "dynamic"), ("int8-row", "dynamic"), ("int8-group128", None)],

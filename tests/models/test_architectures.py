@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import qconvert
+from tests.sweeps import sample
 from tools.architectures import CORE, try_model
 from tools.tiny_models import save_tiny
 
@@ -34,6 +35,7 @@ ANNOUNCED = {
 }
 
 
+@sample(model_type=["mixtral", "llava", "bert", "t5", "mamba"])
 @pytest.mark.parametrize("model_type", WORKING)
 def test_it_loads_and_gives_the_right_logits_with_most_of_it_quantized(model_type):
     for outcome in try_model(model_type, WORKING[model_type].split()):
@@ -42,6 +44,7 @@ def test_it_loads_and_gives_the_right_logits_with_most_of_it_quantized(model_typ
         assert outcome.share > 0.8
 
 
+@sample(3)
 @pytest.mark.parametrize("model_type", ANNOUNCED)
 def test_what_does_not_load_is_announced_and_is_right_when_dense(model_type):
     (outcome,) = try_model(model_type, [ANNOUNCED[model_type]])

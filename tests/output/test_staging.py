@@ -18,7 +18,7 @@ from qconvert.output.staging import Stage
 from qconvert.runtime import local_jobs
 from tests import checkpoints
 from tests.checkpoints import DOWN, TINY_LLAMA, contents, editing, normal
-from tests.sweeps import some
+from tests.sweeps import sample
 
 STEPS = [(os, name) for name in ("mkdir", "ftruncate", "pwrite", "fsync", "rename", "replace", "rmdir")] + [
     (staging, "exchange")
@@ -82,13 +82,11 @@ def run_with_fault(source, out, step, fault):
 PLACES = ["new", "earlier", "earlier, no exchange", "empty volume", "earlier in a volume", "file"]
 
 
+@sample(6)
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize(
-    ("place", "fault"),
-    [(place, fault) for place in PLACES for fault in ("kill", *some(["interrupt", "full disk"], 1, place))],
-)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fault", ["kill", "interrupt", "full disk"])
 def test_a_fault_at_any_step_loses_nothing(tmp_path, model, monkeypatch, fault, place):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     source = model / "model-00001-of-00002.safetensors" if place == "file" else model
     quantize(source, tmp_path / "new")
     quantize(source, tmp_path / "old", "int8-row")

@@ -20,6 +20,7 @@ from qconvert.plan.source import StoredModel
 from qconvert.report.record import planned_rows
 from qconvert.schemes.formats import BF16
 from qconvert.schemes.scaling import ScaleRule
+from tests.sweeps import sample
 
 CONFIG = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16", "hidden_size": 128}
 SCHEMES = ["nvfp4", "fp8-block128", "fp8-tensor", "fp8-token", "mxfp8"]
@@ -81,6 +82,7 @@ def outcome(planner):
     return plan, (shards, planned_rows(plan), plan.config, plan.side_configs, plan.verdicts, plan.notes)
 
 
+@sample(15)
 @pytest.mark.parametrize("seed", range(60))
 def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monkeypatch):
     def same_either_way(planner):

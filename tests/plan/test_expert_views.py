@@ -8,6 +8,7 @@ from qconvert.backends.base import Backend
 from qconvert.runtime.tiles import cutting
 from tests import checkpoints
 from tests.checkpoints import decode, editing, load, normal, relative_error
+from tests.sweeps import sample
 
 PARENT = "model.layers.0.mlp.experts"
 EXPERTS, HIDDEN, INNER = 3, 160, 160  # so that down_proj is square, and only gate_up_proj can tell the axes
@@ -29,6 +30,7 @@ def stacked(folder, form):
     return {"gate_proj": gate, "up_proj": up, "down_proj": down}
 
 
+@sample(4)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("scheme", ["fp8-token", "fp8-tensor", "fp8-block128", "nvfp4"])
 def test_stacks_are_split_on_the_right_axis_and_restored(tmp_path, form, scheme):

@@ -6,6 +6,7 @@ import torch
 import qconvert
 from tests.checkpoints import load, normal, one_weight
 from tests.layouts.files import FOREIGN
+from tests.sweeps import sample
 
 
 def values_of(path):
@@ -20,6 +21,7 @@ def assert_same_values(first, second):
     assert all(torch.equal(before[name], after[name]) for name in before)
 
 
+@sample(7)
 @pytest.mark.parametrize(
     ("first", "second", "layout"),
     [

@@ -8,6 +8,7 @@ import torch
 import qconvert
 from qconvert.schemes.scheme import SCHEMES
 from tests.checkpoints import CORE, DOWN, decode, int8_codes, load, normal, one_weight, relative_error
+from tests.sweeps import TYPICAL_SCHEMES, sample
 
 
 def convert(tmp_path, values, scheme, **options):
@@ -23,6 +24,7 @@ def back(tmp_path, dtype="float32"):
     return load(out)[f"{DOWN}.weight"]
 
 
+@sample(scheme=TYPICAL_SCHEMES)
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_zeros_get_positive_scales_and_come_back_exact(tmp_path, scheme, dtype):

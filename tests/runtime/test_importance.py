@@ -27,6 +27,7 @@ from tests import checkpoints
 from tests.backends import parity
 from tests.checkpoints import DOWN, OUT, Q
 from tests.inference import models
+from tests.sweeps import sample
 
 
 def estimates(folder):
@@ -123,6 +124,7 @@ def test_a_per_tensor_scheme_says_that_it_has_nothing_to_search(llama):
     ]
 
 
+@sample(scheme=["fp8-tensor", "int4-group32", "nvfp4"])
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 def test_no_block_is_worse_than_under_max_by_the_weighted_error(scheme):
     rng, backend = np.random.default_rng(3), choose("cpu", 1, 0).backend(0)

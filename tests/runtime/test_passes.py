@@ -18,10 +18,12 @@ from qconvert.runtime.tiles.cutting import as_bytes
 from qconvert.schemes.scheme import SCHEMES
 from tests import checkpoints
 from tests.checkpoints import normal, shard_bytes
+from tests.sweeps import sample
 
 PLAIN_SCHEMES = [name for name in SCHEMES if "asym" not in name and "e5m2" not in name]
 
 
+@sample(5)
 @pytest.mark.parametrize("seed", range(len(PLAIN_SCHEMES)))
 def test_replaying_gives_the_bytes_and_the_figures_of_calling(tmp_path, monkeypatch, seed):
     rng, scheme = random.Random(seed), PLAIN_SCHEMES[seed]

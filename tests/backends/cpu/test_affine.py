@@ -7,11 +7,13 @@ from qconvert.backends.cpu.backend import CpuBackend
 from qconvert.schemes.formats import BF16, F16, F32
 from qconvert.schemes.scheme import MLX_SCHEMES
 from tests.backends import parity
+from tests.sweeps import sample
 
 CPU = CpuBackend()
 CASES = [("int4-group64-affine", BF16, 128), ("int3-group32-affine", F16, 72), ("int8-group128-affine", F32, 256)]
 
 
+@sample(name=["int4-group64-affine", "int3-group32-affine"])
 @pytest.mark.parametrize(("name", "scale_format", "columns"), CASES)
 def test_the_kernels_give_the_references_bytes_and_the_search_is_no_worse(name, scale_format, columns):
     tile, errors = parity.weights((19, columns)), {}

@@ -19,6 +19,7 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
 from tests.backends.cuda import interpreter
+from tests.sweeps import sample
 
 
 @pytest.fixture
@@ -108,6 +109,7 @@ def test_device_memory_is_taken_only_on_the_workers_own_stream(interpreted, monk
     assert set(inside) == {True}
 
 
+@sample(6)
 @pytest.mark.parametrize("use", ["another tile", "another element", "changed", "chosen again", "twice", "downloaded"])
 @pytest.mark.parametrize("name", ["nvfp4", "int4-group32-asym"])
 def test_scales_that_were_put_off_are_there_for_any_use(backend, name, use):

@@ -16,6 +16,7 @@ from qconvert.backends.cuda.card import Card
 from qconvert.schemes.formats import BF16, E4M3
 from qconvert.schemes.scheme import SCHEMES
 from tests.backends import parity
+from tests.sweeps import sample
 
 LAYERS = [f"model.layers.0.mlp.{layer}_proj" for layer in ("gate", "up", "down")]
 
@@ -35,6 +36,7 @@ def there_and_back(source, scheme, device, label, **options):
     return small.read_bytes(), back.read_bytes()
 
 
+@sample(scheme=["fp8-block128", "nvfp4"])
 @pytest.mark.parametrize(
     ("scheme", "rule"), [("fp8-block128", "max"), ("nvfp4", "max"), ("int4-group32-asym", "search")]
 )

@@ -9,6 +9,7 @@ from qconvert.backends.base import FloatTile
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4, INT8
 from qconvert.schemes.scheme import ROW, SCHEMES, TENSOR, Scheme
 from tests.backends import parity
+from tests.sweeps import TYPICAL_SCHEMES, sample
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 # The interpreter's time goes by programs, not by values. A GPU always runs with the real sizes.
@@ -19,12 +20,14 @@ def importance(columns):
     return (np.random.default_rng(1).random(columns) ** 4).astype(np.float32)
 
 
+@sample(scheme=TYPICAL_SCHEMES)
 @every_scheme
 def test_tiles_of_several_patches_match_the_reference(backend, scheme):
     tile = parity.weights((131, 130) if scheme.block == (128, 128) else (18, 290))
     parity.check_round_trip(backend, tile, parity.scaling_for(scheme, tile))
 
 
+@sample(2)
 @pytest.mark.parametrize("name", ["int8-row-asym", "fp8-tensor", "fp8-group128", "fp8-block128", "nvfp4"])
 @large_patches
 def test_ragged_shapes_match_the_reference(backend, name):
@@ -35,6 +38,7 @@ def test_ragged_shapes_match_the_reference(backend, name):
         parity.check_round_trip(backend, tile, parity.scaling_for(scheme, tile, format, divides=seed % 2 == 0))
 
 
+@sample(scheme=["fp8-token", "int4-group32-asym", "mxfp4"])
 @every_scheme
 @large_patches
 def test_every_bit_pattern_encodes_like_the_reference(backend, scheme):
@@ -43,6 +47,7 @@ def test_every_bit_pattern_encodes_like_the_reference(backend, scheme):
         parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, scale_format))
 
 
+@sample(1)
 @pytest.mark.parametrize("top", [0x3400, 0x3E11, 0x4A7F], ids=hex)
 @pytest.mark.parametrize("divides", [True, False])
 @large_patches
@@ -56,6 +61,7 @@ def test_nvfp4_of_ordinary_range_encodes_like_the_reference(backend, top, divide
         parity.check_encode(backend, tile, parity.scaling_for(SCHEMES["nvfp4"], tile, margin=margin, divides=divides))
 
 
+@sample(1)
 @pytest.mark.parametrize("source", [BF16, F16], ids=str)
 @large_patches
 def test_every_bit_pattern_widens_and_comes_back(backend, source):
@@ -69,11 +75,13 @@ def test_ties_round_like_the_reference(backend, element):
     parity.check_encode(backend, tile, parity.scaling_for(Scheme(element, ROW), tile, F32))
 
 
+@sample(4)
 @pytest.mark.parametrize("element", parity.ELEMENTS, ids=str)
 def test_every_code_decodes_like_the_reference(backend, element):
     parity.check_every_code(backend, element)
 
 
+@sample(2)
 @pytest.mark.parametrize("format", [E4M3, E8M0, F16, BF16], ids=str)
 @large_patches
 def test_every_scale_decodes_like_the_reference(backend, format):
@@ -86,6 +94,7 @@ def test_every_scale_decodes_like_the_reference(backend, format):
     parity.check_decode(backend, tile, F32)
 
 
+@sample(scheme=["int8-row-asym", "fp8-block128", "nvfp4"])
 @every_scheme
 @large_patches
 def test_every_scale_rule_matches_the_reference(backend, scheme):
@@ -97,6 +106,7 @@ def test_every_scale_rule_matches_the_reference(backend, scheme):
         parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, E8M0, "pow2"))
 
 
+@sample(name=["int4-group32"])
 @pytest.mark.parametrize("name", ["int8-row-asym", "fp8-e5m2-group128", "int4-group32", "nvfp4", "mxfp8"])
 @large_patches
 def test_the_search_holds_at_the_ends_of_the_range(backend, name):
@@ -104,6 +114,7 @@ def test_the_search_holds_at_the_ends_of_the_range(backend, name):
     parity.check_encode(backend, extremes, parity.scaling_for(scheme, extremes, rule="search", divides=False))
 
 
+@sample(2)
 @pytest.mark.parametrize("name", ["int8-row", "fp8-tensor", "fp8-block128", "int4-group64-asym", "nvfp4"])
 @large_patches
 def test_a_quantized_tile_is_encoded_and_compared_directly(backend, name):
@@ -119,6 +130,7 @@ def test_packed_codes_with_an_odd_row_are_encoded_again(backend):
         parity.check_round_trip(backend, source, parity.scaling_for(SCHEMES[name], source))
 
 
+@sample(4)
 @pytest.mark.parametrize("rule", ["max", "search"])
 @pytest.mark.parametrize(
     ("scheme", "shape"),
@@ -137,17 +149,20 @@ def test_blocks_of_any_size_match_the_reference(backend, scheme, shape, rule):
     parity.check_encode(backend, tile, parity.scaling_for(scheme, tile, rule=rule), importance(shape[1]))
 
 
+@sample(1)
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_statistics_hold_where_squares_leave_fp32(backend, size):
     tile = parity.dense(parity.values(parity.weights((4, 64))) * size)
     parity.check_round_trip(backend, tile, parity.scaling_for(SCHEMES["int8-row"], tile))
 
 
+@sample(name=["nvfp4"])
 @pytest.mark.parametrize("name", ["fp8-tensor", "int8-row-asym", "nvfp4"])
 def test_non_finite_values_are_refused(backend, name):
     parity.check_refusals(backend, SCHEMES[name])
 
 
+@sample(2)
 @pytest.mark.parametrize("place", range(0, 16, 3))
 def test_a_nan_anywhere_in_a_whole_nvfp4_block_is_refused(backend, place):
     tile = parity.weights((4, 32))
@@ -162,6 +177,7 @@ def test_a_nan_at_the_far_end_of_a_long_row_is_refused(backend):
     assert math.isnan(parity.encode(backend, tile, parity.scaling_for(SCHEMES["int8-row"], tile))[1].errors.ee)
 
 
+@sample(2)
 @pytest.mark.parametrize("element", [E4M3, E5M2, E2M1, INT8, INT4], ids=str)
 @large_patches
 def test_scales_that_no_rule_chose_are_used_as_they_are(backend, element):
@@ -172,6 +188,7 @@ def test_a_tally_adds_up_until_it_is_collected(backend):
     parity.check_tallies_add_up(backend)
 
 
+@sample(3)
 @pytest.mark.parametrize("blocks", [1, 128, 129, 1024, 1025, 2500])
 def test_nvfp4_ends_on_any_turn_of_any_program(backend, blocks):
     tile = parity.weights((blocks, 16))

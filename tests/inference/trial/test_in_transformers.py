@@ -12,6 +12,7 @@ from qconvert.inference.trial import child
 from qconvert.inference.trial.engine_trial import OUTPUT_ERROR, output_error
 from tests.checkpoints import DOWN, TINY_LLAMA, UP, codes_of, editing, editing_json
 from tests.inference.test_logits import OWN_CODE
+from tests.sweeps import sample
 from tools.tiny_models import save_tiny
 
 
@@ -57,6 +58,7 @@ def test_a_layer_that_is_never_built_is_told_from_a_part_that_is_ignored(llama, 
     assert found["ignored"] == [f"{UP}.weight_scale"] and "draft.proj.weight" in found["unused"]
 
 
+@sample(3)
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "llava", "bert", "t5", "whisper", "clip", "vit"])
 def test_each_kind_of_model_passes_in_four_bits_and_fails_ruined(model_type, tmp_path):
     wanted = run(save_tiny(model_type, tmp_path / "source"))["outputs"]

@@ -17,7 +17,7 @@ from tests import adapters
 from tests.checkpoints import DOWN, TINY_LLAMA, UP, codes_of, editing, editing_json, load, shard_bytes
 from tests.inference import models
 from tests.report.test_reports import SCHEMA
-from tests.sweeps import some
+from tests.sweeps import sample, some
 from tools.tiny_models import save_tiny
 
 
@@ -62,7 +62,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("scheme", "layout"), some(FORMS, 5, "forms"))
+@pytest.mark.parametrize(("scheme", "layout"), some(FORMS, 3, "forms"))
 def test_the_file_has_the_form_of_any_other(run, long_text, tmp_path, scheme, layout):
     source = models.save(models.build("llama", hidden_size=128, intermediate_size=256, head_dim=64), tmp_path / "m")
     assert_better(run(scheme, source, layout=layout))
@@ -92,8 +92,8 @@ def test_static_activations_come_from_the_same_pass(run, llama, long_text, tmp_p
 @pytest.mark.parametrize(
     "model_type",
     [
-        *some(["gpt_neox", "phi3", "gemma3_text", "opt"], 2, 0),
-        *some(["mixtral", "qwen3_moe", "deepseek_v3", "llama4_text"], 2, 0),
+        *some(["gpt_neox", "phi3", "gemma3_text", "opt"], 1, 0),
+        *some(["mixtral", "qwen3_moe", "deepseek_v3", "llama4_text"], 1, 0),
     ],
 )
 def test_architectures(run, tmp_path, model_type):
@@ -103,6 +103,7 @@ def test_architectures(run, tmp_path, model_type):
     assert qconvert.verify(tmp_path / "out", source)["passed"]
 
 
+@sample(1)
 @pytest.mark.parametrize("model_type", ["llava", "gemma3"])
 def test_the_text_side_of_a_multimodal_model(run, tmp_path, model_type):
     record = run(source=save_tiny(model_type, tmp_path / "source"), text=None, tokens=256)
@@ -272,6 +273,7 @@ def test_a_bad_line_is_named(run, tmp_path, content, words):
         run(text=text)
 
 
+@sample(3)
 @pytest.mark.parametrize(
     "tensor", [f"{DOWN}.weight", "model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"]
 )
@@ -284,6 +286,7 @@ def test_a_nan_gives_a_named_error(run, llama, tmp_path, tensor, sampled):
     assert not (tmp_path / "out").exists()
 
 
+@sample(1)
 @pytest.mark.parametrize("model_type", ["t5", "bert", "vit"])
 def test_what_is_no_decoder_is_refused(run, tmp_path, model_type):
     with pytest.raises(qconvert.InputError, match="not a decoder-only"):

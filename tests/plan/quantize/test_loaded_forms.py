@@ -7,6 +7,7 @@ import torch
 
 import qconvert
 from tests.checkpoints import editing, editing_json, load
+from tests.sweeps import sample
 from tools.tiny_models import save_tiny
 
 C_FC = "transformer.h.0.mlp.c_fc"
@@ -28,6 +29,7 @@ def relative_error(found, expected):
     return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
+@sample(8)
 @pytest.mark.parametrize(
     ("model_type", "scheme", "options"),
     [

@@ -10,6 +10,7 @@ from qconvert.models.wiring import RESCALED, rescalable
 from tests.checkpoints import UP, codes_of, editing, load, save_folder
 from tests.inference import models
 from tests.layouts.files import FOREIGN
+from tests.sweeps import sample
 
 TYPES = "llama qwen2 qwen3 gemma gemma2 phi phi3 cohere starcoder2 gpt_neox opt bloom nemotron granite stablelm"
 
@@ -47,6 +48,7 @@ def release_of(model, tmp_path, scheme):
     return unstamped(models.save(model.bfloat16(), tmp_path / "rescaled"), scheme, tmp_path / "out")
 
 
+@sample(5)
 @pytest.mark.parametrize("model_type", TYPES.split())
 def test_what_leaves_the_model_unchanged_is_recognised(tmp_path, model_type):
     assert model_type in RESCALED
@@ -60,6 +62,7 @@ def test_what_leaves_the_model_unchanged_is_recognised(tmp_path, model_type):
     assert record["passed"] and record["summary"]["recognised"]["rescaling"], record["findings"]
 
 
+@sample(4)
 @pytest.mark.parametrize("scheme", ["int8-row", "int4-group32"])
 @pytest.mark.parametrize("fault", ["norm", "one gain", "scales", "rows"])
 def test_damage_to_a_rescaled_model_fails(tmp_path, scheme, fault):

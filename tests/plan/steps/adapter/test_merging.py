@@ -13,6 +13,7 @@ from qconvert.backends.base import Backend
 from qconvert.runtime.tiles import merging
 from tests import adapters
 from tests.checkpoints import TINY_LLAMA, codes_of, editing_json, load, relative_error, shard_bytes
+from tests.sweeps import sample
 from tools.tiny_models import save_tiny
 
 ALL, WEIGHTS = {"target_modules": "all-linear"}, "adapter_model.safetensors"
@@ -55,6 +56,20 @@ def adapter(tmp_path_factory):
     return adapters.save_adapter(TINY_LLAMA, tmp_path_factory.mktemp("adapter"), **ALL)
 
 
+@sample(
+    case=[
+        "patterns",
+        "dora",
+        "embeddings with dora",
+        "saved modules",
+        "tied, one of each",
+        "conv1d",
+        "renamed",
+        "convolution",
+        "1-D convolution",
+        "rslora",
+    ]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_a_merge_is_pefts(bases, tmp_path, case):
     base, out = bases / CASES[case][0], tmp_path / "out"
