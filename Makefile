@@ -2,23 +2,39 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweeps install lint engines tables gate granite readme fine-tune
+# Without cached bytecode, each subprocess that a test starts would compile the package again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines tables gate granite readme fine-tune
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
 	$(BIN)/qconvert verify .demo/tiny-llama-fp8 --against fixtures/tiny-llama --report .demo/report.html
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+quick: ruff
+	$(PYTEST) --quick
+
+# mypy uses the time in which tests wait for a server or a subprocess.
+test: ruff imports
+	$(MAKE) --no-print-directory -j2 mypy pytest
 
 sweeps:
 	QCONVERT_WHOLE_SWEEPS=1 $(MAKE) test
 
-lint: install
+lint: ruff imports mypy
+
+ruff: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+imports: install
 	$(BIN)/lint-imports
+
+mypy: install
 	$(BIN)/mypy
+
+pytest: install
+	$(PYTEST)
 
 engines: install .engines/vllm/libcuda.so.1
 	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance .engines/vllm/bin/python $(ARGS)

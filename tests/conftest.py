@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,44 @@ from tests import checkpoints, sweeps
 # would go on looking for garbage.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
+# These start Ray, an engine or a compiler, or run models. They go first, so that no core is left waiting for one at the
+# end, and `--quick` leaves them out.
+SLOW_PATHS = [
+    Path(__file__).parent / name
+    for name in (
+        "runtime/ray",
+        "backends/cuda",
+        "methods/gptq/test_layer_pass.py",
+        "test_docs.py",
+        "inference/trial",
+        "layouts/test_mlx.py",
+        "layouts/test_torchao.py",
+        "layouts/test_bitsandbytes.py",
+        "backends/cpu/test_kernels.py",
+        "backends/cpu/test_native.py",
+        "hub/test_download.py",
+        "engines/test_conformance.py",
+        "engines/test_mlx.py",
+        "plan/steps/adapter/test_fine_tunes.py",
+        "models/test_architectures.py",
+        "checks/test_mutated_releases.py",
+    )
+]
+
+
+def is_slow(path):
+    return any(path.is_relative_to(slow_path) for slow_path in SLOW_PATHS)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run one case of each test, and none of the slow files")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and is_slow(collection_path):
+        return True
+    return None  # False would overrule pytest's own reasons to ignore a path.
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sample(count, **values): only `make sweeps` runs every case; see sweeps.py")
@@ -21,8 +60,11 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     left_out = sweeps.cases_left_out(items)
+    if config.getoption("quick"):
+        left_out |= sweeps.all_but_first_cases(item for item in items if item not in left_out)
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
+    items.sort(key=lambda item: not is_slow(item.path))
 
 
 def pytest_collection_finish():

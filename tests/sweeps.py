@@ -53,6 +53,18 @@ def cases_left_out(items):
     return left_out
 
 
+def all_but_first_cases(items):
+    """Returns the set of pytest's items that are the second or a later case of their test."""
+    tests_seen = set()
+    later_cases = set()
+    for item in items:
+        test = (item.parent, item.originalname)
+        if test in tests_seen:
+            later_cases.add(item)
+        tests_seen.add(test)
+    return later_cases
+
+
 def _has_values(case, wanted):
     """Whether each parameter that `wanted` names has one of the values that it lists, as text."""
     return all(str(case.callspec.params[name]) in values for name, values in wanted.items())
