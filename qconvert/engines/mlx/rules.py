@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from qconvert.checkpoint.contents import WEIGHTS_KEY
+from qconvert.engines import shared_rules
 from qconvert.engines.conformance import history_of, signature_of, version_of
 from qconvert.engines.deployment import Deployment
 from qconvert.engines.interface import EVERY, NOT_RUN, Rules, Verdict
 from qconvert.engines.ladder import UNQUANTIZED, Ladder
-from qconvert.engines.shared_rules import DEPARTS, NO_CONFIG, NO_DIFFUSION, ONE_FILE
 from qconvert.layouts.mlx.config_keys import TIED, UNTIED, missed_key, variations
 from qconvert.layouts.mlx.layout import NAME as MLX
 from qconvert.layouts.mlx.names import Treatment, loaded_tensor, mlx_model, takes_quantized
@@ -69,19 +69,9 @@ def unfollowed_settings(deployment: Deployment) -> Iterator[Verdict]:
             yield Verdict(NAME, None, reason, NOT_RUN)
 
 
-@MODEL_RULES.fails(EVERY, NO_DIFFUSION, READ)
-def _is_denoiser(deployment: Deployment) -> bool:
-    return deployment.model.is_denoiser
-
-
-@MODEL_RULES.fails(EVERY, NO_CONFIG, READ)
-def _has_no_model_type(deployment: Deployment) -> bool:
-    return not deployment.model.type
-
-
-@MODEL_RULES.fails(EVERY, ONE_FILE, READ)
-def _is_one_file(deployment: Deployment) -> bool:
-    return deployment.one_file
+MODEL_RULES.append(shared_rules.runs_no_diffusion(READ))
+MODEL_RULES.append(shared_rules.needs_model_type(READ))
+MODEL_RULES.append(shared_rules.needs_folder(READ))
 
 
 @MODEL_RULES.fails(EVERY, "It has no code for this architecture, quantized or not.", RAN)
@@ -125,7 +115,7 @@ def _unknown_layer(deployment: Deployment) -> str | None:
     return _first_quantized_layer(deployment, [None])
 
 
-MODEL_RULES.append(DEPARTS)
+MODEL_RULES.append(shared_rules.DEPARTS)
 
 
 def _first_quantized_layer(deployment: Deployment, treatments: Collection[Treatment | None]) -> str | None:

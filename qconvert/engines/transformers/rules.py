@@ -1,10 +1,9 @@
 """Why transformers fails on a checkpoint. Where several rules apply, the first gives the reason."""
 
-from qconvert.engines import kv_cache_evidence
+from qconvert.engines import kv_cache_evidence, shared_rules
 from qconvert.engines.conformance import history_of
 from qconvert.engines.deployment import Deployment, LayerShape, WeightGroup
 from qconvert.engines.interface import CT, EVERY, FP8, NOT_RUN, TORCHAO, Rules
-from qconvert.engines.shared_rules import DEPARTS, NO_CONFIG, ONE_FILE, REARRANGED
 from qconvert.engines.transformers.evidence import RAN, READ, RESULTS, VERSION
 from qconvert.layouts.common.conv1d import Conv1dForm
 from qconvert.models.census import Trait
@@ -79,18 +78,10 @@ def _is_denoiser(deployment: Deployment) -> bool:
     return deployment.model.is_denoiser
 
 
-@MODEL_RULES.fails(EVERY, NO_CONFIG, READ)
-def _has_no_model_type(deployment: Deployment) -> bool:
-    return not deployment.model.type
-
-
-@MODEL_RULES.fails(EVERY, ONE_FILE, READ)
-def _is_one_file(deployment: Deployment) -> bool:
-    return deployment.one_file
-
-
-MODEL_RULES.append(DEPARTS)
-MODEL_RULES.append(REARRANGED)
+MODEL_RULES.append(shared_rules.needs_model_type(READ))
+MODEL_RULES.append(shared_rules.needs_folder(READ))
+MODEL_RULES.append(shared_rules.DEPARTS)
+MODEL_RULES.append(shared_rules.REARRANGED)
 
 
 @MODEL_RULES.fails([CT], "It finds no place for the KV cache's scales in this architecture; leave --kv-cache out.", RAN)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert.checkpoint.contents import WEIGHTS_KEY
-from qconvert.engines import kv_cache_evidence
+from qconvert.engines import kv_cache_evidence, shared_rules
 from qconvert.engines.deployment import EXPERTS, Deployment, WeightGroup
 from qconvert.engines.interface import CT, EVERY, FP8, NOT_RUN, QUANTIZED, SERVED, Rules, Verdict
-from qconvert.engines.shared_rules import DEPARTS, NO_CONFIG, NO_DIFFUSION, ONE_FILE, REARRANGED
 from qconvert.engines.vllm import shapes
 from qconvert.engines.vllm.built_model import Doubt, built_model
 from qconvert.engines.vllm.evidence import GPUS, LADDER, NAME, RAN, READ
@@ -27,19 +26,15 @@ WEIGHT_RULES = Rules[WeightGroup]()
 # Rules on the whole checkpoint.
 
 
-@MODEL_RULES.fails(EVERY, NO_DIFFUSION, READ)
-def _is_denoiser(deployment: Deployment) -> bool:
-    return deployment.model.is_denoiser
+MODEL_RULES.append(shared_rules.runs_no_diffusion(READ))
 
 
-@MODEL_RULES.fails(EVERY, NO_CONFIG, READ)
+@MODEL_RULES.fails(EVERY, shared_rules.NO_CONFIG, READ)
 def _has_no_config(deployment: Deployment) -> bool:
     return not deployment.model.config
 
 
-@MODEL_RULES.fails(EVERY, ONE_FILE, READ)
-def _is_one_file(deployment: Deployment) -> bool:
-    return deployment.one_file
+MODEL_RULES.append(shared_rules.needs_folder(READ))
 
 
 @MODEL_RULES.fails(EVERY, "It no longer has this architecture, quantized or not.", RAN)
@@ -75,8 +70,8 @@ def _mixes_llama4_experts(deployment: Deployment) -> bool:
     return deployment.model.type.startswith("llama4") and deployment.has_stacks and bool(deployment.expert_schemes)
 
 
-MODEL_RULES.append(DEPARTS)
-MODEL_RULES.append(REARRANGED)
+MODEL_RULES.append(shared_rules.DEPARTS)
+MODEL_RULES.append(shared_rules.REARRANGED)
 
 
 @MODEL_RULES.may_fail(SERVED, kv_cache_evidence.UNTRIED, NOT_RUN)
