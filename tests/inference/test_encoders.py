@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -35,6 +36,11 @@ def test_a_sentence_model_gets_the_cosine_of_its_embeddings(tmp_path):
     (text := tmp_path / "text.txt").write_text("One passage.\n\nAnd another, which is longer.\n")
     (saved(source := tmp_path / "model", "BertModel") / "1_Pooling").mkdir()
     (source / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    modules = [
+        {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
+        {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]
+    (source / "modules.json").write_text(json.dumps(modules))
     found, tokenizer = figures(source, "nvfp4", text=text), transformers.AutoTokenizer.from_pretrained(source)
     models = [transformers.BertModel.from_pretrained(each) for each in (source, tmp_path / "nvfp4")]
     inputs = [tokenizer(line, return_tensors="pt").input_ids for line in text.read_text().splitlines() if line]
