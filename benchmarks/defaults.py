@@ -19,6 +19,7 @@ import qconvert
 from benchmarks.predictions import MultiplyingInFp32, downloaded, held_out_tokens, kl_divergence, log_probabilities
 from qconvert.pipeline import read
 from qconvert.plan.quantize.layout_choice import choose_layout
+from qconvert.plan.quantize.default_scale_rule import gains_from_search
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
 from qconvert.schemes.scaling import ScaleRule
@@ -63,9 +64,10 @@ def settings():
     yield "fp8-token", None, "none"
     for name in (*SCHEMES, *AFFINE):
         yield name, None, None
-        if (SCHEMES | MLX_SCHEMES)[name].element.bits < 8:
+        scheme = (SCHEMES | MLX_SCHEMES)[name]
+        if gains_from_search(scheme):
             yield name, "max", None
-        elif name in SEARCHED_IN_8_BITS:
+        elif scheme.element.bits < 8 or name in SEARCHED_IN_8_BITS:
             yield name, "search", None
 
 

@@ -41,8 +41,11 @@ def with_best_rule(operations: Operations, source: StoredModel) -> tuple[Operati
 
 
 def gains_from_search(scheme: Scheme) -> bool:
-    """Whether trained models come out closer with the search. In 8 bits they gain too little to repay its time."""
-    return scheme.element.bits < 8
+    """Whether every trained model that was measured comes out closer to its source with the search.
+
+    In 8 bits they gain too little to repay its time. With a zero point or MXFP4's coarse scales, some come out worse.
+    """
+    return scheme.element.bits < 8 and not scheme.zero_point and scheme.scale_format != E8M0
 
 
 def is_exact_under_pow2(op: Quantize) -> bool:

@@ -67,6 +67,8 @@ def test_a_saved_recipe_keeps_w8a8(tmp_path):
         ({"scheme": "int4-group32"}, "search"),
         ({"scheme": "fp8-token", "set": {"*.down_proj": "nvfp4"}}, "search"),
         ({"scheme": "fp8-token"}, "max"),
+        ({"scheme": "mxfp4"}, "max"),
+        ({"scheme": "int4-group32-asym"}, "max"),
         ({"scheme": "nvfp4", "margin": 1}, "max"),
     ],
 )
