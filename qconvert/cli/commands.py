@@ -113,7 +113,7 @@ def cli(**_: Any) -> None:
 @click.option(
     "--scale-rule",
     type=LazyChoice(choices.scale_rules),
-    help="How scales are chosen. Default: search below 8 bits or with gptq, and else max.",
+    help="How scales are chosen. Default: search with gptq and for most 4-bit schemes, and else max.",
 )
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(
