@@ -18,8 +18,8 @@ import transformers
 import qconvert
 from benchmarks.predictions import MultiplyingInFp32, downloaded, held_out_tokens, kl_divergence, log_probabilities
 from qconvert.pipeline import read
-from qconvert.plan.quantize.layout_choice import choose_layout
 from qconvert.plan.quantize.default_scale_rule import gains_from_search
+from qconvert.plan.quantize.layout_choice import choose_layout
 from qconvert.plan.recipe import make_recipe
 from qconvert.plan.request import Request
 from qconvert.schemes.scaling import ScaleRule
