@@ -12,7 +12,7 @@ from qconvert.checks.waivers import checked_waivers
 from qconvert.errors import InputError
 from qconvert.inputs.locate import Source, on_hub, path_of
 from qconvert.io.json_documents import Json
-from qconvert.layouts.common.interfaces import Hints, ScaleAxis, ScaleOrder
+from qconvert.layouts.common.reader_and_writer import Hints, ScaleAxis, ScaleOrder
 from qconvert.schemes.formats import DENSE, Format
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from qconvert.plan.source import StoredModel
 
 @contextmanager
 def runnable(source: StoredModel, options: ReadOptions) -> Generator[StoredModel]:
-    """Yields the source in files that an engine can load. With an adapter, that is a temporary merged copy."""
-    if not source.checkpoint.overlay:
+    """Yields the source in files that an engine can load. If steps change it, that is a temporary copy."""
+    if not source.is_changed_by_steps:
         yield source
         return
     with TemporaryDirectory(prefix="qconvert-merged-") as folder:

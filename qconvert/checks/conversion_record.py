@@ -25,8 +25,8 @@ from qconvert.methods.method import MethodSummary
 from qconvert.models.model import Model
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.operations import Operation
+from qconvert.plan.planned_output import Plan
 from qconvert.plan.quantize.pipeline_parts import advice
-from qconvert.plan.records import Plan
 from qconvert.plan.schedule import Job
 from qconvert.plan.verification import Check
 from qconvert.report.joined_parts import joined_verdicts, prefixes

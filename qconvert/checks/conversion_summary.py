@@ -10,7 +10,7 @@ from qconvert.layouts.stamp import read_stamp
 from qconvert.methods.method import MethodSummary
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.operations import InScheme, Operation
-from qconvert.plan.records import Plan
+from qconvert.plan.planned_output import Plan
 from qconvert.report.coverage import Amount, amount_of, coverage
 from qconvert.report.joined_parts import joined_layout, prefixes
 from qconvert.report.layer_formats import format_of, formats, is_mixed, kv_cache_of

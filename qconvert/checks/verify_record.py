@@ -11,7 +11,7 @@ from qconvert.checks.checklist import BASELINE, Checks, run_checklist
 from qconvert.checks.conclusion import conclude, doubt_verdicts
 from qconvert.checks.earlier_release import EarlierRelease
 from qconvert.checks.evidence import FolderEvidence, ModelEvidence, RunEvidence, SubmodelEvidence, ValueEvidence
-from qconvert.checks.files.shard_files import audit_shards
+from qconvert.checks.files.shards_and_index import audit_shards
 from qconvert.checks.pairing import PairedParts, pair_parts, pair_submodels
 from qconvert.checks.thresholds import Thresholds
 from qconvert.checks.values.error_statistics import ErrorTotals, joined_totals

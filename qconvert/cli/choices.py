@@ -82,13 +82,13 @@ def methods() -> Iterable[str]:
 
 
 def scale_axes() -> Iterable[str]:
-    from qconvert.layouts.common.interfaces import ScaleAxis
+    from qconvert.layouts.common.reader_and_writer import ScaleAxis
 
     return get_args(ScaleAxis)
 
 
 def scale_orders() -> Iterable[str]:
-    from qconvert.layouts.common.interfaces import ScaleOrder
+    from qconvert.layouts.common.reader_and_writer import ScaleOrder
 
     return get_args(ScaleOrder)
 

@@ -9,7 +9,7 @@ from qconvert.engines.deployment import Deployment
 from qconvert.engines.registry import DEFAULT_ENGINES, ENGINES
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm
-from qconvert.layouts.common.interfaces import Description
+from qconvert.layouts.common.reader_and_writer import Description
 from qconvert.models.model import Model
 from qconvert.schemes.scheme import Scheme
 from qconvert.weights.weight import Weight

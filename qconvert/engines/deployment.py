@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm, form_in
-from qconvert.layouts.common.interfaces import Reader
+from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.reading import Reading
 from qconvert.layouts.registry import DENSE

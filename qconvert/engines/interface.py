@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 from qconvert.engines.deployment import Deployment, WeightGroup
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm
-from qconvert.layouts.common.interfaces import Description
+from qconvert.layouts.common.reader_and_writer import Description
 from qconvert.layouts.registry import DENSE, READERS
 from qconvert.models.model import Model
 from qconvert.schemes.scheme import Scheme
@@ -119,6 +119,7 @@ class Engine(ABC):
         return _worst([*self.objections(deployment), self.support(deployment)])
 
     def _objections_to_model(self, deployment: Deployment) -> Iterator[Verdict]:
+        """Yields a verdict for each rule about the whole model that applies to this checkpoint."""
         for rule in self.model_rules:
             if deployment.layout not in rule.layouts:
                 continue

@@ -62,7 +62,7 @@ def read_text(path: Source, tokens: int) -> list[Document]:
 
 
 def _documents(file: IO[str], kind: str, label: str, characters: int) -> Iterator[Document]:
-    """Yields a document for each row of a data set, or one of the first `characters` of plain text."""
+    """Yields a document for each row of a data set, or one document with the start of a plain text."""
     if kind in _JSON or kind in _TABLES:
         rows = _json_rows(file, label) if kind in _JSON else _table_rows(file, label)
         for line, row in rows:

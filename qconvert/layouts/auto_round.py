@@ -8,7 +8,7 @@ from qconvert.io.json_documents import Json
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.common.config_section import block_setting, setting, size_setting
 from qconvert.layouts.common.expressions import Pattern
-from qconvert.layouts.common.interfaces import FP8, Catalog, misfit
+from qconvert.layouts.common.reader_and_writer import FP8, Catalog, misfit
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.gptq_awq import WHOLE_ROW, WordReader, integer_scheme
 from qconvert.schemes.formats import E4M3

@@ -19,7 +19,7 @@ from qconvert.layouts.common.codes_and_scales import (
     with_scale,
     with_zero_point,
 )
-from qconvert.layouts.common.interfaces import EXPONENTS, FP8, PART_NAME, Catalog, Reader, misfit
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, FP8, PART_NAME, Catalog, Reader, misfit
 from qconvert.schemes.formats import E2M1
 from qconvert.schemes.scheme import NVFP4, Block
 from qconvert.weights.weight import Weight

@@ -7,8 +7,8 @@ from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, byte_codes, constant_zeros, scheme_of
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
-from qconvert.layouts.common.interfaces import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import are_positive_integers, ceil_div
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import FP4, INT8, NF4

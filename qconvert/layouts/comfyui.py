@@ -22,8 +22,17 @@ from qconvert.layouts.common.codes_and_scales import (
     with_scale,
 )
 from qconvert.layouts.common.config_section import bad_config, block_setting, setting, size_setting
-from qconvert.layouts.common.interfaces import EXPONENTS, FLOATS, FP8, Catalog, Description, Layers, Writer, misfit
 from qconvert.layouts.common.module_names import DENOISER_PREFIX
+from qconvert.layouts.common.reader_and_writer import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    Catalog,
+    Description,
+    Layers,
+    Writer,
+    misfit,
+)
 from qconvert.layouts.common.shape_arithmetic import round_up, shape_fits
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.modelopt.diffusers_export import header_config

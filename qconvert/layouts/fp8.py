@@ -24,8 +24,8 @@ from qconvert.layouts.common.config_section import (
     setting,
     size_setting,
 )
-from qconvert.layouts.common.interfaces import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from qconvert.errors import Finding, InputError
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.config_section import config_fault, names_setting
-from qconvert.layouts.common.interfaces import EXPONENTS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scheme import MXFP4, Scheme
 from qconvert.weights.packing import Part

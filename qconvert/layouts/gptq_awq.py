@@ -10,9 +10,9 @@ from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, is_size, names_setting, setting
 from qconvert.layouts.common.expressions import Pattern
-from qconvert.layouts.common.interfaces import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import INT4_IN_A_WORD, WORD_BITS, word_count
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.models.names import BLOCK

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, byte_codes, with_scale
 from qconvert.layouts.common.config_section import bad_config, block_setting, setting
-from qconvert.layouts.common.interfaces import FLOATS, FP8, Catalog, Reader
 from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.reader_and_writer import FLOATS, FP8, Catalog, Reader
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.gptq_awq import GptqReader, Overrides
 from qconvert.schemes.scheme import ROW, TENSOR, Block

@@ -11,8 +11,8 @@ from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.layouts.bare import BareReader
-from qconvert.layouts.common.interfaces import Catalog, Reader
 from qconvert.layouts.common.lazy_model import model_of
+from qconvert.layouts.common.reader_and_writer import Catalog, Reader
 from qconvert.models.roles import Role
 from qconvert.schemes.scheme import MXFP4, NVFP4
 from qconvert.weights.weight import Weight

@@ -24,9 +24,9 @@ from qconvert.layouts.common.config_section import (
     size_setting,
 )
 from qconvert.layouts.common.expressions import Pattern
-from qconvert.layouts.common.interfaces import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.reader_and_writer import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import INT4_IN_A_WORD
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import INT4

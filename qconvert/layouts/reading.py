@@ -13,8 +13,8 @@ from qconvert.io import limits
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.config_section import quantization_of
-from qconvert.layouts.common.interfaces import FLOATS, PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.common.irregular_layers import weight_reader
+from qconvert.layouts.common.reader_and_writer import FLOATS, PART_NAME, Catalog, Hints, Reader
 from qconvert.layouts.common.unread_encodings import refuse_unread, unread
 from qconvert.layouts.mixed import Departure, MixedReader, read_unclaimed
 from qconvert.layouts.mlx.layout import NAME as MLX

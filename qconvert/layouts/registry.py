@@ -6,7 +6,7 @@ from qconvert.layouts.auto_round import AutoRoundReader
 from qconvert.layouts.bare import BareReader
 from qconvert.layouts.bitsandbytes import BitsAndBytesReader
 from qconvert.layouts.comfyui import HEADER_KEY, ComfyReader, ComfyWriter
-from qconvert.layouts.common.interfaces import Reader, Writer
+from qconvert.layouts.common.reader_and_writer import Reader, Writer
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, CompressedTensorsWriter
 from qconvert.layouts.fp8 import Fp8Reader, Fp8Writer
 from qconvert.layouts.gpt_oss import GptOssReader, GptOssWriter

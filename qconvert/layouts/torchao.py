@@ -20,7 +20,8 @@ from qconvert.layouts.common.codes_and_scales import (
     with_zero_point,
 )
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
-from qconvert.layouts.common.interfaces import (
+from qconvert.layouts.common.patterns import SkipList
+from qconvert.layouts.common.reader_and_writer import (
     EXPONENTS,
     FLOATS,
     FP8,
@@ -31,7 +32,6 @@ from qconvert.layouts.common.interfaces import (
     Writer,
     misfit,
 )
-from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.shape_arithmetic import are_positive_integers
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT8, Format, integer

@@ -9,7 +9,7 @@ from qconvert.errors import InputError
 from qconvert.io.json_documents import Json
 from qconvert.options import WriteOptions, as_list, hint_settings, machine_of, reports_of
 from qconvert.output.destination import output_for, refuse_occupied, refuse_overlap
-from qconvert.pipeline.cards import plan_card
+from qconvert.pipeline.card_writing import plan_card
 from qconvert.plan.conversion import Conversion, with_side_files
 from qconvert.plan.files.scrubbing import scrubbed
 from qconvert.report.writing import check_reports

@@ -10,7 +10,7 @@ from qconvert.io.json_documents import Json
 from qconvert.options import WriteOptions
 from qconvert.output.manifest import manifest
 from qconvert.output.staging import Stage, part_path, receipt_path
-from qconvert.pipeline.cards import stage_card
+from qconvert.pipeline.card_writing import stage_card
 from qconvert.pipeline.placement import path_beside
 from qconvert.plan.conversion import Conversion
 from qconvert.plan.files.assemble import documents_of

@@ -14,6 +14,7 @@ from qconvert.io.json_documents import Json
 from qconvert.output.destination import inputs_of
 from qconvert.plan.dequantize import plan_dequantize
 from qconvert.plan.files.copied_files import SideFiles, plan_sides
+from qconvert.plan.planned_output import Plan, PlannedShard
 from qconvert.plan.quantize.like_template import plan_like
 from qconvert.plan.quantize.pipeline_parts import (
     is_affected,
@@ -25,7 +26,6 @@ from qconvert.plan.quantize.pipeline_parts import (
 )
 from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import Recipe
-from qconvert.plan.records import Plan, PlannedShard
 from qconvert.plan.request import Dataset, Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format

@@ -10,8 +10,8 @@ from qconvert.plan.expert_kinds import Operations, stand_ins_of
 from qconvert.plan.files.assemble import assemble
 from qconvert.plan.operation_choice import dropped_note, keep
 from qconvert.plan.operations import Dequantize, Operation
+from qconvert.plan.planned_output import Plan, UnshardedPlan
 from qconvert.plan.reading_back import judged
-from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
 from qconvert.weights.weight import Slice, Stack, View, Weight, dense, weights_in

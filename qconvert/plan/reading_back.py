@@ -7,13 +7,13 @@ from qconvert.engines import verdicts
 from qconvert.engines.deployment import Deployment
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.config_section import quantization_of
-from qconvert.layouts.common.interfaces import Catalog, Hints
+from qconvert.layouts.common.reader_and_writer import Catalog, Hints
 from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
 from qconvert.layouts.stamp import KEY
 from qconvert.models.model import Model
 from qconvert.models.names import is_later_expert
 from qconvert.plan.operations import Operation
-from qconvert.plan.records import UnshardedPlan
+from qconvert.plan.planned_output import UnshardedPlan
 from qconvert.plan.source import StoredModel
 
 

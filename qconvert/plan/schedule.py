@@ -15,8 +15,8 @@ from qconvert.layouts.reading import Reading
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.files.sharding import batches, extents_of, source_size
 from qconvert.plan.operations import Operation
+from qconvert.plan.planned_output import Plan, PlannedShard
 from qconvert.plan.reading_back import reading_of
-from qconvert.plan.records import Plan, PlannedShard
 from qconvert.plan.verification import BATCH_BYTES, BATCH_WEIGHTS, Check
 from qconvert.weights.derived import oriented
 from qconvert.weights.weight import Weight

@@ -14,7 +14,7 @@ from qconvert.checkpoint.pickled import PickledFolder
 from qconvert.inputs.locate import Source, open_checkpoint
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.config_section import with_dtype
-from qconvert.layouts.common.interfaces import Hints
+from qconvert.layouts.common.reader_and_writer import Hints
 from qconvert.layouts.reading import Reading, read_checkpoint
 from qconvert.layouts.stamp import read_stamp
 from qconvert.schemes.formats import BF16, BY_DTYPE, DENSE, F16, F32, Format
@@ -98,10 +98,17 @@ class StoredModel:
         tensors = self.checkpoint.tensors.values()
         return any(len(tensor.shape) > 1 and tensor.dtype in (BF16.dtype, F16.dtype) for tensor in tensors)
 
+    @cached_property
+    def is_changed_by_steps(self) -> bool:
+        """Whether a step, such as an adapter's merge, makes this another model than its files hold."""
+        if self.checkpoint.overlay:
+            return True
+        return any(isinstance(weight, Weight) and weight.update for weight in self.reading.weights.stored.values())
+
     @property
     def is_altered(self) -> bool:
-        """Whether it stands for other values than its files hold."""
-        return bool(self.cast or self.checkpoint.overlay)
+        """Whether it stands for other values than its files hold, after a cast or any other step."""
+        return bool(self.cast) or self.is_changed_by_steps
 
     def in_dtype(self, format: Format) -> "StoredModel":
         """Returns this model as it will be once its unquantized tensors are cast."""

@@ -18,7 +18,7 @@ from qconvert.weights.weight import Weight
 if TYPE_CHECKING:
     from qconvert.engines import Verdict
     from qconvert.plan.operations import Operation
-    from qconvert.plan.records import Plan
+    from qconvert.plan.planned_output import Plan
 
 STATISTICS = (
     "relative_error",

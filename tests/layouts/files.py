@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import qconvert
 from qconvert.inputs.locate import open_checkpoint
-from qconvert.layouts.common.interfaces import Hints
+from qconvert.layouts.common.reader_and_writer import Hints
 from qconvert.layouts.reading import read_checkpoint
 
 FOREIGN = Path(__file__).parents[2] / "fixtures" / "foreign"

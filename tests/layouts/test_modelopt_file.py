@@ -7,7 +7,7 @@ from safetensors import safe_open
 import qconvert
 from qconvert import InputError
 from qconvert.inputs.locate import open_checkpoint
-from qconvert.layouts.common.interfaces import Hints
+from qconvert.layouts.common.reader_and_writer import Hints
 from qconvert.layouts.reading import read_checkpoint
 from tests.layouts.files import FOREIGN, decode, load, marker, quantize, read, save
 

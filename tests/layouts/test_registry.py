@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from qconvert import InputError
-from qconvert.layouts.common.interfaces import Catalog, WriterOptions
+from qconvert.layouts.common.reader_and_writer import Catalog, WriterOptions
 from qconvert.layouts.reading import read_catalog
 from qconvert.layouts.registry import WRITERS
 from qconvert.models.model import Model

@@ -1,17 +1,24 @@
 """A method is its record and one entry in the registry, and a step is one entry in its list."""
 
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import qconvert
 from qconvert import defaults
+from qconvert.api.predictions import runnable
 from qconvert.backends.select import Device
 from qconvert.methods import METHODS, moves_weights
 from qconvert.methods.method import Method, MethodSummary, Tolerance
+from qconvert.pipeline import read
 from qconvert.plan import steps
 from qconvert.plan.method_traits import MethodTraits
-from tests.checkpoints import TINY_LLAMA
+from qconvert.weights.adapter_terms import Gain, Update
+from qconvert.weights.weight import Weights
+from tests.checkpoints import DOWN, TINY_LLAMA, load
 
 
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
@@ -60,3 +67,20 @@ def test_every_verb_reads_its_source_through_the_steps(monkeypatch, tmp_path):
     for call in calls:
         with pytest.raises(qconvert.InputError, match="the new step ran"):
             call()
+
+
+def test_a_step_changes_the_values_that_are_converted_and_run(monkeypatch, tmp_path):
+    name = f"{DOWN}.weight"
+
+    def double_one_weight(parts, options):
+        (part,) = parts
+        if part.checkpoint.label != str(TINY_LLAMA):
+            return parts
+        doubled = part.reading.weights[name]._replace(update=Update("BF16", (Gain(2.0),)))
+        weights = Weights({**part.reading.weights.stored, name: doubled})
+        return [replace(part, reading=replace(part.reading, weights=weights))]
+
+    monkeypatch.setattr(steps, "STEPS", (*steps.STEPS, double_one_weight))
+    (source,) = read(TINY_LLAMA, {})
+    with runnable(source, {}) as changed:
+        assert torch.equal(load(Path(changed.checkpoint.label))[name], 2 * load(TINY_LLAMA)[name])

@@ -59,7 +59,10 @@ class CpuBackend(Backend):
         self._digest_keys = self._with_slack("keys", DIGEST_KEYS)
 
     def call(self, name: str, variant: tuple[object, ...], arguments: tuple[Any, ...]) -> None:
-        """Calls a kernel with its record from `arguments.py`, or notes the call if it is recording."""
+        """Calls a kernel with its record from `arguments.py`, or notes the call if it is recording.
+
+        `variant` holds what the kernel is compiled for, such as its number formats.
+        """
         compiled = kernel(name, *variant)
         flat = flatten(arguments)
         if self._recorded is None:

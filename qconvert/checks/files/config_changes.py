@@ -149,10 +149,16 @@ def _is_common_default(key: Key, value: Any, settings: Settings) -> bool:
     """Whether this is the default that all model types share for the key."""
     name, row = settings.rows(key)[0]
     # Whether a head is tied is each architecture's own choice, so for an unknown one there is no default.
-    if name == "tie_word_embeddings" and not row.values and not level_of(key, name):
+    is_unknown_type = not row.values
+    if name == "tie_word_embeddings" and is_unknown_type and _is_top_level(key, name):
         return False
     common = defaults_of(COMMON).values
     return name in common and _is_same(value, common[name])
+
+
+def _is_top_level(key: Key, name: str) -> bool:
+    """Whether the setting belongs to the whole model, and not to a nested config such as `text_config`."""
+    return not level_of(key, name)
 
 
 def _usual_value(key: Key, settings: Settings) -> Any:

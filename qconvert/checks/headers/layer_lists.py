@@ -13,8 +13,8 @@ from qconvert.engines.layer_lookup import answers_of_engines, engines_agree
 from qconvert.engines.vllm.draft_layers import builds_draft_as_declared, declares_draft
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode, Severity
-from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.module_names import ModuleNames
+from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.mlx.layout import MlxReader
 from qconvert.layouts.modelopt import SIDE_FILE, ModelOptReader
 from qconvert.layouts.reading import Reading

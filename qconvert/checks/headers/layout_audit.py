@@ -6,7 +6,7 @@ from qconvert.checks.headers.layer_lists import SCALES_DROPPED, audit_lists
 from qconvert.engines import fused_sets
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode, Severity
-from qconvert.layouts.common.interfaces import Reader
+from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.reading import Reading
 from qconvert.models.model import Model
 from qconvert.models.names import layer_in

@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from qconvert.engines.vllm.layers import VllmLayer, VllmModel
 from qconvert.engines.vllm.renames import renamed, renamed_pattern
 from qconvert.layouts.common.config_section import names_setting
-from qconvert.layouts.common.interfaces import Reader
 from qconvert.layouts.common.patterns import BY_CLASS, Targets
+from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.modelopt import ModelOptReader

@@ -8,7 +8,7 @@ from qconvert.engines.deployment import Deployment
 from qconvert.engines.vllm.built_model import built_model
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.config_section import SKIP_LISTS
-from qconvert.layouts.common.interfaces import Description
+from qconvert.layouts.common.reader_and_writer import Description
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader
 from qconvert.weights.weight import Weight
 

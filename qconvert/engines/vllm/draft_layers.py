@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qconvert.layouts.common.interfaces import Reader
+from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.fp8 import Fp8Reader
 from qconvert.layouts.gptq_awq import AwqReader, GptqReader
 from qconvert.layouts.modelopt import ModelOptReader

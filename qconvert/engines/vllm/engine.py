@@ -8,7 +8,7 @@ from qconvert.engines.interface import SERVED, Engine, Verdict
 from qconvert.engines.vllm import config_spelling, draft_layers, evidence, layers, rules
 from qconvert.engines.vllm.built_model import built_model
 from qconvert.layouts.common.conv1d import Conv1dForm
-from qconvert.layouts.common.interfaces import Description
+from qconvert.layouts.common.reader_and_writer import Description
 from qconvert.layouts.modelopt import ModelOptReader
 from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model

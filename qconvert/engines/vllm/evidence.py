@@ -136,9 +136,9 @@ def _is_risky(advised: StorageForm, present: StorageForm) -> bool:
 
 
 def tensor_parallel_failures(deployment: Deployment) -> Iterator[Verdict]:
-    """Yields the objections from this architecture's runs on two ranks.
+    """Yields a failure where this architecture failed in this form over two GPUs, and a doubt if it was not tried.
 
-    Two stand for any number, since the rules hold each number to the shapes.
+    Runs on two ranks count for any number of ranks, since the rules on shapes check the rest.
     """
     model_class = deployment.model.class_name
     if deployment.ranks == 1 or not deployment.groups or history_of(RESULTS, model_class) is None:

@@ -34,13 +34,14 @@ def _renamed_in_scope(name: str, old: str, new: str, scope: str) -> str:
 
 
 def renamed_pattern(rules: RenameRules, pattern: str) -> str:
-    """Returns a regular expression after the rules. In it, only plain text is replaced, its dots escaped or not."""
+    """Rewrites a config's `re:` entry as vLLM renames modules. Only plain text is replaced, escaped or not."""
     for kind, old, new, *_ in rules:
         finder = _finder(kind, old, new)
         match = re.search(finder, pattern) if finder else None
         if match:
             replacement = re.escape(new) if "\\" in match[0] else new
-            pattern = pattern[: match.end(1)] + replacement + pattern[match.end() :]
+            before = pattern[: match.end(1)]  # the finder's first group is context, which stays
+            pattern = before + replacement + pattern[match.end() :]
     return pattern
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.codes_and_scales import batch_axes
-from qconvert.layouts.common.interfaces import EXPONENTS, Hints, misfit, open_question
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, Hints, misfit, open_question
 from qconvert.layouts.common.shape_arithmetic import ceil_div, shape_fits
 from qconvert.schemes.scheme import COLUMN, MXFP4, ROW, TENSOR, Block
 from qconvert.weights.weight import Weight

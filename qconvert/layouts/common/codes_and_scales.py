@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from functools import cache, lru_cache
 
 from qconvert.io.header import Tensor
-from qconvert.layouts.common.interfaces import EXPONENTS, FLOATS, FP8, Catalog, misfit
 from qconvert.layouts.common.lazy_model import model_of
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, FLOATS, FP8, Catalog, misfit
 from qconvert.layouts.common.shape_arithmetic import round_up
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E8M0, INT8, Format
 from qconvert.schemes.scheme import MXFP4, NVFP4, TENSOR, Block, Scheme

@@ -12,7 +12,7 @@ from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer
 from qconvert.layouts.common.config_section import bad_config, setting
-from qconvert.layouts.common.interfaces import Catalog
+from qconvert.layouts.common.reader_and_writer import Catalog
 from qconvert.schemes.scheme import ROW, TENSOR, Scheme
 from qconvert.weights.packing import Part
 from qconvert.weights.weight import Extra, Weight

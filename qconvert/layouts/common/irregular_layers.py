@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 
 from qconvert.layouts.common import conv1d, stacked_experts
-from qconvert.layouts.common.interfaces import Catalog, Reader
+from qconvert.layouts.common.reader_and_writer import Catalog, Reader
 from qconvert.models.roles import CONV1D
 from qconvert.models.stacks import stack_held_by
 from qconvert.weights.weight import Weight

@@ -4,7 +4,7 @@ import struct
 from dataclasses import replace
 
 from qconvert.io.header import Tensor
-from qconvert.layouts.common.interfaces import Catalog, misfit
+from qconvert.layouts.common.reader_and_writer import Catalog, misfit
 from qconvert.weights.derived import batched
 from qconvert.weights.packing import Part
 from qconvert.weights.weight import Extra, Weight

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from qconvert.errors import InputError
-from qconvert.layouts.common.interfaces import Catalog
+from qconvert.layouts.common.reader_and_writer import Catalog
 
 
 class _Sign(NamedTuple):

@@ -8,9 +8,9 @@ from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import constant_zeros, narrow_codes, scheme_of, signed_bytes
 from qconvert.layouts.common.config_section import config_fault, names_setting, setting
-from qconvert.layouts.common.interfaces import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import BY_CLASS, NO_MATCH, Targets
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import WORD_BITS, ceil_div, word_count
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.compressed_tensors import packed_integers

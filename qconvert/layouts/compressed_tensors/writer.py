@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import new_part, signed_bytes
-from qconvert.layouts.common.interfaces import Description, Layers, Writer
+from qconvert.layouts.common.reader_and_writer import Description, Layers, Writer
 from qconvert.layouts.common.shape_arithmetic import word_count
 from qconvert.layouts.compressed_tensors import packed_integers
 from qconvert.layouts.compressed_tensors.config_groups import NAME, format_of, type_settings

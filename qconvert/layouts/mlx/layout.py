@@ -8,7 +8,7 @@ from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import new_part, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
-from qconvert.layouts.common.interfaces import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
+from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.layouts.common.shape_arithmetic import WORD_BITS
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.mlx.loader import MlxLoader

@@ -49,7 +49,10 @@ class MlxModel:
     ties: bool | None = None  # whether it ties the head if the config does not say; None if it never asks
 
     def loaded(self, name: str, base_prefix: str) -> LoadedTensor | None:
-        """Looks a tensor up by its name in transformers' files, or in mlx-lm's. Plain vectors are not listed."""
+        """Returns what mlx-lm does with a tensor and what it calls it, or None for a plain vector or an unknown name.
+
+        `name` may be the tensor's name in transformers' files or in mlx-lm's.
+        """
         for table in (self.tensors, self._by_saved_name):
             for (treatment, template), numbers in look_up(table, name, base_prefix):
                 return LoadedTensor(Treatment(treatment), template.format(*numbers))

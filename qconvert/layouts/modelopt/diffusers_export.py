@@ -11,7 +11,7 @@ from qconvert.errors import Finding
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import global_scale, swizzled_shape
-from qconvert.layouts.common.interfaces import Catalog, ScaleOrder, misfit, open_question
+from qconvert.layouts.common.reader_and_writer import Catalog, ScaleOrder, misfit, open_question
 from qconvert.layouts.common.shape_arithmetic import round_up
 from qconvert.schemes.scheme import NVFP4
 from qconvert.weights.packing import Packing, Part

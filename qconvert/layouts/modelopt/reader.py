@@ -19,9 +19,9 @@ from qconvert.layouts.common.codes_and_scales import (
     with_scale,
 )
 from qconvert.layouts.common.config_section import names_setting, setting
-from qconvert.layouts.common.interfaces import EXPONENTS, FP8, Catalog, Reader
 from qconvert.layouts.common.module_names import DENOISER_PREFIX, ModuleNames
 from qconvert.layouts.common.patterns import Globs
+from qconvert.layouts.common.reader_and_writer import EXPONENTS, FP8, Catalog, Reader
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.modelopt.algorithms import (
     FP8_BLOCK,

@@ -6,7 +6,7 @@ from qconvert.errors import InputError
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import new_input_scale, new_part
-from qconvert.layouts.common.interfaces import Description, Layers, Writer
+from qconvert.layouts.common.reader_and_writer import Description, Layers, Writer
 from qconvert.layouts.modelopt.algorithms import FP8_BLOCK, MIXED_PRECISION, NAME, SIDE_FILE, WRITTEN_ALGORITHMS
 from qconvert.schemes.formats import E2M1, E4M3, E8M0, Format
 from qconvert.schemes.scheme import ROW, TENSOR, Scheme

@@ -15,14 +15,14 @@ from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.header_writer import file_size
 from qconvert.io.json_documents import Json, dump_json
-from qconvert.layouts.common.interfaces import Description
+from qconvert.layouts.common.reader_and_writer import Description
 from qconvert.layouts.mixed import MixedReader
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.files.sharding import batches, file_names, keeps_name, stored_sizes, unit_starts
 from qconvert.plan.operations import Operation, Repack
-from qconvert.plan.records import Plan, PlannedShard, UnshardedPlan
+from qconvert.plan.planned_output import Plan, PlannedShard, UnshardedPlan
 from qconvert.plan.source import StoredModel, roundings
 from qconvert.weights.weight import View, weights_in
 

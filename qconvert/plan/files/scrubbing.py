@@ -17,8 +17,9 @@ from qconvert.plan.conversion import Conversion
 
 
 def scrubbed(conversion: Conversion) -> Conversion:
-    """A file with nothing to take out is copied byte for byte."""
-    origin, sides = conversion.source.origin, conversion.sides
+    """Returns the conversion with no local path or token in its documents. A file that has none is copied as it is."""
+    origin = conversion.source.origin
+    sides = conversion.sides
     if conversion.source.is_file:
         return conversion
     plans = []

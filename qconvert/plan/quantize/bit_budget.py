@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qconvert.errors import InputError
-from qconvert.layouts.common.interfaces import WriterOptions
+from qconvert.layouts.common.reader_and_writer import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import only_writer_of
 from qconvert.models.names import BLOCK, experts_of

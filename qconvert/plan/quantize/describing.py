@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from qconvert.engines import demands
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import CONFIG_KEY, Conv1dForm, has_conv1d
-from qconvert.layouts.common.interfaces import Description, Writer
+from qconvert.layouts.common.reader_and_writer import Description, Writer
 from qconvert.models.model import Model
 from qconvert.models.roles import LINEAR_TO_LOADERS, Role
 from qconvert.plan.expert_kinds import Operations

@@ -9,7 +9,7 @@ from qconvert.engines import demands
 from qconvert.engines.deployment import Deployment
 from qconvert.errors import InputError
 from qconvert.layouts.common.config_section import without_quantization
-from qconvert.layouts.common.interfaces import Writer, WriterOptions
+from qconvert.layouts.common.reader_and_writer import Writer, WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import DENSE, WRITERS, only_writer_of
 from qconvert.layouts.stamp import Stamp
@@ -18,13 +18,13 @@ from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.models.stacks import SWITCH_STACK
 from qconvert.plan import expert_views
 from qconvert.plan.expert_kinds import Operations
+from qconvert.plan.planned_output import UnshardedPlan
 from qconvert.plan.quantize import layout_limits
 from qconvert.plan.quantize.decisions import Decision, Layer, Selection
 from qconvert.plan.quantize.describing import Describer
 from qconvert.plan.quantize.kv_cache import with_cache_scales
 from qconvert.plan.quantize.layer_operations import LayerPlanner, rows_as_outputs
 from qconvert.plan.reading_back import read_back
-from qconvert.plan.records import UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import Scheme

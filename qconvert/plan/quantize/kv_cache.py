@@ -8,7 +8,7 @@ from dataclasses import replace
 from qconvert.errors import InputError
 from qconvert.inputs.calibration_file import Calibration
 from qconvert.io.header import Tensor
-from qconvert.layouts.common.interfaces import Writer
+from qconvert.layouts.common.reader_and_writer import Writer
 from qconvert.models.model import Model
 from qconvert.models.names import layer_in
 from qconvert.plan.expert_kinds import Operations

@@ -8,7 +8,7 @@ from qconvert.errors import InputError
 from qconvert.io.header import Tensor
 from qconvert.layouts.common import conv1d, stacked_experts
 from qconvert.layouts.common.conv1d import Conv1dForm
-from qconvert.layouts.common.interfaces import Writer
+from qconvert.layouts.common.reader_and_writer import Writer
 from qconvert.layouts.registry import DENSE
 from qconvert.models.model import Model
 from qconvert.models.names import is_routed

@@ -11,11 +11,11 @@ from qconvert.errors import InputError
 from qconvert.layouts.registry import WRITERS, only_writer_of
 from qconvert.models.names import experts_of
 from qconvert.models.roles import Role
+from qconvert.plan.planned_output import UnshardedPlan
 from qconvert.plan.quantize.decisions import Layer, Selection
 from qconvert.plan.quantize.in_layout import LayoutPlan, plan_in_layout
 from qconvert.plan.quantize.layout_limits import runnable_in
 from qconvert.plan.quantize.selecting import select
-from qconvert.plan.records import UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 

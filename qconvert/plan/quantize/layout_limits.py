@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from qconvert.engines import demands
 from qconvert.engines.interface import TORCHAO
-from qconvert.layouts.common.interfaces import FLOATS, Writer
 from qconvert.layouts.common.loader import Loader
+from qconvert.layouts.common.reader_and_writer import FLOATS, Writer
 from qconvert.layouts.registry import DENSE
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of

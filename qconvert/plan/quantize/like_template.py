@@ -14,7 +14,7 @@ from qconvert.layouts.common.config_section import (
     quantization_of,
     without_quantization,
 )
-from qconvert.layouts.common.interfaces import Catalog, Description
+from qconvert.layouts.common.reader_and_writer import Catalog, Description
 from qconvert.layouts.registry import describes_encoding
 from qconvert.layouts.stamp import KEY, Stamp
 from qconvert.models.roles import LINEAR_TO_LOADERS
@@ -23,10 +23,10 @@ from qconvert.plan.expert_views import Matcher
 from qconvert.plan.files.assemble import assemble
 from qconvert.plan.operation_choice import convert, dropped_note, keep
 from qconvert.plan.operations import Dequantize, Operation, Repack
+from qconvert.plan.planned_output import Plan, UnshardedPlan
 from qconvert.plan.quantize.kv_cache import measured_cache_scale
 from qconvert.plan.quantize.planner import finish
 from qconvert.plan.reading_back import judged
-from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import F32

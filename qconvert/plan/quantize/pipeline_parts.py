@@ -12,11 +12,11 @@ from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.files.assemble import assemble
 from qconvert.plan.operation_choice import keep
 from qconvert.plan.operations import InScheme
+from qconvert.plan.planned_output import Plan, UnshardedPlan
 from qconvert.plan.quantize.layout_limits import runnable_in
 from qconvert.plan.quantize.like_template import plan_like
 from qconvert.plan.quantize.selecting import select
 from qconvert.plan.recipe import Recipe
-from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import INT8

@@ -10,10 +10,10 @@ from qconvert.plan.files.assemble import assemble
 from qconvert.plan.method_traits import MethodTraits
 from qconvert.plan.operation_choice import dropped_note
 from qconvert.plan.operations import Copy, Operation, Quantize, Repack
+from qconvert.plan.planned_output import Plan, UnshardedPlan
 from qconvert.plan.quantize.activations import with_activations
 from qconvert.plan.quantize.default_scale_rule import with_best_rule
 from qconvert.plan.quantize.layout_choice import choose_layout
-from qconvert.plan.records import Plan, UnshardedPlan
 from qconvert.plan.request import Request
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scaling import ScaleRule

@@ -8,7 +8,7 @@ from functools import cache
 
 from qconvert.engines import fused_sets
 from qconvert.errors import InputError
-from qconvert.layouts.common.interfaces import FLOATS
+from qconvert.layouts.common.reader_and_writer import FLOATS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.models.stacks import experts_in_stack
 from qconvert.plan.expert_kinds import stand_ins_of

@@ -10,7 +10,7 @@ from qconvert.backends.base import Backend, FloatTile, QuantizedTile, Tile, carr
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.store import Store
-from qconvert.layouts.common.interfaces import FLOATS
+from qconvert.layouts.common.reader_and_writer import FLOATS
 from qconvert.runtime import numpy_decoding
 from qconvert.runtime.tiles.cutting import Span, as_bytes, position, spans, tensor_index
 from qconvert.runtime.tiles.packed_rows import ROW_ALIGNMENT

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import assert_never
 
 import numpy as np
 
@@ -85,7 +86,13 @@ class _Merger:
             band *= np.float32(term.scale)
         elif isinstance(term, Shift):
             band += self._adapter_matrix(term.values).ravel() * np.float32(term.scale)
-        elif self.weight.transposed:
+        elif isinstance(term, TokenRows):
+            self._replace_token_rows(band, start, term)
+        else:
+            assert_never(term)
+
+    def _replace_token_rows(self, band: Array, start: int, term: TokenRows) -> None:
+        if self.weight.transposed:
             band[:, list(term.tokens)] = self._adapter_matrix(term.values).T[start : start + len(band)]
         else:
             rows = np.array(term.tokens) - start

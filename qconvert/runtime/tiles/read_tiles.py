@@ -9,7 +9,7 @@ import numpy as np
 
 from qconvert.backends.base import Array, Backend, FloatTile, QuantizedTile, Scales, Tile, carrier
 from qconvert.io.store import Store
-from qconvert.layouts.common.interfaces import misfit
+from qconvert.layouts.common.reader_and_writer import misfit
 from qconvert.runtime import numpy_decoding
 from qconvert.runtime.tiles.cutting import Span, locate_in_members
 from qconvert.runtime.tiles.lookup_decoding import look_up

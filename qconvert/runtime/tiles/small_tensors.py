@@ -8,7 +8,7 @@ from qconvert.backends.base import Array, FloatTile, carrier
 from qconvert.errors import Finding
 from qconvert.io.header import Tensor
 from qconvert.io.store import Store
-from qconvert.layouts.common.interfaces import misfit
+from qconvert.layouts.common.reader_and_writer import misfit
 from qconvert.runtime import numpy_decoding
 from qconvert.schemes.formats import BY_DTYPE
 from qconvert.weights.weight import Weight

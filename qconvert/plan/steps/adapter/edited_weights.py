@@ -39,8 +39,9 @@ class EditedWeights:
         return weight._replace(update=weight.update._replace(terms=tuple(terms)))
 
     def _start(self, name: str, edit: Edit) -> Weight:
-        """The weight before its terms."""
-        source, adapter = self.draft.source, self.draft.adapter
+        """Returns the weight as it is before any of the edit's terms is applied."""
+        source = self.draft.source
+        adapter = self.draft.adapter
         old = source.reading.weights.get(edit.tied_to or name)
         update = Update("" if old is None or old.scheme else old.data.tensor.dtype)
         if edit.whole:

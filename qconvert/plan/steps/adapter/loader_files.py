@@ -89,8 +89,12 @@ class _Side:
         return ids
 
     def special_token(self, kind: str) -> object:
-        settings, special = self.document(SETTINGS), self.document(SPECIAL_TOKENS)
-        token = (special | settings if "added_tokens_decoder" in settings else settings | special).get(f"{kind}_token")
+        """Returns the text of a special token such as `eos`, from whichever file transformers takes it."""
+        settings = self.document(SETTINGS)
+        special = self.document(SPECIAL_TOKENS)
+        settings_win = "added_tokens_decoder" in settings
+        merged = special | settings if settings_win else settings | special
+        token = merged.get(f"{kind}_token")
         return token.get("content") if isinstance(token, dict) else token
 
 
@@ -106,8 +110,9 @@ def _numbered(file: str, document: Any) -> Any:
 
 
 def fit_loader_files(draft: Draft) -> FileChanges:
-    """Also gives the draft's config the token ids that go with those files."""
-    checkpoint, adapter = draft.source.checkpoint, draft.adapter
+    """Returns the adapter's files that replace the base's, and gives the draft's config their token ids."""
+    checkpoint = draft.source.checkpoint
+    adapter = draft.adapter
     origin = checkpoint.origin
     if checkpoint.is_file or checkpoint.root:
         return FileChanges()

@@ -10,7 +10,7 @@ from qconvert.errors import InputError
 from qconvert.inputs.adapter_folder import CONFIG, WEIGHTS, Adapter
 from qconvert.io.header import Tensor
 from qconvert.layouts.common.expressions import Pattern
-from qconvert.layouts.common.interfaces import FLOATS
+from qconvert.layouts.common.reader_and_writer import FLOATS
 from qconvert.weights.adapter_terms import TokenRows
 
 FRONT = "base_model.model."

@@ -43,7 +43,11 @@ def add_low_rank(draft: Draft, loras: Sequence[Lora]) -> None:
     for module, own in by_module.items():
         candidates = (f"{module}.{leaf}" for leaf in leaves)
         targeted = [name for name in candidates if not targets.isdisjoint(endings(name))]
-        parameters = {name: experts for name in targeted if (experts := _experts(draft, name)) or draft.lookup(name)}
+        parameters = {}
+        for name in targeted:
+            experts = _experts(draft, name)
+            if experts or draft.lookup(name):
+                parameters[name] = experts
         if len(own) != max(len(parameters), 1):
             raise draft.misfit(f"it has {len(own)} pairs of factors for {module}, and targets {len(parameters)} there")
         if not parameters:

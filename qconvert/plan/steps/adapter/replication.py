@@ -47,8 +47,9 @@ def replicated(source: StoredModel, adapter: Adapter) -> StoredModel:
 
 
 def _order(source: StoredModel, adapter: Adapter) -> list[int]:
-    """The base's layer that each layer of the trained model repeats."""
-    config, ranges = source.checkpoint.config, adapter.config[SETTING]
+    """Returns, for each layer of the trained model, the number of the base's layer that it repeats."""
+    config = source.checkpoint.config
+    ranges = adapter.config[SETTING]
     front = f"{adapter.label} sets {SETTING}"
     layer_types = config.get("layer_types") or []
     is_uniform = isinstance(layer_types, list) and all(each == layer_types[0] for each in layer_types)
@@ -60,8 +61,10 @@ def _order(source: StoredModel, adapter: Adapter) -> list[int]:
     if source.reading.reader:
         raise InputError(f"{front}, and the base is quantized. Run `qconvert dequantize` on the base first.")
     depth = source.model.count(_DEPTH) or 0
-    order = list[int]()
-    for each in ranges if isinstance(ranges, list) else [None]:
+    if not isinstance(ranges, list):
+        raise malformed(adapter, SETTING, ranges)
+    order: list[int] = []
+    for each in ranges:
         if not isinstance(each, list) or [type(end) for end in each] != [int, int]:
             raise malformed(adapter, SETTING, ranges)
         if not 0 <= each[0] < each[1] <= depth:

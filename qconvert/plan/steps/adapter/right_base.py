@@ -10,7 +10,7 @@ from contextlib import closing
 from qconvert.checkpoint.hub_ids import is_hub_id
 from qconvert.errors import QconvertError
 from qconvert.inputs.adapter_folder import CONFIG
-from qconvert.layouts.common.interfaces import Hints
+from qconvert.layouts.common.reader_and_writer import Hints
 from qconvert.models.names import NUMBER, layer_in
 from qconvert.models.roles import Role
 from qconvert.plan.source import StoredModel, open_parts

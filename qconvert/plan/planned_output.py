@@ -9,7 +9,7 @@ from qconvert.engines import Verdict
 from qconvert.errors import Finding
 from qconvert.io.header_writer import write_header
 from qconvert.io.json_documents import Json
-from qconvert.layouts.common.interfaces import Description, Hints
+from qconvert.layouts.common.reader_and_writer import Description, Hints
 from qconvert.layouts.stamp import Stamp
 from qconvert.models.model import Model
 from qconvert.plan.expert_kinds import Operations
