@@ -41,7 +41,7 @@ def convert(source, flags, work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a folder or a Hub id")
-    parser.add_argument("--tokens", type=int, default=1024, help="a multiple of 256, up to 2,048")
+    parser.add_argument("--tokens", type=int, default=512, help="a multiple of 256, up to 2,048")
     arguments = parser.parse_args()
     source = downloaded(arguments.model)
     tokens = held_out_tokens(source, arguments.tokens)
