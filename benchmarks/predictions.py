@@ -1,5 +1,6 @@
 """Running a trained decoder on held-out text in transformers, quickly on any CPU, and comparing its predictions."""
 
+import gc
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -45,6 +46,7 @@ def held_out_tokens(source, count):
 
 def log_probabilities(folder, tokens, mode=None):
     """The next-token distributions of the checkpoint in this folder, as transformers loads and runs it."""
+    gc.collect()  # a quantized model has cycles of references, so the last one may still be in memory
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
