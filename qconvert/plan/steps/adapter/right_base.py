@@ -1,5 +1,6 @@
 """Whether an adapter belongs on this source. It is refused only on evidence, since a base may be moved or renamed."""
 
+import math
 import os
 import re
 import struct
@@ -102,10 +103,12 @@ def _compare(source: StoredModel, named: StoredModel) -> dict[str, bool]:
     """For each weight that can be compared, whether the two models have the same values in it."""
     sameness = {}
     for name in _telling_weights(source, named):
-        pairs = list(zip(_sample(source, name), _sample(named, name), strict=False))
-        if pairs:
-            difference = sum((own - other) ** 2 for own, other in pairs)
-            sameness[name] = not difference > MOST_DIFFERENCE**2 * sum(other**2 for _, other in pairs)
+        source_values = _sample(source, name)
+        named_values = _sample(named, name)
+        count = min(len(source_values), len(named_values))  # a wider dtype gives fewer
+        if count:
+            difference = math.dist(source_values[:count], named_values[:count])
+            sameness[name] = not difference > MOST_DIFFERENCE * math.hypot(*named_values[:count])
     return sameness
 
 
@@ -135,5 +138,9 @@ def _sample(model: StoredModel, name: str) -> Sequence[float]:
     with closing(model.checkpoint.origin.stream([[extent._replace(size=len(raw))]], None)) as stores:
         next(stores).read(name, 0, raw)
     if dtype == "BF16":  # it is the upper half of an FP32
-        raw = bytearray().join(b"\0\0" + raw[start : start + 2] for start in range(0, len(raw), 2))
-    return [value for (value,) in struct.iter_unpack(f"<{code}", raw)]
+        widened = bytearray(2 * len(raw))
+        widened[2::4] = raw[0::2]
+        widened[3::4] = raw[1::2]
+        raw = widened
+    count = len(raw) // struct.calcsize(code)
+    return struct.unpack(f"<{count}{code}", raw)
