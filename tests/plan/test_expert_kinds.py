@@ -89,7 +89,7 @@ def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monk
         plan, together = outcome(planner)
         with monkeypatch.context() as patch:
             for module in (selecting, dequantize):
-                patch.setattr(module, "stand_ins_of", lambda source, _: list(source.reading.weights))
+                patch.setattr(module, "stand_ins_of", lambda source, marks: list(source.reading.weights))
             assert outcome(planner)[1] == together
         return plan
 

@@ -131,7 +131,6 @@ def test_only_a_pattern_that_names_the_head_quantizes_it(model):
         ({"skip": ["*"]}, "Nothing in .* would be quantized"),
         ({"set": {"*.q_proj": "int8-row", "*.v_proj": "nvfp4"}}, "need one scheme"),
         ({"set": {"*embed_tokens": "int8-row"}}, "cannot be quantized: embedding"),
-        ({"scale_rule": "pow2"}, "does not apply to nvfp4"),
         ({"layout": "fp8"}, "does not fit"),
         ({"activations": "static"}, "no --calibration"),
         ({"target": "comfyui", "layout": "compressed-tensors"}, "--target comfyui is not met"),

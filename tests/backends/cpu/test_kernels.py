@@ -15,7 +15,7 @@ CPU = CpuBackend()
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=str)
 
 
-@sample(4, scheme=TYPICAL_SCHEMES)
+@sample(scheme=["int8-row-asym", "fp8-block128", "nvfp4"])
 @every_scheme
 def test_ragged_shapes_match_the_reference(scheme):
     for seed, shape in some(enumerate(parity.RAGGED_SHAPES), 2, scheme):
@@ -46,7 +46,7 @@ def test_ties_round_like_the_reference(element):
     parity.check_encode(CPU, tile, parity.scaling_for(Scheme(element, ROW), tile, F32))
 
 
-@sample(4)
+@sample(element=["e4m3", "int4"])
 @pytest.mark.parametrize("element", parity.ELEMENTS, ids=str)
 def test_every_code_decodes_like_the_reference(element):
     parity.check_every_code(CPU, element)

@@ -71,8 +71,9 @@ def test_of_two_like_layers_the_louder_is_lifted_which_leaves_the_model_closer(l
     with checkpoints.editing(source) as tensors:
         tensors[f"{loud}.weight"] *= 30
     others = {"*.self_attn": "nvfp4", "*.up_proj": "nvfp4"}
-    assert lifted(qconvert.quantize(source, "nvfp4", set=others, budget=5, output=tmp_path / "ours")) == {loud}
-    qconvert.quantize(source, "nvfp4", set={DOWN: "fp8-token"}, output=tmp_path / "other")
+    record = qconvert.quantize(source, "nvfp4", scale_rule="max", set=others, budget=5, output=tmp_path / "ours")
+    assert lifted(record) == {loud}
+    qconvert.quantize(source, "nvfp4", scale_rule="max", set={DOWN: "fp8-token"}, output=tmp_path / "other")
     ours, other = (
         qconvert.verify(tmp_path / name, source, logits=True, text=text)["summary"]["logits"]["kl"]
         for name in ("ours", "other")

@@ -38,8 +38,8 @@ def rescale(model):
 
 
 def unstamped(source, scheme, output):
-    """As from another tool."""
-    qconvert.quantize(source, scheme, output=output)
+    """As from another tool, which rounds plainly."""
+    qconvert.quantize(source, scheme, scale_rule="max", output=output)
     save_file(load(output), output / "model.safetensors", {"format": "pt"})
     return output
 
