@@ -27,6 +27,7 @@ from qconvert.backends.cpu.lanes import (
     primitive,
 )
 from qconvert.backends.cpu.operands import LANES, VECTOR_BYTES
+from qconvert.backends.cpu.simd import HAS_AVX512
 
 
 def _load(builder: Builder, address: Value, value_type: Any) -> Value:
@@ -171,7 +172,51 @@ def store_nibbles(builder: Builder, address: Value, x: Value) -> None:
 
 @primitive(types.none)
 def transpose(builder: Builder, address: Value) -> None:
-    """Transposes, in place, the matrix of sixteen FP32 vectors that lie end to end. Four perfect shuffles do that."""
+    """Transposes, in place, the matrix of sixteen FP32 vectors that lie end to end."""
+    if HAS_AVX512:
+        _transpose_whole(builder, address)
+    else:
+        _transpose_by_quarters(builder, address)
+
+
+def _transpose_by_quarters(builder: Builder, address: Value) -> None:
+    """Transposes each 8 × 8 quarter, and exchanges the two off the diagonal. A quarter fits in AVX2's registers."""
+    side = LANES // 2
+    for corners in ([(0, 0)], [(side, side)], [(0, side), (side, 0)]):
+        quarters = [_transposed_quarter(builder, address, top, left) for top, left in corners]
+        for (top, left), rows in zip(corners, quarters, strict=True):
+            for number, row in enumerate(rows):
+                _store(builder, _value_address(builder, address, left + number, top), row)
+
+
+def _transposed_quarter(builder: Builder, address: Value, top: int, left: int) -> list[Value]:
+    """Returns the eight columns of a quarter. Only the loads cross the halves of a register, which is slow on x86."""
+    four_floats = ir.VectorType(ir.FloatType(), 4)
+
+    def shuffled(first: Value, second: Value, lanes: tuple[int, ...]) -> Value:
+        return builder.shuffle_vector(first, second, constant_vector(lanes))
+
+    columns = []
+    for column in (left, left + 4):
+        rows = []
+        for row in range(top, top + 4):
+            low = _load(builder, _value_address(builder, address, row, column), four_floats)
+            high = _load(builder, _value_address(builder, address, row + 4, column), four_floats)
+            rows.append(shuffled(low, high, tuple(range(8))))
+        for pairs in ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)):
+            upper = shuffled(rows[0], rows[1], pairs)
+            lower = shuffled(rows[2], rows[3], pairs)
+            columns.append(shuffled(upper, lower, (0, 1, 8, 9, 4, 5, 12, 13)))
+            columns.append(shuffled(upper, lower, (2, 3, 10, 11, 6, 7, 14, 15)))
+    return columns
+
+
+def _value_address(builder: Builder, matrix: Value, row: int, column: int) -> Value:
+    return builder.add(matrix, INT64(VECTOR_BYTES * row + 4 * column))
+
+
+def _transpose_whole(builder: Builder, address: Value) -> None:
+    """Transposes all sixteen vectors at once, by four perfect shuffles."""
     half = LANES // 2
     row_addresses = [builder.add(address, INT64(VECTOR_BYTES * row)) for row in range(LANES)]
     rows = [_load(builder, row_address, FLOAT_VECTOR) for row_address in row_addresses]
