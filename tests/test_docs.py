@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import qconvert
+from benchmarks.checkpoints import adapter
 from qconvert.cli.commands import cli as group
 from tests.checkpoints import TINY_LLAMA
 from tests.sweeps import IS_WHOLE
@@ -25,6 +26,12 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
         from tools.tiny_pipelines import save_pipeline
 
         save_pipeline("flux", tmp_path / "pipeline")
+    if "--adapter run/" in page.read_text():
+        adapter(tmp_path / "run", TINY_LLAMA, rank=4)
+    if "examples/" in page.read_text():
+        (tmp_path / "model/examples").mkdir()
+        (tmp_path / "model/examples/chat.py").write_text("print('hello')\n")
+        (tmp_path / "model/README_zh.md").write_text("# 模型\n", encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("qconvert.inference.logits.SAMPLED_TOKENS", FEW_TOKENS)
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
