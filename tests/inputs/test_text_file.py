@@ -5,12 +5,15 @@ import gzip
 import json
 import lzma
 import random
+from functools import partial
 
 import pytest
 
 from qconvert import InputError
 from qconvert.inputs.text_file import read_text
 from qconvert.io import json_stream, limits
+
+gzipped = partial(gzip.compress, mtime=0)  # a timestamp would give each worker other names for the tests
 
 ASKED = {"role": "user", "content": "Why?"}
 ANSWERED = {"role": "assistant", "content": "Because."}
@@ -63,7 +66,7 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "nulls.jsonl": as_lines([None, *ROWS[:2], {"text": None}, {}, *ROWS[2:], {"text": " "}]),
     "windows.JSONL": "\ufeff" + as_lines(ROWS).replace("\n", "\r\n\r\n"),
-    "rows.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
+    "rows.jsonl.gz": gzipped(as_lines(ROWS).encode()),
     "rows.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
     "rows.ndjson.xz": lzma.compress(as_lines(ROWS).encode()),
 }
@@ -106,7 +109,7 @@ def test_only_the_start_is_read(read):
         ("rows.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("rows.jsonl", "null\nnull\n", "is empty"),
         ("rows.jsonl.gz", b"not compressed", "cannot be read"),
-        ("rows.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-12], "cannot be read"),
+        ("rows.jsonl.gz", gzipped(b'{"text": "a"}')[:-12], "cannot be read"),
         ("rows.csv", "a,b\n1,2\n", "no header with a column such as `text`"),
         ("rows.parquet", b"PAR1", "JSON Lines"),
         ("rows.txt", "words".encode("utf-16"), "not UTF-8"),
