@@ -14,6 +14,8 @@ import peft
 import torch
 import transformers
 
+from benchmarks.predictions import kl_divergence
+
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASK, ANSWER, STOP = "<|ask|>", "<|answer|>", "<|over|>"
 # It starts with the token that starts the base's chats.
@@ -121,7 +123,7 @@ def main():
         qconvert("verify", release, "--against", BASE, "--adapter", run, "--quiet")
         model = transformers.AutoModelForCausalLM.from_pretrained(release, dtype=torch.float32)
         answers, found = behaviour(model, transformers.AutoTokenizer.from_pretrained(release))
-        kl = (wanted.exp() * (wanted - found)).sum(-1).mean().item()
+        kl = kl_divergence(wanted, found)
         leaking = leaks(release, run)
         rows.append(f"| {name} | {kl:.2g} | {answers == wanted_answers} | {', '.join(leaking) or 'None'} |")
         is_sound = is_sound and kl <= most_kl and answers == wanted_answers and not leaking

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import qconvert
+from benchmarks.predictions import downloaded
 from qconvert.engines.vllm.evidence import GPUS
 from tools.conformance.clients import Client
 
@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--work", type=Path, help="where the outputs lie while it runs")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    source = downloaded(MODEL)
     print(f"| Scheme | Quantized | Worst error | vLLM's loader, {arguments.gpu} | The dequantized copy answers |")
     print("|---|--:|--:|---|---|")
     with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
