@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from qconvert.backends import reference
-from qconvert.methods.gptq.grid import Rounded, steps_of, to_grid
+from qconvert.inference.grid_rounding import to_grid
+from qconvert.methods.gptq.grid import Rounded, steps_of
 from qconvert.methods.gptq.least_squares import Problem
 from qconvert.rounding.nearest import RoundToNearest
 from qconvert.rounding.search import Search
