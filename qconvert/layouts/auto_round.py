@@ -6,12 +6,19 @@ from typing import NamedTuple
 
 from qconvert.io.json_documents import Json
 from qconvert.layouts.bare import BareReader
-from qconvert.layouts.common.config_section import block_setting, setting, size_setting
+from qconvert.layouts.common.config_section import block_setting, is_size, setting, size_setting
 from qconvert.layouts.common.expressions import Pattern
+from qconvert.layouts.common.input_rounding import (
+    Rounding,
+    inexpressible,
+    static_rounding,
+    stored_module,
+    usual_rounding,
+)
 from qconvert.layouts.common.reader_and_writer import FP8, Catalog, misfit
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.gptq_awq import WHOLE_ROW, WordReader, integer_scheme
-from qconvert.schemes.formats import E4M3
+from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Scheme
 from qconvert.weights.weight import Activations, Weight
 
@@ -35,6 +42,7 @@ class LayerConfig(NamedTuple):
 
     scheme: Scheme  # E4M3 stands for any FP8
     activations: Activations
+    inputs: Json  # the settings whose names start with `act_`
 
 
 class AutoRoundReader(WordReader):
@@ -89,9 +97,24 @@ class AutoRoundReader(WordReader):
         entries = self._entries_for(module)
         return bool(entries) and entries[0] is None
 
-    def weight(self, module: str) -> Weight:
+    def _config_of(self, module: str) -> LayerConfig | None:
+        """Returns the config of a module that is stored quantized."""
         entries = self._entries_for(module)
-        layer = entries[0] if entries and entries[0] else self._default
+        return entries[0] if entries and entries[0] else self._default
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.activations == "none":
+            return None
+        layer = self._config_of(stored_module(weight))
+        if layer is None or "act_data_type" not in layer.inputs:
+            return usual_rounding(weight)
+        scheme = _input_scheme(weight.module, layer)
+        if scheme == NVFP4 or not layer.inputs.get("act_dynamic", True):
+            return static_rounding(weight, scheme)
+        return Rounding(scheme, is_static=False)
+
+    def weight(self, module: str) -> Weight:
+        layer = self._config_of(module)
         if layer is None:
             raise misfit(f"{module}.weight", "it is quantized, but the config gives it no scheme")
         if not layer.scheme.element.is_integer:
@@ -169,6 +192,7 @@ def _parse_layer_config(config: Json, packing: str) -> LayerConfig | None:
         return None
     if any(config.get(key) for key in _ROTATION_KEYS):
         raise unread("The config", "has weights that are rotated")
+    inputs = {key: value for key, value in config.items() if key.startswith("act_") and value is not None}
     activations: Activations = "none"
     if setting(config, "act_bits", int, 16) <= 8:
         activations = "dynamic" if setting(config, "act_dynamic", bool, True) else "static"
@@ -176,14 +200,14 @@ def _parse_layer_config(config: Json, packing: str) -> LayerConfig | None:
         scheme = _float_scheme(config, data_type, bits)
         if scheme == NVFP4 and activations != "none":  # its inputs have a static global scale, whatever blocks have
             activations = "static"
-        return LayerConfig(scheme, activations)
+        return LayerConfig(scheme, activations, inputs)
     if activations != "none" or packing in _FLOAT_PACKINGS:
         raise unread("The config", f"has auto-round's {bits}-bit integers, packed for quantized activations")
     readable_bits = (4,) if packing in _AWQ_PACKINGS else range(2, 9)
     group_size = setting(config, "group_size", int, WHOLE_ROW)
     is_symmetric = setting(config, "sym", bool, True)
     scheme = integer_scheme("auto-round", bits, group_size, readable_bits, zero_point=not is_symmetric)
-    return LayerConfig(scheme, activations)
+    return LayerConfig(scheme, activations, inputs)
 
 
 def _float_scheme(config: Json, data_type: str, bits: int) -> Scheme:
@@ -201,3 +225,24 @@ def _float_scheme(config: Json, data_type: str, bits: int) -> Scheme:
         return Scheme(E4M3, ROW)
     block = block_setting(config, "group_size") if isinstance(group_size, list) else None
     return Scheme(E4M3, block or (1, size_setting(config, "group_size")))
+
+
+def _input_scheme(module: str, layer: LayerConfig) -> Scheme:
+    """Returns the scheme of a layer's inputs. With no `act_group_size`, their groups are as wide as the weight's."""
+    data_type = str(layer.inputs["act_data_type"]).lower()
+    bits = layer.inputs["act_bits"]
+    if data_type.startswith("mx_fp") and bits in (4, 8):
+        return MXFP4 if bits == 4 else MXFP8
+    if data_type.startswith("nv_fp") and bits == 4:
+        return NVFP4
+    height, width = layer.scheme.block
+    group_size = layer.inputs.get("act_group_size", width or (WHOLE_ROW if height else _WHOLE_TENSOR))
+    if bits == 8 and (data_type == "fp" or data_type.startswith("fp8")):
+        element = E5M2 if "e5m2" in data_type else E4M3
+        if group_size == _WHOLE_TENSOR:
+            return Scheme(element, TENSOR)
+        if group_size == WHOLE_ROW:
+            return Scheme(element, ROW)
+        if is_size(group_size):
+            return Scheme(element, (1, group_size))
+    raise inexpressible(module, f"the act_data_type {data_type:.60} in {bits} bits and groups of {group_size!s:.30}")

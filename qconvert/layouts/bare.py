@@ -19,9 +19,10 @@ from qconvert.layouts.common.codes_and_scales import (
     with_scale,
     with_zero_point,
 )
+from qconvert.layouts.common.input_rounding import Rounding, has_stored_zero, static_rounding, usual_rounding
 from qconvert.layouts.common.reader_and_writer import EXPONENTS, FP8, PART_NAME, Catalog, Reader, misfit
-from qconvert.schemes.formats import E2M1
-from qconvert.schemes.scheme import NVFP4, Block
+from qconvert.schemes.formats import E2M1, INT8
+from qconvert.schemes.scheme import NVFP4, TENSOR, Block, Scheme
 from qconvert.weights.weight import Weight
 
 COMPANIONS = {
@@ -77,6 +78,11 @@ class BareReader(Reader):
         candidates = (module, f"{module}.weight", f"{module}.weight_packed")
         name = next(candidate for candidate in candidates if candidate in self.scale_names)
         return self.read_pair(name, self.scale_names[name])
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.activations == "static" and weight.format == INT8 and has_stored_zero(weight):
+            return static_rounding(weight, Scheme(INT8, TENSOR, zero_point=True))
+        return usual_rounding(weight)
 
     def read_pair(
         self, name: str, scale_name: str | None, likely: Sequence[Block] = (), block: Block | None = None

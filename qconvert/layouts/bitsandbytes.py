@@ -7,6 +7,7 @@ from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, byte_codes, constant_zeros, scheme_of
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
+from qconvert.layouts.common.input_rounding import Rounding, inexpressible
 from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import are_positive_integers, ceil_div
@@ -32,6 +33,7 @@ _SMALLEST_BLOCK = 16
 _LARGEST_BLOCK = 4096
 _CODE_LEVELS = 16
 _SCALE_LEVELS = 256  # of scales that are codes themselves
+_OUTLIER_THRESHOLD = 6.0  # transformers' default
 _LARGEST_INT8 = 127  # LLM.int8 stores each row's largest magnitude, which this code stands for
 
 
@@ -77,6 +79,14 @@ class BitsAndBytesReader(Reader):
         if len(weight.shape) == 2 and self.model.is_conv1d(module):  # it became a linear layer as it was quantized
             return as_conv1d_layer(weight)
         return weight
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.format != INT8:
+            return None
+        threshold = setting(self.catalog.quantization, "llm_int8_threshold", int | float, _OUTLIER_THRESHOLD)
+        if threshold:
+            raise inexpressible(weight.module, f"LLM.int8's unrounded outliers (llm_int8_threshold is {threshold})")
+        return Rounding(scheme_of(INT8, ROW), is_static=False)
 
     def _int8_weight(self, module: str) -> Weight:
         """Returns a weight in LLM.int8, whose `weight_format` must say that its codes lie row after row."""

@@ -22,6 +22,7 @@ from qconvert.layouts.common.codes_and_scales import (
     with_scale,
 )
 from qconvert.layouts.common.config_section import bad_config, block_setting, setting, size_setting
+from qconvert.layouts.common.input_rounding import Rounding, static_rounding
 from qconvert.layouts.common.module_names import DENOISER_PREFIX
 from qconvert.layouts.common.reader_and_writer import (
     EXPONENTS,
@@ -136,6 +137,13 @@ class ComfyReader(BareReader):
         if entry.get("full_precision_matrix_mult"):
             activations = "none"
         return weight._replace(extras=extras, activations=activations)
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        scheme = weight.scheme
+        if scheme is None or weight.activations == "none" or scheme.block != TENSOR or scheme.element.is_integer:
+            return super().input_rounding(weight)
+        # ComfyUI casts inputs to the weight's own FP8, unscaled if no scale is stored.
+        return static_rounding(weight, scheme) if weight.activations == "static" else Rounding(scheme, is_static=True)
 
     def _unmarked_weight(self, module: str) -> Weight:
         weight = super().weight(module)

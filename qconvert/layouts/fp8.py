@@ -24,16 +24,18 @@ from qconvert.layouts.common.config_section import (
     setting,
     size_setting,
 )
+from qconvert.layouts.common.input_rounding import Rounding, inexpressible, static_rounding, usual_rounding
 from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.reader_and_writer import EXPONENTS, FP8, Catalog, Description, Layers, Reader, Writer
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E4M3, E8M0, Format
-from qconvert.schemes.scheme import MXFP4, MXFP8, ROW, TENSOR, Block, Scheme
+from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 from qconvert.weights.derived import oriented
 from qconvert.weights.weight import Activations, Weight
 
 NAME = "fp8"
 _DEFAULT_BLOCK = (128, 128)
+_FBGEMM_LIMIT = 1200.0  # transformers' default for activation_scale_ub
 _CODE_DTYPES = (*FP8, *FP4)
 _WEIGHT_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight")
 _SCALE_NAMES = (*_WEIGHT_SCALE_NAMES, "scale")
@@ -145,6 +147,23 @@ class Fp8Reader(Reader):
         if scale is None or is_per_matrix(scale, weight) or "weight_block_size" in self.catalog.quantization:
             return TENSOR
         return _DEFAULT_BLOCK
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.scheme == NVFP4:  # ModelOpt's experts, whatever the vendor's config says of the other layers
+            return static_rounding(weight, NVFP4)
+        rounding = usual_rounding(weight)
+        if rounding is None or rounding.is_static:
+            return rounding
+        config = self.catalog.quantization
+        if weight.scheme == MXFP4:  # DeepSeek's FP4 experts take the same FP8 inputs as its other layers
+            width = (self.block or _DEFAULT_BLOCK)[1]
+            rounding = Rounding(Scheme(E4M3, (1, width)), is_static=False)
+        if self.catalog.method == "fbgemm_fp8":
+            return rounding._replace(limit=float(setting(config, "activation_scale_ub", int | float, _FBGEMM_LIMIT)))
+        scale_format = config.get("scale_fmt")
+        if scale_format not in (None, "float", "ue8m0"):
+            raise inexpressible(weight.module, f"the scale_fmt {scale_format!r:.60}")
+        return rounding._replace(powers_of_two=scale_format == "ue8m0" and self.catalog.method != "mxfp8")
 
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         needed_key = _KEY_THAT_VLLM_NEEDS.get(self.catalog.method)

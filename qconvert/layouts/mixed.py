@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
+from qconvert.io.json_documents import Json
 from qconvert.layouts.bare import BareReader
+from qconvert.layouts.common.input_rounding import Rounding
 from qconvert.layouts.common.lazy_model import model_of
 from qconvert.layouts.common.reader_and_writer import Catalog, Reader
 from qconvert.models.roles import Role
@@ -111,6 +113,17 @@ class MixedReader(Reader):
 
     def absences(self) -> Iterable[Finding]:
         return self.main.absences()
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.module in self.departures:
+            return BareReader(self.catalog).input_rounding(weight)
+        return self.main.input_rounding(weight)
+
+    def cache_settings(self) -> Json | str | None:
+        return self.main.cache_settings()
+
+    def attention_settings(self) -> Json | None:
+        return self.main.attention_settings()
 
     def declares(self, module: str) -> bool | None:
         return None if module in self.departures else self.main.declares(module)

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qconvert.errors import Finding
 from qconvert.io.json_documents import Json
@@ -19,23 +20,36 @@ from qconvert.layouts.common.config_section import (
     bad_config,
     block_setting,
     config_fault,
+    is_size,
     names_setting,
     setting,
     size_setting,
 )
 from qconvert.layouts.common.expressions import Pattern
+from qconvert.layouts.common.input_rounding import Rounding, inexpressible, static_rounding, stored_module
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import Globs
 from qconvert.layouts.common.reader_and_writer import FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import INT4_IN_A_WORD
 from qconvert.layouts.common.unread_encodings import unread
-from qconvert.schemes.formats import INT4
-from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block
+from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, INT4, INT8
+from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block, Scheme
 from qconvert.weights.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
 from qconvert.weights.weight import Activations, Weight
 
 _INT4_DTYPES = ("int4", "uint4")
 _DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", *_INT4_DTYPES)
+_UNQUANTIZED_DTYPES = ("bfloat16", "float16")
+_INPUT_ELEMENTS = {
+    "fp8_e4m3": E4M3,
+    "fp8_e5m2": E5M2,
+    "fp6_e2m3": E2M3,
+    "fp6_e3m2": E3M2,
+    "fp4": E2M1,
+    "int8": INT8,
+    "int4": INT4,
+}
+_TOKEN_AXES = (0, 1, -2)  # of activations, with or without an axis for the batch
 _ROTATION_KEYS = ("online_r1_rotation", "online_config", "r4")
 _COMPANIONS = {
     "input_scale": "input_scale",
@@ -57,6 +71,13 @@ class _LayerConfig:
     activations: Activations
 
 
+class _Entry(NamedTuple):
+    """A section of the config, and what it says of the weights of the layers that it covers."""
+
+    section: Json
+    layer: _LayerConfig | None  # None leaves them dense
+
+
 class QuarkReader(Reader):
     """Reads each layer by its entry in `layer_quant_config`, or else by the config for all linear layers."""
 
@@ -70,9 +91,9 @@ class QuarkReader(Reader):
         self._int4_order = AWQ_ORDER if setting(export, "pack_method", str, "reorder") == "reorder" else ()
         by_layer_type = setting(config, "layer_type_quant_config", dict, {})
         default_section = setting(by_layer_type, "Linear", dict) or setting(config, "global_quant_config", dict, {})
-        self._default = _parse_layer_config(default_section)
+        self._default = _parse_entry(default_section)
         entries = setting(config, "layer_quant_config", dict, {})
-        self._by_name = {key: _parse_layer_config(setting(entries, key, dict, {})) for key in entries}
+        self._by_name = {key: _parse_entry(setting(entries, key, dict, {})) for key in entries}
         self._by_glob = [(Pattern(fnmatch.translate(key)), self._by_name[key]) for key in entries if "*" in key]
         self.excluded = Globs(names_setting(config, "exclude"))
         self.names = ModuleNames(catalog.config)
@@ -85,16 +106,20 @@ class QuarkReader(Reader):
         return self.catalog.modules_with(("weight_scale",), weight_dtypes=(*FP8, "U8", "I8", "I32"))
 
     def _config_of(self, module: str) -> _LayerConfig | None:
-        """Returns how a module is quantized, or None if it is dense. An entry for one of its names outranks a glob."""
+        """Returns how a module is quantized, or None if it is dense."""
+        return self._entry_of(module).layer
+
+    def _entry_of(self, module: str) -> _Entry:
+        """Returns the entry that covers a module. One for any of its names outranks a glob."""
         if not self._by_name:
             return self._default
         names = self.names.of(module)
         for name in names:
             if name in self._by_name:
                 return self._by_name[name]
-        for pattern, layer in self._by_glob:
+        for pattern, entry in self._by_glob:
             if any(map(pattern.match, names)):
-                return layer
+                return entry
         return self._default
 
     def declares(self, module: str) -> bool:
@@ -146,6 +171,30 @@ class QuarkReader(Reader):
             zero = catalog.part(f"{name}_zero_point", ("I32",), (groups, grid_rows // INT4_IN_A_WORD), packing)
         return Weight(name, (rows, columns), data=Part(codes, packing), scheme=scheme, scale=scale, zero=zero)
 
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        module = stored_module(weight)
+        if len(weight.shape) < 2 or (weight.scheme is None and self.is_skipped(module)):
+            return None
+        section, layer = self._entry_of(module)
+        if weight.scheme is None and layer is not None:  # Quark left it alone, as it does a table
+            return None
+        if section.get("output_tensors") and not module.endswith(("q_proj", "k_proj", "v_proj")):
+            raise inexpressible(module, "Quark's output_tensors")
+        stages = _objects_setting(section, "input_tensors")
+        if not stages or stages[0].get("dtype") in _UNQUANTIZED_DTYPES:
+            return None
+        if weight.scheme is None:
+            raise inexpressible(module, "Quark's input_tensors for an unquantized layer")
+        scheme = _input_scheme(module, stages)
+        if stages[-1].get("is_dynamic"):
+            return Rounding(scheme, is_static=False)
+        return static_rounding(weight, scheme)
+
+    def attention_settings(self) -> Json | None:
+        if self.catalog.quantization.get("softmax_quant_spec"):
+            raise inexpressible("Attention", "Quark's softmax_quant_spec")
+        return None
+
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and not self.catalog.quantization.get("export"):
             yield config_fault("it lacks export", "vLLM refuses it", "Add the section")
@@ -168,6 +217,10 @@ def _objects_setting(section: Json, key: str) -> list[Json]:
     return objects
 
 
+def _parse_entry(section: Json) -> _Entry:
+    return _Entry(section, _parse_layer_config(section))
+
+
 def _parse_layer_config(section: Json) -> _LayerConfig | None:
     """Returns what a section says of a layer, or None if it leaves the layer's weight dense."""
     stages = _objects_setting(section, "weight")
@@ -176,7 +229,7 @@ def _parse_layer_config(section: Json) -> _LayerConfig | None:
         return None
     first_stage = stages[0]
     dtype = setting(first_stage, "dtype", str)
-    if dtype in ("bfloat16", "float16"):
+    if dtype in _UNQUANTIZED_DTYPES:
         return None
     if dtype not in _DTYPES:
         raise unread("The config", f"has Quark's {dtype} weights")
@@ -218,3 +271,33 @@ def _activations(input_stages: list[Json]) -> Activations:
     if not input_stages:
         return "none"
     return "dynamic" if all(stage.get("is_dynamic") for stage in input_stages) else "static"
+
+
+def _input_scheme(module: str, stages: list[Json]) -> Scheme:
+    """Returns the scheme of `input_tensors`. A second stage rounds the scales of the first, which only NVFP4 does."""
+    first = stages[0]
+    element = _INPUT_ELEMENTS.get(str(first.get("dtype")))
+    block = _input_block(first)
+    if len(stages) == 2 and (element, block) == (NVFP4.element, NVFP4.block) and first.get("is_dynamic"):
+        second = stages[1]
+        if second.get("is_scale_quant") and (second.get("dtype"), second.get("qscheme")) == ("fp8_e4m3", "per_tensor"):
+            return NVFP4
+    scale_format = first.get("scale_format")
+    if len(stages) > 1 or element is None or block is None or scale_format not in (None, "float32", "e8m0"):
+        described = " then ".join(f"{stage.get('dtype')!s:.30} {stage.get('qscheme')!s:.30}" for stage in stages[:3])
+        raise inexpressible(module, f"Quark's input_tensors in {described}")
+    has_zero_point = element.is_integer and first.get("symmetric") is False
+    return Scheme(element, block, E8M0 if scale_format == "e8m0" else None, zero_point=has_zero_point)
+
+
+def _input_block(stage: Json) -> Block | None:
+    """Returns which inputs share a scale, or None if that is not a tensor, a token or a group of channels."""
+    qscheme = stage.get("qscheme")
+    axis = stage.get("ch_axis")
+    if qscheme == "per_tensor":
+        return TENSOR
+    if qscheme == "per_channel" and axis in _TOKEN_AXES:
+        return ROW
+    if qscheme == "per_group" and axis in (None, -1) and is_size(stage.get("group_size")):
+        return 1, stage["group_size"]
+    return None

@@ -20,6 +20,7 @@ from qconvert.layouts.common.codes_and_scales import (
     with_zero_point,
 )
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
+from qconvert.layouts.common.input_rounding import Rounding, has_stored_scale, inexpressible, static_rounding
 from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.reader_and_writer import (
     EXPONENTS,
@@ -34,7 +35,7 @@ from qconvert.layouts.common.reader_and_writer import (
 )
 from qconvert.layouts.common.shape_arithmetic import are_positive_integers
 from qconvert.layouts.common.unread_encodings import unread
-from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E8M0, INT8, Format, integer
+from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, INT8, Format, integer
 from qconvert.schemes.scheme import ROW, TENSOR, Block, Scheme
 from qconvert.weights.packing import SIGNED, Packing, Part
 from qconvert.weights.weight import Activations, Extra, Weight
@@ -44,6 +45,8 @@ NAMES_KEY = "tensor_names"
 _COMPANIONS = {"act_per_tensor_scale": "input_scale", "act_quant_scale": "input_scale", "act_quant_zero_point": "other"}
 _NARROW_INTEGERS = {f"int{bits}": integer(bits) for bits in range(1, 8)}
 _SIX_BIT_FLOATS = {"fp6_e2m3": E2M3, "fp6_e3m2": E3M2}
+_INPUT_ELEMENTS = {"float8_e4m3fn": E4M3, "float8_e5m2": E5M2, "float4_e2m1fn_x2": E2M1, **_SIX_BIT_FLOATS}
+_INPUT_BLOCKS = {"PerRow": ROW, "PerTensor": TENSOR}  # by granularity
 _WRITTEN_SCHEMES = (Scheme(E4M3, TENSOR), Scheme(E4M3, ROW), Scheme(INT8, ROW), Scheme(INT8, (1, 128)))
 
 
@@ -72,8 +75,7 @@ class TorchaoReader(Reader):
 
     def weight(self, module: str) -> Weight:
         catalog = self.catalog
-        parent, dot, last_name = module.rpartition(".")
-        name = parent + dot + last_name.removeprefix("_")
+        name = _dense_name(module)
         entry = self._header_entry(module, name)
         subclass = setting(entry, "_type", str)
         attributes = setting(entry, "_data", dict, {})
@@ -140,6 +142,21 @@ class TorchaoReader(Reader):
             )
         return weight
 
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.activations == "none":
+            return None
+        module = weight.data.tensor.name.removesuffix("_qdata")
+        attributes = setting(self._header_entry(module, _dense_name(module)), "_data", dict, {})
+        if attributes.get("activation_quantization"):
+            name = _dtype_name(attributes["activation_quantization"])
+            if name.lower() != "int8_asym_per_token":
+                raise inexpressible(weight.module, f"the activation_quantization {name:.60}")
+            return Rounding(Scheme(INT8, ROW, zero_point=True), is_static=False)
+        arguments = setting(attributes, "act_quant_kwargs", dict)
+        if not arguments:  # torchao then ignores a stored scale
+            return None
+        return _input_rounding(weight, setting(arguments, "_type", str, ""), setting(arguments, "_data", dict, {}))
+
     def findings(self, weights: Sequence[Weight]) -> Iterable[Finding]:
         if weights and NAMES_KEY not in self.catalog.metadata:
             yield Finding(
@@ -149,6 +166,12 @@ class TorchaoReader(Reader):
                 effect="torchao does not recognise the file",
                 mend="Save the model again",
             )
+
+
+def _dense_name(module: str) -> str:
+    """Returns the name of the weight whose tensors' names start so: `proj.weight` for `proj._weight`."""
+    parent, dot, last_name = module.rpartition(".")
+    return parent + dot + last_name.removeprefix("_")
 
 
 def _dtype_name(value: object) -> str:
@@ -176,6 +199,40 @@ def _activations(attributes: Json, extras: Sequence[Extra]) -> Activations:
     if attributes.get("act_quant_kwargs") or attributes.get("activation_quantization"):
         return "dynamic"
     return "none"
+
+
+def _input_rounding(weight: Weight, kind: str, settings: Json) -> Rounding:
+    """Returns the rounding that `act_quant_kwargs` of this class and with these settings ask for."""
+    for key in ("hp_value_lb", "reduce_range"):
+        if settings.get(key):
+            raise inexpressible(weight.module, f"{key} in act_quant_kwargs")
+    scheme = _input_scheme(weight, kind, settings)
+    if scheme is None:
+        raise inexpressible(weight.module, f"the act_quant_kwargs {kind:.60} with {settings!r:.200}")
+    if has_stored_scale(weight) and not settings.get("use_dynamic_per_tensor_scale"):
+        return static_rounding(weight, scheme)
+    return Rounding(
+        scheme,
+        is_static=False,
+        powers_of_two=_dtype_name(settings.get("scaling_mode")) == "RCEIL",
+        limit=setting(settings, "hp_value_ub", int | float),
+    )
+
+
+def _input_scheme(weight: Weight, kind: str, settings: Json) -> Scheme | None:
+    """Returns the scheme that `act_quant_kwargs` describe, or None if it is none that we know."""
+    if kind == "QuantizeTensorToNVFP4Kwargs":
+        has_global_scale = bool(settings.get("use_dynamic_per_tensor_scale")) or has_stored_scale(weight)
+        return Scheme(E2M1, (1, size_setting(settings, "block_size", 16)), E4M3, global_scale=has_global_scale)
+    element = _INPUT_ELEMENTS.get(_dtype_name(settings.get("elem_dtype") or settings.get("float8_dtype")))
+    if kind == "QuantizeTensorToMXKwargs" and element:
+        return Scheme(element, (1, size_setting(settings, "block_size", 32)), E8M0)
+    block = _INPUT_BLOCKS.get(setting(setting(settings, "granularity", dict, {}), "_type", str))
+    if kind == "QuantizeTensorToFloat8Kwargs" and element and block:
+        return Scheme(element, block)
+    if kind == "QuantizeTensorToInt8Kwargs" and block:
+        return Scheme(INT8, block, zero_point=_dtype_name(settings.get("mapping_type")) == "ASYMMETRIC")
+    return None
 
 
 class TorchaoWriter(Writer):

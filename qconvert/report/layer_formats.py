@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from qconvert.io.json_documents import Json
+from qconvert.layouts.common.cache_settings import SCALE_ENDINGS, cache_format_name, declared_cache
 from qconvert.layouts.common.config_section import quantization_of
 from qconvert.plan.source import StoredModel
 from qconvert.weights.weight import Weight, precision_of
@@ -97,15 +98,10 @@ def is_mixed(summary: Json) -> bool:
 
 def kv_cache_of(config: Json, tensor_names: Iterable[str] = ()) -> str | None:
     """Returns the format, such as fp8, in which the checkpoint has an engine keep keys and values, if it names one."""
-    quantization = quantization_of(config)
-    scheme = quantization.get("kv_cache_scheme")
-    if isinstance(scheme, dict):
-        kind = "int" if scheme.get("type") == "int" else "fp"
-        return f"{kind}{scheme.get('num_bits', 8)}"
-    algorithm = scheme or quantization.get("kv_cache_quant_algo")
-    if isinstance(algorithm, str):
-        return algorithm.lower()
-    has_cache_scales = any(name.endswith((".k_scale", ".kv_scale")) for name in tensor_names)
+    declared = declared_cache(quantization_of(config))
+    if declared:
+        return cache_format_name(declared)
+    has_cache_scales = any(name.endswith(SCALE_ENDINGS) for name in tensor_names)
     return "fp8" if has_cache_scales else None
 
 
@@ -125,7 +121,10 @@ def stored_formats(parts: Collection[StoredModel], summary: Json, sources: Colle
         entries["formats"] = formats(_weight_formats(parts))
     for part in parts:
         loose_names = (tensor.name for tensor in part.reading.loose)
-        if kv_cache := kv_cache_of(part.checkpoint.config, loose_names):
+        reader = part.reading.reader
+        declared = reader.cache_settings() if reader else None  # it may be in a side file
+        kv_cache = cache_format_name(declared) if declared else kv_cache_of(part.checkpoint.config, loose_names)
+        if kv_cache:
             entries["kv_cache"] = kv_cache
     source_schemes = schemes_in(sources)
     if source_schemes:

@@ -12,7 +12,9 @@ from qconvert.errors import BrokenCheckpointError, Finding, InputError
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
+from qconvert.layouts.common.cache_settings import declared_cache
 from qconvert.layouts.common.config_section import setting
+from qconvert.layouts.common.input_rounding import Rounding, usual_rounding
 from qconvert.layouts.common.lazy_model import model_of
 from qconvert.layouts.common.loader import Loader
 from qconvert.layouts.common.shape_arithmetic import shape_fits
@@ -221,6 +223,22 @@ class Reader(ABC):
         It is asked only of a whole model, since one shard cannot show that.
         """
         return ()
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        """Returns how an engine rounds the inputs of a weight's layer, or None if it does not.
+
+        The weight may be a dense one. This and the next two methods serve `layouts/served.py`, and raise InputError
+        for a rounding that we cannot reproduce.
+        """
+        return usual_rounding(weight)
+
+    def cache_settings(self) -> Json | str | None:
+        """Returns the format that the config declares for the KV cache, as `declared_cache` gives it."""
+        return declared_cache(self.catalog.quantization)
+
+    def attention_settings(self) -> Json | None:
+        """Returns the like settings for queries, keys and values, if the config has all three rounded."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Group:
     format: str
     activations: Activations
     inputs: Json  # how the activations are rounded
+    outputs: Json
 
     def describes(self, scheme: Scheme | None) -> bool:
         """Returns whether this is the group's scheme, given that a config does not say which FP8 it means."""
@@ -92,7 +93,8 @@ def _parse_group(section: Json, default_format: str) -> Group:
     activations: Activations = "none"
     if inputs:
         activations = "dynamic" if inputs.get("dynamic") is True else "static"
-    return Group(Targets(names_setting(section, "targets")), scheme, group_format, activations, inputs)
+    outputs = section.get("output_activations") or {}
+    return Group(Targets(names_setting(section, "targets")), scheme, group_format, activations, inputs, outputs)
 
 
 def _parse_scheme(weights: Json, group_format: str) -> Scheme:

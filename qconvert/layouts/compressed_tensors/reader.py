@@ -1,19 +1,28 @@
 """Reading compressed-tensors' weights, as today's releases and older ones store them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from qconvert.errors import BrokenCheckpointError, Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
+from qconvert.layouts.common.cache_settings import declared_cache
 from qconvert.layouts.common.codes_and_scales import constant_zeros, narrow_codes, scheme_of, signed_bytes
 from qconvert.layouts.common.config_section import config_fault, names_setting, setting
+from qconvert.layouts.common.input_rounding import Rounding, inexpressible, stored_module
 from qconvert.layouts.common.module_names import ModuleNames
 from qconvert.layouts.common.patterns import BY_CLASS, NO_MATCH, Targets
 from qconvert.layouts.common.reader_and_writer import EXPONENTS, FLOATS, FP8, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import WORD_BITS, ceil_div, word_count
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.compressed_tensors import packed_integers
+from qconvert.layouts.compressed_tensors.activations import (
+    ActivationGroup,
+    attention_settings,
+    parse_activation_groups,
+    rounding_of,
+)
 from qconvert.layouts.compressed_tensors.config_groups import NAME, PACKED_FORMAT, Group, format_of, parse_groups
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E8M0
 from qconvert.schemes.scheme import TENSOR, Scheme
@@ -174,6 +183,47 @@ class CompressedTensorsReader(Reader):
         codes = catalog.part(packed.name, ("I32",), (rows, words_in_row), packing)
         return Weight(name, shape, codes, scheme, extras=(packed_integers.shape_extra(shape_tensor, shape),))
 
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        if weight.scheme is None:
+            return self._dense_input_rounding(weight)
+        group = self._group_of(weight)
+        return rounding_of(weight, group.inputs, group.outputs, self.config, is_mx=group.scheme.scale_format == E8M0)
+
+    def _group_of(self, weight: Weight) -> Group:
+        """Returns the group by which a quantized weight was read, or one that treats activations alike."""
+        groups = [group for group in self.groups if group.describes(weight.scheme)]
+        if not _treat_activations_alike(groups):
+            ranks = self._ranks(stored_module(weight))
+            best_rank = max(ranks)
+            closest = [group for group, rank in zip(self.groups, ranks, strict=True) if rank == best_rank]
+            groups = [group for group in closest if group.describes(weight.scheme)]
+            if not groups or (best_rank == NO_MATCH and not _treat_activations_alike(groups)):
+                raise inexpressible(weight.module, "a layer whose config group is unknown")
+        return groups[0]
+
+    @cached_property
+    def _activation_groups(self) -> list[ActivationGroup]:
+        return parse_activation_groups(self.config)
+
+    def _dense_input_rounding(self, weight: Weight) -> Rounding | None:
+        """Returns the rounding of an unquantized layer's inputs, by a group that quantizes no weights."""
+        module = weight.module
+        if not self._activation_groups or len(weight.shape) < 2 or self.is_skipped(module):
+            return None
+        group = max(self._activation_groups, key=lambda group: group.targets.rank(module))
+        if group.targets.rank(module) == NO_MATCH:
+            return None
+        if len(weight.shape) > 2:
+            raise inexpressible(module, "a config group that rounds the inputs of an unquantized stack or convolution")
+        with_companions = weight._replace(extras=self.catalog.extras(f"{module}.", _COMPANIONS))
+        return rounding_of(with_companions, group.inputs, group.outputs, self.config)
+
+    def cache_settings(self) -> Json | str | None:
+        return declared_cache(self.config)
+
+    def attention_settings(self) -> Json | None:
+        return attention_settings(self._activation_groups, self.catalog.tensors)
+
     def absences(self) -> Iterable[Finding]:
         cache_scheme = self.config.get("kv_cache_scheme")
         if not isinstance(cache_scheme, dict) or cache_scheme.get("dynamic"):
@@ -216,6 +266,14 @@ class CompressedTensorsReader(Reader):
                     effect="Loading fails",
                     mend=f"Set the format to {stored_format}",
                 )
+
+
+def _treat_activations_alike(groups: Sequence[Group]) -> bool:
+    """Returns whether there are any groups, and all round inputs and outputs in the same way."""
+    if not groups:
+        return False
+    first = groups[0]
+    return all(group.inputs == first.inputs and group.outputs == first.outputs for group in groups[1:])
 
 
 def _refuse_sparse_or_rotated(config: Json) -> None:

@@ -8,11 +8,14 @@ from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import new_part, scheme_of
 from qconvert.layouts.common.config_section import bad_config, config_fault, setting, size_setting, without_quantization
+from qconvert.layouts.common.input_rounding import Rounding, inexpressible
+from qconvert.layouts.common.lazy_model import model_of
 from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Description, Layers, Reader, Writer, misfit
 from qconvert.layouts.common.shape_arithmetic import WORD_BITS
 from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.mlx.loader import MlxLoader
 from qconvert.layouts.mlx.names import loaded_module
+from qconvert.models.roles import Role
 from qconvert.schemes.formats import Format, integer
 from qconvert.schemes.scheme import FP4_GROUP16, MLX_SCHEMES, MXFP4, MXFP8, NVFP4, Scheme
 from qconvert.weights.packing import Part
@@ -88,6 +91,16 @@ class MlxReader(Reader):
         scale = catalog.part(scales.name, scale_dtypes, (*leading_axes, columns // group_size))
         bias = catalog.part(f"{module}.biases", (scales.dtype,), scales.shape) if scheme.affine else None
         return Weight(codes.name, (*leading_axes, columns), data=Part(codes), scheme=scheme, scale=scale, bias=bias)
+
+    def input_rounding(self, weight: Weight) -> Rounding | None:
+        config = self.catalog.config
+        if not config.get("quantize_activations") or weight.scheme is None or len(weight.shape) != 2:
+            return None
+        if model_of(config, {weight.name: weight.shape}).role(weight.name) is Role.EMBEDDING:
+            return None
+        if weight.scheme not in (FP4_GROUP16, MXFP8):  # mlx-lm refuses any other
+            raise inexpressible(weight.module, f"quantize_activations with {weight.scheme_name}")
+        return Rounding(weight.scheme, is_static=False)
 
     def _scheme(self, module: str) -> Scheme:
         """Returns a layer's scheme, which only the config can tell."""

@@ -7,6 +7,7 @@ from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
+from qconvert.layouts.common.cache_settings import declared_cache
 from qconvert.layouts.common.codes_and_scales import (
     SCALES,
     byte_codes,
@@ -175,6 +176,9 @@ class ModelOptReader(Reader):
             scale=self.catalog.part(f"{prefix}weight_scale", ("F8_E4M3",), (experts, blocks_in_row, rows), TRANSPOSED),
             global_scale=global_scale(self.catalog, weight, f"{prefix}weight_scale_2"),
         )
+
+    def cache_settings(self) -> Json | str | None:
+        return declared_cache(self.section) or declared_cache(self._side_section())
 
     def contradiction(self, weight: Weight) -> Finding | None:
         algorithm = self._declared(weight.module)
