@@ -34,19 +34,26 @@ WITHIN_BLOCK = (1, 3)  # the axes of what `_blocks` returns that run over one bl
 
 def choose_scales(x: Tensor, scaling: Scaling, shared: float | None) -> tuple[Tensor, Tensor]:
     """Returns a matrix's scales and zeros, one of each a block. `shared` is as in `Backend.choose_scales`."""
+    blocks = _blocks(x, scaling.scheme.block_shape(*x.shape))
+    return scales_for_range(blocks.amin(WITHIN_BLOCK), blocks.amax(WITHIN_BLOCK), scaling, shared)
+
+
+def scales_for_range(
+    least: Tensor, greatest: Tensor, scaling: Scaling, shared: float | Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the scales and zeros of blocks with these extremes. A tensor gives blocks their own global scales."""
     scheme = scaling.scheme
     element = scheme.element
-    blocks = _blocks(x, scheme.block_shape(*x.shape))
-    low = blocks.amin(WITHIN_BLOCK).clamp(max=0)
-    high = blocks.amax(WITHIN_BLOCK).clamp(min=0)
+    low = least.clamp(max=0)
+    high = greatest.clamp(min=0)
     depth = low.abs()
     extent = high - low if scheme.is_asymmetric else torch.maximum(high.abs(), depth)
 
-    global_scale = 1.0
+    global_scale: float | Tensor = 1.0
     if shared is not None and scheme.global_scale:
         global_scale = shared
     elif shared is not None and not scheme.zero_point:
-        extent = torch.full_like(extent, shared)
+        extent = torch.full_like(extent, float(shared))
 
     if scheme.affine:
         return _affine_scales(high, depth, extent, scaling)
@@ -67,7 +74,7 @@ def _affine_scales(high: Tensor, depth: Tensor, extent: Tensor, scaling: Scaling
     return scales, bias_below(code_of_zero * scales, scaling.scale_format)
 
 
-def scale_by_rule(extent: Tensor, scaling: Scaling, global_scale: float = 1.0) -> Tensor:
+def scale_by_rule(extent: Tensor, scaling: Scaling, global_scale: float | Tensor = 1.0) -> Tensor:
     """Returns the stored scale of blocks of this extent: their largest magnitude, or if asymmetric their range."""
     # Divisors are tensors throughout: on a GPU, torch turns division by a Python number into a multiplication.
     ideal = extent * scaling.boost / extent.new_tensor(scaling.divisor)
@@ -94,10 +101,10 @@ def bias_below(depth: Tensor, format: Format) -> Tensor:
     return torch.where(depth > 0, -narrow(depth, format), 0.0)
 
 
-def combine(scales: Tensor, global_scale: float, divides: bool) -> Tensor:
+def combine(scales: Tensor, global_scale: float | Tensor, divides: bool) -> Tensor:
     """Returns the scales divided or multiplied by the global scale."""
     if divides:
-        return scales / scales.new_tensor(global_scale)
+        return scales / torch.as_tensor(global_scale, dtype=scales.dtype, device=scales.device)
     return scales * global_scale
 
 
@@ -214,9 +221,8 @@ def from_codes(codes: Tensor, element: Format, zeros: Tensor) -> Tensor:
 def spread(grid: Tensor, block: Shape, shape: tuple[int, ...]) -> Tensor:
     """Repeats one entry for each block into one for each value of a matrix of this shape."""
     rows, columns = shape
-    block_of_row = torch.arange(rows, device=grid.device) // block[0]
-    block_of_column = torch.arange(columns, device=grid.device) // block[1]
-    return grid[block_of_row][:, block_of_column]
+    by_row = grid.repeat_interleave(block[0], 0)[:rows]
+    return by_row.repeat_interleave(block[1], 1)[:, :columns]
 
 
 def _blocks(x: Tensor, block: Shape) -> Tensor:

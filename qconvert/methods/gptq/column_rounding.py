@@ -1,17 +1,18 @@
-"""GPTQ's inner loops: rounding the columns in turn, and passing each one's error on to those that follow.
+"""GPTQ's rounding: the columns in turn, with each one's error passed on to those that follow.
 
-As in a `Problem`, a weight's columns lie along the first axis here. `wanted` is the target, plus the share of earlier
-columns' errors that each column has taken on so far.
+As in a `Problem`, tensors are by member, column and row here, with the columns in the order in which they are rounded.
+`wanted` is the target, plus the share of earlier columns' errors that each column has taken on so far.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qconvert.backends import reference
-from qconvert.inference.grid_rounding import to_grid
-from qconvert.methods.gptq.grid import Rounded, steps_of
+from qconvert.methods.gptq.grid import steps_of
+from qconvert.methods.gptq.kernels import Columns, round_columns
 from qconvert.methods.gptq.least_squares import Problem
 from qconvert.rounding.nearest import RoundToNearest
 from qconvert.rounding.search import Search
@@ -19,66 +20,82 @@ from qconvert.schemes.scheme import Scheme
 
 # The errors of so many columns reach the later ones in one matrix product.
 PANEL = 128
+# Under fixed scales, a kernel is given so many columns at a time.
+FIXED_WIDTH = 32
+
+
+class RoundedColumns(NamedTuple):
+    """A batch of rounded weights. `scales` and `zeros` have an entry for each group where `grid` has its columns."""
+
+    grid: Tensor
+    errors: Tensor  # the target, less the values that the grid stands for
+    scales: Tensor | None = None  # None if they were fixed beforehand
+    zeros: Tensor | None = None
 
 
 class _Candidates(NamedTuple):
-    """The scales that are tried for one group of columns, each by candidate and row."""
+    """The scales that are tried for one group of columns, each by member, candidate and row."""
 
     scales: Tensor  # as they would be stored
-    zeros: Tensor  # likewise; one row stands for all candidates, unless the scheme is affine
+    zeros: Tensor  # likewise
     steps: Tensor
     zero_points: Tensor
 
 
-def round_by_groups(problem: Problem, rounder: RoundToNearest, shared: float | None, width: int) -> Rounded:
-    """Rounds a weight whose scales each cover `width` columns of one row. The target is left holding the error.
+def round_by_groups(problem: Problem, rounder: RoundToNearest, shared: Tensor | None, width: int) -> RoundedColumns:
+    """Rounds weights whose scales each cover `width` columns of one row. `shared` has each member's global scale.
 
     A group is rounded under every candidate scale when its turn comes, and each row keeps its cheapest outcome.
     """
-    order, target, feedback, _ = problem
-    columns, rows = target.shape
-    wanted = target.clone()
-    grid = torch.empty_like(target)
-    group_count = -(-columns // width)
-    scales, zeros = target.new_empty((2, group_count, rows))
-    offsets, shifts = _search_moves(rounder, target)
-    stored_group_numbers = (order[::width] // width).tolist()
-
-    for panel_start in range(0, columns, PANEL):
-        panel_end = min(panel_start + PANEL, columns)
-        for start in range(panel_start, panel_end, width):
-            group = slice(start, min(start + width, panel_end))
-            candidates = _candidates_for(wanted[group].T, rounder, shared, offsets, shifts)
-            outcomes, loss = _round_columns(
-                problem, wanted, group, candidates.steps[None], candidates.zero_points[None], rounder.scaling.scheme
-            )
-
-            best = loss.argmin(0, keepdim=True)
-            grid[group] = outcomes.gather(1, best.expand(len(outcomes), 1, rows))[:, 0]
-            number = stored_group_numbers[start // width]
-            scales[number] = candidates.scales.gather(0, best)[0]
-            zeros[number] = candidates.zeros.expand_as(candidates.scales).gather(0, best)[0]
-
-            target[group] -= grid[group] * candidates.steps.gather(0, best)  # from here on, it holds the error
-            rest_of_panel = slice(group.stop, panel_end)
-            wanted[rest_of_panel].addmm_(feedback[group, rest_of_panel].T, target[group])
-        panel = slice(panel_start, panel_end)
-        wanted[panel_end:].addmm_(feedback[panel, panel_end:].T, target[panel])
-    return Rounded(grid[order.argsort()].T, scales.T, zeros.T)
+    grid = torch.empty_like(problem.target)
+    errors = torch.empty_like(problem.target)
+    scales = []
+    zeros = []
+    offsets, shifts = _search_moves(rounder, grid)
+    global_scales = None if shared is None else shared[:, None, None]
+    for group, wanted in _groups_in_turn(problem, errors, width):
+        candidates = _candidates_for(wanted, rounder, global_scales, offsets, shifts)
+        columns = _columns_of(problem, group, wanted, candidates.steps[:, None], candidates.zero_points[:, None])
+        outcome = round_columns(columns, rounder.scaling.scheme)
+        best = outcome.candidate[:, None]
+        grid[:, group] = outcome.grid
+        errors[:, group] = columns.target - outcome.grid * candidates.steps.gather(1, best)
+        scales.append(candidates.scales.gather(1, best))
+        zeros.append(candidates.zeros.gather(1, best))
+    return RoundedColumns(grid, errors, torch.cat(scales, 1), torch.cat(zeros, 1))
 
 
-def round_under_fixed_scales(problem: Problem, scheme: Scheme, steps: Tensor, zero_points: Tensor) -> Tensor:
-    """Returns a weight's grid values, given a step and a zero point for each. The target is left holding the error."""
-    order, target, feedback, _ = problem
-    wanted = target.clone()
-    grid = torch.empty_like(target)
-    for start in range(0, len(target), PANEL):
-        panel = slice(start, start + PANEL)
-        outcomes, _loss = _round_columns(problem, wanted, panel, steps[panel, None], zero_points[panel, None], scheme)
-        grid[panel] = outcomes[:, 0]
-        target[panel] -= grid[panel] * steps[panel]
-        wanted[panel.stop :].addmm_(feedback[panel, panel.stop :].T, target[panel])
-    return grid[order.argsort()].T
+def round_under_fixed_scales(problem: Problem, scheme: Scheme, steps: Tensor, zero_points: Tensor) -> RoundedColumns:
+    """Rounds weights, given a step and a zero point for each value."""
+    grid = torch.empty_like(problem.target)
+    errors = torch.empty_like(problem.target)
+    for group, wanted in _groups_in_turn(problem, errors, FIXED_WIDTH):
+        columns = _columns_of(problem, group, wanted, steps[:, group, None], zero_points[:, group, None])
+        outcome = round_columns(columns, scheme)
+        grid[:, group] = outcome.grid
+        errors[:, group] = columns.target - outcome.grid * steps[:, group]
+    return RoundedColumns(grid, errors)
+
+
+def _groups_in_turn(problem: Problem, errors: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each group of columns, and what is wanted of it. The caller fills in its `errors` before the next."""
+    _, target, feedback, _ = problem
+    columns = target.shape[1]
+    panel_width = max(PANEL // width, 1) * width
+    for panel_start in range(0, columns, panel_width):
+        panel = slice(panel_start, min(panel_start + panel_width, columns))
+        done = slice(0, panel_start)
+        wanted = torch.baddbmm(target[:, panel], feedback[:, done, panel].mT, errors[:, done])
+        for start in range(panel_start, panel.stop, width):
+            group = slice(start, min(start + width, panel.stop))
+            done = slice(panel_start, start)
+            group_wanted = wanted[:, start - panel_start : group.stop - panel_start]
+            yield group, torch.baddbmm(group_wanted, feedback[:, done, group].mT, errors[:, done])
+
+
+def _columns_of(problem: Problem, group: slice, wanted: Tensor, steps: Tensor, zero_points: Tensor) -> Columns:
+    feedback = problem.feedback[:, group, group]
+    return Columns(wanted, problem.target[:, group], feedback, problem.cost[:, group], steps, zero_points)
 
 
 def _search_moves(rounder: RoundToNearest, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,49 +111,17 @@ def _search_moves(rounder: RoundToNearest, like: Tensor) -> tuple[Tensor, Tensor
 
 
 def _candidates_for(
-    group: Tensor, rounder: RoundToNearest, shared: float | None, offsets: Tensor, shifts: Tensor
+    group: Tensor, rounder: RoundToNearest, shared: Tensor | None, offsets: Tensor, shifts: Tensor
 ) -> _Candidates:
-    """Returns the scales to try for one group. Unlike the rest here, `group` has the weight's rows as its rows."""
+    """Returns the scales to try for what is wanted of one group."""
     scaling = rounder.scaling
-    plain_scales, plain_zeros = reference.choose_scales(group, scaling, shared)
-    plain_scales = plain_scales.T
-    plain_zeros = plain_zeros.T
+    least = group.amin(1, keepdim=True)
+    greatest = group.amax(1, keepdim=True)
+    plain_scales, plain_zeros = reference.scales_for_range(least, greatest, scaling, shared)
     scales = reference.candidate_of(plain_scales, offsets, scaling.scale_format)
     steps = steps_of(rounder, shared, scales)
     if not scaling.scheme.affine:
-        return _Candidates(scales, plain_zeros, steps, zero_points=plain_zeros)
+        zeros = plain_zeros.expand_as(scales)
+        return _Candidates(scales, zeros, steps, zero_points=zeros)
     biases = reference.bias_below((scales - plain_scales) * shifts - plain_zeros, scaling.scale_format)
     return _Candidates(scales, biases, steps, zero_points=-biases / steps)
-
-
-def _round_columns(
-    problem: Problem, wanted: Tensor, columns: slice, steps: Tensor, zero_points: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
-    """Rounds some columns in turn, under each candidate's scales, and changes neither `problem` nor `wanted`.
-
-    `steps` and `zero_points` are by column, candidate and row, and one column of them may stand for all. Returns the
-    grid values in that shape, and the loss by candidate and row.
-    """
-    wanted = wanted[columns]
-    target = problem.target[columns]
-    cost = problem.cost[columns]
-    # Row i: how much of each earlier column's error column i takes on.
-    shares = problem.feedback[columns, columns].T.contiguous()
-
-    count = len(wanted)
-    column_shape = steps.shape[1:]
-    steps = steps.expand(count, *column_shape)
-    zero_points = zero_points.expand(count, -1, -1)
-    grid = wanted.new_empty((count, *column_shape))
-    errors = wanted.new_empty((count, *column_shape))
-    flat_errors = errors.flatten(1)  # a view
-    loss = wanted.new_zeros(column_shape)
-
-    for column in range(count):
-        taken_on = shares[column, :column] @ flat_errors[:column]
-        value = taken_on.view(column_shape).add_(wanted[column])
-        grid[column] = to_grid(value / steps[column], scheme, zero_points[column])
-        rounded = grid[column] * steps[column]
-        torch.sub(target[column], rounded, out=errors[column])
-        loss.addcmul_(value.sub_(rounded).square_(), cost[column])
-    return grid, loss

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.backends.reference import as_tile
 from qconvert.inference.layer_calls import require_finite
-from qconvert.methods.gptq.grid import round_to_nearest, values_of
+from qconvert.methods.gptq.grid import nearest_values, values_of
 from qconvert.methods.gptq.least_squares import Moments
 from qconvert.methods.gptq.solver import compensate
 from qconvert.methods.gptq.weight_matrices import Matrix
@@ -121,7 +121,7 @@ def _plainly_rounded(matrix: Matrix, weight: Tensor) -> Tensor:
         rounder = operation.rounder
         exponent = 1 if rounder.scaling.global_divides else -1
         shared *= rounder.headroom**exponent
-    return values_of(round_to_nearest(weight, plain_rounder, shared), plain_rounder, shared)
+    return nearest_values(weight, plain_rounder, shared)
 
 
 def _held_out_error(batch: TokenBatch, weight: Tensor, quantized: Tensor, nearest: Tensor) -> OutputError:

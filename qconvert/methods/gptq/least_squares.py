@@ -1,4 +1,7 @@
-"""From sums over tokens to GPTQ's rounding problem: the order of the columns, and how each one's error is passed on."""
+"""From sums over tokens to GPTQ's rounding problem: the order of the columns, and how each one's error is passed on.
+
+Problems of one shape, such as those of a layer's experts, are set up as a batch. Its members lie along the first axis.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,80 +28,116 @@ class Moments:
 
     hessian: Tensor  # X̂ᵀX̂
     pull: Tensor  # X̂ᵀ(Y − X̂Wᵀ): how the error of earlier layers pulls the best weight away from W
-    tokens: int
+    tokens: float
 
 
 class Problem(NamedTuple):
-    """What rounding needs. The weight's columns lie along the first axis, in the order in which they are rounded."""
+    """What rounding needs. After the member's axis come the columns, in the order in which they are rounded."""
 
     order: Tensor  # each column's place in the weight
-    target: Tensor  # the best unquantized weight; rounding leaves the error in its place
+    target: Tensor  # the best unquantized weight
     feedback: Tensor  # row i: how much of column i's distance from its target each later column takes on
     cost: Tensor  # of each column's squared error, given that the later ones make up for it
 
 
-def set_up_problem(weight: Tensor, heights: Sequence[int], moments: Moments, group_width: int, floor: float) -> Problem:
-    """Returns the problem for some weights, stacked into one, that have `heights` rows each.
+class Correlations(NamedTuple):
+    """Gram matrices with a unit diagonal, for which FP32 suffices however unequal the channels are.
+
+    The factor that rounding needs is upper triangular, which is the Cholesky factor of the channels in reverse. So
+    `matrices` and `norms` have them in the reverse of `order`.
+    """
+
+    order: Tensor  # the channels with the largest sums first
+    matrices: Tensor
+    norms: Tensor  # what each channel was divided by
+
+    def upper_factor(self, damping: Tensor) -> Tensor:
+        """Returns the upper triangular C for which CCᵀ is each damped Gram matrix, with its channels in `order`."""
+        return _cholesky(self.matrices, damping).mul_(self.norms[:, :, None]).flip(1, 2)
+
+
+def set_up_problem(
+    weights: Sequence[Tensor], heights: Sequence[int], moments: Sequence[Moments], group_width: int, floor: float
+) -> Problem:
+    """Returns the problem for a batch. Each of `weights` is a member's matrices, stacked, of `heights` rows each.
 
     Columns stay in their groups of `group_width`. Every column is taken to have `floor` times the mean input too.
     """
-    tokens = max(moments.tokens, 1)
-    squares = moments.hessian.diagonal().clone()
-    order = _column_order(squares, group_width)
+    tokens = weights[0].new_tensor([max(member.tokens, 1) for member in moments])
+    correlations = correlations_of([member.hessian for member in moments], tokens, group_width, floor)
+    order = correlations.order
+    damping = DAMPING + order.shape[1] / tokens
 
-    # The factor that is needed is upper triangular, which is the Cholesky factor of the columns in reverse.
-    backwards = order.flip(0)
-    # With a unit diagonal, FP32 suffices however unequal the columns are.
-    norms = (squares + _prior(squares, tokens, floor)).sqrt()[backwards]
-    correlations = moments.hessian[backwards][:, backwards].div_(norms).div_(norms[:, None])
-    damping = DAMPING + weight.shape[1] / tokens
-
-    target = weight.T[order]
-    if moments.pull.any():
-        pull = moments.pull[backwards] / norms[:, None]
-        _correct_target(target, heights, pull, correlations, norms, damping)
+    target = torch.stack([weight.T.contiguous()[columns] for weight, columns in zip(weights, order, strict=True)])
+    if any(member.pull.any() for member in moments):
+        pull = torch.stack([member.pull[columns.flip(0)] for member, columns in zip(moments, order, strict=True)])
+        _correct_target(target, heights, pull.div_(correlations.norms[:, :, None]), correlations, damping)
 
     # H = UDUᵀ, with U unit upper triangular. This takes no inverse.
-    upper = _cholesky(correlations, damping).mul_(norms[:, None]).flip(0, 1)
-    pivots = upper.diagonal().clone()
-    return Problem(order, target, feedback=upper.div_(pivots), cost=(pivots / pivots.max()).square())
+    upper = correlations.upper_factor(damping)
+    pivots = upper.diagonal(dim1=1, dim2=2).clone()
+    cost = (pivots / pivots.amax(1, keepdim=True)).square()
+    return Problem(order, target, upper.div_(pivots[:, None]), cost)
 
 
-def _prior(squares: Tensor, tokens: int, floor: float) -> Tensor:
-    """Returns the summed square of the input that every column is taken to have, besides what the tokens showed."""
-    live = squares[squares > 0]
-    typical = live.median() if len(live) else squares.new_ones(())
-    return typical * (PRIOR_TOKENS / tokens + PRIOR_SHARE) + floor * squares.mean()
+def correlations_of(grams: Sequence[Tensor], tokens: Tensor, group_width: int, floor: float) -> Correlations:
+    """Orders and normalises Gram matrices of one size, each of which is a sum over so many tokens."""
+    squares = torch.stack([gram.diagonal() for gram in grams])
+    order = _channel_order(squares, group_width)
+    backwards = order.flip(1)
+    norms = (squares + _prior(squares, tokens, floor)[:, None]).sqrt().gather(1, backwards)
+    matrices = grams[0].new_empty((len(grams), *grams[0].shape))
+    for matrix, gram, channels in zip(matrices, grams, backwards, strict=True):
+        torch.gather(gram[channels], 1, channels.expand_as(gram), out=matrix)
+    return Correlations(order, matrices.div_(norms[:, None]).div_(norms[:, :, None]), norms)
 
 
-def _column_order(squares: Tensor, group_width: int) -> Tensor:
-    """Returns the columns with the largest inputs first, while there are many left to make up for them.
+def _prior(squares: Tensor, tokens: Tensor, floor: float) -> Tensor:
+    """Returns the summed square that each member's channels are taken to have, besides what the tokens showed."""
+    live = torch.where(squares > 0, squares, torch.nan)
+    typical = live.nanmedian(1).values.nan_to_num(1.0)
+    return typical * (PRIOR_TOKENS / tokens + PRIOR_SHARE) + floor * squares.mean(1)
 
-    A group's columns stay together, and a short last group stays last.
+
+def _channel_order(squares: Tensor, group_width: int) -> Tensor:
+    """Returns the channels with the largest sums first, while there are many left to make up for them.
+
+    A group's channels stay together, and a short last group stays last.
     """
-    in_whole_groups = len(squares) // group_width * group_width
-    groups = squares[:in_whole_groups].view(-1, group_width)
-    within_groups = groups.argsort(dim=1, descending=True, stable=True)
-    group_order = groups.amax(1).argsort(descending=True, stable=True)
-    grouped = within_groups[group_order] + group_order[:, None] * group_width
-    last_group = squares[in_whole_groups:].argsort(descending=True, stable=True) + in_whole_groups
-    return torch.cat([grouped.flatten(), last_group])
+    members, channels = squares.shape
+    group_count = channels // group_width
+    in_whole_groups = group_count * group_width
+    groups = squares[:, :in_whole_groups].reshape(members, group_count, group_width)
+    within_groups = groups.argsort(dim=2, descending=True, stable=True)
+    group_order = groups.amax(2, keepdim=True).argsort(dim=1, descending=True, stable=True)
+    grouped = within_groups.take_along_dim(group_order, 1) + group_order * group_width
+    last_group = squares[:, in_whole_groups:].argsort(dim=1, descending=True, stable=True) + in_whole_groups
+    return torch.cat([grouped.flatten(1), last_group], 1)
 
 
 def _correct_target(
-    target: Tensor, heights: Sequence[int], pull: Tensor, correlations: Tensor, norms: Tensor, damping: float
+    target: Tensor, heights: Sequence[int], pull: Tensor, correlations: Correlations, damping: Tensor
 ) -> None:
-    """Moves the target in place, to make up for the error of earlier layers, if a small enough move can be found.
+    """Moves each member's target in place, to make up for earlier error, if a small enough move can be found.
 
-    `pull`, `correlations` and `norms` have the columns in reverse.
+    `pull` is normalised and ordered as the correlations are.
     """
-    weights = target.split(list(heights), 1)
+    _, matrices, norms = correlations
+    pending = torch.arange(len(target), device=target.device)
     ridge = 2 * damping
     for _ in range(CORRECTION_ATTEMPTS):
-        move = (torch.cholesky_solve(pull, _cholesky(correlations, ridge)) / norms[:, None]).flip(0)
-        if all(map(_is_small_move, weights, move.split(list(heights), 1))):
-            target += move
+        moves = torch.cholesky_solve(pull, _cholesky(matrices, ridge)).div_(norms[:, :, None])
+        is_too_large = []
+        for member, reversed_move in zip(pending.tolist(), moves, strict=True):
+            move = reversed_move.contiguous().flip(0)
+            is_small = all(map(_is_small_move, target[member].split(list(heights), 1), move.split(list(heights), 1)))
+            if is_small:
+                target[member] += move
+            is_too_large.append(not is_small)
+        if not any(is_too_large):
             return
+        left = torch.tensor(is_too_large, device=target.device)
+        pending, pull, matrices, norms, ridge = (tensor[left] for tensor in (pending, pull, matrices, norms, ridge))
         ridge *= 3
 
 
@@ -109,15 +148,16 @@ def _is_small_move(weight: Tensor, move: Tensor) -> bool:
     return bool((weight * move).sum().abs() <= MAX_GAIN_CHANGE * energy)
 
 
-def _cholesky(correlations: Tensor, damping: float) -> Tensor:
-    """Returns the Cholesky factor of the damped matrix, whose diagonal it overwrites.
+def _cholesky(matrices: Tensor, damping: Tensor) -> Tensor:
+    """Returns the Cholesky factors of the damped matrices, whose diagonals it overwrites.
 
-    It adds more damping where rounding has left the matrix short of positive definite.
+    It adds more damping to those that rounding has left short of positive definite.
     """
-    factor: Tensor
-    while True:
-        correlations.diagonal().fill_(1 + damping)
-        factor, failed = torch.linalg.cholesky_ex(correlations)
-        if not failed or damping > len(correlations):  # by then the diagonal dominates
-            return factor
-        damping *= 4
+    matrices.diagonal(dim1=1, dim2=2).copy_(1 + damping[:, None])
+    factors: Tensor
+    factors, failures = torch.linalg.cholesky_ex(matrices)
+    # Past a damping of the matrix's size the diagonal dominates, and more cannot help.
+    is_retried = (failures != 0) & (damping <= matrices.shape[1])
+    if is_retried.any():
+        factors[is_retried] = _cholesky(matrices[is_retried], 4 * damping[is_retried])
+    return factors

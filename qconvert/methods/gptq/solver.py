@@ -8,16 +8,16 @@ and then this is the scale search. Blocks keep their columns, so the result need
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qconvert.backends import reference
-from qconvert.methods.gptq.column_rounding import round_by_groups, round_under_fixed_scales
-from qconvert.methods.gptq.grid import Rounded, round_to_nearest, spread_scales, values_of
+from qconvert.methods.gptq.column_rounding import RoundedColumns, round_by_groups, round_under_fixed_scales
+from qconvert.methods.gptq.grid import Rounded, nearest_values, searched_scales, spread_scales
 from qconvert.methods.gptq.least_squares import Moments, Problem, set_up_problem
+from qconvert.methods.gptq.row_feedback import OutputMetric, round_in_waves, select_rows
 from qconvert.rounding.nearest import RoundToNearest
-from qconvert.rounding.search import Search
 
 # At first, every column is taken to have this share of the mean input besides its own. Each retry multiplies it.
 FIRST_FLOOR = 1e-4
@@ -27,85 +27,132 @@ MAX_ERROR_GROWTH = 2.4
 MAX_RELATIVE_ERROR = 0.38
 # This many times plain rounding's is allowed even past that share.
 ALLOWED_ERROR_GROWTH = 1.3
-# In the search for fixed scales, no column counts for less than this share of the one with the largest inputs.
-MIN_IMPORTANCE = 1e-4
+
+
+class Task(NamedTuple):
+    """FP32 weights that take one input and share any scale. The sums have their outputs side by side."""
+
+    weights: Sequence[Tensor]
+    moments: Moments
+    shared: float | None
+    metric: OutputMetric | None = None  # None if all outputs count alike
+
+
+class _Solution(NamedTuple):
+    """The outcome of one task, with an entry for each of its weights."""
+
+    rounded: list[Rounded]
+    errors: list[Tensor]  # the norm of its distance from its target
 
 
 def compensate(
     weights: Sequence[Tensor], moments: Moments, rounder: RoundToNearest, shared: float | None
 ) -> list[Rounded]:
-    """Rounds FP32 weights that take one input. `moments.pull` has their outputs side by side.
+    """Rounds the weights of a single task."""
+    return compensate_batch([Task(weights, moments, shared)], rounder)[0]
 
-    A column with very large inputs can have the others make up for it with changes far larger than themselves. So the
-    solution is tried again, with a higher floor under every column's input, until each weight stays near its source.
+
+def compensate_batch(tasks: Sequence[Task], rounder: RoundToNearest) -> list[list[Rounded]]:
+    """Rounds the weights of tasks that have the same shapes, all at once.
+
+    A column with very large inputs can have the others make up for it with changes far larger than themselves. So a
+    task is solved again, with a higher floor under every column's input, until each weight stays near its source.
     """
-    limits = [_error_limit(weight, rounder, shared) for weight in weights]
+    limits = [[_error_limit(weight, rounder, task.shared) for weight in task.weights] for task in tasks]
+    results: dict[int, list[Rounded]] = {}
     floor = FIRST_FLOOR
-    while True:
-        rounded, errors = _solve(weights, moments, rounder, shared, floor)
-        if floor > 1 or all(error <= limit for error, limit in zip(errors, limits, strict=True)):
-            return rounded
+    while len(results) < len(tasks):
+        pending = [number for number in range(len(tasks)) if number not in results]
+        solutions = _solve([tasks[number] for number in pending], rounder, floor)
+        for number, (rounded, errors) in zip(pending, solutions, strict=True):
+            if floor > 1 or all(error <= limit for error, limit in zip(errors, limits[number], strict=True)):
+                results[number] = rounded
         floor *= FLOOR_GROWTH
+    return [results[number] for number in range(len(tasks))]
 
 
 def _error_limit(weight: Tensor, rounder: RoundToNearest, shared: float | None) -> Tensor:
     """Returns the largest norm that a weight's own error may have."""
-    nearest = values_of(round_to_nearest(weight, rounder, shared), rounder, shared)
-    plain_error = (nearest - weight).norm()
-    limit: Tensor = min(MAX_ERROR_GROWTH * plain_error, MAX_RELATIVE_ERROR * weight.norm())
-    always_allowed: Tensor = ALLOWED_ERROR_GROWTH * plain_error
-    return max(limit, always_allowed)
+    plain_error = nearest_values(weight, rounder, shared).sub_(weight).norm()
+    limit = torch.minimum(MAX_ERROR_GROWTH * plain_error, MAX_RELATIVE_ERROR * weight.norm())
+    return torch.maximum(limit, ALLOWED_ERROR_GROWTH * plain_error)
 
 
-def _solve(
-    weights: Sequence[Tensor], moments: Moments, rounder: RoundToNearest, shared: float | None, floor: float
-) -> tuple[list[Rounded], list[Tensor]]:
-    """Returns the rounded weights, and the norm of each one's distance from its target."""
-    heights = [len(weight) for weight in weights]
+def _solve(tasks: Sequence[Task], rounder: RoundToNearest, floor: float) -> list[_Solution]:
+    heights = [len(weight) for weight in tasks[0].weights]
     block_rows, block_columns = rounder.scaling.scheme.block
     # A scale that covers part of one row can be chosen when its columns' turn comes. Any other is needed at the start.
     group_width = block_columns if block_rows == 1 else None
-    problem = set_up_problem(torch.cat(list(weights)), heights, moments, group_width or 1, floor)
+    stacked = [torch.cat(list(task.weights)) for task in tasks]
+    problem = set_up_problem(stacked, heights, [task.moments for task in tasks], group_width or 1, floor)
+    del stacked
     if group_width:
-        rounded = _split(round_by_groups(problem, rounder, shared, group_width), heights)
+        result, block_scales = _round_with_group_scales(problem, tasks, rounder, group_width, floor)
     else:
-        rounded = _round_with_scales_first(problem, heights, rounder, shared, importance=moments.hessian.diagonal())
-    errors = [error.norm() for error in problem.target.split(heights, 1)]
-    return rounded, errors
+        result, block_scales = _round_with_scales_first(problem, tasks, rounder, floor)
+
+    solutions = []
+    for order, grid, errors, scales in zip(problem.order, result.grid, result.errors, block_scales, strict=True):
+        grids = grid[order.argsort()].T.contiguous().split(heights)
+        rounded = [Rounded(grid, *weight_scales) for grid, weight_scales in zip(grids, scales, strict=True)]
+        solutions.append(_Solution(rounded, [error.norm() for error in errors.split(heights, 1)]))
+    return solutions
 
 
-def _split(stacked: Rounded, heights: list[int]) -> list[Rounded]:
-    """Takes apart weights that were rounded as one, and whose blocks are one row high."""
-    grids = stacked.grid.split(heights)
-    scales = stacked.scales.split(heights)
-    zeros = stacked.zeros.split(heights)
-    return list(map(Rounded, grids, scales, zeros))
+# By task and weight: the scales and the zeros of its blocks.
+_BlockScales = list[list[tuple[Tensor, Tensor]]]
+
+
+def _round_with_group_scales(
+    problem: Problem, tasks: Sequence[Task], rounder: RoundToNearest, width: int, floor: float
+) -> tuple[RoundedColumns, _BlockScales]:
+    """Rounds weights whose blocks are one row high and `width` columns wide."""
+    shared = None
+    if rounder.scaling.scheme.global_scale:
+        shared = problem.target.new_tensor([task.shared or 1.0 for task in tasks])
+
+    def round_rows(target: Tensor, _rows: Tensor | None) -> RoundedColumns:
+        return round_by_groups(problem._replace(target=target), rounder, shared, width)
+
+    metrics = [task.metric for task in tasks if task.metric]
+    result = round_in_waves(problem.target, metrics, floor, round_rows) if metrics else round_rows(problem.target, None)
+    assert result.scales is not None and result.zeros is not None
+    heights = [len(weight) for weight in tasks[0].weights]
+    block_scales = []
+    for order, scales, zeros in zip(problem.order, result.scales, result.zeros, strict=True):
+        turn_of_group = order[::width].argsort()
+        weight_scales = scales[turn_of_group].T.contiguous().split(heights)
+        weight_zeros = zeros[turn_of_group].T.contiguous().split(heights)
+        block_scales.append(list(zip(weight_scales, weight_zeros, strict=True)))
+    return result, block_scales
 
 
 def _round_with_scales_first(
-    problem: Problem, heights: list[int], rounder: RoundToNearest, shared: float | None, importance: Tensor
-) -> list[Rounded]:
+    problem: Problem, tasks: Sequence[Task], rounder: RoundToNearest, floor: float
+) -> tuple[RoundedColumns, _BlockScales]:
     """Chooses each weight's scales from its target, and then rounds all the weights under those."""
-    targets = problem.target[problem.order.argsort()].T.split(heights)
-    block_scales = []
-    value_scales = []
-    for target in targets:
-        scales, zeros = _choose_scales(target.contiguous(), rounder, shared, importance)
-        block_scales.append((scales, zeros))
-        value_scales.append(spread_scales(rounder, shared, scales, zeros, target.shape))
+    heights = [len(weight) for weight in tasks[0].weights]
+    block_scales: _BlockScales = []
+    steps = torch.empty_like(problem.target)
+    zero_points = torch.empty_like(problem.target)
+    for member, (task, order) in enumerate(zip(tasks, problem.order, strict=True)):
+        importance = task.moments.hessian.diagonal()
+        block_scales.append([])
+        value_scales = []
+        for target in problem.target[member][order.argsort()].T.contiguous().split(heights):
+            scales, zeros = searched_scales(target, rounder, task.shared, importance)
+            block_scales[member].append((scales, zeros))
+            value_scales.append(spread_scales(rounder, task.shared, scales, zeros, target.shape))
+        steps[member] = torch.cat([spread.steps for spread in value_scales]).T.contiguous()[order]
+        zero_points[member] = torch.cat([spread.zero_points for spread in value_scales]).T.contiguous()[order]
 
-    steps = torch.cat([spread.steps for spread in value_scales]).T[problem.order]
-    zero_points = torch.cat([spread.zero_points for spread in value_scales]).T[problem.order]
-    grids = round_under_fixed_scales(problem, rounder.scaling.scheme, steps, zero_points).split(heights)
-    return [Rounded(grid, scales, zeros) for grid, (scales, zeros) in zip(grids, block_scales, strict=True)]
+    scheme = rounder.scaling.scheme
 
+    def round_rows(target: Tensor, rows: Tensor) -> RoundedColumns:
+        wave = problem._replace(target=target)
+        return round_under_fixed_scales(wave, scheme, select_rows(steps, rows), select_rows(zero_points, rows))
 
-def _choose_scales(
-    weight: Tensor, rounder: RoundToNearest, shared: float | None, importance: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns a weight's scales and zero points. A search weighs each column's error by its `importance`."""
-    scales, zeros = reference.choose_scales(weight, rounder.scaling, shared)
-    if not isinstance(rounder, Search):
-        return scales, zeros
-    shares = (importance / importance.max()).nan_to_num(1).clamp(min=MIN_IMPORTANCE)
-    return reference.search_scales(weight, scales, zeros, 1.0, rounder.scaling, rounder.candidates, shares)
+    metrics = [task.metric for task in tasks if task.metric]
+    if metrics:
+        return round_in_waves(problem.target, metrics, floor, round_rows), block_scales
+    return round_under_fixed_scales(problem, scheme, steps, zero_points), block_scales

@@ -6,6 +6,7 @@ import torch
 from qconvert.backends import reference
 from qconvert.methods.gptq import grid, solver
 from qconvert.methods.gptq.least_squares import Moments
+from qconvert.methods.gptq.row_feedback import OutputMetric
 from qconvert.rounding import rounder_for
 from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, integer
 from qconvert.schemes.presets import scheme_named
@@ -30,7 +31,7 @@ def solved(x, weight, rounder, shared, lack=None):
 
 
 def nearest(weight, rounder, shared):
-    return grid.values_of(grid.round_to_nearest(weight, rounder, shared), rounder, shared)
+    return grid.nearest_values(weight, rounder, shared)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -70,3 +71,43 @@ def test_no_earlier_error_takes_a_weight_past_the_gate():
     x, weight, *how = case("int8-row")
     found = solved(x, weight, *how, lack=-0.9 * x @ weight.T)
     assert 0.95 < (found * weight).sum() / weight.square().sum() < 1
+
+
+def task_of(x, weight, shared, metric=None):
+    return solver.Task([weight], Moments(x.T @ x, x.new_zeros(weight.T.shape), len(x)), shared, metric)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int4-group128-asym", "fp8-block128"])
+def test_a_batch_gives_each_member_its_own_solution_and_retries_only_those_that_need_it(name, monkeypatch):
+    cases = [case(name, seed, tokens=512 << seed) for seed in range(3)]
+    cases[1][0][:, 7] += 1e3 * cases[1][0][:, 8:40].sum(1)
+    tasks = [task_of(x, weight, shared) for x, weight, _, shared in cases]
+    rounder = cases[0][2]
+    alone = [solver.compensate_batch([task], rounder)[0][0] for task in tasks]
+
+    sizes = []
+    solve = solver._solve
+    monkeypatch.setattr(solver, "_solve", lambda tasks, *others: sizes.append(len(tasks)) or solve(tasks, *others))
+    for single, (member,) in zip(alone, solver.compensate_batch(tasks, rounder), strict=True):
+        assert (single.grid == member.grid).float().mean() > 0.98
+    assert sizes[0] == 3 and set(sizes[1:]) == {1}
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int4-group32-asym", "int8-row"])
+def test_feedback_between_rows_lowers_the_error_that_the_outputs_metric_sees(name):
+    x, weight, rounder, shared = case(name, rows=100)
+    gradients = case(name, seed=1, columns=100)[0]
+    blocks = [part.T @ part for part in gradients.split(60, 1)]
+    harms = []
+    for metric in (None, OutputMetric(blocks, len(gradients), damping=0.05)):
+        ((rounded,),) = solver.compensate_batch([task_of(x, weight, shared, metric)], rounder)
+        error = grid.values_of(rounded, rounder, shared) - weight
+        harms.append((x @ error.T @ gradients.T).square().sum())
+    assert harms[1] < 0.75 * harms[0]
+
+
+def test_the_kernels_search_for_fixed_scales_is_the_references(monkeypatch):
+    x, weight, rounder, shared = case("int8-row")
+    expected = grid.searched_scales(weight, rounder, shared, x.square().sum(0))
+    monkeypatch.setattr(grid, "KERNEL_SEARCH_VALUES", 0)
+    assert all(map(torch.equal, grid.searched_scales(weight, rounder, shared, x.square().sum(0)), expected))
