@@ -5,6 +5,7 @@ METHOD = "rtn"
 SEED = 0
 TENSOR_PARALLEL = 1
 
-# How many tokens the model runs: for `calibrate`, and for a `--method` that runs it.
+# How many tokens the model runs: for `calibrate`, for `--logits`, and for a `--method` that runs it.
 CALIBRATE_TOKENS = 8192
+LOGITS_TOKENS = 4096
 METHOD_TOKENS = 32768

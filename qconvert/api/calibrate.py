@@ -2,12 +2,12 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded
-from qconvert.api.predictions import runnable
 from qconvert.checkpoint.contents import SUFFIX, Checkpoint
 from qconvert.errors import Finding, InputError
 from qconvert.finding_codes import FindingCode
@@ -18,23 +18,12 @@ from qconvert.io.origin import unchanging
 from qconvert.options import Progress, ReadOptions, adapter_name, check_tokens, machine_of, progress_counter
 from qconvert.output.destination import existing_parent, inputs_of, refuse_occupied, refuse_overlap
 from qconvert.pipeline.publishing import finish
-from qconvert.plan.request import Dataset, read_dataset
-from qconvert.plan.source import StoredModel
+from qconvert.plan.request import read_dataset
 from qconvert.plan.steps import StepOptions
 from qconvert.report.record import identity, make_record, versions
 
 if TYPE_CHECKING:
-    from qconvert.inference.attention import CacheMaxima
-    from qconvert.inference.input_statistics import ModelStatistics
-
-
-class Observations(NamedTuple):
-    """What one run of a model showed."""
-
-    linear: "ModelStatistics"  # the inputs of its linear layers
-    cache: "CacheMaxima"  # the keys and values of its attention layers
-    tokens: int
-    is_short: bool  # the text ended before the tokens that were asked for
+    from qconvert.inference.observing import Observations
 
 
 def calibrate(
@@ -68,15 +57,15 @@ def calibrate(
         dataset = read_dataset(text, tokens, seed, trust_remote_code)
 
         # Imported here, so that a refusal does not wait for torch.
-        from qconvert.inference.loading import require_extra
+        from qconvert.inference.architecture import require_extra
         from qconvert.inference.model_device import choose_model_device
+        from qconvert.inference.observing import observe
         from qconvert.runtime.measure.weight_samples import sample_weights
 
         require_extra("calibrate")
-        machine = choose_model_device(device, threads)
+        machine = choose_model_device(device, threads, one_gpu=True)
         with unchanging(checkpoint.origin):
-            with runnable(model, options) as loadable:
-                observations = _observe(loadable, dataset, machine.name, threads, progress)
+            observations = observe(model, dataset, machine, partial(progress_counter, progress))
             weight_samples = sample_weights(model)
         if not observations.linear.modules:
             raise InputError(f"The text reached no linear layer of {checkpoint.label}, so there is nothing to record.")
@@ -114,33 +103,7 @@ def _check_output(path: Path, checkpoint: Checkpoint, text: Source | None, overw
         raise InputError(f"The output {path} cannot be written. Choose another place.")
 
 
-def _observe(
-    source: StoredModel, dataset: Dataset, device: str, threads: int | None, progress: Progress | None
-) -> Observations:
-    """Loads the model and runs it on the dataset, watching its linear layers and its KV cache."""
-    from qconvert.inference.attention import under_stored_names, watching_caches
-    from qconvert.inference.input_statistics import input_statistics
-    from qconvert.inference.loading import load_model
-    from qconvert.inference.recording import record_inputs
-    from qconvert.inference.sequences import token_sequences
-    from qconvert.inference.tokenizing import encode_dataset
-
-    text = encode_dataset(source.checkpoint, dataset)
-    sampled_tokens = 0 if text.body else dataset.tokens
-    with load_model(source.checkpoint, device, threads, dataset.trust_remote_code, watchable=True) as loaded:
-        # A sampled token counts twice: as it is drawn, and as it is recorded.
-        count_sampled = progress_counter(progress, 2 * sampled_tokens) if sampled_tokens else None
-        sequences = token_sequences(loaded.model, text, dataset.tokens, dataset.seed, count_sampled=count_sampled)
-        tokens = sum(map(len, sequences))
-        count_recorded = progress_counter(progress, total=sampled_tokens + tokens, done=sampled_tokens)
-        with watching_caches(loaded.model) as cache_maxima:
-            input_sums = record_inputs(loaded.model, sequences, count_recorded)
-        linear = input_statistics(source, loaded.model, input_sums)
-        cache = under_stored_names(source, loaded.model, cache_maxima)
-    return Observations(linear, cache, tokens, is_short=tokens < dataset.tokens - len(text.opening))
-
-
-def _record(checkpoint: Checkpoint, observations: Observations, settings: Json, asked_tokens: int) -> Json:
+def _record(checkpoint: Checkpoint, observations: "Observations", settings: Json, asked_tokens: int) -> Json:
     """Returns the record of a calibration, but for its `run` section."""
     unseen = observations.linear.unseen
     findings = [_unseen_layers(unseen)] if unseen else []
@@ -150,10 +113,12 @@ def _record(checkpoint: Checkpoint, observations: Observations, settings: Json, 
     return make_record("calibrate", summary, [], findings, (), notes, **sections)
 
 
-def _notes(observations: Observations, asked_tokens: int) -> list[str]:
+def _notes(observations: "Observations", asked_tokens: int) -> list[str]:
     notes = []
     if observations.is_short:
         notes.append(f"The text has only {observations.tokens:,} of the {asked_tokens:,} tokens asked for.")
+    if observations.is_built_in:
+        notes.append("The model is too large to sample its own text here, so it ran on Python's language reference.")
     idle = observations.linear.idle
     if idle:
         notes.append(

@@ -6,15 +6,16 @@ from typing import Unpack
 
 from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.predictions import predict
+from qconvert.api.predictions import predictions_of
 from qconvert.api.reporting import reported
+from qconvert.api.text_flags import logits_request, refuse_without_logits
 from qconvert.checks.compare_record import joined_record
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.trial.engine_trial import Tried
 from qconvert.inputs.locate import Source
 from qconvert.io.json_documents import Json
-from qconvert.options import CompareOptions, adapter_name, as_sources, file_name, hints_of, reports_of, thresholds_of
+from qconvert.options import CompareOptions, adapter_name, as_sources, hints_of, reports_of, thresholds_of
 from qconvert.pipeline.publishing import finish
 from qconvert.pipeline.verifying import verify_together
 from qconvert.plan.source import StoredModel, matching, open_candidate
@@ -30,6 +31,9 @@ def compare(
     adapter: Source | None = None,
     logits: bool = False,
     text: Source | None = None,
+    tokens: int | None = None,
+    sequence_length: int | None = None,
+    reference: Source | None = None,
     trust_remote_code: bool = False,
     **options: Unpack[CompareOptions],
 ) -> Json:
@@ -43,8 +47,9 @@ def compare(
         thresholds = thresholds_of({"waive": options.get("waive", ())})
         reports = reports_of(options)
         variants = _by_name(checkpoints)
-        if text is not None and not logits:
-            raise InputError("--text needs --logits.")
+        if not logits:
+            refuse_without_logits(text=text, tokens=tokens, sequence_length=sequence_length, reference=reference)
+        request = logits_request(text, tokens, sequence_length, reference, trust_remote_code)
         references = pipeline.read(against, options | {"revision": against_revision}, StepOptions(adapter=adapter))
 
         # Each variant gets the record that a plain `verify` would give it.
@@ -57,18 +62,19 @@ def compare(
             except BrokenCheckpointError as error:
                 records[name] = unreadable(error.finding, references[0], settings, thresholds)
 
-        compare_with_source = predict(references[0], text, trust_remote_code, options) if logits else None
+        first_parts = [parts[0] for parts in readable.values()]
+        predictions = predictions_of(references[0], request, options, first_parts) if logits else None
         verifications = []
         for parts in readable.values():
             candidates = matching(parts, references)
             counterparts = matching(references, parts)
-            tried = compare_with_source(candidates[0]) if compare_with_source else Tried()
+            tried = predictions.compare(candidates[0]) if predictions else Tried()
             verifications.append(Verification(candidates, counterparts, settings, thresholds, tried))
 
         run: Json = {}
         records.update(zip(readable, verify_together(verifications, options, run), strict=True))
         record = joined_record({name: records[name] for name in variants}, references, thresholds)
-        record["options"] = {"adapter": adapter_name(adapter), "text": file_name(text), "waive": list(thresholds.waive)}
+        record["options"] = {"adapter": adapter_name(adapter), **request.settings, "waive": list(thresholds.waive)}
         return finish(record, run, started, reports)
 
 

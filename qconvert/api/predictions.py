@@ -1,58 +1,68 @@
-"""--logits and --max-kl: running a source once, and comparing other models' predictions with its own."""
+"""--logits and --max-kl: checking their flags, and turning a comparison of predictions into parts of a record."""
 
-from collections.abc import Callable, Generator
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
-from qconvert import pipeline
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inference.trial.engine_trial import Tried
-from qconvert.inputs.locate import Source
-from qconvert.options import ReadOptions, WriteOptions, machine_of
-from qconvert.plan.conversion import dense_conversion
+from qconvert.options import ReadOptions, machine_of, progress_counter
+from qconvert.output.destination import existing_parent, inputs_of, refuse_overlap
 from qconvert.plan.source import StoredModel
 
-
-@contextmanager
-def runnable(source: StoredModel, options: ReadOptions) -> Generator[StoredModel]:
-    """Yields the source in files that an engine can load. If steps change it, that is a temporary copy."""
-    if not source.is_changed_by_steps:
-        yield source
-        return
-    with TemporaryDirectory(prefix="qconvert-merged-") as folder:
-        merged = Path(folder, "model")
-        merge_options: WriteOptions = {"output": merged, "threads": options.get("threads"), "device": "cpu"}
-        record = pipeline.convert(partial(dense_conversion, [source], max_shard_size=None), merge_options)
-        if not record["passed"]:
-            finding = record["findings"][0]
-            raise InputError(f"The source cannot be run: {finding['subject']}: {finding['problem']}.")
-        yield pipeline.read(merged, {})[0]
+if TYPE_CHECKING:
+    from qconvert.inference.logits import Comparer
 
 
-def predict(
-    source: StoredModel, text: Source | None, trust_remote_code: bool, options: ReadOptions, needs_kl: bool = False
-) -> Callable[[StoredModel], Tried]:
-    """Runs the source, and returns a function that runs another model and compares the predictions of the two.
+@dataclass(frozen=True)
+class Predictions:
+    """Compares checkpoints' predictions with one source's. `predictions_of` makes it."""
 
-    With `needs_kl`, a source that gives embeddings in place of logits is refused.
-    """
-    from qconvert.inference.loading import require_extra
-    from qconvert.inference.logits import compare_predictions, source_predictions
+    comparer: "Comparer"
 
-    require_extra("--logits")
-    device, threads = machine_of(options)
-    with runnable(source, options) as loadable:
-        predictions = source_predictions(loadable, text, device, trust_remote_code, threads=threads)
-    if needs_kl and not predictions.has_logits:
-        raise InputError(f"--max-kl needs logits, and {source.checkpoint.label} gives embeddings. Drop the flag.")
+    def run_source(self) -> None:
+        """Runs the source now, where otherwise the first comparison would."""
+        self.comparer.reference  # noqa: B018
 
-    def compare_with_source(candidate: StoredModel) -> Tried:
+    def compare(self, candidate: StoredModel) -> Tried:
+        """Runs a checkpoint. That it does not load whole, or does not run, is a finding."""
         try:
-            figures = compare_predictions(candidate, predictions, device, trust_remote_code, threads)
+            figures = self.comparer.compare(self.comparer.prepare(candidate))
         except BrokenCheckpointError as error:
             return Tried(findings=[error.finding])
         return Tried(summary={"logits": figures})
 
-    return compare_with_source
+
+def predictions_of(
+    source: StoredModel, request: LogitsRequest, options: ReadOptions, candidates: Sequence[StoredModel] = ()
+) -> Predictions:
+    """Refuses, before any weight is read, a source, a text or any of the candidates that cannot be measured."""
+    from qconvert.inference.architecture import require_extra
+
+    require_extra("--logits")
+    from qconvert.inference.logits import comparer_for
+    from qconvert.inference.model_device import choose_model_device
+
+    if request.reference:
+        _check_reference_path(request.reference, [source, *candidates])
+    machine = choose_model_device(*machine_of(options), one_gpu=True)
+    comparer = comparer_for(source, request, machine, partial(progress_counter, options.get("progress")))
+    for candidate in candidates:
+        with suppress(BrokenCheckpointError):  # `compare` reports it
+            comparer.prepare(candidate)
+    return Predictions(comparer)
+
+
+def _check_reference_path(path: Path, models: Sequence[StoredModel]) -> None:
+    """Raises if a new file could not be written there, or would lie where a loader might take it for a shard."""
+    if path.exists():
+        return
+    for model in models:
+        refuse_overlap(path, inputs_of(model.checkpoint))
+    if not os.access(existing_parent(path), os.W_OK):
+        raise InputError(f"--reference {path} cannot be written. Choose another place.")

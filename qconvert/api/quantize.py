@@ -1,6 +1,6 @@
 """quantize: from its options to a `Request`, and from that to a plan for the pipeline."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
@@ -11,7 +11,9 @@ from qconvert.api.guard import guarded, refuse_unknown
 from qconvert.api.measured_scales import with_scales_checked
 from qconvert.api.reporting import reported
 from qconvert.api.spend_budget import within_budget
+from qconvert.api.text_flags import TextFlags
 from qconvert.errors import InputError
+from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inputs.calibration_file import read_calibration
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json
@@ -19,7 +21,6 @@ from qconvert.methods import METHODS
 from qconvert.methods.method import Method
 from qconvert.options import (
     WriteOptions,
-    check_tokens,
     dense_format_of,
     file_name,
     max_shard_size_of,
@@ -29,7 +30,7 @@ from qconvert.options import (
 from qconvert.plan.conversion import Conversion, ModelRun, quantization
 from qconvert.plan.quantize.pipeline_parts import encoders_named
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
-from qconvert.plan.request import Dataset, KvCache, Request, read_dataset
+from qconvert.plan.request import Dataset, KvCache, Request
 from qconvert.plan.source import StoredModel, matching
 from qconvert.plan.steps import StepOptions
 from qconvert.schemes.presets import W8A8, preset_named
@@ -37,7 +38,7 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import Activations
 
 if TYPE_CHECKING:
-    from qconvert.inference.trial.engine_trial import Tried
+    from qconvert.api.predictions import Predictions
 
 # The scale rule of a request that names none, until the planner has picked the best.
 _PLAIN_RULE = ScaleRule().name
@@ -64,6 +65,7 @@ def quantize(
     method: str = defaults.METHOD,
     text: Source | None = None,
     tokens: int | None = None,
+    sequence_length: int | None = None,
     seed: int | None = None,
     trust_remote_code: bool = False,
     adapter: Source | None = None,
@@ -97,11 +99,9 @@ def quantize(
         }
         resolved_activations = _resolve_activations(whole_recipe, activations, layout)
 
-        # A method that runs the model takes --text, and its output is not judged on the text that it was fitted to.
         chosen_method = METHODS[one_of("--method", method, METHODS)]
-        text_is_for_kl = max_kl is not None and not chosen_method.traits.runs_model
-        method_text = None if text_is_for_kl else text
-        dataset = _dataset_for(chosen_method, method_text, tokens, seed, trust_remote_code)
+        texts = TextFlags(text, tokens, sequence_length, seed, trust_remote_code)
+        dataset, kl_request = texts.divide(fits=chosen_method.traits.runs_model, measures=max_kl is not None)
 
         request = Request(
             recipe=whole_recipe,
@@ -122,6 +122,8 @@ def quantize(
             _refuse_flags_beside_like(request, budget)
 
         settings = _settings(request, budget, kv_cache) | {"as_given": as_given}
+        if kl_request:
+            settings |= {"tokens": tokens, "sequence_length": sequence_length}
         if dataset:
             settings |= {"text": file_name(text), "tokens": dataset.tokens, "seed": dataset.seed}
         quantizer = _Quantizer(
@@ -136,9 +138,8 @@ def quantize(
             settings=settings,
         )
         kl_threshold = None
-        if max_kl is not None:
-            kl_text = text if text_is_for_kl else None
-            kl_threshold = pipeline.KlThreshold(max_kl, partial(quantizer.run_source, kl_text, trust_remote_code))
+        if max_kl is not None and kl_request:
+            kl_threshold = pipeline.KlThreshold(max_kl, partial(quantizer.predictions, kl_request))
         return pipeline.convert(quantizer.plan, options, kl_threshold)
 
 
@@ -184,11 +185,11 @@ class _Quantizer:
         )
         return with_steps_recorded(conversion, self.steps)
 
-    def run_source(self, text: Source | None, trust_remote_code: bool) -> Callable[[StoredModel], "Tried"]:
-        """Runs the source for `--max-kl`, and returns a function that compares a model's predictions with its own."""
-        from qconvert.api.predictions import predict
+    def predictions(self, request: LogitsRequest) -> "Predictions":
+        """Returns what compares the output's predictions with the source's. Raises if they cannot be measured."""
+        from qconvert.api.predictions import predictions_of
 
-        return predict(self.source_parts[0], text, trust_remote_code, self.options, needs_kl=True)
+        return predictions_of(self.source_parts[0], request, self.options)
 
 
 def _resolve_activations(recipe: Recipe, flag: str | None, layout: str | None) -> str | None:
@@ -243,21 +244,6 @@ def _planned_scale_rule(conversion: Conversion) -> str:
         if plan.rule.name != _PLAIN_RULE:
             return plan.rule.name
     return _PLAIN_RULE
-
-
-def _dataset_for(
-    method: Method, text: Source | None, tokens: int | None, seed: int | None, trust_remote_code: bool
-) -> Dataset | None:
-    """Returns what the method runs the model on. One that does not run it gets None, and takes none of these flags."""
-    if not method.traits.runs_model:
-        if (text, tokens, seed) != (None, None, None):
-            names = " or ".join(name for name, other in METHODS.items() if other.traits.runs_model)
-            raise InputError(f"--text, --tokens and --seed need --method {names}. --text also serves --max-kl.")
-        return None
-    tokens = defaults.METHOD_TOKENS if tokens is None else tokens
-    seed = defaults.SEED if seed is None else seed
-    check_tokens(tokens, seed)
-    return read_dataset(text, tokens, seed, trust_remote_code)
 
 
 def _refuse_flags_beside_like(request: Request, budget: float | None) -> None:

@@ -27,6 +27,7 @@ INPUT_PARAMETERS = (
     "recipe",
     "calibration",
     "text",
+    "reference",
 )
 
 

@@ -1,19 +1,24 @@
 """verify: audit a checkpoint, and hold it against its source."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple, Unpack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Unpack
 
 from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.predictions import predict, runnable
+from qconvert.api.predictions import predictions_of
 from qconvert.api.reporting import reported
+from qconvert.api.text_flags import logits_request, refuse_without_logits
+from qconvert.checkpoint.contents import Checkpoint
 from qconvert.checks.earlier_release import read_baseline
 from qconvert.checks.verify_record import Verification, unreadable
 from qconvert.errors import BrokenCheckpointError, InputError
-from qconvert.inference.pretrained import pretrained
+from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inference.trial.engine_trial import Tried, run_trial
 from qconvert.inference.trial.trial_flags import Trial, trial_of
 from qconvert.inputs.locate import Source, path_of
@@ -21,9 +26,9 @@ from qconvert.io.json_documents import Json
 from qconvert.options import (
     GateOptions,
     ReadOptions,
+    WriteOptions,
     adapter_name,
     device_of,
-    file_name,
     hints_of,
     reports_of,
     targets_of,
@@ -31,16 +36,9 @@ from qconvert.options import (
 )
 from qconvert.pipeline.publishing import finish
 from qconvert.pipeline.verifying import verify_checkpoint
+from qconvert.plan.conversion import dense_conversion
 from qconvert.plan.source import StoredModel, matching, open_candidate
 from qconvert.plan.steps import StepOptions
-
-
-class _LogitsCheck(NamedTuple):
-    """What `--logits` and its flags ask for."""
-
-    text: Source | None
-    trust_remote_code: bool
-    needs_kl: bool
 
 
 @reported
@@ -53,6 +51,9 @@ def verify(
     tensor_parallel: int = defaults.TENSOR_PARALLEL,
     logits: bool = False,
     text: Source | None = None,
+    tokens: int | None = None,
+    sequence_length: int | None = None,
+    reference: Source | None = None,
     max_kl: float | None = None,
     trust_remote_code: bool = False,
     run: str | None = None,
@@ -86,13 +87,16 @@ def verify(
                     "--against-revision": against_revision,
                 }
             )
-        if not logits and (text is not None or max_kl is not None):
-            raise InputError("--text and --max-kl need --logits.")
+        if not logits:
+            refuse_without_logits(
+                text=text, max_kl=max_kl, tokens=tokens, sequence_length=sequence_length, reference=reference
+            )
         if baseline is None and tolerance is not None:
             raise InputError("--tolerance needs --baseline.")
 
         earlier_release = None if baseline is None else read_baseline(path_of(baseline), tolerance)
-        logits_check = _LogitsCheck(text, trust_remote_code, needs_kl=max_kl is not None) if logits else None
+        request = logits_request(text, tokens, sequence_length, reference, trust_remote_code)
+        request = replace(request, needs_kl=max_kl is not None)
         device = device_of(options)
         threads = options.get("threads")
         trial = trial_of(
@@ -111,7 +115,7 @@ def verify(
             "adapter": adapter_name(adapter),
             "baseline": None if baseline is None else path_of(baseline).resolve().name,
             "tolerance": tolerance,
-            "text": file_name(text),
+            **request.settings,
             "max_output_error": max_output_error,
             "trust_remote_code": trust_remote_code,
         }
@@ -123,7 +127,7 @@ def verify(
         references = matching(source_parts, parts)
 
         # The models run first, so that a missing extra or text is refused before the weights are read.
-        tried = _run_models(candidates[0], source, logits_check, trial, options)
+        tried = _run_models(candidates[0], source, request if logits else None, trial, options)
         verification = Verification(candidates, references, settings, thresholds, tried, earlier_release)
         run_section: Json = {}
         record = verify_checkpoint(verification, options, run_section)
@@ -140,23 +144,32 @@ def _refuse_without_source(flags: Json) -> None:
 def _run_models(
     candidate: StoredModel,
     source: StoredModel | None,
-    logits_check: _LogitsCheck | None,
+    request: LogitsRequest | None,
     trial: Trial | None,
     options: ReadOptions,
 ) -> Tried:
     """Does `--logits` and then `--run`, and returns what they found together. With neither, that is empty."""
-    if not logits_check and not trial:
-        return Tried()
-    with ExitStack() as stack:
-        if source:
-            source = stack.enter_context(runnable(source, options))
-        compared = Tried()
-        if logits_check and source:
-            text, trust_remote_code, needs_kl = logits_check
-            # A checkpoint that transformers could not find is refused before the source is run.
-            pretrained(candidate.checkpoint, trust_remote_code)
-            compare_with_source = predict(source, text, trust_remote_code, options, needs_kl)
-            compared = compare_with_source(candidate)
-            del compare_with_source  # it holds the source's logits, and the engine may need that memory
-        tried = run_trial(trial, candidate.checkpoint, source.checkpoint if source else None)
+    compared = Tried()
+    if request and source:
+        compared = predictions_of(source, request, options, [candidate]).compare(candidate)
+    if not trial:
+        return compared
+    with _in_files(source, options) as source_files:
+        tried = run_trial(trial, candidate.checkpoint, source_files)
     return replace(tried, summary=compared.summary | tried.summary, findings=[*compared.findings, *tried.findings])
+
+
+@contextmanager
+def _in_files(source: StoredModel | None, options: ReadOptions) -> Generator[Checkpoint | None]:
+    """Yields the source in files that an engine can load. If steps change it, that is a temporary copy."""
+    if source is None or not source.is_changed_by_steps:
+        yield source.checkpoint if source else None
+        return
+    with TemporaryDirectory(prefix="qconvert-merged-") as folder:
+        merged = Path(folder, "model")
+        merge_options: WriteOptions = {"output": merged, "threads": options.get("threads"), "device": "cpu"}
+        record = pipeline.convert(partial(dense_conversion, [source], max_shard_size=None), merge_options)
+        if not record["passed"]:
+            finding = record["findings"][0]
+            raise InputError(f"The source cannot be run: {finding['subject']}: {finding['problem']}.")
+        yield pipeline.read(merged, {})[0].checkpoint

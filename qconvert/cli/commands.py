@@ -106,8 +106,12 @@ def cli(**_: Any) -> None:
     "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: text, JSON or CSV rows. Default: sampled text."
 )
 @click.option(
-    "--tokens", type=int, metavar="N", help=f"For gptq: how many tokens to run. Default: {defaults.METHOD_TOKENS}."
+    "--tokens",
+    type=int,
+    metavar="N",
+    help=f"How many to run. Default: {defaults.METHOD_TOKENS} for gptq, and {defaults.LOGITS_TOKENS} for --max-kl.",
 )
+@flags.sequence_length_flag
 @click.option("--seed", type=int, metavar="N", help=f"For gptq: of the sampling. Default: {defaults.SEED}.")
 @click.option("--trust-remote-code", is_flag=True, help="For gptq and --max-kl: run the checkpoint's own Python code.")
 @click.option(
@@ -252,6 +256,7 @@ def inspect(**arguments: Any) -> int:
     help="Fail if the engine's outputs are this far from the source's. Default: 0.9.",
 )
 @flags.model_flags
+@flags.logits_flags
 @flags.gate_flags
 @flags.bare_pair_flags
 @flags.machine_flags
@@ -274,6 +279,7 @@ def verify(**arguments: Any) -> int:
 @click.option("--against", required=True, type=PATH, metavar="SOURCE", help="The checkpoint that they were made from.")
 @flags.against_flags
 @flags.model_flags
+@flags.logits_flags
 @flags.report_flags
 @flags.bare_pair_flags
 @flags.machine_flags

@@ -139,7 +139,9 @@ source_flags = together(
 against_flags = together(
     click.option("--against-revision", metavar="REV", help="The revision of SOURCE, if that is a Hub id."),
     click.option("--adapter", type=PATH, metavar="DIR", help="Take SOURCE with this PEFT LoRA adapter merged."),
-    click.option("--logits", is_flag=True, help="Also compare the models' predictions. Needs the extra `eval`."),
+    click.option(
+        "--logits", is_flag=True, help="Also compare the models' predictions, as served. Needs the extra `eval`."
+    ),
 )
 target_flags = together(
     click.option(
@@ -149,6 +151,24 @@ target_flags = together(
         help="The engine that must load it. Repeatable.",
     ),
     click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),
+)
+sequence_length_flag = click.option(
+    "--sequence-length",
+    type=int,
+    metavar="N",
+    help="Compare predictions on sequences of N tokens. A rounded KV cache shows in long ones. Default: 512.",
+)
+logits_flags = together(
+    click.option(
+        "--tokens", type=int, metavar="N", help=f"For --logits: how many to run. Default: {defaults.LOGITS_TOKENS}."
+    ),
+    sequence_length_flag,
+    click.option(
+        "--reference",
+        type=PATH,
+        metavar="FILE",
+        help="For --logits: keep the source's run here, or reuse it from here.",
+    ),
 )
 model_flags = together(
     click.option("--text", type=PATH, metavar="FILE", help="Text, JSON or CSV rows to run. Default: sampled text."),

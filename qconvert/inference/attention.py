@@ -1,6 +1,10 @@
-"""The largest keys and values that each attention layer caches or reads. Keys are taken after any rotary embedding."""
+"""Watching the keys and values that each attention module caches or reads, and changing them.
 
-from collections.abc import Callable, Generator, Mapping
+Keys are taken after any rotary embedding. They are seen where they enter the cache or, in a run with no cache, where
+they enter transformers' attention function.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,93 +13,101 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from qconvert.inference.parameter_names import parameter_namer
-from qconvert.plan.source import StoredModel
+from qconvert.inference.layered_model import LayeredModel
 
-# By attention module: the largest magnitude of its keys in each sequence, and the same of its values.
-CacheMaxima = dict[str, tuple[list[float], list[float]]]
+# It takes an attention module's name in the running model, its keys and its values, and returns those to attend to.
+OnKeysAndValues = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
+OnQueries = Callable[[str, Tensor], Tensor]
+
+
+def needs_cache(model: LayeredModel) -> bool:
+    """Whether the model must run with `use_cache` for what it caches to be seen.
+
+    That is so if it has attention code of its own, or if it caches latent vectors in place of keys and values.
+    """
+    return (
+        bool(model.source.model.count("kv_lora_rank")) or not model.model.get_decoder()._can_set_attn_implementation()
+    )
+
+
+def keep_nothing(arguments: Iterable[Any]) -> None:
+    """Has any cache among a layer's arguments drop what it is given, which a single pass never reads again."""
+    for cache in _caches_among(arguments):
+        cache.update = _pass_through
+
+
+def _caches_among(arguments: Iterable[Any]) -> list[Any]:
+    return [argument for argument in arguments if hasattr(type(argument), "get_seq_length")]
+
+
+def _pass_through(keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
+    return keys, values
 
 
 @dataclass
-class _CacheWatcher:
-    """The hooks that note each attention module's keys and values."""
+class _AttentionWatcher:
+    """The hooks that see each attention module's keys and values, once for each of its runs."""
 
     names: Mapping[Module, str]
-    maxima: CacheMaxima = field(default_factory=dict)
-    # The modules that put keys and values into the cache.
+    on_keys_and_values: OnKeysAndValues
+    on_queries: OnQueries | None
+    # The modules that have put keys and values into a cache.
     writers: set[str] = field(default_factory=set)
 
     def on_enter(self, module: Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-        """Intercepts the next `update` of any cache among a module's arguments."""
-        for argument in (*args, *kwargs.values()):
-            if hasattr(type(argument), "get_seq_length"):
-                argument.update = partial(self._update, self.names[module], argument)
+        for cache in _caches_among([*args, *kwargs.values()]):
+            cache.update = partial(self._update, self.names[module])
 
-    def on_attention(self, module: Module, keys: Tensor, values: Tensor) -> None:
-        """Notes what a module attends to, if it shares another's cache and so has put nothing into it."""
-        if module in self.names and self.names[module] not in self.writers:
-            self._note(self.names[module], keys, values)
+    def on_leave(self, _module: Module, args: Any, kwargs: Mapping[str, Any], _output: Any) -> None:
+        keep_nothing([*args, *kwargs.values()])
 
-    def _update(self, name: str, cache: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # This brings back the class's own method. Left in place, the interception would keep the cache alive.
-        del cache.update
+    def _update(self, name: str, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         self.writers.add(name)
-        self._note(name, keys, values)
-        return cache.update(keys, values, *args, **kwargs)
+        return self.on_keys_and_values(name, keys, values)
 
-    def _note(self, name: str, keys: Tensor, values: Tensor) -> None:
-        key_maxima, value_maxima = self.maxima.setdefault(name, ([], []))
-        key_maxima.append(keys.abs().amax().item())
-        value_maxima.append(values.abs().amax().item())
+    def attend(self, attention_function: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 3 or module not in self.names:
+            return attention_function(module, *args, **kwargs)
+        name = self.names[module]
+        queries, keys, values, *others = args
+        if name not in self.writers:
+            keys, values = self.on_keys_and_values(name, keys, values)
+        if self.on_queries:
+            queries = self.on_queries(name, queries)
+        return attention_function(module, queries, keys, values, *others, **kwargs)
 
 
 @contextmanager
-def watching_caches(model: Module) -> Generator[CacheMaxima]:
-    """Yields maxima that fill as the model runs, by its own names for its modules. It must run with a cache.
+def watching_attention(
+    layer: Module, prefix: str, on_keys_and_values: OnKeysAndValues, on_queries: OnQueries | None = None
+) -> Generator[None]:
+    """Has `on_keys_and_values` called for each attention module of a layer, which the model names `prefix`.
 
-    A layer that shares another's cache gets the maxima of what it attends to.
+    A module that shares another's cache is called with what it attends to.
     """
-    names = {module: name for name, module in model.named_modules() if hasattr(module, "layer_idx")}
-    watcher = _CacheWatcher(names)
-    with _watching_attention(watcher.on_attention), ExitStack() as stack:
-        # A decoder layer may have a `layer_idx` too. Its attention module is entered later, and so takes over.
-        for module in names:
-            stack.enter_context(module.register_forward_pre_hook(watcher.on_enter, with_kwargs=True))
-        yield watcher.maxima
-
-
-@contextmanager
-def _watching_attention(on_attention: Callable[[Module, Tensor, Tensor], None]) -> Generator[None]:
-    """Has `on_attention` called with each module, its keys and its values, as it calls transformers' attention."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    names = {module: name for name, module in layer.named_modules(prefix=prefix)}
+    watcher = _AttentionWatcher(names, on_keys_and_values, on_queries)
     get_interface = ALL_ATTENTION_FUNCTIONS.get_interface
 
-    def attend(attention_function: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) >= 3:
-            _queries, keys, values = args[:3]
-            on_attention(module, keys, values)
-        return attention_function(module, *args, **kwargs)
-
     def get_watched_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return partial(attend, get_interface(*args, **kwargs))
+        return partial(watcher.attend, get_interface(*args, **kwargs))
 
-    vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = get_watched_interface
-    try:
+    with ExitStack() as stack:
+        # The layer and its parts may get the cache too. The attention module is entered last, and so takes over.
+        for module in names:
+            if next(module.children(), None) is not None:
+                stack.enter_context(module.register_forward_pre_hook(watcher.on_enter, with_kwargs=True))
+        stack.enter_context(layer.register_forward_hook(watcher.on_leave, with_kwargs=True, always_call=True))
+        vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = get_watched_interface
+        stack.callback(vars(ALL_ATTENTION_FUNCTIONS).update, get_interface=get_interface)
         yield
-    finally:
-        del vars(ALL_ATTENTION_FUNCTIONS)["get_interface"]
 
 
-def under_stored_names(source: StoredModel, model: Module, maxima: CacheMaxima) -> CacheMaxima:
-    """Returns the maxima under the names that the attention modules have in the files."""
-    parameter_name = parameter_namer(model)
-    stored: CacheMaxima = {}
-    for name in source.reading.weights:
-        module = _grandparent(parameter_name(name))
-        if module in maxima:
-            stored[_grandparent(name)] = maxima[module]
-    return stored
+def stored_attention_names(model: LayeredModel) -> dict[str, str]:
+    """Returns the name in the files of each module that holds a layer with a weight, by its name in the model."""
+    return {_grandparent(parameter): _grandparent(name) for name, parameter in model.parameter_of.items()}
 
 
 def _grandparent(name: str) -> str:

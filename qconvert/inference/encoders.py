@@ -9,8 +9,7 @@ from torch import Tensor
 from qconvert.checkpoint.contents import Checkpoint, read_document
 from qconvert.engines.transformers.runner import batch_for
 from qconvert.errors import InputError
-from qconvert.inference.loading import input_device
-from qconvert.inference.pretrained import has_tokenizer, pretrained
+from qconvert.inference.pretrained import has_tokenizer, without_weights
 from qconvert.inference.trial.child import TEXTS, sequences_for
 from qconvert.inputs.text_file import Document
 from qconvert.io.json_documents import Json
@@ -47,7 +46,8 @@ def probes_for(
 
     tokenizer = None
     if has_tokenizer(checkpoint):
-        tokenizer = AutoTokenizer.from_pretrained(**pretrained(checkpoint, trust_remote_code))
+        with without_weights(checkpoint, trust_remote_code) as arguments:
+            tokenizer = AutoTokenizer.from_pretrained(**arguments)
     if tokenizer is None or model.main_input_name != "input_ids":
         if documents:
             raise InputError(f"{checkpoint.label} has no tokenizer or takes no text, so leave --text out.")
@@ -111,7 +111,7 @@ def run_probe(model: Any, checkpoint: Checkpoint, probe: Probe) -> ProbeOutputs:
     inputs = {}
     for name, tensor in probe.inputs.items():
         dtype = model.dtype if tensor.is_floating_point() else None
-        inputs[name] = tensor.to(input_device(model), dtype)
+        inputs[name] = tensor.to(model.device, dtype)
     result = model(**inputs, return_dict=True)
 
     if "start_logits" in result:  # question answering
@@ -123,6 +123,11 @@ def run_probe(model: Any, checkpoint: Checkpoint, probe: Probe) -> ProbeOutputs:
             return ProbeOutputs(_logit_rows(result[key].float().cpu(), probe), are_logits=True)
     hidden = next(iter(result.values())).float().cpu()
     return ProbeOutputs(_pooled(hidden, checkpoint), are_logits=False)
+
+
+def gives_logits(model: Any) -> bool:
+    """Whether the model has a task's head, as far as that shows before it runs. One that has none gives embeddings."""
+    return model.base_model is not model and not type(model).__name__.endswith(("EncoderModel", "WithProjection"))
 
 
 def _logit_rows(logits: Tensor, probe: Probe) -> Tensor:

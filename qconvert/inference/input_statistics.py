@@ -3,17 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qconvert.errors import InputError
-from qconvert.inference.parameter_names import parameter_namer
-from qconvert.inference.recording import InputSums, MatrixKey
-from qconvert.models.names import expert_in, in_any_expert
+from qconvert.inference.layered_model import LayeredModel
+from qconvert.inference.recording import MatrixKey
+from qconvert.models.names import in_any_expert
 from qconvert.models.roles import OPTIONAL, Role
-from qconvert.models.stacks import STACKS
 from qconvert.plan import expert_views
 from qconvert.plan.source import StoredModel
 
@@ -21,6 +20,15 @@ from qconvert.plan.source import StoredModel
 PRIOR_TOKENS = 8
 # An expert's last projection takes that expert's own hidden units, about which the others say nothing.
 _LAST_PROJECTIONS = ("down_proj", "w2", "wo", "fc2", "output_linear")
+
+
+@dataclass
+class InputSums:
+    """What one matrix has been given so far."""
+
+    squares: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))  # summed, by column
+    tokens: int = 0
+    maxima: dict[int, float] = field(default_factory=dict)  # the largest magnitude, by the sequence's number
 
 
 class LayerStatistics(NamedTuple):
@@ -41,12 +49,13 @@ class ModelStatistics:
     unseen: list[str] = field(default_factory=list)
 
 
-def input_statistics(source: StoredModel, model: Any, recorded: Mapping[MatrixKey, InputSums]) -> ModelStatistics:
-    """Returns the statistics of each linear layer of the source, given what `record_inputs` saw in the loaded model."""
+def input_statistics(model: LayeredModel, recorded: Mapping[MatrixKey, InputSums]) -> ModelStatistics:
+    """Returns the statistics of each linear layer in the model's files, given what its matrices saw as it ran."""
+    source = model.source
     # A family is one projection in all the experts of a layer, named with a star for their numbers. Any other linear
     # layer is a family by itself.
     families: dict[str, dict[str, InputSums]] = defaultdict(dict)
-    for module, key in _linear_layers(source, model, recorded):
+    for module, key in _linear_layers(model):
         families[in_any_expert(module)][module] = recorded.get(key, InputSums())
 
     statistics = ModelStatistics()
@@ -81,11 +90,9 @@ def _add_family(
             statistics.idle.append(module)
 
     # The dense layout rounds a stack whole, under the stack's own name.
-    parent, _, projection = family.rpartition(".*.")
-    for leaf, projections in STACKS.items():
-        stack = f"{parent}.{leaf}"
-        if projection == projections[0] and stack in source.model.shapes:
-            statistics.modules[stack] = LayerStatistics(prior, pooled.maxima)
+    stack = expert_views.stack_led_by(source.model, family)
+    if stack:
+        statistics.modules[stack] = LayerStatistics(prior, pooled.maxima)
 
 
 def _pooled(family: str, members: Sequence[InputSums]) -> LayerStatistics:
@@ -102,27 +109,17 @@ def _pooled(family: str, members: Sequence[InputSums]) -> LayerStatistics:
     return LayerStatistics(squares, torch.tensor([maxima[sequence] for sequence in sorted(maxima)]))
 
 
-def _linear_layers(
-    source: StoredModel, model: Any, recorded: Mapping[MatrixKey, InputSums]
-) -> Iterator[tuple[str, MatrixKey]]:
+def _linear_layers(model: LayeredModel) -> Iterator[tuple[str, MatrixKey]]:
     """Yields the name that `quantize` gives each layer that it could quantize, with its matrix in the loaded model.
 
     The files and the loaded model may differ in whether they stack their experts.
     """
-    parameter_name = parameter_namer(model)
-    stacked_parameters = {key.parameter for key in recorded if key.expert is not None}
+    source = model.source
     for name, weight in source.reading.weights.items():
         role = source.model.role(name)
-        is_known_stack = role is Role.STACKED_EXPERTS and name.rpartition(".")[2] in STACKS
-        stacking = source.model.stacking(name) if is_known_stack else None
-        if stacking:
-            parameter = parameter_name(name)
-            for member, view in expert_views.split(weight, stacking).items():
-                yield member.removesuffix(".weight"), MatrixKey(parameter, view.index)
+        key = model.matrix_keys(name)[0] if name in model.parameters_of else MatrixKey(name)
+        if role is Role.STACKED_EXPERTS and expert_views.has_names_apart(source.model, name):
+            for member, view in expert_views.slices_of(source.model, weight).items():
+                yield member.removesuffix(".weight"), MatrixKey(key.parameter, view.index)
         elif role in (Role.LINEAR, Role.CONV1D) or role in OPTIONAL:
-            parameter = parameter_name(name)
-            expert = expert_in(name)
-            if expert and parameter in stacked_parameters:
-                yield weight.module, MatrixKey(parameter, expert.number)
-            else:
-                yield weight.module, MatrixKey(parameter)
+            yield weight.module, key

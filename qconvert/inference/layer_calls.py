@@ -1,4 +1,4 @@
-"""Running one decoder layer by itself: its arguments, and what it hands on to the next layer."""
+"""Running one layer by itself: its arguments, and what it hands on to the next layer."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,11 @@ from qconvert.io.json_documents import Json
 
 
 class StopForward(Exception):
-    """Ends a forward pass that has given what was wanted of it."""
+    """Ends a forward pass that has given what was wanted of it, and may carry that out as `result`."""
+
+    def __init__(self, result: Any = None) -> None:
+        super().__init__()
+        self.result = result
 
 
 class LayerOutput(NamedTuple):
@@ -57,8 +61,11 @@ def require_finite(module: str, what: str, tensors: Iterable[Tensor]) -> None:
 @contextmanager
 def forward_replaced(module: Module, forward: Callable[..., Any]) -> Generator[None]:
     """Has this one module call `forward` in place of its class's method. Its hooks still run."""
+    earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
+        if earlier:
+            vars(module)["forward"] = earlier

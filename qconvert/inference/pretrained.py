@@ -18,6 +18,10 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 def pretrained(checkpoint: Checkpoint, trust_remote_code: bool, engine: str = "transformers") -> Json:
     """Returns the arguments by which `from_pretrained` finds this very checkpoint. Raises if there are none."""
     _require_findable(checkpoint, engine)
+    return _location(checkpoint, trust_remote_code)
+
+
+def _location(checkpoint: Checkpoint, trust_remote_code: bool) -> Json:
     origin = checkpoint.origin
     arguments: Json
     if isinstance(origin, Folder):
@@ -55,13 +59,21 @@ def _has_usual_names(checkpoint: Checkpoint, engine: str) -> bool:
     return engine == "transformers" and entry_file == checkpoint.config.get(WEIGHTS_KEY)
 
 
+def require_config(checkpoint: Checkpoint) -> None:
+    """Raises unless the checkpoint is a whole model, with a config from which transformers could build it."""
+    is_one_of_several = checkpoint.is_file and not _has_usual_names(checkpoint, "transformers")
+    if checkpoint.config_file != "config.json" or is_one_of_several:
+        raise InputError(f"{checkpoint.label} cannot be run. Name a folder with config.json, of a transformers model.")
+
+
 @contextmanager
 def without_weights(checkpoint: Checkpoint, trust_remote_code: bool) -> Generator[Json]:
     """Yields the arguments by which `from_pretrained` finds the checkpoint's config and tokenizer.
 
     With an adapter, no folder holds those of the merged model, so they are written to a temporary one.
     """
-    arguments = pretrained(checkpoint, trust_remote_code)
+    require_config(checkpoint)
+    arguments = _location(checkpoint, trust_remote_code)
     if not checkpoint.overlay:
         yield arguments
         return

@@ -1,9 +1,7 @@
-"""Watching what each matrix of a running model is multiplied with."""
+"""Watching what each matrix of a running model is multiplied with, and changing it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +10,6 @@ from torch import Tensor
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 
-from qconvert.inference.sequences import logits_of
 from qconvert.io.json_documents import Json
 
 _PRODUCTS = (functional.linear, torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
@@ -25,16 +22,8 @@ class MatrixKey(NamedTuple):
     expert: int | None = None  # its place in the parameter, if that is a stack of experts
 
 
-OnInputs = Callable[[MatrixKey, Tensor], None]
-
-
-@dataclass
-class InputSums:
-    """What one matrix has been given so far."""
-
-    squares: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.float64))  # summed, by column
-    tokens: int = 0
-    maxima: dict[int, float] = field(default_factory=dict)  # the largest magnitude, by the sequence's number
+# It takes a matrix's inputs, whose last axis meets the matrix's columns. What it returns, if anything, replaces them.
+OnInputs = Callable[[MatrixKey, Tensor], Tensor | None]
 
 
 def has_matrix(module: Module) -> bool:
@@ -52,83 +41,75 @@ class _Watcher(TorchFunctionMode):
     """Reports the inputs of each matrix.
 
     A linear layer's are seen as its module is entered. A stack of experts is one parameter with no module for each
-    expert, so its products are caught as they happen.
+    expert, and some models multiply by a layer's weight without calling it, so those products are caught as they happen.
     """
 
     def __init__(self, on_inputs: OnInputs) -> None:
         super().__init__()
         self._on_inputs = on_inputs
-        self._running: list[tuple[str, Module]] = []
+        self.parameters: dict[int, tuple[str, Tensor]] = {}  # with their names, by the address of their values
+        self._in_linear_layer = False
 
-    def enter(self, name: str, module: Module, args: Sequence[Any]) -> None:
-        self._running.append((name, module))
+    def enter(self, name: str, _module: Module, args: Sequence[Any]) -> tuple[Any, ...] | None:
         # An embedding has a matrix too, but takes token ids.
-        if has_matrix(module) and args and torch.is_floating_point(args[0]):
-            self._on_inputs(MatrixKey(f"{name}.weight"), args[0])
+        if not args or not isinstance(args[0], Tensor) or not torch.is_floating_point(args[0]):
+            return None
+        inputs = self._replaced(MatrixKey(f"{name}.weight"), args[0])
+        self._in_linear_layer = True
+        return (inputs, *args[1:])
 
     def leave(self, *_: object) -> None:
-        self._running.pop()
+        self._in_linear_layer = False
+
+    def _replaced(self, key: MatrixKey, inputs: Tensor) -> Tensor:
+        replacement = self._on_inputs(key, inputs)
+        return inputs if replacement is None else replacement
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Json | None = None
     ) -> Any:
-        if func in _PRODUCTS and len(args) > 1 and self._running:
-            self._report_product(inputs=args[0], factor=args[1])
+        if func in _PRODUCTS and len(args) > 1 and not self._in_linear_layer:
+            left, right, *others = args
+            if _address(right) in self.parameters:
+                args = (self._inputs_to(right, left), right, *others)
+            elif _address(left) in self.parameters and right.ndim > 1:
+                args = (left, self._inputs_to(left, right.mT).mT, *others)
         return func(*args, **(kwargs or {}))
 
-    def _report_product(self, inputs: Tensor, factor: Tensor) -> None:
-        """Reports the inputs if the factor lies in a stack of the running module: one expert of it, or all."""
-        name, module = self._running[-1]
-        # The parameters are looked up now, since an offloaded one is in memory only while its module runs.
-        for leaf, stack in module.named_parameters(recurse=False):
-            offset = factor.data_ptr() - stack.data_ptr()
-            if stack.ndim != 3 or not 0 <= offset < stack.nbytes:
-                continue
-            parameter = f"{name}.{leaf}"
-            if factor.ndim == 2:
-                expert_bytes = stack.stride(0) * stack.itemsize
-                self._on_inputs(MatrixKey(parameter, offset // expert_bytes), inputs)
-            elif inputs.ndim == 3 and len(inputs) == len(stack):
-                for expert, rows in enumerate(inputs):
-                    self._on_inputs(MatrixKey(parameter, expert), rows)
+    def _inputs_to(self, factor: Tensor, inputs: Tensor) -> Tensor:
+        """Reports the inputs of a factor that is a whole matrix, one expert of a stack, or all its experts."""
+        name, parameter = self.parameters[_address(factor)]
+        if factor.ndim == 3:
+            if inputs.ndim != 3 or len(inputs) != len(parameter):
+                return inputs
+            return torch.stack([self._replaced(MatrixKey(name, expert), rows) for expert, rows in enumerate(inputs)])
+        if parameter.ndim == 2 and factor.numel() == parameter.numel():
+            return self._replaced(MatrixKey(name), inputs)
+        expert_stride = parameter.stride(0) if parameter.ndim == 3 else factor.numel()
+        offset = int(factor.storage_offset() - parameter.storage_offset())
+        return self._replaced(MatrixKey(name, offset // expert_stride), inputs)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @contextmanager
-def watching_inputs(model: Module, on_inputs: OnInputs, prefix: str = "") -> Generator[None]:
-    """Has `on_inputs` called with the inputs of each matrix that runs. `prefix` names `model` within the whole."""
+def watching_inputs(
+    root: Module, on_inputs: OnInputs, prefix: str = "", skipped: Collection[Module] = ()
+) -> Generator[None]:
+    """Has `on_inputs` called with the inputs of each matrix of `root` that runs, but for those in `skipped` modules.
+
+    `prefix` names `root` within the whole model. Its parameters must be in memory, and stay the same meanwhile.
+    """
     watcher = _Watcher(on_inputs)
     with ExitStack() as stack:
-        for name, module in model.named_modules(prefix=prefix):
-            if any(parameter.ndim in (2, 3) for parameter in module.parameters(recurse=False)):
+        for name, module in root.named_modules(memo=set(skipped), prefix=prefix):
+            if has_matrix(module):
                 stack.enter_context(module.register_forward_pre_hook(partial(watcher.enter, name)))
                 stack.enter_context(module.register_forward_hook(watcher.leave, always_call=True))
-        # Catching products slows every torch call, so it is done only for a model that has stacks.
-        if any(parameter.ndim == 3 for parameter in model.parameters()):
-            stack.enter_context(watcher)
-        yield
-
-
-def record_inputs(
-    model: Any, sequences: Sequence[Tensor], advance: Callable[[int], None] | None
-) -> dict[MatrixKey, InputSums]:
-    """Runs the model on each sequence, and returns the sums of each matrix's inputs. `advance` counts tokens."""
-    sums_by_matrix: dict[MatrixKey, InputSums] = defaultdict(InputSums)
-    sequence_number = 0
-
-    def add(key: MatrixKey, inputs: Tensor) -> None:
-        rows = routed_rows(inputs.reshape(-1, inputs.shape[-1]).float())
-        if not len(rows):
-            return
-        sums = sums_by_matrix[key]
-        sums.squares = sums.squares + rows.double().square().sum(0).cpu()
-        sums.tokens += len(rows)
-        largest_so_far = sums.maxima.get(sequence_number, 0.0)
-        sums.maxima[sequence_number] = max(largest_so_far, rows.abs().max().item())
-
-    with watching_inputs(model, add):
-        for sequence in sequences:
-            logits_of(model, sequence, use_cache=True)  # with a cache, so that keys and values can be watched too
-            sequence_number += 1
-            if advance:
-                advance(len(sequence))
-    return dict(sums_by_matrix)
+            for parameter_name, parameter in module.named_parameters(name, recurse=False):
+                if parameter.ndim in (2, 3):
+                    watcher.parameters[_address(parameter)] = (parameter_name, parameter)
+        with watcher:
+            yield

@@ -1,42 +1,38 @@
 """The sequences that a language model is run on: windows of a text, or else the model's own samples.
 
-`calibrate`, `--logits` and the methods all get theirs from `token_sequences`.
+`calibrate`, `--logits`, the transforms and the methods all get theirs from `token_sequences`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from qconvert.inference.loading import input_device
-from qconvert.inference.model_device import seeded
+from qconvert.inference.layered_model import LayeredModel
+from qconvert.inference.sampling import sample
 from qconvert.inference.tokenizing import EncodedText
 
-# So many tokens of a text are run at once.
+# So many tokens of a text make one sequence.
 WINDOW = 512
-# A sample starts with a token from the first quarter of the vocabulary, since late ones are special, unused or rare.
-_COMMON_TOKENS_DIVISOR = 4
+# About so many tokens pass through a layer at once.
+BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class SequenceLimits:
-    """The most tokens in one sequence, and the most sequences that are sampled side by side.
-
-    Each step of sampling reads every weight, from disk if the model is offloaded, so samples are short and many.
-    """
+    """The most tokens in one sequence. Each step of sampling reads every weight, so samples are short and many."""
 
     window: int = WINDOW
     sample_length: int = 128
-    samples_at_once: int = 64
 
 
 USUAL_LIMITS = SequenceLimits()
 
 
 def token_sequences(
-    model: Any,
+    model: LayeredModel,
     text: EncodedText,
     tokens: int,
     seed: int,
@@ -47,9 +43,12 @@ def token_sequences(
 
     All but the last have the same length. `count_sampled` is told of the tokens as they are drawn.
     """
+    context = context_of(model)
     if text.body:
-        return _windows(text, tokens, _within_context(model, limits.window))
-    return _samples(model, text.opening, tokens, seed, limits, count_sampled)
+        return _windows(text, tokens, min(limits.window, context or limits.window))
+    shortest = len(text.opening) + 2  # a random token, and one that is drawn
+    length = min(limits.sample_length, max(tokens, shortest), context or limits.sample_length)
+    return sample(model, text.opening, tokens, length, seed, count_sampled)
 
 
 def _windows(text: EncodedText, tokens: int, length: int) -> list[Tensor]:
@@ -68,59 +67,19 @@ def _windows(text: EncodedText, tokens: int, length: int) -> list[Tensor]:
     return sequences
 
 
-def _samples(
-    model: Any,
-    opening: list[int],
-    tokens: int,
-    seed: int,
-    limits: SequenceLimits,
-    count_sampled: Callable[[int], None] | None,
-) -> list[Tensor]:
-    """Draws sequences of `tokens` in all from the model's own distribution, each after one random token."""
-    from transformers import GenerationConfig
-
-    shortest = len(opening) + 2  # the random token, and one that is drawn
-    length = _within_context(model, min(limits.sample_length, max(tokens, shortest)))
-    sequence_count = -(-tokens // length)
-    common_tokens = max(model.config.get_text_config().vocab_size // _COMMON_TOKENS_DIVISOR, 1)
-    # The checkpoint's own settings would narrow the distribution, and stop at the end of a document.
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length)
-
-    count_step = _step_counter(tokens, count_sampled)
-    device = input_device(model)
-    drawn: list[Tensor] = []
-    with seeded(seed, device):
-        first_tokens = torch.randint(common_tokens, (sequence_count,))
-        for batch in torch.split(first_tokens, limits.samples_at_once):
-            prompts = torch.tensor([[*opening, first] for first in batch.tolist()], device=device)
-            samples = model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[count_step])
-            drawn.extend(samples.cpu())
-    return list(torch.split(torch.cat(drawn)[:tokens], length))
+def context_of(model: LayeredModel) -> int | None:
+    """Returns the most tokens that the model takes in one sequence, or None if its config sets no limit."""
+    context = getattr(model.model.config.get_text_config(), "max_position_embeddings", None)
+    return context if context and context > 0 else None
 
 
-def _step_counter(tokens: int, count_sampled: Callable[[int], None] | None) -> Callable[[Tensor, Tensor], Tensor]:
-    """Returns a logits processor that changes nothing, and counts each step's tokens up to `tokens` in all."""
-    tokens_left = tokens
-
-    def count_step(ids: Tensor, scores: Tensor) -> Tensor:
-        nonlocal tokens_left
-        count = min(len(ids), tokens_left)
-        tokens_left -= count
-        if count_sampled:
-            count_sampled(count)
-        return scores
-
-    return count_step
+def in_batches(sequences: Sequence[Tensor]) -> list[Tensor]:
+    """Stacks sequences, in order, into batches of about `BATCH_TOKENS`. Those of one batch have one length."""
+    batches: list[Tensor] = []
+    for length, same_length in groupby(sequences, key=len):
+        batches += torch.stack(list(same_length)).split(batch_size(length))
+    return batches
 
 
-def _within_context(model: Any, length: int) -> int:
-    """Returns `length`, or the model's context if that is shorter."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(length, context) if context else length
-
-
-def logits_of(model: Any, sequence: Tensor, use_cache: bool = False) -> Tensor:
-    """Runs the model on one sequence, and returns a row of logits for each position."""
-    batch = sequence[None].to(input_device(model))
-    logits: Tensor = model(input_ids=batch, use_cache=use_cache).logits
-    return logits[0]
+def batch_size(sequence_length: int) -> int:
+    return max(BATCH_TOKENS // sequence_length, 1)

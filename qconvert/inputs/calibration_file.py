@@ -9,7 +9,6 @@ import base64
 import hashlib
 import json
 import math
-import uuid
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from qconvert.errors import InputError
 from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json, parse_object
 from qconvert.io.origin import Folder
-from qconvert.io.system import sync
+from qconvert.io.system import write_atomically
 
 KEY = "qconvert_calibration"  # in the file's metadata
 VERSION = 1
@@ -80,18 +79,7 @@ def write_calibration(
     if weights:
         description["weights"] = {name: _sample_as_json(weights[name]) for name in sorted(weights)}
     # One key, since the library writes several in any order, and the same run should give the same bytes.
-    _write_atomically(path, save(tensors, metadata={KEY: json.dumps(description)}))
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.qconvert-partial")
-    try:
-        draft.write_bytes(content)
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, save(tensors, metadata={KEY: json.dumps(description)}))
 
 
 def _sample_as_json(sample: WeightSample) -> Json:

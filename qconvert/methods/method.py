@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from qconvert.inference.progress import StartProgress
 from qconvert.plan.method_traits import MethodTraits
 
 if TYPE_CHECKING:
@@ -13,9 +14,6 @@ if TYPE_CHECKING:
     from qconvert.plan.schedule import Job
     from qconvert.plan.source import StoredModel
     from qconvert.runtime.chosen_codes import OutputError
-
-# Takes the work in all and the work that is done already. Returns what counts further work, if progress is shown.
-StartProgress = Callable[[int, int], Callable[[int], None] | None]
 
 
 @dataclass(frozen=True)

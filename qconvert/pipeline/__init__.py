@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from qconvert.checks.conversion_record import StagedOutput, check_dry_run, check_jobs, check_output
 from qconvert.checks.thresholds import Thresholds
@@ -29,11 +29,19 @@ if TYPE_CHECKING:
     from qconvert.inference.trial.engine_trial import Tried
 
 
+class Judge(Protocol):
+    """What compares a model's predictions with the source's."""
+
+    def run_source(self) -> None: ...
+
+    def compare(self, candidate: StoredModel) -> "Tried": ...
+
+
 class KlThreshold(NamedTuple):
-    """The gate of `--max-kl`. `run_source` returns a function that compares a model's predictions with the source's."""
+    """The gate of `--max-kl`. `judge` reads no weight, and raises if the model cannot be measured."""
 
     limit: float
-    run_source: Callable[[], Callable[[StoredModel], "Tried"]]
+    judge: Callable[[], Judge]
 
 
 def read(
@@ -58,13 +66,14 @@ def convert(plan: Callable[[], Conversion], options: WriteOptions, kl_threshold:
     thresholds = thresholds_of(options, max_kl=kl_threshold.limit if kl_threshold else None)
     reports = reports_of(options)
     conversion, output = place_output(plan(), options)
+    judge = kl_threshold.judge() if kl_threshold else None
 
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     if run["dry_run"]:
         record = check_dry_run(conversion, thresholds)
         note_occupied_output(conversion, output, options, record)
     else:
-        record = _run_check_publish(conversion, output, thresholds, kl_threshold, options, run)
+        record = _run_check_publish(conversion, output, thresholds, judge, options, run)
 
     if not run["published"]:
         reports = reports_outside(output, reports, record)
@@ -75,7 +84,7 @@ def _run_check_publish(
     conversion: Conversion,
     output: Path,
     thresholds: Thresholds,
-    kl_threshold: KlThreshold | None,
+    judge: Judge | None,
     options: WriteOptions,
     run: Json,
 ) -> Json:
@@ -92,7 +101,8 @@ def _run_check_publish(
     source = conversion.source
     stage = Stage(output, source.is_file, options.get("overwrite", False), conversion.files)
     check_repository(conversion, output, jobs, stage, options)
-    compare_with_source = kl_threshold.run_source() if kl_threshold else None
+    if judge:
+        judge.run_source()
     devices = choose_devices(conversion, options)
     batches = [batch for job in jobs for batch in job.batches]
 
@@ -104,7 +114,7 @@ def _run_check_publish(
 
         # The output is put together only if it is to be scanned, run or published, and then once.
         assembled = cache(partial(assemble_output, conversion, stage))
-        run_output = partial(_run_output, assembled, compare_with_source) if compare_with_source else None
+        run_output = partial(_run_output, assembled, judge) if judge else None
         staged = StagedOutput(assembled, workers, run_output)
         record = check_output(conversion, jobs, measured, checks, thresholds, method_summary, staged)
         if record["passed"]:
@@ -112,6 +122,6 @@ def _run_check_publish(
     return record
 
 
-def _run_output(assembled: Callable[[], Path], compare_with_source: Callable[[StoredModel], "Tried"]) -> "Tried":
+def _run_output(assembled: Callable[[], Path], judge: Judge) -> "Tried":
     """Runs the staged output for `--max-kl`, and returns how far its predictions lie from the source's."""
-    return compare_with_source(read(assembled(), {})[0])
+    return judge.compare(read(assembled(), {})[0])

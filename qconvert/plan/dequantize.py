@@ -23,8 +23,7 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
     stamp = source.reading.stamp
     planned: dict[str, Operation | Operations] = {}
     if source.is_quantized and not source.is_rearranged:
-        stacking = stacking_named(stamp.stacked_experts) or source.model.required_stacking
-        planned |= _rearranged_experts(source, stacking, format)
+        planned |= rearranged_experts(source, original_stacking(source), format)
     stand_ins = stand_ins_of(source, marks={name: name for name in planned})
     for name in dict.fromkeys(stand_ins):
         if name not in planned:
@@ -40,7 +39,12 @@ def plan_dequantize(source: StoredModel, format: Format, max_shard_size: int | N
     return assemble(source, judged(source, plan), max_shard_size)
 
 
-def _rearranged_experts(source: StoredModel, stacking: Stacking | None, format: Format) -> dict[str, Operations]:
+def original_stacking(source: StoredModel) -> Stacking | None:
+    """Returns how the unquantized model stacks its experts, if the stamp or the architecture says that it does."""
+    return stacking_named(source.reading.stamp.stacked_experts) or source.model.required_stacking
+
+
+def rearranged_experts(source: StoredModel, stacking: Stacking | None, format: Format) -> dict[str, Operations]:
     """Maps each weight whose experts are stacked or split anew to the operations that take its place.
 
     A stack's operation takes the place of its first member. Its other members get no operation.

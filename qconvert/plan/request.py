@@ -28,12 +28,16 @@ class Dataset:
     seed: int
     # Whether the checkpoint's own Python code may tokenize the text and run on it.
     trust_remote_code: bool
+    # So many tokens of the first rows are not fitted to, since the result is to be judged on them.
+    held_out_tokens: int = 0
 
 
-def read_dataset(text: Source | None, tokens: int, seed: int, trust_remote_code: bool) -> Dataset:
+def read_dataset(
+    text: Source | None, tokens: int, seed: int, trust_remote_code: bool, held_out_tokens: int = 0
+) -> Dataset:
     """Returns what a model is to be run on, with as much of the file of `--text` as so many tokens need."""
-    documents = None if text is None else read_text(text, tokens)
-    return Dataset(documents, tokens, seed, trust_remote_code)
+    documents = None if text is None else read_text(text, tokens + held_out_tokens)
+    return Dataset(documents, tokens, seed, trust_remote_code, held_out_tokens)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ This module is GPTQ's `ModelPass`. `decoder_layer.py` quantizes each layer, and 
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -15,9 +16,11 @@ from torch import Tensor
 
 from qconvert.backends.select import Device
 from qconvert.errors import BrokenCheckpointError, InputError
+from qconvert.inference.architecture import require_extra
 from qconvert.inference.layered_model import LayeredModel, build_layered_model
-from qconvert.inference.loading import require_extra
 from qconvert.inference.model_device import choose_model_device
+from qconvert.inference.progress import StartProgress
+from qconvert.inference.stream import Stream, stopping_at, streaming, text_runs
 from qconvert.inference.tokenizing import EncodedText, encode_dataset
 from qconvert.inference.transformers_guard import using_transformers
 from qconvert.inputs.calibration_file import Calibration
@@ -28,7 +31,7 @@ from qconvert.methods.gptq.decoder_layer import compensate_layer
 from qconvert.methods.gptq.output_head import compensate_head, head_operation
 from qconvert.methods.gptq.saved_state import PassState, folder_for_key, load_state, resume_key, save_state
 from qconvert.methods.gptq.token_batches import batches_for
-from qconvert.methods.method import MethodSummary, StartProgress
+from qconvert.methods.method import MethodSummary
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.operations import InScheme, Operation, Quantize
 from qconvert.plan.quantize.activations import with_input_scales
@@ -65,9 +68,9 @@ def choose_codes(
         folder = folder_for_key(folder, resume_key(checkpoint, dataset, text, jobs, device))
         with unchanging(checkpoint.origin), using_transformers(checkpoint, machine.threads), torch.no_grad():
             model = build_layered_model(source, device, dataset.trust_remote_code, folder)
-            layer_pass = _LayerPass(model, _operations_by_layer(model, operations), folder, machine.threads)
+            by_layer = _operations_by_layer(model, operations)
+            layer_pass = _LayerPass(model, by_layer, head_operation(model, operations), folder, machine.threads)
             state, resumed_layers = layer_pass.quantize_layers(dataset, text, start_progress)
-            state = layer_pass.quantize_head(head_operation(model, operations), state)
     except BrokenCheckpointError as error:
         raise InputError(
             f"--method gptq cannot run this model. {error.finding.problem}. Use --scale-rule search."
@@ -92,6 +95,7 @@ class _LayerPass:
 
     model: LayeredModel
     operations_by_layer: Mapping[int, Sequence[Operation]]
+    head: Quantize | None
     folder: Path
     threads: int
 
@@ -112,24 +116,43 @@ class _LayerPass:
             state = PassState(layers_done=0, batches=batches_for(model, dataset, text, sampling_work, advance))
             save_state(self.folder, state)
         resumed_layers = min(state.layers_done, layer_count)
+        if state.layers_done > layer_count:
+            return state, resumed_layers
 
-        model.load_outside_layers(with_head=False)
-        with Pool(Device("cpu", "", self.threads)) as pool:
+        runs = text_runs(model, state.batches)
+        with ExitStack() as stack:
+            stack.enter_context(model.loaded_outside(model.outside_parameters(with_head=False)))
+            # The streams end at the head, and what they would give it is their result.
+            stack.enter_context(stopping_at(model.model.get_output_embeddings()))
+            source_stream = stack.enter_context(streaming(model, runs))
+            quantized_stream = stack.enter_context(streaming(model, runs))
+            source_stream.skip(state.layers_done, state.source_outputs or ())
+            quantized_stream.skip(state.layers_done, state.quantized_outputs or ())
+            pool = stack.enter_context(Pool(Device("cpu", "", self.threads)))
             for number in range(state.layers_done, layer_count):
-                state = self._quantize_layer(number, state, pool)
+                state = self._quantize_layer(number, state, pool, source_stream, quantized_stream)
                 gc.collect()  # a few objects in cycles can hold gigabytes, and the collector counts only objects
                 trim_heap()
                 advance(layer_bytes[number])
-        return state, resumed_layers
+            self._require_at(None, quantized_stream)
+        return self._quantize_head(state, quantized_stream.results), resumed_layers
 
-    def quantize_head(self, operation: Quantize | None, state: PassState) -> PassState:
-        """Quantizes the output head, if there is an operation for it and no earlier run has. Returns the new state."""
-        if operation is None or not state.quantized_outputs or state.layers_done != len(self.model.layers):
+    def _require_at(self, number: int | None, stream: Stream) -> None:
+        """Raises unless every batch waits at this layer or, for None, has passed the last."""
+        if stream.layer != number or len(stream.waiting) != len(stream.coroutines):
+            label = self.model.source.checkpoint.label
+            raise InputError(f"{label} does not run each of its layers once and in order. Use --method rtn.")
+
+    def _quantize_head(self, state: PassState, inputs: Sequence[Tensor]) -> PassState:
+        """Quantizes the output head, if there is an operation for it. Returns the new state."""
+        if self.head is None:
             return state
-        chosen = compensate_head(self.model, operation, state.batches, state.quantized_outputs)
+        chosen = compensate_head(self.model, self.head, inputs)
         return self._finish_step(chosen, PassState(state.layers_done + 1, state.batches))
 
-    def _quantize_layer(self, number: int, state: PassState, pool: Pool) -> PassState:
+    def _quantize_layer(
+        self, number: int, state: PassState, pool: Pool, source_stream: Stream, quantized_stream: Stream
+    ) -> PassState:
         """Reads a layer, quantizes it and frees it again. Returns the state after it."""
         model = self.model
         layer = model.layers[number]
@@ -140,10 +163,12 @@ class _LayerPass:
         model.fill(tensors)
         model.require(layer)
 
-        source_calls = model.calls(number, state.batches, state.source_outputs)
-        quantized_calls = model.calls(number, state.batches, state.quantized_outputs)
-        result = compensate_layer(model, number, tensors, prepared, source_calls, quantized_calls)
+        self._require_at(number, source_stream)
+        self._require_at(number, quantized_stream)
+        result = compensate_layer(model, number, tensors, prepared, source_stream.calls, quantized_stream.calls)
         model.release(layer)
+        source_stream.advance(result.source_outputs)
+        quantized_stream.advance(result.quantized_outputs)
         next_state = PassState(number + 1, state.batches, result.source_outputs, result.quantized_outputs)
         return self._finish_step(result.chosen, next_state)
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from qconvert.backends.base import QuantizedTile
 from qconvert.backends.reference import as_tile
-from qconvert.inference.layer_calls import LayerOutput, StopForward, require_finite
+from qconvert.inference.layer_calls import require_finite
 from qconvert.inference.layered_model import LayeredModel
 from qconvert.methods.gptq.least_squares import Moments
 from qconvert.methods.gptq.solver import compensate
@@ -43,19 +42,20 @@ def head_operation(model: LayeredModel, operations: Sequence[Operation]) -> Quan
     return None
 
 
-def compensate_head(
-    model: LayeredModel, operation: Quantize, batches: Sequence[Tensor], last_outputs: Sequence[LayerOutput]
-) -> Chosen:
-    """Returns the head's codes, given what the last decoder layer of the quantized model gave for each batch."""
+def compensate_head(model: LayeredModel, operation: Quantize, inputs: Sequence[Tensor]) -> Chosen:
+    """Returns the head's codes, given its inputs for each batch in the quantized model."""
     source = operation.source
     assert isinstance(source, Weight)
     columns = source.geometry[2]
-    hessian = _head_hessian(model, columns, batches, last_outputs)
+    token_rows = [batch.flatten(0, -2) for batch in inputs]
+    hessian = torch.zeros(columns, columns, device=model.device)
+    for rows in token_rows:
+        hessian.addmm_(rows.T.float(), rows.float())
     require_finite(operation.target.module, "inputs' squares", [hessian])
     if model.source.model.is_tied:
         hessian.diagonal().add_(TIED_SHARE * hessian.diagonal().mean())
     # The head is fitted to its own outputs alone, so nothing pulls it away from the source.
-    moments = Moments(hessian, pull=hessian.new_zeros(1), tokens=sum(map(Tensor.numel, batches)))
+    moments = Moments(hessian, pull=hessian.new_zeros(1), tokens=sum(map(len, token_rows)))
 
     with model.store([source]) as store:
         weight = model.read(store, [source])[source.name]
@@ -64,23 +64,6 @@ def compensate_head(
     for band in weight.split(band_rows):
         tiles.append(_quantize_band(band, moments, operation))
     return Chosen({(operation.target.name, 0): _joined(tiles)})
-
-
-def _head_hessian(
-    model: LayeredModel, columns: int, batches: Sequence[Tensor], last_outputs: Sequence[LayerOutput]
-) -> Tensor:
-    """Returns XᵀX, where X has the head's input for each token."""
-    hessian = torch.zeros(columns, columns, device=model.device)
-
-    def add_inputs(_head: Module, args: tuple[Tensor, ...]) -> None:
-        rows = args[0].flatten(0, -2).float()
-        hessian.addmm_(rows.T, rows)
-        raise StopForward
-
-    # Asking for a layer past the last has the model run on, through its final norm, as far as the head.
-    with model.model.get_output_embeddings().register_forward_pre_hook(add_inputs):
-        model.calls(len(model.layers), batches, last_outputs)
-    return hessian
 
 
 def _quantize_band(band: Tensor, moments: Moments, operation: Quantize) -> QuantizedTile:

@@ -32,7 +32,7 @@ _FOUR_BIT_ERROR = 0.35
 _NARROWER_ERROR = 0.8
 
 
-class _RangeStore(Store):
+class RangeStore(Store):
     """Reads only the bytes that are asked for, where a stream would download each tensor whole."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -79,7 +79,7 @@ def _sample(source: StoredModel, weight: Weight) -> WeightSample:
     """Returns evenly spaced values of the weight's middle row, followed by that row's largest magnitude."""
     backend = CpuBackend()
     middle = weight.geometry[1] // 2
-    tile = tiles.read_tile(backend, _RangeStore(source.checkpoint), weight, tiles.Span(0, middle, middle + 1))
+    tile = tiles.read_tile(backend, RangeStore(source.checkpoint), weight, tiles.Span(0, middle, middle + 1))
     dtype = source.dense_format(weight)
     assert dtype
     if weight.scheme or weight.update:  # as `convert` would write it
