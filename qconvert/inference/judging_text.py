@@ -36,7 +36,7 @@ class TextChoice:
 
 @dataclass(frozen=True)
 class JudgingText:
-    """The inputs of a comparison. A decoder gets `encoded`, or its own samples if that is empty, and others `probes`."""
+    """The inputs of a comparison: for a decoder `encoded`, or its own samples if that is empty, and else `probes`."""
 
     kind: str  # "file", "held-out", "sampled", "built-in" or "probes"
     choice: TextChoice

@@ -41,7 +41,8 @@ class _Watcher(TorchFunctionMode):
     """Reports the inputs of each matrix.
 
     A linear layer's are seen as its module is entered. A stack of experts is one parameter with no module for each
-    expert, and some models multiply by a layer's weight without calling it, so those products are caught as they happen.
+    expert, and some models multiply by a layer's weight without calling it, so those products are caught as
+    they happen.
     """
 
     def __init__(self, on_inputs: OnInputs) -> None:

@@ -1,7 +1,7 @@
 """The file of `--reference`, which keeps a source's run so that later comparisons need not repeat it.
 
-It is a safetensors file. Its tensors are the token ids, the run's outputs and a sketch of each layer's. Its metadata has
-digests of the source and of the text, by which a run of any other is refused.
+It is a safetensors file. Its tensors are the token ids, the run's outputs and a sketch of each layer's. Its metadata
+has digests of the source and of the text, by which a run of any other is refused.
 """
 
 import hashlib

@@ -114,7 +114,7 @@ def as_served(model: LayeredModel) -> Serving:
     """Reads what the checkpoint's config asks to round. Raises InputError for a rounding that cannot be simulated."""
     reading = model.source.reading
     inputs = {}
-    for weight in reading.weights.quantized:
+    for weight in reading.weights.values():
         rounding = input_rounding(reading, weight) if weight.name in model.parameters_of else None
         if rounding:
             inputs[weight.name] = rounding

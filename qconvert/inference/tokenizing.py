@@ -1,6 +1,7 @@
 """Turning the rows of `--text` into tokens, with the checkpoint's own tokenizer and chat template."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from qconvert.plan.request import Dataset
 MIN_TOKENS_TO_FIT = 64
 # Of a text that is too short both to fit to and to judge on, one part in so many is held out.
 _HELD_OUT_DIVISOR = 5
+# The date that a chat template is told, so that a file gives the same tokens on any day.
+_TODAY = datetime(2026, 12, 31)
 
 
 class EncodedText(NamedTuple):
@@ -129,6 +132,6 @@ def _rendered(document: Document, tokenizer: Any) -> str:
             raise InputError(f"{problem}. Give `text` instead.")
         return document.plain
     try:
-        return str(tokenizer.apply_chat_template(document.content, tokenize=False))
+        return str(tokenizer.apply_chat_template(document.content, tokenize=False, strftime_now=_TODAY.strftime))
     except Exception as error:  # a template raises whatever it likes
         raise InputError(f"The chat template refuses the row at {document.label}: {error}") from None

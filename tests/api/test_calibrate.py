@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import qconvert
 from qconvert import InputError
-from qconvert.inference import loading
+from qconvert.inference import architecture
 from qconvert.inputs.calibration_file import KEY, MAXIMA, SQUARES
 from tests import checkpoints
 from tests.checkpoints import DOWN, GATE, UP, K, Q, V
@@ -44,25 +44,19 @@ def test_sampled_text_follows_the_seed_and_leaves_the_callers_generator_alone(ll
     assert capfd.readouterr().out == ""
 
 
-def test_a_model_larger_than_memory_is_offloaded_and_gives_the_same_file(tmp_path, monkeypatch):
+def test_a_model_larger_than_memory_is_read_for_each_token_and_gives_the_same_file(tmp_path, monkeypatch):
     source = models.save(models.build("mixtral"), tmp_path / "model")
     qconvert.calibrate(source, tmp_path / "whole.safetensors", tokens=16)
-    read, places = loading._read, set()
-
-    def watched(*args, **settings):
-        loaded = read(*args, **settings)
-        places.update(loaded.model.hf_device_map.values())
-        return loaded
-
-    monkeypatch.setattr(loading, "memory_for", lambda device: {"cpu": 250_000})
-    monkeypatch.setattr(loading, "_read", watched)
-    qconvert.calibrate(source, tmp_path / "offloaded.safetensors", tokens=16)
-    assert "disk" in places
-    assert (tmp_path / "whole.safetensors").read_bytes() == (tmp_path / "offloaded.safetensors").read_bytes()
+    monkeypatch.setattr("qconvert.inference.sampling.RESIDENT_BYTES", 0)
+    qconvert.calibrate(source, tmp_path / "reread.safetensors", tokens=16)
+    assert (tmp_path / "whole.safetensors").read_bytes() == (tmp_path / "reread.safetensors").read_bytes()
+    monkeypatch.setattr("qconvert.inference.sampling.REREAD_BYTES", 0)
+    record = qconvert.calibrate(checkpoints.TINY_LLAMA, tmp_path / "built-in.safetensors", tokens=16)
+    assert any("Python's language reference" in note for note in record["notes"])
 
 
 @sample(3)
-@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "llama4_text", "gpt_oss", "gpt_neox"])
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "llama4_text", "gpt_oss", "gpt_neox", "granitemoe"])
 def test_statistics_go_by_the_names_that_quantize_writes(model_type, tmp_path):
     source, stats = models.save(models.build(model_type), tmp_path / "model"), tmp_path / "stats.safetensors"
     assert qconvert.calibrate(source, stats, tokens=16)["findings"] == []
@@ -162,7 +156,7 @@ def test_a_failed_write_leaves_the_earlier_file_whole(llama, stats, text, tmp_pa
 
 
 def test_without_the_extra_the_error_names_it(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "find_spec", lambda name: None)
+    monkeypatch.setattr(architecture, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"qconvert\[eval\]"):
         qconvert.calibrate(llama, tmp_path / "stats.safetensors")
     with pytest.raises(InputError, match=r"qconvert\[eval\]"):

@@ -1,8 +1,6 @@
 import json
 import shutil
-import weakref
 from types import SimpleNamespace
-from unittest.mock import ANY
 
 import pytest
 import torch
@@ -10,11 +8,9 @@ from transformers import AutoModelForCausalLM
 
 import qconvert
 from qconvert import InputError
-from qconvert.errors import BrokenCheckpointError
-from qconvert.inference import loading
-from qconvert.inference.logits import compare_predictions, source_predictions
-from qconvert.pipeline import read
-from tests.checkpoints import DOWN, codes_of, editing, editing_json
+from qconvert.inference.layered_model import LayeredModel
+from qconvert.inference.pretrained import pretrained
+from tests.checkpoints import DOWN, TINY_LLAMA, codes_of, editing, editing_json
 from tests.inference import models
 
 OWN_CODE = """
@@ -37,8 +33,8 @@ def copy(llama, tmp_path):
 
 
 def compare(candidate, reference, text, trust=False):
-    predictions = source_predictions(read(reference, {})[0], text, "cpu", trust)
-    return compare_predictions(read(candidate, {})[0], predictions, "cpu", trust)
+    record = qconvert.verify(candidate, reference, logits=True, text=text, trust_remote_code=trust, tokens=128)
+    return record["summary"]["logits"]
 
 
 def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, tmp_path, capfd):
@@ -47,36 +43,61 @@ def test_the_figures_are_those_that_torch_and_transformers_compute(llama, text, 
     assert capfd.readouterr().out == ""
     ids = models.token_ids(128).view(2, 64)
     with torch.no_grad():
-        source, rounded = (
-            AutoModelForCausalLM.from_pretrained(path)(ids, labels=ids) for path in (llama, tmp_path / "out")
-        )
+        loaded = [AutoModelForCausalLM.from_pretrained(path) for path in (llama, tmp_path / "out")]
+        source, rounded = (model(ids, labels=ids, output_hidden_states=True) for model in loaded)
     p, q = (torch.distributions.Categorical(logits=side.logits[:, :-1].float()) for side in (source, rounded))
-    assert found == {
-        "kl": pytest.approx(torch.distributions.kl_divergence(p, q).mean().item(), rel=0.02),
+    kl = torch.distributions.kl_divergence(p, q).flatten()
+    part_means = torch.stack([part.mean() for part in kl.tensor_split(32)])
+    expected = {
+        "kl": pytest.approx(kl.mean().item(), rel=0.02),
+        "kl_stderr": pytest.approx(part_means.std().item() / 32**0.5, rel=0.05),
+        "kl_median": pytest.approx(kl.median().item(), rel=0.03),
+        "kl_p99": pytest.approx(kl.quantile(0.99).item(), rel=0.03),
+        "kl_max": pytest.approx(kl.max().item(), rel=0.03),
         "top1_agreement": pytest.approx((p.mode == q.mode).float().mean().item(), abs=0.03),
         "perplexity": pytest.approx(rounded.loss.exp().item(), rel=2e-3),
         "source_perplexity": pytest.approx(source.loss.exp().item(), rel=2e-3),
         "tokens": 126,
-        "text_digest": ANY,
+        "sequence_length": 64,
+        "simulated": ["weights"],
+        "text": {"kind": "file", "name": "text.txt"},
     }
+    assert {key: found[key] for key in expected} == expected
+    first_layers = [side.hidden_states[1].float() for side in (source, rounded)]
+    errors = (first_layers[1] - first_layers[0]).norm(dim=-1) / first_layers[0].norm(dim=-1)
+    assert [layer["name"] for layer in found["layers"]] == ["model.layers.0", "model.layers.1"]
+    assert found["layers"][0]["error"] == pytest.approx(errors.mean().item(), rel=0.03)
     assert codes_of(qconvert.verify(tmp_path / "out", llama, logits=True, text=text, max_kl=found["kl"] / 2)) == {
         "max-kl"
     }
 
 
-def test_with_no_text_a_model_agrees_with_itself_and_is_in_memory_once(llama, monkeypatch):
-    read, held = loading._read, []
-
-    def watched(*args, **settings):
-        assert not any(model() for model in held)
-        loaded = read(*args, **settings)
-        held.append(weakref.ref(loaded.model))
-        return loaded
-
-    monkeypatch.setattr(loading, "_read", watched)
-    monkeypatch.setattr("qconvert.inference.logits.SAMPLED_TOKENS", 32)
+def test_with_no_text_a_model_agrees_with_itself(llama):
     found = compare(llama, llama, None)
-    assert (found["kl"], found["top1_agreement"], found["tokens"], len(held)) == (0, 1, 31, 2)
+    assert (found["kl"], found["top1_agreement"], found["tokens"]) == (0, 1, 126)
+    assert (found["text"]["kind"], found["simulated"]) == ("sampled", [])
+
+
+def test_a_model_too_large_to_sample_gets_the_built_in_text(monkeypatch):
+    monkeypatch.setattr("qconvert.inference.sampling.RESIDENT_BYTES", 0)
+    found = compare(TINY_LLAMA, TINY_LLAMA, None)
+    assert (found["kl"], found["text"]["kind"]) == (0, "built-in")
+
+
+def test_one_layer_of_one_model_is_in_memory_at_a_time(llama, text, monkeypatch):
+    models_seen = set()
+    held = []
+    fill = LayeredModel.fill
+
+    def counting(model, tensors):
+        fill(model, tensors)
+        models_seen.add(model)
+        layers = [layer for seen in models_seen for layer in seen.layers]
+        held.append(sum(not hasattr(next(layer.parameters()), "released") for layer in layers))
+
+    monkeypatch.setattr(LayeredModel, "fill", counting)
+    compare(llama, llama, text)
+    assert max(held) == 1 and sum(held) == 4  # and each layer is read once
 
 
 def test_figures_that_are_not_finite_are_null_and_fail_the_gate(llama, copy, text):
@@ -98,9 +119,9 @@ def test_a_checkpoint_that_does_not_load_whole_gives_no_figures(kind, quantized,
             del tensors["model.norm.weight"]
         else:
             tensors["model.stray.weight"] = torch.ones(3)
-    with pytest.raises(BrokenCheckpointError, match=f"1 {kind} tensors"):
-        compare(copy, llama, text)
-    assert {"load", "max-kl"} <= codes_of(qconvert.verify(copy, llama, logits=True, text=text, max_kl=100))
+    record = qconvert.verify(copy, llama, logits=True, text=text, max_kl=100)
+    assert {"load", "max-kl"} <= codes_of(record) and "logits" not in record["summary"]
+    assert any(f"1 {kind} tensors" in finding["problem"] for finding in record["findings"])
 
 
 def test_tensors_that_the_source_does_not_use_either_are_no_fault(copy, text):
@@ -138,7 +159,7 @@ def test_the_models_run_quietly_on_the_threads_asked_for(llama, text, tmp_path, 
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
     flags = "--logits", "--text", text, "--threads", 7, "--quiet"
     assert cli("verify", tmp_path / "out", "--against", llama, *flags) == (0, "", "")
-    assert asked.count(7) == 2
+    assert set(asked) == {7, torch.get_num_threads()}
 
 
 def test_a_missing_text_is_refused_before_any_weight_is_read(llama, tmp_path):
@@ -150,7 +171,7 @@ def test_a_hub_id_is_loaded_at_the_commit_that_was_read():
     origin = SimpleNamespace(name="owner/model", revision="abc123", subfolder="")
     checkpoint = SimpleNamespace(origin=origin, index_file="model.safetensors.index.json", config_file="config.json")
     checkpoint.config = {}
-    assert loading.pretrained(checkpoint, False) == {
+    assert pretrained(checkpoint, False) == {
         "pretrained_model_name_or_path": "owner/model",
         "revision": "abc123",
         "trust_remote_code": False,
@@ -161,7 +182,7 @@ def test_what_is_not_a_language_models_folder_is_refused(llama, copy, text):
     with pytest.raises(InputError, match=r"a folder with config\.json"):
         compare(shutil.copy(copy / "model.safetensors", copy / "other.safetensors"), llama, text)
     (copy / "config.json").write_text(json.dumps({"model_type": "bert"}))
-    with pytest.raises(InputError, match="The source cannot be run"):
+    with pytest.raises(InputError, match="another kind of model than its source"):
         compare(llama, copy, text)
 
 

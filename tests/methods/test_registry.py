@@ -1,7 +1,6 @@
 """A method is its record and one entry in the registry, and a step is one entry in its list."""
 
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,11 +8,9 @@ import torch
 
 import qconvert
 from qconvert import defaults
-from qconvert.api.predictions import runnable
 from qconvert.backends.select import Device
 from qconvert.methods import METHODS, moves_weights
 from qconvert.methods.method import Method, MethodSummary, Tolerance
-from qconvert.pipeline import read
 from qconvert.plan import steps
 from qconvert.plan.method_traits import MethodTraits
 from qconvert.weights.adapter_terms import Gain, Update
@@ -81,6 +78,6 @@ def test_a_step_changes_the_values_that_are_converted_and_run(monkeypatch, tmp_p
         return [replace(part, reading=replace(part.reading, weights=weights))]
 
     monkeypatch.setattr(steps, "STEPS", (*steps.STEPS, double_one_weight))
-    (source,) = read(TINY_LLAMA, {})
-    with runnable(source, {}) as changed:
-        assert torch.equal(load(Path(changed.checkpoint.label))[name], 2 * load(TINY_LLAMA)[name])
+    qconvert.convert(TINY_LLAMA, output=tmp_path / "changed")
+    assert torch.equal(load(tmp_path / "changed")[name], 2 * load(TINY_LLAMA)[name])
+    assert qconvert.verify(tmp_path / "changed", TINY_LLAMA, logits=True, tokens=16)["summary"]["logits"]["kl"] == 0

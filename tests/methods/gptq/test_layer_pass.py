@@ -10,8 +10,9 @@ import torch
 from transformers import AutoTokenizer
 
 import qconvert
+from qconvert.inference import sampling
 from qconvert.inference.layered_model import LayeredModel
-from qconvert.methods.gptq import decoder_layer, layer_pass, token_batches
+from qconvert.methods.gptq import decoder_layer, layer_pass
 from qconvert.methods.gptq.replay import Replay
 from tests import adapters
 from tests.checkpoints import DOWN, TINY_LLAMA, UP, codes_of, editing, editing_json, load, shard_bytes
@@ -233,10 +234,10 @@ def test_one_layer_is_held_at_a_time_even_while_sampling(run, tmp_path, monkeypa
         require(model, module)
 
     monkeypatch.setattr(LayeredModel, "require", counting)
-    monkeypatch.setattr(token_batches, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(sampling, "RESIDENT_BYTES", 0)
     run(text=None, tokens=32)
     assert max(held) == 1 and shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "resident")
-    monkeypatch.setattr(token_batches, "REREAD_BYTES", 0)
+    monkeypatch.setattr(sampling, "REREAD_BYTES", 0)
     with pytest.raises(qconvert.InputError, match="Give --text"):
         run(name="large", text=None)
 
