@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qconvert.checks import Checked
+from qconvert.checks.baseline_logits import SAME_TEXT, Mismatch, error_of_difference, mismatch, model_run_of
 from qconvert.checks.earlier_release import (
     EVERY_GPU,
     EarlierRelease,
@@ -11,11 +12,14 @@ from qconvert.checks.earlier_release import (
     figures_of,
     loading_gpus,
     tensor_rows,
+    transform_of,
 )
 from qconvert.engines import Verdict
 from qconvert.errors import Finding
 from qconvert.finding_codes import FindingCode
+from qconvert.inference.uncertainty import SIGNIFICANT_ERRORS
 from qconvert.io.json_documents import Json
+from qconvert.layouts.common.config_section import quantization_of
 from qconvert.models.names import BLOCK
 
 NOISE_FLOOR = 1e-6  # an error or a divergence below this is noise
@@ -25,10 +29,12 @@ _TITLES = {"error": "relative error", "kl": "KL divergence", "cosine": "cosine d
 _FIGURES_OF_A_TEXT = ("kl", "cosine")  # these depend on the text that the model was run on
 _MEND = "Use the earlier settings, raise --tolerance, or waive it if it is intended"
 _BITS_PER_BYTE = 8
+# A report with no `simulated` comes from a run in transformers, which rounds activations on any device only in these.
+_LAYOUTS_THAT_TRANSFORMERS_SERVES = ("compressed-tensors", "torchao")
 
 
 def check_baseline(
-    earlier: EarlierRelease, summary: Json, rows: Sequence[Json], verdicts: Iterable[Verdict]
+    earlier: EarlierRelease, summary: Json, rows: Sequence[Json], verdicts: Iterable[Verdict], config: Json
 ) -> Checked:
     """Finds each figure, tensor and engine in which a release is worse than its baseline, or cannot be compared."""
     tensors = tensor_rows(rows)
@@ -39,21 +45,23 @@ def check_baseline(
         return Checked([finding], f"against {earlier.name}")
 
     figures = figures_of(summary)
-    comparable = [figure for figure in earlier.figures if figure in figures]
-    if not _has_same_text(earlier.logits, summary.get("logits", {})):
-        comparable = [figure for figure in comparable if figure not in _FIGURES_OF_A_TEXT]
+    mismatches = _mismatches(earlier, summary, figures, config)
+    comparable = [figure for figure in earlier.figures if figure not in mismatches]
     findings: list[Finding] = []
     for figure in comparable:
-        findings += _regression(earlier, figure, figure, earlier.figures[figure], figures[figure])
+        error = _standard_error(earlier, summary, figure)
+        findings += _regression(earlier, figure, figure, earlier.figures[figure], figures[figure], error=error)
 
     change = _change_of_form(earlier, summary, tensors)
-    uncompared = [figure for figure in earlier.figures if figure not in comparable]
+    for figure, (lack, mend) in mismatches.items():
+        problem = f"the baseline has a {_TITLES[figure]}, and this run has {lack}"
+        findings.append(_not_compared(figure, problem, mend, change))
     if change and "error" not in earlier.figures:
-        uncompared.append("error")
-    for figure in uncompared:
-        findings.append(_not_compared(figure, figure in earlier.figures, figure in figures, change))
+        mend = "Give a baseline from `quantize`, or from `verify --against`"
+        findings.append(_not_compared("error", f"the baseline has no {_TITLES['error']}", mend, change))
 
-    findings += _worse_tensors(earlier, tensors)
+    if "error" not in mismatches:
+        findings += _worse_tensors(earlier, tensors)
     findings += _lost_engines(earlier, verdicts)
     compared = ", ".join(f"{figure} within {100 * earlier.tolerance_of(figure):g}%" for figure in comparable)
     return Checked(findings, f"{compared}, and engines, against {earlier.name}")
@@ -94,9 +102,50 @@ def _are_unrelated(row_pairs: Iterable[tuple[TensorRow, TensorRow]]) -> bool:
     return compared - flipped < LEAST_SIGNS_KEPT * compared
 
 
-def _has_same_text(logits_before: Json, logits_now: Json) -> bool:
-    """Whether two releases were run on one text. A report of the first release gives only the number of tokens."""
-    return all(logits_before[key] == logits_now.get(key) for key in ("tokens", "text_digest") if key in logits_before)
+def _mismatches(
+    earlier: EarlierRelease, summary: Json, figures: Mapping[str, float], config: Json
+) -> dict[str, Mismatch]:
+    """Returns each figure of the baseline that this run has no like of, with the reason."""
+    model_run = model_run_of(summary)
+    mismatches = {}
+    for figure in earlier.figures:
+        reason = None
+        if figure not in figures:
+            reason = Mismatch("none", "Pass --against" if figure == "error" else SAME_TEXT)
+        elif figure == "error" and transform_of(summary) != earlier.transform:
+            reason = Mismatch("one after another transform", "Compare the two by --logits")
+        elif figure in _FIGURES_OF_A_TEXT and earlier.model_run and model_run:
+            reason = mismatch(earlier.model_run, model_run, _left_unrounded(earlier, config))
+        if reason:
+            mismatches[figure] = reason
+    return mismatches
+
+
+def _left_unrounded(earlier: EarlierRelease, config: Json) -> set[str]:
+    """Returns what an engine rounds in the baseline's release, and its run of the model may have left unrounded.
+
+    `config` is the new release's, which has transformers dequantize the model just if the baseline's did. The first
+    release's reports show neither activations nor a KV cache, so either may be there.
+    """
+    if earlier.model_run is None or earlier.model_run.simulated is not None:
+        return set()
+    precisions = earlier.precisions
+    omitted = set()
+    if precisions is None or earlier.has_kv_cache:
+        omitted.add("kv_cache")
+    rounds_inputs = precisions is None or any(not precision.endswith("A16") for precision in precisions)
+    was_served = earlier.layout in _LAYOUTS_THAT_TRANSFORMERS_SERVES and not quantization_of(config).get("dequantize")
+    if rounds_inputs and not was_served:
+        omitted.add("activations")
+    return omitted
+
+
+def _standard_error(earlier: EarlierRelease, summary: Json, figure: str) -> float:
+    """Returns the standard error of a figure's change. Only KL has one."""
+    model_run = model_run_of(summary)
+    if figure != "kl" or earlier.model_run is None or model_run is None:
+        return 0.0
+    return error_of_difference(earlier.model_run, model_run)
 
 
 def _change_of_form(earlier: EarlierRelease, summary: Json, tensors: Mapping[str, TensorRow]) -> str | None:
@@ -111,36 +160,33 @@ def _change_of_form(earlier: EarlierRelease, summary: Json, tensors: Mapping[str
     return f"the baseline has no {min(new_forms)}" if new_forms else None
 
 
-def _not_compared(figure: str, is_in_baseline: bool, is_in_run: bool, change: str | None) -> Finding:
+def _not_compared(figure: str, problem: str, mend: str, change: str | None) -> Finding:
     """Returns the finding for a figure that one side lacks.
 
     It is an error if the release's form has changed, since that is when the figure is likely to have moved.
     """
-    if not is_in_baseline:
-        problem = f"the baseline has no {_TITLES[figure]}"
-        mend = "Give a baseline from `quantize`, or from `verify --against`"
-    elif figure == "error":
-        problem = f"the baseline has a {_TITLES[figure]}, and this run has none"
-        mend = "Pass --against"
-    else:
-        lack = "none on the same text" if is_in_run else "none"
-        problem = f"the baseline has a {_TITLES[figure]}, and this run has {lack}"
-        mend = "Pass --logits, with the baseline's --text"
     if change:
         return Finding(FindingCode.NOT_COMPARED, figure, f"{problem}, though {change}", "It may be worse", mend)
     return Finding(FindingCode.NOT_COMPARED, figure, problem, "It may be worse", mend, "warning")
 
 
 def _regression(
-    earlier: EarlierRelease, subject: str, figure: str, before: float, now: float, cause: str = ""
+    earlier: EarlierRelease, subject: str, figure: str, before: float, now: float, cause: str = "", error: float = 0.0
 ) -> Iterator[Finding]:
-    """Yields a finding if a figure has grown by more than its tolerance."""
+    """Yields a finding if a figure has grown by more than its tolerance, and by more than chance explains.
+
+    `error` is the standard error of the growth.
+    """
     tolerance = earlier.tolerance_of(figure)
-    if now > max(before * (1 + tolerance), NOISE_FLOOR):
-        number_format = ",.0f" if figure == "size" else ".4g"
-        rise = f"its {_TITLES[figure]} rose from {before:{number_format}} to {now:{number_format}}{cause}"
-        problem = f"{rise}, past the tolerance of {100 * tolerance:g}%"
-        yield Finding(FindingCode.REGRESSION, subject, problem, "This release is worse than the baseline", _MEND)
+    chance = SIGNIFICANT_ERRORS * error
+    if now <= max(before * (1 + tolerance), before + chance, NOISE_FLOOR):
+        return
+    number_format = ",.0f" if figure == "size" else ".4g"
+    rise = f"its {_TITLES[figure]} rose from {before:{number_format}} to {now:{number_format}}{cause}"
+    problem = f"{rise}, past the tolerance of {100 * tolerance:g}%"
+    if chance:
+        problem += f" and the {chance:.2g} that chance explains"
+    yield Finding(FindingCode.REGRESSION, subject, problem, "This release is worse than the baseline", _MEND)
 
 
 def _worse_tensors(earlier: EarlierRelease, tensors: Mapping[str, TensorRow]) -> Iterator[Finding]:

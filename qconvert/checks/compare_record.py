@@ -22,6 +22,7 @@ COMPARED_FIGURES = (
     "quantized_share",
     "relative_error",
     "max_relative_error",
+    "transform",
     "logits",
 )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qconvert.checkpoint.side_files import REPORT_FILE
+from qconvert.checks.baseline_logits import ModelRun, model_run_of
 from qconvert.errors import InputError
 from qconvert.io import limits
 from qconvert.io.json_documents import Json, parse_json
@@ -34,7 +35,10 @@ class EarlierRelease:
 
     name: str
     figures: dict[str, float]
-    logits: Json  # its `summary.logits`, if it has any
+    model_run: ModelRun | None
+    layout: str | None
+    has_kv_cache: bool  # as far as its record says
+    transform: str | None  # the name of what was done to its source before rounding
     precisions: frozenset[str] | None  # such as W8A8; the first release did not say
     tensors: dict[str, TensorRow]
     gpus_by_engine: dict[str, set[str]]  # where it loaded
@@ -60,7 +64,7 @@ def read_baseline(path: Path, tolerance: float | None) -> EarlierRelease:
     try:
         _refuse_unfit_record(record, label)
         return _release_of(record, path.name, tolerance)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise InputError(f"{label} is not a report of one release. {_MEND}.") from None
 
 
@@ -81,8 +85,11 @@ def _release_of(record: Json, name: str, tolerance: float | None) -> EarlierRele
     return EarlierRelease(
         name=name,
         figures=figures_of(summary),
-        logits=dict(summary.get("logits", {})),
-        precisions=frozenset(summary["precisions"]) if "precisions" in summary else None,
+        model_run=model_run_of(summary),
+        layout=summary.get("layout"),
+        has_kv_cache=bool(summary.get("kv_cache")),
+        transform=transform_of(summary),
+        precisions=frozenset(map(str, summary["precisions"])) if "precisions" in summary else None,
         tensors=tensor_rows(record["tensors"]),
         gpus_by_engine=gpus_by_engine,
         tolerance=tolerance,
@@ -109,6 +116,11 @@ def figures_of(summary: Json) -> dict[str, float]:
         "size": summary["bytes"],
     }
     return {name: float(value) for name, value in figures.items() if value is not None}
+
+
+def transform_of(summary: Json) -> str | None:
+    """Returns the name of the transform that a summary's weights went through, if any."""
+    return str(summary["transform"]["name"]) if summary.get("transform") else None
 
 
 def loading_gpus(loads: bool | None, loads_by_gpu: Json | None) -> set[str]:

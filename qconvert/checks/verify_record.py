@@ -131,7 +131,8 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     unmet_targets = _unmet_targets(tried.settle(predicted_verdicts), verification.settings["target"])
     final_verdicts = tried.settle(doubt_verdicts(predicted_verdicts, checks))
     if verification.baseline:
-        checks[BASELINE] = check_baseline(verification.baseline, summary, rows, final_verdicts)
+        config = verification.checkpoint.config
+        checks[BASELINE] = check_baseline(verification.baseline, summary, rows, final_verdicts, config)
     return conclude(
         "verify",
         checks,

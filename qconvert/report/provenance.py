@@ -12,6 +12,7 @@ from qconvert.report.wording import counted, number, percent, scheme_name, size
 GATE_HEADINGS = ("gate", "result", "measured", "limit")
 GATE_TEXT_COLUMNS = 2  # the rest hold numbers
 _DEFAULTS = {"tensor_parallel": defaults.TENSOR_PARALLEL, "method": defaults.METHOD}
+_OPTIONS_OF_A_RUN = ("tokens", "sequence_length", "reference")  # a check takes these only if it runs the model
 
 _Spelling = Callable[[float | None], str]
 
@@ -45,6 +46,8 @@ def command(record: Json) -> str:
         arguments, options = _conversion_arguments(record, options)
     else:
         arguments, options = _check_arguments(record, options)
+    if options.get("reference"):
+        options["reference"] = PurePath(options["reference"]).name
     words = ["qconvert", record["command"], *arguments]
     for name, value in options.items():
         words += _flag(name, value)
@@ -73,7 +76,10 @@ def _check_arguments(record: Json, options: Json) -> tuple[list[str], Json]:
         "logits": "logits" in record["summary"] or any("logits" in variant for variant in variants),
     }
     names = [variant["name"] for variant in variants] if variants else [checkpoint["name"]]
-    return names, implied | options
+    options = implied | options
+    if not options["logits"] and options.get("max_kl") is None:
+        options = {name: value for name, value in options.items() if name not in _OPTIONS_OF_A_RUN}
+    return names, options
 
 
 def _flag(name: str, value: object) -> list[str]:

@@ -34,6 +34,8 @@ def public_record(record: Json) -> Json:
     if variants:
         renamed = [variant | {"name": short_names[variant["name"]]} for variant in variants]
         public["summary"] = record["summary"] | {"variants": renamed}
+    if reference := record.get("options", {}).get("reference"):
+        public["options"] = record["options"] | {"reference": PurePath(reference).name}
     if "error" in record:
         public["error"] = with_public_texts(record["error"], ["message"])
     if output := record.get("run", {}).get("output"):

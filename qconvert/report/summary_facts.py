@@ -3,19 +3,12 @@
 from collections.abc import Iterator
 
 from qconvert.io.json_documents import Json
-from qconvert.methods import METHODS, moves_weights
-from qconvert.report.wording import UNRESOLVED, counted, number, percent, size
+from qconvert.report import variants
+from qconvert.report.accuracy_facts import accuracy_facts
+from qconvert.report.wording import UNRESOLVED, Fact, counted, percent, size
 
-RECOGNISED = {
-    "rescaling": "rescaled channels, as from SmoothQuant or AWQ",
-    "compensation": "error compensation, as from GPTQ",
-    "tuning": "tuned rounding, as from auto-round",
-}
 MOST_REASONS = 6
-BF16_ERROR = 0.002  # the most relative error that rounding to 16 bits usually gives
 _PLAINER_REASONS = {"not a matrix of a linear layer": "norms, biases and the like"}
-
-Fact = tuple[str, str]  # a label, and the line that follows it
 
 
 def summary_facts(record: Json) -> Iterator[Fact]:
@@ -24,6 +17,7 @@ def summary_facts(record: Json) -> Iterator[Fact]:
     if "variants" in summary:
         yield "source", f"{record['source']['name']}, {size(summary['source_bytes'])}"
         yield from _earlier_roundings(summary["variants"][0])
+        yield from variants.facts(summary["variants"])
     if not summary.get("files"):
         return
     if not summary["tensors"]:
@@ -33,7 +27,7 @@ def summary_facts(record: Json) -> Iterator[Fact]:
     yield from _earlier_roundings(summary)
     yield from _coverage(summary, record["command"])
     yield "size", _size(summary)
-    yield from _accuracy(record)
+    yield from accuracy_facts(record)
     yield from _run(record.get("run", {}), summary)
 
 
@@ -111,96 +105,6 @@ def _size(summary: Json) -> str:
     if summary["layout"] != UNRESOLVED:
         words += f", {summary['bits_per_weight']:.2f} bits per weight"
     return words
-
-
-def _accuracy(record: Json) -> Iterator[Fact]:
-    """Yields the measures of error, and what was done to the weights that bears on them."""
-    summary = record["summary"]
-    if summary.get("relative_error") is not None:
-        yield "error", _error(summary)
-    if adapter := record.get("options", {}).get("adapter"):
-        yield "adapter", f"{adapter}, merged"
-    if method := summary.get("method"):
-        yield "method", _method(method)
-    if recognised := summary.get("recognised"):
-        kinds = [f"{RECOGNISED[kind]}, in {counted(count, 'weight')}" for kind, count in recognised.items()]
-        yield "recognised", "; ".join(kinds)
-    if logits := summary.get("logits"):
-        yield "logits", _embeddings(logits) if "cosine" in logits else _predictions(logits, summary)
-
-
-def _error(summary: Json) -> str:
-    if not summary["relative_error"]:
-        return "none: the values are the source's"
-    error = percent(summary["relative_error"])
-    snr = number(summary["snr_db"], ".1f")
-    cosine = number(summary["cosine"], ".5f")
-    return f"{error}{_error_context(summary)}; SNR {snr} dB, cosine {cosine}"
-
-
-def _error_context(summary: Json) -> str:
-    """Returns the words that follow the weights' error: what it is measured against, or how usual it is."""
-    from qconvert.report.usual import ERROR_SLACK, error_range, has_coarse_inputs
-
-    error = summary["relative_error"]
-    if schemes := summary.get("source_schemes"):
-        return f" from its {', '.join(schemes)} source, whose own error is not counted"
-    if schemes := summary.get("earlier_schemes"):
-        return f", with that of its earlier rounding to {', '.join(schemes)}"
-    if moves_weights(summary.get("rounding")) or summary.get("recognised"):
-        return " in the weights, which its method moves on purpose to bring the outputs closer"
-    if has_coarse_inputs(summary):
-        return " in the weights alone. Rounding the inputs can do far more harm, which only a KL divergence shows"
-    if summary["quantized_tensors"] and (usual := error_range(summary)):
-        low, high = usual
-        comparison = _compared_with_usual(error, low / ERROR_SLACK, high * ERROR_SLACK)
-        return f", {comparison} this scheme ({percent(low)} to {percent(high)})"
-    if not summary["quantized_tensors"] and error <= BF16_ERROR:
-        return f", as usual for rounding to 16 bits (up to {percent(BF16_ERROR)})"
-    return ""
-
-
-def _compared_with_usual(value: float, low: float, high: float) -> str:
-    if value < low:
-        return "below the usual for"
-    return "as usual for" if value <= high else "ABOVE the usual for"
-
-
-def _method(method: Json) -> str:
-    title = METHODS[method["name"]].title
-    words = f"{title} on {method['tokens']:,} tokens for {counted(method['weights'], 'weight')}"
-    if method["searched"]:
-        words += f", and the search for {method['searched']:,} outside the decoder layers or reached by no token"
-    error = percent(method["output_error"])
-    nearest_error = percent(method["rtn_output_error"])
-    return f"{words}; median output error {error}, where rounding to nearest has {nearest_error}"
-
-
-def _embeddings(logits: Json) -> str:
-    """Spells what --logits measured on a model that gives embeddings."""
-    mean = number(logits["cosine"], ".5f")
-    least = number(logits["min_cosine"], ".5f")
-    return f"cosine of embeddings {mean}, and at worst {least}, on {logits['tokens']:,} inputs"
-
-
-def _predictions(logits: Json, summary: Json) -> str:
-    """Spells what --logits measured on a model that predicts tokens or classes."""
-    from qconvert.report.usual import kl_range
-
-    words = f"KL {number(logits['kl'])}"
-    if schemes := summary.get("source_schemes"):
-        words += f" from its {', '.join(schemes)} source"
-    # What is usual was measured on one rounding of an original, and says nothing of two.
-    is_rounded_once = not (summary.get("source_schemes") or summary.get("earlier_schemes"))
-    if is_rounded_once and (usual := kl_range(summary, logits)):
-        comparison = _compared_with_usual(logits["kl"], usual.low, usual.high)
-        words += f", {comparison} a small model in {usual.bits} bits ({usual.low:g} to {usual.high:g})"
-    words += f"; top-1 agreement {percent(logits['top1_agreement'])}"
-    if logits["source_perplexity"] is None:
-        return f"{words}, on {logits['tokens']:,} predictions"
-    before = number(logits["source_perplexity"], ".4g")
-    after = number(logits["perplexity"], ".4g")
-    return f"{words}, perplexity {before} → {after}, on {logits['tokens']:,} tokens"
 
 
 def _run(run: Json, summary: Json) -> Iterator[Fact]:

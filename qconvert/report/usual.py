@@ -1,5 +1,7 @@
 """What is usual for a scheme, to put beside a figure. docs/accuracy.md says how each range was measured."""
 
+import csv
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,18 +10,28 @@ from qconvert.methods import moves_weights
 from qconvert.models.layer_table import rows_of
 
 
-class KlRange(NamedTuple):
-    """The least and the greatest KL divergence, in nats, of small decoders whose weights have so many bits."""
+class KlKind(NamedTuple):
+    """The checkpoints that share a row of `KL_TABLE`."""
 
-    bits: int
+    precision: str  # such as W4A16
+    family: str  # from `family_of`
+    is_fitted: bool  # a method moved the weights, as GPTQ does
+
+
+class KlRange(NamedTuple):
+    """The least and the greatest KL divergence, in nats, of small decoders of one kind."""
+
+    kind: KlKind
     low: float
     high: float
 
 
 TABLE = Path(__file__).with_name("usual.tsv")
-# By bits, and by whether GPTQ chose the codes. They are the least and the greatest in docs/accuracy.md.
-KL = {(8, False): (0.004, 0.03), (8, True): (0.004, 0.03), (4, False): (0.04, 0.4), (4, True): (0.02, 0.1)}
-ERROR_SLACK = 1.1  # the table comes from a few models, and some of its ranges are a single point
+# Its columns are the precision, the family, "fitted" or "rounded", and the least and the greatest KL.
+KL_TABLE = Path(__file__).with_name("usual_kl.tsv")
+# The tables come from a few models, and some of their ranges are a single point.
+ERROR_SLACK = 1.1
+KL_SLACK = 1.25
 LEAST_AGREEMENT = 0.5  # the share of first choices that a model must keep, for a small KL to mean anything
 
 
@@ -45,23 +57,46 @@ def has_coarse_inputs(summary: Json) -> bool:
     return any(precision.endswith(coarse_endings) for precision in summary.get("precisions", ()))
 
 
-def kl_range(summary: Json, logits: Json) -> KlRange | None:
-    """Returns the usual KL of a decoder whose weights are as wide as these. A mixture of widths has none.
+def family_of(scheme: str) -> str:
+    """Returns a scheme's name without its blocks and zero points, such as int4, fp8, fp8-e5m2 or nvfp4."""
+    family, _, rest = scheme.partition("-")
+    return f"{family}-e5m2" if rest.startswith("e5m2") else family
 
-    Nor has a model that changes most of its first choices. Where predictions are nearly flat, even ruin has a small KL.
+
+def kl_kind(summary: Json) -> KlKind | None:
+    """Returns the kind of a checkpoint, or None if it mixes precisions or families, or is not quantized."""
+    families = {family_of(scheme) for scheme in summary["schemes"]}
+    precisions = summary.get("precisions", ())
+    if len(families) != 1 or len(precisions) != 1:
+        return None
+    recognised = summary.get("recognised", ())
+    is_fitted = "method" in summary or moves_weights(summary.get("rounding")) or "compensation" in recognised
+    return KlKind(precisions[0], families.pop(), is_fitted)
+
+
+def kl_range(summary: Json, logits: Json) -> KlRange | None:
+    """Returns the usual KL of a decoder of this kind, if the table has it and it would not mislead.
+
+    The table says nothing of a second rounding. Nor does a model get a range if it changes most of its first choices:
+    where predictions are nearly flat, even ruin has a small KL.
     """
     if logits["kl"] is None or logits["source_perplexity"] is None:
         return None
-    widths = {int(precision[1]) for precision in summary.get("precisions", ())}
-    if len(widths) != 1:
+    if summary.get("source_schemes") or summary.get("earlier_schemes"):
         return None
-    (bits,) = widths
-    is_compensated = (
-        "method" in summary or moves_weights(summary.get("rounding")) or "compensation" in summary.get("recognised", ())
-    )
-    if (bits, is_compensated) not in KL:
+    kind = kl_kind(summary)
+    usual = kl_ranges().get(kind) if kind else None
+    if usual and logits["kl"] <= usual.high * KL_SLACK and logits["top1_agreement"] < LEAST_AGREEMENT:
         return None
-    low, high = KL[bits, is_compensated]
-    if logits["kl"] <= high and logits["top1_agreement"] < LEAST_AGREEMENT:
-        return None
-    return KlRange(bits, low, high)
+    return usual
+
+
+@cache
+def kl_ranges() -> dict[KlKind, KlRange]:
+    """Returns the rows of `KL_TABLE`."""
+    lines = [line for line in KL_TABLE.read_text().splitlines() if not line.startswith("#")]
+    ranges = {}
+    for precision, family, weights, low, high in csv.reader(lines, delimiter="\t"):
+        kind = KlKind(precision, family, is_fitted=weights == "fitted")
+        ranges[kind] = KlRange(kind, float(low), float(high))
+    return ranges

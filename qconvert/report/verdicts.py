@@ -1,7 +1,7 @@
 """What a record proves, in words: its first line, and a line for each engine that matters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from qconvert.io.json_documents import Json
 from qconvert.report.wording import counted, engine_result
@@ -23,7 +23,11 @@ def headline(record: Json) -> tuple[str, str]:
             detail += "; nothing was written"
         return "Failed", detail
     if record["command"] == "compare":
-        return "Passed", f"{counted(len(record['summary']['variants']), 'variant')}, each checked against the source"
+        variants = record["summary"]["variants"]
+        detail = f"{counted(len(variants), 'variant')}, each checked against the source"
+        if unmeasured_roundings(variants):
+            detail += " by its weights; accuracy was not measured"
+        return "Passed", detail
     doubt = "" if any(entry["loads"] for entry in record["loads"]) else NO_ENGINE
     if run.get("dry_run"):
         return f"Dry run{doubt}", f"would write {run['output']}"
@@ -35,13 +39,43 @@ def headline(record: Json) -> tuple[str, str]:
 def _what_was_proven(record: Json) -> str:
     """Returns the words that follow the name of a checkpoint that has passed."""
     words = "matches its source within the limits" if record["source"] else "is consistent"
+    is_unmeasured = record["source"] and unmeasured_roundings([record["summary"]])
+    if is_unmeasured:
+        words += " on its weights"
     if any(check["name"] == "engine" and check["ran"] for check in record.get("checks", ())):
         words += f" and ran in {_title(record['summary']['engine']['name'])}"
     if not record["source"]:
         words += "; it was not compared with a source"
+    if is_unmeasured:
+        words += "; its accuracy was not measured"
     if waived := sum(waiver["findings"] for waiver in record.get("waivers", ())):
         words += f"; {counted(waived, 'finding')} waived"
     return words
+
+
+def run_time_roundings(summary: Json) -> list[str]:
+    """Returns what an engine rounds as it runs the checkpoint, of "activations" and "kv_cache"."""
+    rounded = []
+    if any(not precision.endswith("A16") for precision in summary.get("precisions", ())):
+        rounded.append("activations")
+    if summary.get("kv_cache"):
+        rounded.append("kv_cache")
+    return rounded
+
+
+def unmeasured_roundings(summaries: Sequence[Json]) -> list[str]:
+    """Returns what an engine rounds as it runs any of these checkpoints whose predictions were not compared."""
+    rounded = set()
+    for summary in summaries:
+        if not summary.get("logits"):
+            rounded.update(run_time_roundings(summary))
+    return sorted(rounded)
+
+
+def is_diffusion_model(loads: list[Json]) -> bool:
+    """Whether a record's list of verdicts shows a diffusion model, which no engine for language models runs."""
+    reasons = {entry["engine"]: entry["reason"] for entry in loads}
+    return "diffusers" in reasons and "diffusion models" in reasons["vllm"]
 
 
 def _title(engine: str) -> str:
@@ -61,8 +95,7 @@ def relevant(loads: list[Json], layout: str, targets: list[str]) -> list[Json]:
 
     `loads` is a record's list of verdicts, which has the other engines all the same.
     """
-    reasons = {entry["engine"]: entry["reason"] for entry in loads}
-    is_pipeline = "diffusers" in reasons and "diffusion models" in reasons["vllm"]
+    is_pipeline = is_diffusion_model(loads)
     if layout in ("mlx", "comfyui"):
         expected = [layout]
     elif is_pipeline:

@@ -19,6 +19,8 @@ _ROUNDS_TO_ONE = 0.9995
 _MOST_BYTES_IN_THREE_DIGITS = 9.995e14
 _MOST_SHARE_IN_THREE_DIGITS = 9
 
+Fact = tuple[str, str]  # a label, and the line that follows it
+
 
 def printable(text: str) -> str:
     """Spells out control and direction characters, so that a name from a checkpoint can do nothing but be read."""
@@ -67,6 +69,13 @@ def counted(count: int, noun: str) -> str:
     """Spells a count with a noun whose plural ends in s, such as `1 file` or `1,024 files`."""
     plural = "" if count == 1 else "s"
     return f"{count:,} {noun}{plural}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Spells a list as a sentence does, such as `a, b and c`."""
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def finding(entry: Json) -> str:

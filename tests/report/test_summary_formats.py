@@ -5,6 +5,7 @@ import pytest
 import qconvert
 from qconvert.checks.thresholds import Thresholds, judge_kl
 from qconvert.report.summary_facts import summary_facts
+from qconvert.report.usual import KlKind, kl_ranges
 from tests.checkpoints import TINY_LLAMA
 
 
@@ -73,10 +74,11 @@ def test_the_weights_error_is_called_usual_only_where_it_tells(tmp_path, scheme,
 
 
 @pytest.mark.parametrize(
-    ("kl", "agreement", "words"),
-    [(0.1, 0.8, "as usual"), (0.41, 0.8, "ABOVE the usual"), (9.0, 0.1, "ABOVE the usual"), (0.1, 0.004, None)],
+    ("share", "agreement", "words"),  # of the greatest usual KL
+    [(1, 0.8, "as usual"), (1.3, 0.8, "ABOVE the usual"), (40, 0.1, "ABOVE the usual"), (1, 0.004, None)],
 )
-def test_a_ruined_models_kl_is_not_called_usual(tmp_path, kl, agreement, words):
+def test_a_ruined_models_kl_is_not_called_usual(tmp_path, share, agreement, words):
+    kl = share * kl_ranges()[KlKind("W4A16", "nvfp4", is_fitted=False)].high
     record = qconvert.quantize(TINY_LLAMA, "nvfp4", dry_run=True)
     logits = {"kl": kl, "top1_agreement": agreement, "perplexity": 9.0, "source_perplexity": 8.0, "tokens": 64}
     record["summary"]["logits"] = logits

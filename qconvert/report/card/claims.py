@@ -21,7 +21,9 @@ def keeps_values(record: Json) -> bool:
     """Whether the output computes exactly what its source does, as after resharding."""
     options = record["options"]
     summary = record["summary"]
-    if summary["relative_error"] or any(options.get(name) for name in ("adapter", "kv_cache", "activations", "scheme")):
+    if summary["relative_error"] or summary.get("transform"):
+        return False
+    if any(options.get(name) for name in ("adapter", "kv_cache", "activations", "scheme")):
         return False
     return bool(summary["quantized_tensors"]) == bool(summary.get("source_schemes"))
 

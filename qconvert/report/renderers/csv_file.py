@@ -5,7 +5,7 @@ The record of `compare` has a row for each variant instead.
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from qconvert.io.json_documents import Json
 from qconvert.report import variants, wording
@@ -24,6 +24,11 @@ VARIANT_COLUMNS = (
     "kl",
     "cosine",
     "loads_in",
+    "kl_stderr",
+    "kl_median",
+    "kl_p99",
+    "kl_max",
+    "ties_lowest_kl",
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -33,7 +38,7 @@ def render(record: Json) -> str:
     if refusal := record.get("error"):
         return _csv_text(COLUMNS, [{"name": "checkpoint", "passed": False, "findings": refusal["message"]}])
     if record["command"] == "compare":
-        return _csv_text(VARIANT_COLUMNS, map(_variant_row, record["summary"]["variants"]))
+        return _csv_text(VARIANT_COLUMNS, _variant_rows(record["summary"]["variants"]))
     return _csv_text(COLUMNS, _subject_rows(record))
 
 
@@ -59,11 +64,15 @@ def _subject_rows(record: Json) -> Iterable[Json]:
     return rows.values()
 
 
-def _variant_row(variant: Json) -> Json:
-    row: Json = variant | variant.get("logits", {})
-    row["schemes"] = " ".join(variant["schemes"])
-    row["loads_in"] = variants.engines_of(variant)
-    return row
+def _variant_rows(entries: Sequence[Json]) -> Iterator[Json]:
+    closest_names = {variant["name"] for variant in variants.closest(entries)}
+    for variant in entries:
+        row: Json = variant | variant.get("logits", {})
+        row["schemes"] = " ".join(variant["schemes"])
+        row["loads_in"] = variants.engines_of(variant)
+        if closest_names:
+            row["ties_lowest_kl"] = variant["name"] in closest_names
+        yield row
 
 
 def _csv_text(columns: Sequence[str], rows: Iterable[Json]) -> str:

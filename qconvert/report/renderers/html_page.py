@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from qconvert.io.json_documents import Json
 from qconvert.report import provenance, variants, verdicts, wording
 from qconvert.report.public import public_record
-from qconvert.report.renderers import heat_map, quality_plot
+from qconvert.report.renderers import heat_map, layer_plot, quality_plot
 from qconvert.report.renderers.escaping import escape_html
-from qconvert.report.summary_facts import Fact, summary_facts
+from qconvert.report.summary_facts import summary_facts
+from qconvert.report.wording import Fact
 
 MOST_FINDINGS = 500
 STYLE = """
@@ -34,6 +35,7 @@ LEGEND = (
     ("steps", "The worst value's error in quantization steps of its block. Rounding to nearest gives 0.5."),
     ("clipped, flushed", "The shares of values that lay outside their block's range, and that became zero."),
     ("KL", "The mean KL divergence of the model's predictions from the source's, in nats. 0 is identical."),
+    ("±", "One standard error of that mean, from how it varies between consecutive parts of the text."),
     ("usual", "The range that qconvert gives on several small trained models."),
     ("should load", "A prediction, from trials of this architecture in this form. Only verify --run runs the engine."),
 )
@@ -69,10 +71,12 @@ def _sections(record: Json) -> Iterator[str]:
     if record["command"] == "compare":
         headings, rows = variants.table(record)
         yield _table(headings, rows, variants.TEXT_COLUMNS)
+        yield _fact_list("Result", summary_facts(record))
         yield f"<h2>Quality against size</h2>{quality_plot.render(record)}"
     else:
         notes = [("note", note) for note in record["notes"]]
         yield _fact_list("Result", [*summary_facts(record), *notes])
+    yield layer_plot.render(record)
     yield _fact_list("Engines", verdicts.loads(record))
     yield _fact_list("Checks and gates", wording.checks(record))
     if thresholds := list(provenance.threshold_rows(record)):

@@ -6,7 +6,8 @@ from qconvert.io.json_documents import Json
 from qconvert.report import variants, verdicts, wording
 from qconvert.report.public import public_record
 from qconvert.report.renderers.escaping import escape_markdown
-from qconvert.report.summary_facts import Fact, summary_facts
+from qconvert.report.summary_facts import summary_facts
+from qconvert.report.wording import Fact
 
 MOST_FINDINGS = 100  # GitHub drops a job summary past 1 MiB
 
