@@ -7,7 +7,7 @@ from qconvert.io.header import Tensor
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.codes_and_scales import as_conv1d_layer, byte_codes, constant_zeros, scheme_of
 from qconvert.layouts.common.config_section import names_setting, setting, size_setting
-from qconvert.layouts.common.input_rounding import Rounding, inexpressible
+from qconvert.layouts.common.input_rounding import Rounding
 from qconvert.layouts.common.patterns import SkipList
 from qconvert.layouts.common.reader_and_writer import FLOATS, Catalog, Reader, misfit
 from qconvert.layouts.common.shape_arithmetic import are_positive_integers, ceil_div
@@ -84,9 +84,7 @@ class BitsAndBytesReader(Reader):
         if weight.format != INT8:
             return None
         threshold = setting(self.catalog.quantization, "llm_int8_threshold", int | float, _OUTLIER_THRESHOLD)
-        if threshold:
-            raise inexpressible(weight.module, f"LLM.int8's unrounded outliers (llm_int8_threshold is {threshold})")
-        return Rounding(scheme_of(INT8, ROW), is_static=False)
+        return Rounding(scheme_of(INT8, ROW), is_static=False, outlier_threshold=float(threshold) or None)
 
     def _int8_weight(self, module: str) -> Weight:
         """Returns a weight in LLM.int8, whose `weight_format` must say that its codes lie row after row."""

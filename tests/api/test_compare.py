@@ -31,14 +31,18 @@ def test_each_variant_has_the_figures_of_verify_in_every_report(cli):
     assert status == 0 and all(word in shown for word in (*NAMES, "KL", "transformers, vllm"))
     for variant in record["summary"]["variants"]:
         alone = qconvert.verify(variant["name"], TINY_LLAMA, logits=True, text="text.txt")
-        for key in ("bytes", "bits_per_weight", "relative_error", "logits"):
+        for key in ("bytes", "bits_per_weight", "relative_error"):
             assert variant[key] == pytest.approx(alone["summary"][key])
+        assert variant["logits"] == alone["summary"]["logits"]
         assert variant["loads"] == alone["loads"]
     rows = list(csv.DictReader(Path("report.csv").read_text().splitlines()))
     assert rows[1]["name"] == f"'{NAMES[1]}" and float(rows[0]["kl"]) < float(rows[1]["kl"])
     assert {*NAMES} < {case.get("name") for case in ElementTree.parse("report.xml").iter("testcase")}
     page = Path("report.html").read_text()
-    assert page.count("<circle") == 3 and "<b>" not in page + Path("report.md").read_text()
+    # The source and two variants against their sizes, and each variant's three layers.
+    assert (
+        page.count('r="10"') == 3 and page.count('r="3"') == 2 * 3 and "<b>" not in page + Path("report.md").read_text()
+    )
 
 
 def test_a_broken_variant_fails_and_the_others_are_still_shown(cli):

@@ -231,12 +231,12 @@ def test_torchaos_own_settings_are_followed(tmp_path):
     assert rounding_of(path, K) == Rounding(Scheme(INT8, ROW, zero_point=True), is_static=False)
 
 
-def test_llm_int8_is_refused_unless_it_rounds_outliers_too(tmp_path):
+def test_llm_int8_leaves_outliers_unrounded_unless_its_threshold_is_zero(tmp_path):
     tensors = {f"{Q}.weight": raw(4, 8).view(torch.int8), f"{Q}.SCB": scales(4)}
     config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
-    with pytest.raises(InputError, match="llm_int8_threshold"):
-        rounding_of(save(tmp_path, tensors, quantization=config))
-    assert rounding_of(save(tmp_path, tensors, quantization=config | {"llm_int8_threshold": 0.0})).scheme.block == ROW
+    plain = Rounding(Scheme(INT8, ROW), is_static=False)
+    assert rounding_of(save(tmp_path, tensors, quantization=config)) == plain._replace(outlier_threshold=6.0)
+    assert rounding_of(save(tmp_path, tensors, quantization=config | {"llm_int8_threshold": 0.0})) == plain
 
 
 def test_mlx_rounds_the_inputs_of_linear_layers_on_request(llama, tmp_path):

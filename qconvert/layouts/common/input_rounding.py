@@ -37,6 +37,7 @@ class Rounding(NamedTuple):
     zero: Tensor | None = None  # the stored zero point, which is signed
     powers_of_two: bool = False  # dynamic scales are rounded up to a power of two
     limit: float | None = None  # caps the magnitude from which a dynamic scale is taken
+    outlier_threshold: float | None = None  # columns in which some input reaches this magnitude stay unrounded
 
 
 def inexpressible(name: str, setting: str) -> InputError:
