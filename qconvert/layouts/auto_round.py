@@ -20,7 +20,7 @@ from qconvert.layouts.common.unread_encodings import unread
 from qconvert.layouts.gptq_awq import WHOLE_ROW, WordReader, integer_scheme
 from qconvert.schemes.formats import E4M3, E5M2
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Scheme
-from qconvert.weights.weight import Activations, Weight
+from qconvert.weights.weight import Activations, Weight, with_input_bits
 
 # Packings in GPTQ's words, by how much less than each zero point they store.
 _ZERO_OFFSETS = {
@@ -118,7 +118,8 @@ class AutoRoundReader(WordReader):
         if layer is None:
             raise misfit(f"{module}.weight", "it is quantized, but the config gives it no scheme")
         if not layer.scheme.element.is_integer:
-            return self._float_weight(module, layer.scheme)._replace(activations=layer.activations)
+            weight = self._float_weight(module, layer.scheme)._replace(activations=layer.activations)
+            return weight if layer.activations == "none" else with_input_bits(weight, layer.inputs["act_bits"])
         if self._packing in _AWQ_PACKINGS:
             return self.awq_weight(module, layer.scheme)
         return self.gptq_weight(module, layer.scheme, _ZERO_OFFSETS[self._packing], is_reordered=False)

@@ -99,6 +99,7 @@ class BitsAndBytesReader(Reader):
             scale=catalog.part(f"{module}.SCB", ("F32",), (rows,)),
             extras=(constant_zeros(tiling),) if tiling else (),
             lookup=Lookup(block=max(columns, 1), gain=1 / _LARGEST_INT8),
+            input_bits=INT8.bits,
         )
 
     def _four_bit_weight(self, module: str) -> Weight:

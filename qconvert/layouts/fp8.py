@@ -31,7 +31,7 @@ from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E4M3, E8M0, Format
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 from qconvert.weights.derived import oriented
-from qconvert.weights.weight import Activations, Weight
+from qconvert.weights.weight import Activations, Weight, with_input_bits
 
 NAME = "fp8"
 _DEFAULT_BLOCK = (128, 128)
@@ -121,6 +121,7 @@ class Fp8Reader(Reader):
             weight = with_nvfp4_scales(catalog, narrow_codes(catalog, name), scale_name, f"{name}_scale_2")
         else:
             weight = with_scale(catalog, narrow_codes(catalog, name), scale_name, MXFP4.block)
+            weight = with_input_bits(weight, E4M3.bits)
         return weight._replace(extras=catalog.extras(prefix, _COMPANIONS), activations=self.activations)
 
     def _scale_name(self, prefix: str, suffixes: Sequence[str]) -> str:

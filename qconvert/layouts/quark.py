@@ -35,7 +35,7 @@ from qconvert.layouts.common.unread_encodings import unread
 from qconvert.schemes.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, INT4, INT8
 from qconvert.schemes.scheme import COLUMN, NVFP4, ROW, TENSOR, Block, Scheme
 from qconvert.weights.packing import AWQ_ORDER, TRANSPOSED, Packing, Part
-from qconvert.weights.weight import Activations, Weight
+from qconvert.weights.weight import Activations, Weight, with_input_bits
 
 _INT4_DTYPES = ("int4", "uint4")
 _DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", *_INT4_DTYPES)
@@ -69,6 +69,7 @@ class _LayerConfig:
     is_symmetric: bool
     is_nvfp4: bool  # its scales are quantized in a second stage
     activations: Activations
+    input_bits: int | None
 
 
 class _Entry(NamedTuple):
@@ -134,7 +135,7 @@ class QuarkReader(Reader):
         layer = self._config_of(module)
         if layer is None:
             raise misfit(name, "it is quantized, but the config gives it no scheme")
-        weight = self._scaled_codes(name, layer)
+        weight = with_input_bits(self._scaled_codes(name, layer), layer.input_bits)
         extras = catalog.extras(f"{module}.", _COMPANIONS)
         zero_points = catalog.tensors.get(f"{name}_zero_point")
         if layer.dtype == "int8" and not layer.is_symmetric:
@@ -243,12 +244,14 @@ def _parse_layer_config(section: Json) -> _LayerConfig | None:
     has_groups = block[0] == 1 and block[1] is not None
     if (dtype == "int8" and has_groups) or (dtype in _INT4_DTYPES and not has_groups):
         raise unread("The config", f"has Quark's {dtype} weights with {first_stage['qscheme']} scales")
+    input_element = _INPUT_ELEMENTS.get(str(input_stages[0].get("dtype"))) if input_stages else None
     return _LayerConfig(
         dtype,
         block,
         is_symmetric=setting(first_stage, "symmetric", bool, True) and dtype != "uint4",
         is_nvfp4=is_nvfp4,
         activations=_activations(input_stages),
+        input_bits=input_element.bits if input_element else None,
     )
 
 

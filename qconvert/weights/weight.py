@@ -62,6 +62,7 @@ class Weight(NamedTuple):
     update: Update | None = None
     bias: Part | None = None  # like `scale`, in an affine scheme
     lookup: Lookup | None = None
+    input_bits: int | None = None  # of its activations, where its scheme and `activations` do not show them
 
     @property
     def module(self) -> str:
@@ -110,7 +111,7 @@ class Weight(NamedTuple):
         """Returns whether the two differ at most in their extras and activations, which decoding ignores."""
         if self is other:
             return True
-        return self._replace(extras=other.extras, activations=other.activations) == other
+        return self._replace(extras=other.extras, activations=other.activations, input_bits=other.input_bits) == other
 
     @property
     def overall_scale(self) -> Part | None:
@@ -174,13 +175,21 @@ def precision_of(weight: Weight) -> str:
     if weight.scheme is None:
         return ""
     element = weight.scheme.element
-    if weight.activations == "none":
-        activation_bits = 16
-    elif element.bits == 4 and not element.is_integer:  # only FP4 has activations of 4 bits
-        activation_bits = 4
-    else:
-        activation_bits = 8
-    return f"W{element.bits}A{activation_bits}"
+    usual_bits = 16 if weight.activations == "none" else _usual_input_bits(element)
+    return f"W{element.bits}A{weight.input_bits or usual_bits}"
+
+
+def with_input_bits(weight: Weight, bits: object) -> Weight:
+    """Returns a quantized weight that notes the width which its config gives its inputs, if that is not the usual."""
+    assert weight.scheme
+    if not isinstance(bits, int) or bits == _usual_input_bits(weight.scheme.element):
+        return weight
+    return weight._replace(input_bits=bits)
+
+
+def _usual_input_bits(element: Format) -> int:
+    is_fp4 = element.bits == 4 and not element.is_integer
+    return 4 if is_fp4 else 8
 
 
 def input_scale_of(weight: Weight) -> Extra | None:

@@ -40,9 +40,8 @@ def test_each_variant_has_the_figures_of_verify_in_every_report(cli):
     assert {*NAMES} < {case.get("name") for case in ElementTree.parse("report.xml").iter("testcase")}
     page = Path("report.html").read_text()
     # The source and two variants against their sizes, and each variant's three layers.
-    assert (
-        page.count('r="10"') == 3 and page.count('r="3"') == 2 * 3 and "<b>" not in page + Path("report.md").read_text()
-    )
+    assert page.count('r="10"') == 3 and page.count('r="3"') == 2 * 3
+    assert "<b>" not in page + Path("report.md").read_text()
 
 
 def test_a_broken_variant_fails_and_the_others_are_still_shown(cli):

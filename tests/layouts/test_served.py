@@ -11,6 +11,7 @@ from qconvert.layouts.served import Rounding, cache_roundings, input_rounding, u
 from qconvert.report.layer_formats import kv_cache_of
 from qconvert.schemes.formats import E4M3, INT8
 from qconvert.schemes.scheme import MXFP8, ROW, TENSOR, Scheme
+from qconvert.weights.weight import precision_of
 from tests.checkpoints import DOWN, K, Q
 from tests.layouts.files import FOREIGN, exponents, fp8, parts, quantize, raw, read, save, scales
 
@@ -41,7 +42,11 @@ FOREIGN_INPUTS = {
 
 def rounding_of(path, module=Q):
     reading = read(path).whole()
-    return input_rounding(reading, reading.weights[f"{module}.weight"])
+    weight = reading.weights[f"{module}.weight"]
+    rounding = input_rounding(reading, weight)
+    if rounding and weight.scheme:  # the summary's name for the precision must agree
+        assert precision_of(weight) == f"W{weight.scheme.element.bits}A{rounding.scheme.element.bits}"
+    return rounding
 
 
 def caches_of(path):
@@ -205,6 +210,15 @@ def test_modelopts_w4a8_has_static_fp8_inputs(tmp_path):
     tensors = {f"{Q}.weight": raw(4, 32), f"{Q}.weight_scale": exponents(4, 2), f"{Q}.input_scale": scales(1)}
     rounding = rounding_of(save(tmp_path, tensors, quantization={"quant_algo": "W4A8_MXFP4_FP8"}))
     assert (rounding.scheme, rounding.scale.name) == (Scheme(E4M3, TENSOR), f"{Q}.input_scale")
+
+
+def test_quark_and_auto_round_pair_fp4_weights_with_8_bit_inputs(tmp_path):
+    tensors, config = parts("quark-mxfp4-weight-only")
+    per_token = parts("quark-ptpc-fp8")[1]["global_quant_config"]["input_tensors"]
+    config["global_quant_config"]["input_tensors"] = per_token
+    assert rounding_of(save(tmp_path, tensors, quantization=config)).scheme == Scheme(E4M3, ROW)
+    tensors, config = parts("auto-round-mxfp4")
+    assert rounding_of(save(tmp_path, tensors, quantization=config | {"act_bits": 8})).scheme == MXFP8
 
 
 def test_a_stack_has_an_input_scale_for_each_expert(tmp_path):

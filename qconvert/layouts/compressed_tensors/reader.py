@@ -27,7 +27,7 @@ from qconvert.layouts.compressed_tensors.config_groups import NAME, PACKED_FORMA
 from qconvert.schemes.formats import BY_DTYPE, E2M1, E2M3, E4M3, E8M0
 from qconvert.schemes.scheme import TENSOR, Scheme
 from qconvert.weights.packing import PLAIN, Packing, Part
-from qconvert.weights.weight import Weight
+from qconvert.weights.weight import Weight, with_input_bits
 
 _COMPANIONS = {
     "input_scale": "input_scale",
@@ -109,7 +109,7 @@ class CompressedTensorsReader(Reader):
         """Returns a module's weight, or raises if its tensors do not fit this group."""
         catalog = self.catalog
         name = f"{module}.weight"
-        weight = self._codes(name, group)
+        weight = with_input_bits(self._codes(name, group), group.inputs.get("num_bits"))
         scheme = weight.scheme
         assert scheme
         grid = scheme.grid(*weight.shape)

@@ -90,13 +90,18 @@ class MlxReader(Reader):
         scale_dtypes = FLOATS if scheme.affine else ("U8",)
         scale = catalog.part(scales.name, scale_dtypes, (*leading_axes, columns // group_size))
         bias = catalog.part(f"{module}.biases", (scales.dtype,), scales.shape) if scheme.affine else None
-        return Weight(codes.name, (*leading_axes, columns), data=Part(codes), scheme=scheme, scale=scale, bias=bias)
+        weight = Weight(codes.name, (*leading_axes, columns), data=Part(codes), scheme=scheme, scale=scale, bias=bias)
+        return weight._replace(input_bits=bits) if self._rounds_inputs(weight) else weight
+
+    def _rounds_inputs(self, weight: Weight) -> bool:
+        """Returns whether `quantize_activations` covers a quantized weight, as it does every plain linear layer."""
+        config = self.catalog.config
+        if not config.get("quantize_activations") or len(weight.shape) != 2:
+            return False
+        return model_of(config, {weight.name: weight.shape}).role(weight.name) is not Role.EMBEDDING
 
     def input_rounding(self, weight: Weight) -> Rounding | None:
-        config = self.catalog.config
-        if not config.get("quantize_activations") or weight.scheme is None or len(weight.shape) != 2:
-            return None
-        if model_of(config, {weight.name: weight.shape}).role(weight.name) is Role.EMBEDDING:
+        if weight.scheme is None or weight.input_bits is None:
             return None
         if weight.scheme not in (FP4_GROUP16, MXFP8):  # mlx-lm refuses any other
             raise inexpressible(weight.module, f"quantize_activations with {weight.scheme_name}")

@@ -37,7 +37,7 @@ from qconvert.layouts.modelopt.diffusers_export import DiffusersExport, header_c
 from qconvert.schemes.formats import E4M3
 from qconvert.schemes.scheme import MXFP4, MXFP8, NVFP4, ROW, TENSOR, Block, Scheme
 from qconvert.weights.packing import TRANSPOSED, Part
-from qconvert.weights.weight import Activations, Weight
+from qconvert.weights.weight import Activations, Weight, with_input_bits
 
 _CODE_DTYPES = (*FP8, "U8", "I8")
 _COMPANIONS = {"input_scale": "input_scale", "output_scale": "other", "k_bias": "other", "v_bias": "other"}
@@ -144,6 +144,8 @@ class ModelOptReader(Reader):
             activations = algorithm.activations
         else:  # the config's word on activations is for other layers
             activations = "static" if has_input_scale(extras) else "none"
+        if weight.scheme == MXFP4 and activations == "static":  # W4A8_MXFP4_FP8
+            weight = with_input_bits(weight, E4M3.bits)
         return weight._replace(extras=extras, activations=activations)
 
     def _scale(self, module: str, codes: Tensor, prefix: str, declared: Scheme | None) -> Tensor:
