@@ -100,24 +100,28 @@ def cli(**_: Any) -> None:
 @click.option(
     "--method",
     type=LazyChoice(choices.methods),
-    help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits.",
+    help="rtn rounds to nearest (the default). gptq runs the model, and is far more accurate in 4 bits. "
+    "tune is gptq guided by the model's predictions: more accurate again, and slower.",
 )
 @click.option(
-    "--text", type=PATH, metavar="FILE", help="For gptq or --max-kl: text, JSON or CSV rows. Default: sampled text."
+    "--text",
+    type=PATH,
+    metavar="FILE",
+    help="For gptq, tune or --max-kl: text, JSON or CSV rows. Default: sampled text.",
 )
 @click.option(
     "--tokens",
     type=int,
     metavar="N",
-    help=f"How many to run. Default: {defaults.METHOD_TOKENS} for gptq, and {defaults.LOGITS_TOKENS} for --max-kl.",
+    help=f"How many to run. Default: {defaults.METHOD_TOKENS} to fit, and {defaults.LOGITS_TOKENS} for --max-kl.",
 )
 @flags.sequence_length_flag
-@click.option("--seed", type=int, metavar="N", help=f"For gptq: of the sampling. Default: {defaults.SEED}.")
-@click.option("--trust-remote-code", is_flag=True, help="For gptq and --max-kl: run the checkpoint's own Python code.")
+@click.option("--seed", type=int, metavar="N", help=f"For gptq and tune: of the sampling. Default: {defaults.SEED}.")
+@click.option("--trust-remote-code", is_flag=True, help="For a run of the model: run the checkpoint's own Python code.")
 @click.option(
     "--scale-rule",
     type=LazyChoice(choices.scale_rules),
-    help="How scales are chosen. Default: search with gptq and for most 4-bit schemes, and else max.",
+    help="How scales are chosen. Default: search with gptq, tune and most 4-bit schemes, and else max.",
 )
 @click.option("--margin", type=int, metavar="N", help="Leave 2^N of headroom in each scale.")
 @click.option(

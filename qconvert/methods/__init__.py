@@ -7,8 +7,9 @@ in `METHODS`. Nothing else names a method. This module imports neither torch nor
 from qconvert.methods.gptq import GPTQ
 from qconvert.methods.method import Method
 from qconvert.methods.rtn import RTN
+from qconvert.methods.tune import TUNE
 
-METHODS: dict[str, Method] = {method.name: method for method in (RTN, GPTQ)}
+METHODS: dict[str, Method] = {method.name: method for method in (RTN, GPTQ, TUNE)}
 
 
 def moves_weights(name: str | None) -> bool:

@@ -39,7 +39,7 @@ class MethodSummary(NamedTuple):
 
 
 class ModelPass(Protocol):
-    """A module that chooses codes by running the model, before the jobs write any shard."""
+    """What chooses codes by running the model, before the jobs write any shard."""
 
     def choose_device(self, device: str, threads: int | None) -> "Device":
         """Returns where the model will run, given `--device`. Raises if it cannot run on this machine."""

@@ -11,7 +11,7 @@ class MethodTraits:
     name: str
     # It runs the model on text and chooses every code anew, even for a source that has the scheme already.
     runs_model: bool = False
-    # Its run measures the layers' inputs, so static activations need no `--calibration`.
+    # Its run measures the layers' inputs, keys and values, so no fixed scale of those needs a `--calibration`.
     gives_input_scales: bool = False
     # It moves weights away from their source on purpose, to bring the layers' outputs closer.
     moves_weights: bool = False

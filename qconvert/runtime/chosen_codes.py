@@ -29,7 +29,9 @@ class Chosen:
 
     tiles: dict[tuple[str, int], QuantizedTile] = field(default_factory=dict)  # by target, and matrix within it
     errors: dict[str, OutputError] = field(default_factory=dict)  # by target
-    input_amax: dict[str, float] = field(default_factory=dict)  # by module
+    # The largest magnitude that each fixed scale is to hold: of a module's inputs, and of its keys and its values.
+    input_amax: dict[str, float] = field(default_factory=dict)
+    cache_amax: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 def layer_path(folder: Path, number: int) -> Path:
@@ -50,7 +52,7 @@ def save_layer(path: Path, chosen: Chosen) -> None:
         if offsets is not None:
             arrays[f"{prefix}/zeros"] = np.ascontiguousarray(offsets)
     names = list(dict.fromkeys(name for name, _ in chosen.tiles))
-    facts = {"names": names, "errors": chosen.errors, "input_amax": chosen.input_amax}
+    facts = {"names": names, "errors": chosen.errors, "input_amax": chosen.input_amax, "cache_amax": chosen.cache_amax}
     save_file(arrays, path, {METADATA_KEY: json.dumps(facts)})
     sync(path)
 
@@ -62,7 +64,8 @@ def read_facts(path: Path) -> tuple[list[str], Chosen]:
     with safe_open(path, "numpy") as file:
         facts = json.loads(file.metadata()[METADATA_KEY])
     errors = {name: OutputError(*sums) for name, sums in facts["errors"].items()}
-    return facts["names"], Chosen(errors=errors, input_amax=facts["input_amax"])
+    cache_amax = {module: (keys, values) for module, (keys, values) in facts.get("cache_amax", {}).items()}
+    return facts["names"], Chosen(errors=errors, input_amax=facts["input_amax"], cache_amax=cache_amax)
 
 
 def read_chosen(operation: Quantize, span: Span, shared: Array | None) -> QuantizedTile | None:

@@ -54,14 +54,14 @@ def test_a_gpu_that_torch_cannot_use(two_gpus, monkeypatch):
 
 
 def test_the_record_names_the_device_that_gptq_was_given(two_gpus, llama, text, tmp_path, monkeypatch):
-    choose_codes = layer_pass.choose_codes
+    choose_codes = layer_pass.CompensationPass.choose_codes
     given = []
 
-    def on_the_cpu(source, asked, jobs, folder, machine, start):
+    def on_the_cpu(self, source, asked, jobs, folder, machine, start):
         given.append(machine.name)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        return choose_codes(source, asked, jobs, folder, choose_model_device("cpu", None), start)
+        return choose_codes(self, source, asked, jobs, folder, choose_model_device("cpu", None), start)
 
-    monkeypatch.setattr(layer_pass, "choose_codes", on_the_cpu)
+    monkeypatch.setattr(layer_pass.CompensationPass, "choose_codes", on_the_cpu)
     record = qconvert.quantize(llama, "int8-row", method="gptq", text=text, device="cuda:1", output=tmp_path / "out")
     assert record["passed"] and given == [record["run"]["device"]] == ["cuda:1"]

@@ -7,9 +7,9 @@ from qconvert.plan.method_traits import MethodTraits
 
 
 def _load_pass() -> ModelPass:
-    from qconvert.methods.gptq import layer_pass
+    from qconvert.methods.gptq.layer_pass import CompensationPass
 
-    return layer_pass
+    return CompensationPass(GPTQ.name, weighs_outputs=False)
 
 
 GPTQ = Method(

@@ -1,8 +1,10 @@
-"""Fitting the weights that take one input: from batches of tokens to codes, and to the error on held-out tokens."""
+"""Fitting weights to their tokens. Those of one shape are solved as a batch, and batches are shared among devices."""
 
-from collections.abc import Generator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,25 +12,29 @@ from torch import Tensor
 
 from qconvert.backends.reference import as_tile
 from qconvert.inference.layer_calls import require_finite
-from qconvert.methods.gptq.grid import nearest_values, values_of
-from qconvert.methods.gptq.least_squares import Moments
-from qconvert.methods.gptq.solver import compensate
+from qconvert.methods.gptq.grid import Rounded, nearest_values, values_of
+from qconvert.methods.gptq.output_metric import Gradients, metric_of
+from qconvert.methods.gptq.solver import Task, compensate_batch
+from qconvert.methods.gptq.token_sums import TokenBatch, held_out_error, held_out_pair, moments_of
 from qconvert.methods.gptq.weight_matrices import Matrix
 from qconvert.runtime.chosen_codes import Chosen, OutputError
 from qconvert.schemes.scaling import ScaleRule
 
-# A Hessian is summed in strips of so many rows, so that little more than its upper half is computed.
-STRIP = 512
+# The working memory of one batch of solves. A single weight takes what it needs.
+CPU_BATCH_BYTES = 256 << 20
+GPU_BATCH_BYTES = 8 << 30
+# A solve holds about so many FP32 copies of its Hessian, and of its weight.
+_HESSIAN_COPIES = 4
+_WEIGHT_COPIES = 8
 
 
-class TokenBatch(NamedTuple):
-    """What a weight sees of one batch. Each tensor has a row for each token."""
+class Fit(NamedTuple):
+    """Matrices that have one input, one rounder and one shared scale, with their tokens."""
 
-    inputs: Tensor  # in the quantized stream
-    source_inputs: Tensor | None = None  # in the source's stream, if that has the same tokens
-    # These two are only for a weight whose output is added to the residual stream.
-    drift: Tensor | None = None  # what the quantized residual stream lacks of the source's
-    token_gains: Tensor | None = None  # how much each token's error counts
+    matrices: Sequence[Matrix]
+    batches: Sequence[TokenBatch]
+    held_out: TokenBatch | None
+    gradients: Gradients | None = None  # at their outputs, if those are to be weighed
 
 
 @contextmanager
@@ -42,72 +48,96 @@ def quick_products() -> Generator[None]:
         torch.set_float32_matmul_precision(precision)
 
 
-def fit_matrices(
-    matrices: Sequence[Matrix], batches: Sequence[TokenBatch], held_out: TokenBatch | None, chosen: Chosen
-) -> None:
-    """Quantizes matrices that have one input, one rounder and one shared scale.
+def fit_all(fits: Sequence[Fit], devices: Sequence[torch.device], chosen: Chosen) -> None:
+    """Quantizes the matrices of fits that do not depend on each other, on all the devices at once.
 
-    Each one's values are overwritten with the quantized ones. Its codes and its held-out error are added to `chosen`.
+    Each matrix's values are overwritten with the quantized ones. Its codes and held-out error are added to `chosen`.
     """
-    first = matrices[0]
-    rounder = first.operation.rounder
-    weights = [matrix.values.to(torch.float32, copy=True).contiguous() for matrix in matrices]
-    with quick_products():
-        moments = _moments(torch.cat(weights), batches)
-    require_finite(first.operation.target.module, "inputs' squares", [moments.hessian, moments.pull])
-
-    results = compensate(weights, moments, rounder, first.shared)
-    for matrix, weight, rounded in zip(matrices, weights, results, strict=True):
-        name = matrix.operation.target.name
-        quantized = values_of(rounded, rounder, first.shared)
-        matrix.values.copy_(quantized)
-        chosen.tiles[name, matrix.index] = as_tile(rounded.grid, rounded.scales, rounded.zeros, rounder.scaling)
-        if held_out is not None:
-            error = _held_out_error(held_out, weight, quantized, _plainly_rounded(matrix, weight))
-            _add_error(chosen, name, error)
+    waiting = _batched(fits, devices)
+    while waiting:
+        batches = [_Batch(members, device) for members, device in zip(waiting, devices, strict=False)]
+        del waiting[: len(batches)]
+        # The precision of products is one setting for all threads, so the devices take each step together.
+        with quick_products():
+            _on_each(batches, _Batch.add_up_tokens)
+        _on_each(batches, _Batch.solve)
+        with quick_products():
+            _on_each(batches, _Batch.finish)
+        for batch in batches:
+            chosen.tiles |= batch.chosen.tiles
+            for name, error in batch.chosen.errors.items():
+                _add_error(chosen, name, error)
 
 
-def missing_outputs(batch: TokenBatch, weight: Tensor, quantized: Tensor | None = None) -> Tensor:
-    """Returns the wanted outputs, less those that `quantized` gives in the quantized stream.
+def _batched(fits: Sequence[Fit], devices: Sequence[torch.device]) -> list[list[Fit]]:
+    """Cuts the fits into batches of one shape and bounded memory, and if it can into one for each device."""
+    alike = defaultdict(list)
+    for fit in fits:
+        shapes = tuple(matrix.values.shape for matrix in fit.matrices)
+        alike[fit.matrices[0].operation.rounder, shapes, fit.gradients is None].append(fit)
+    room = CPU_BATCH_BYTES if devices[0].type == "cpu" else GPU_BATCH_BYTES
+    batches = []
+    for members in alike.values():
+        fair_share = -(-len(members) // len(devices))
+        size = max(min(room // _working_bytes(members[0]), fair_share), 1)
+        batches += [members[start : start + size] for start in range(0, len(members), size)]
+    return batches
 
-    The wanted ones are what `weight` gives in the source's stream, plus the drift. None stands for `weight` itself.
-    """
-    inputs = batch.inputs.float()
-    missing = inputs.new_zeros(len(inputs), len(weight)) if batch.drift is None else batch.drift.clone()
-    if batch.source_inputs is not None:
-        missing.addmm_(batch.source_inputs.to(inputs) - inputs, weight.T)
-    if quantized is not None:
-        missing.addmm_(inputs, (weight - quantized).T)
-    return missing
+
+def _working_bytes(fit: Fit) -> int:
+    columns = fit.matrices[0].values.shape[1]
+    values = sum(matrix.values.numel() for matrix in fit.matrices)
+    return torch.float32.itemsize * (_HESSIAN_COPIES * columns**2 + _WEIGHT_COPIES * values)
 
 
-def _moments(weight: Tensor, batches: Sequence[TokenBatch]) -> Moments:
-    """Returns the sums over the batches' tokens that the solver needs for this weight."""
-    rows, columns = weight.shape
-    hessian = weight.new_zeros(columns, columns)
-    # For a tall weight with no drift, the same products are cheaper if the weight is multiplied in once, at the end.
-    weight_comes_last = rows > columns and batches[0].drift is None
-    pull = weight.new_zeros(columns, columns if weight_comes_last else rows)
+@dataclass
+class _Batch:
+    """Fits of one shape, on their way through one device."""
 
-    for batch in batches:
-        gains = 1.0 if batch.token_gains is None else batch.token_gains
-        inputs = batch.inputs.float() * gains
-        for start in range(0, columns, STRIP):
-            strip = slice(start, start + STRIP)
-            hessian[strip, start:] += inputs[:, strip].T @ inputs[:, start:]
-        if batch.source_inputs is None:
-            continue
-        if weight_comes_last:
-            pull += inputs.T @ (batch.source_inputs.to(inputs) * gains - inputs)
-        else:
-            pull += inputs.T @ (missing_outputs(batch, weight) * gains)
+    fits: Sequence[Fit]
+    device: torch.device
+    tasks: list[Task] = field(default_factory=list)
+    results: list[list[Rounded]] = field(default_factory=list)
+    chosen: Chosen = field(default_factory=Chosen)
 
-    # The upper half is mirrored into the lower.
-    hessian.triu_()
-    hessian += hessian.triu(1).T
-    if weight_comes_last:
-        pull = pull @ weight.T
-    return Moments(hessian, pull, tokens=sum(len(batch.inputs) for batch in batches))
+    def add_up_tokens(self) -> None:
+        for fit in self.fits:
+            first = fit.matrices[0]
+            weights = [matrix.values.to(self.device, torch.float32, copy=True).contiguous() for matrix in fit.matrices]
+            stacked = torch.cat(weights)
+            batches = fit.batches
+            metric = None
+            if fit.gradients is not None:
+                batches, metric = metric_of(stacked, batches, fit.gradients)
+            moments = moments_of(stacked, batches)
+            if fit.held_out is not None:
+                moments.held_out = held_out_pair(fit.held_out, stacked)
+            require_finite(first.operation.target.module, "inputs' squares", [moments.hessian, moments.pull])
+            self.tasks.append(Task(weights, moments, first.shared, metric))
+
+    def solve(self) -> None:
+        self.results = compensate_batch(self.tasks, self.fits[0].matrices[0].operation.rounder)
+
+    def finish(self) -> None:
+        for fit, task, results in zip(self.fits, self.tasks, self.results, strict=True):
+            for matrix, weight, rounded in zip(fit.matrices, task.weights, results, strict=True):
+                name = matrix.operation.target.name
+                rounder = matrix.operation.rounder
+                quantized = values_of(rounded, rounder, task.shared)
+                matrix.values.copy_(quantized)
+                self.chosen.tiles[name, matrix.index] = as_tile(*rounded, rounder.scaling)
+                if fit.held_out is not None:
+                    error = held_out_error(fit.held_out, weight, quantized, _plainly_rounded(matrix, weight))
+                    _add_error(self.chosen, name, error)
+
+
+def _on_each(batches: Sequence[_Batch], step: Callable[[_Batch], None]) -> None:
+    """Takes one step for all the batches side by side, each in a thread of its own."""
+    if len(batches) == 1:
+        step(batches[0])
+        return
+    with ThreadPoolExecutor(len(batches)) as threads:
+        list(threads.map(step, batches))
 
 
 def _plainly_rounded(matrix: Matrix, weight: Tensor) -> Tensor:
@@ -122,26 +152,6 @@ def _plainly_rounded(matrix: Matrix, weight: Tensor) -> Tensor:
         exponent = 1 if rounder.scaling.global_divides else -1
         shared *= rounder.headroom**exponent
     return nearest_values(weight, plain_rounder, shared)
-
-
-def _held_out_error(batch: TokenBatch, weight: Tensor, quantized: Tensor, nearest: Tensor) -> OutputError:
-    """Returns the sums of squares of the source's outputs, and of the errors that the two roundings leave in them."""
-    source_inputs = batch.inputs if batch.source_inputs is None else batch.source_inputs
-    with quick_products():
-        outputs = source_inputs.to(weight) @ weight.T
-        our_error = missing_outputs(batch, weight, quantized)
-        nearest_error = missing_outputs(batch, weight, nearest)
-    return OutputError(
-        _sum_of_squares(outputs, batch.token_gains),
-        _sum_of_squares(our_error, batch.token_gains),
-        _sum_of_squares(nearest_error, batch.token_gains),
-    )
-
-
-def _sum_of_squares(rows: Tensor, token_gains: Tensor | None) -> float:
-    if token_gains is not None:
-        rows = rows * token_gains
-    return rows.double().square().sum().item()
 
 
 def _add_error(chosen: Chosen, name: str, error: OutputError) -> None:

@@ -29,6 +29,8 @@ class Moments:
     hessian: Tensor  # X̂ᵀX̂
     pull: Tensor  # X̂ᵀ(Y − X̂Wᵀ): how the error of earlier layers pulls the best weight away from W
     tokens: float
+    # X̂ and Y − X̂Wᵀ for tokens that are not in the sums. They tell how far the pull can be trusted.
+    held_out: tuple[Tensor, Tensor] | None = None
 
 
 class Problem(NamedTuple):
@@ -71,7 +73,7 @@ def set_up_problem(
     target = torch.stack([weight.T.contiguous()[columns] for weight, columns in zip(weights, order, strict=True)])
     if any(member.pull.any() for member in moments):
         pull = torch.stack([member.pull[columns.flip(0)] for member, columns in zip(moments, order, strict=True)])
-        _correct_target(target, heights, pull.div_(correlations.norms[:, :, None]), correlations, damping)
+        _correct_target(target, heights, pull.div_(correlations.norms[:, :, None]), correlations, damping, moments)
 
     # H = UDUᵀ, with U unit upper triangular. This takes no inverse.
     upper = correlations.upper_factor(damping)
@@ -116,13 +118,18 @@ def _channel_order(squares: Tensor, group_width: int) -> Tensor:
 
 
 def _correct_target(
-    target: Tensor, heights: Sequence[int], pull: Tensor, correlations: Correlations, damping: Tensor
+    target: Tensor,
+    heights: Sequence[int],
+    pull: Tensor,
+    correlations: Correlations,
+    damping: Tensor,
+    moments: Sequence[Moments],
 ) -> None:
     """Moves each member's target in place, to make up for earlier error, if a small enough move can be found.
 
     `pull` is normalised and ordered as the correlations are.
     """
-    _, matrices, norms = correlations
+    order, matrices, norms = correlations
     pending = torch.arange(len(target), device=target.device)
     ridge = 2 * damping
     for _ in range(CORRECTION_ATTEMPTS):
@@ -130,6 +137,7 @@ def _correct_target(
         is_too_large = []
         for member, reversed_move in zip(pending.tolist(), moves, strict=True):
             move = reversed_move.contiguous().flip(0)
+            move *= _trust(move, order[member], moments[member].held_out)
             is_small = all(map(_is_small_move, target[member].split(list(heights), 1), move.split(list(heights), 1)))
             if is_small:
                 target[member] += move
@@ -139,6 +147,18 @@ def _correct_target(
         left = torch.tensor(is_too_large, device=target.device)
         pending, pull, matrices, norms, ridge = (tensor[left] for tensor in (pending, pull, matrices, norms, ridge))
         ridge *= 3
+
+
+def _trust(move: Tensor, order: Tensor, held_out: tuple[Tensor, Tensor] | None) -> float:
+    """Returns the share of a move that does best on the held-out tokens, or 1 if there are none.
+
+    Much of the earlier error, such as that of rounded inputs, is noise, which a move can only seem to make up for.
+    """
+    if held_out is None:
+        return 1.0
+    inputs, missing = held_out
+    change = inputs[:, order] @ move
+    return ((change * missing).sum() / change.square().sum()).nan_to_num(1.0).clamp(0, 1).item()
 
 
 def _is_small_move(weight: Tensor, move: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from qconvert.methods.gptq.column_rounding import RoundedColumns
 from qconvert.methods.gptq.least_squares import correlations_of
 
-WAVES = 16
+WAVES = 12
 
 
 class OutputMetric(NamedTuple):

@@ -63,7 +63,12 @@ def compensate_batch(tasks: Sequence[Task], rounder: RoundToNearest) -> list[lis
     floor = FIRST_FLOOR
     while len(results) < len(tasks):
         pending = [number for number in range(len(tasks)) if number not in results]
-        solutions = _solve([tasks[number] for number in pending], rounder, floor)
+        weighed = [number for number in pending if tasks[number].metric]
+        plain = [number for number in pending if not tasks[number].metric]
+        pending = weighed + plain
+        solutions = []
+        for numbers in filter(None, (weighed, plain)):
+            solutions += _solve([tasks[number] for number in numbers], rounder, floor)
         for number, (rounded, errors) in zip(pending, solutions, strict=True):
             if floor > 1 or all(error <= limit for error, limit in zip(errors, limits[number], strict=True)):
                 results[number] = rounded
@@ -79,6 +84,7 @@ def _error_limit(weight: Tensor, rounder: RoundToNearest, shared: float | None) 
 
 
 def _solve(tasks: Sequence[Task], rounder: RoundToNearest, floor: float) -> list[_Solution]:
+    """Solves tasks of which all have a metric, or none has."""
     heights = [len(weight) for weight in tasks[0].weights]
     block_rows, block_columns = rounder.scaling.scheme.block
     # A scale that covers part of one row can be chosen when its columns' turn comes. Any other is needed at the start.

@@ -4,23 +4,22 @@ A family is a parameter's name with a star for any expert's number, so that it s
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from qconvert.inference.layer_calls import LayerCall, LayerOutput, StopForward
-from qconvert.inference.recording import MatrixKey, has_matrix, routed_rows, watching_inputs
+from qconvert.inference.layer_graph import record_layer
+from qconvert.inference.recording import MatrixKey, OnInputs, watching_inputs
 from qconvert.methods.gptq.replay import Replay
+from qconvert.methods.gptq.residual_writes import Writes, residual_writes
+from qconvert.methods.gptq.routing import FollowingRoutes, RecordingRoutes, Routes
 from qconvert.models.names import in_any_expert
-
-# The nodes of an autograd graph that add their arguments, or pass one on with its values unchanged.
-_SUM_NODES = ("AddBackward", "ViewBackward", "UnsafeViewBackward", "CloneBackward", "ToCopyBackward")
 
 
 @dataclass
@@ -29,69 +28,97 @@ class Subset:
 
     is_routed: bool  # they are experts' weights
     families: set[str] = field(default_factory=set)
-    # What they are given in the source's stream, by batch. Not for experts, whose tokens differ between the streams.
-    source_inputs: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class SourceRun:
+    """What a layer did with one batch of the source's stream. Inputs and gradients wait in the host's memory."""
+
+    output: LayerOutput
+    routes: Routes
+    writes: Writes
+    inputs: dict[MatrixKey, Tensor]  # a row for each token; matrices that take one input share a tensor
+    gradients: dict[MatrixKey, Tensor]  # at their outputs, if the layer's own gradient was given
+
+    def forget(self, subset: Subset) -> None:
+        """Frees what was kept for a subset."""
+        for by_key in (self.inputs, self.gradients):
+            for key in [key for key in by_key if in_any_expert(key.parameter) in subset.families]:
+                del by_key[key]
 
 
 class SharedInputs(NamedTuple):
-    """What some matrices are all given in the quantized stream."""
+    """What some matrices are all given in the quantized stream, before any rounding of it."""
 
     keys: list[MatrixKey]
     by_batch: dict[int, Tensor]  # a row for each token
+    has_source_tokens: bool  # the rows are for the same tokens as those of the source's runs
 
 
 @dataclass
 class _SourceTracer:
-    """Sorts the weights into subsets, in the order in which a layer first uses them."""
+    """Sorts the weights into subsets, in the order in which a layer first uses them, and copies their inputs."""
 
     families: set[str]  # those that are to be quantized
     subsets: list[Subset] = field(default_factory=list)
-    batch_number: int = 0
-    last_inputs: Tensor | None = None  # of the family that was met last
+    inputs: dict[MatrixKey, Tensor] = field(default_factory=dict)  # of the current batch
+    last_inputs: Tensor | None = None  # of the matrix that was met last
+    last_copy: Tensor | None = None
 
     def on_inputs(self, key: MatrixKey, inputs: Tensor) -> None:
         family = in_any_expert(key.parameter)
-        if family not in self.families:
+        if family not in self.families or key in self.inputs:
             return
-        subset = self._subset_of(family, key, inputs)
-        if not subset.is_routed and self.batch_number not in subset.source_inputs:
-            subset.source_inputs[self.batch_number] = inputs.flatten(0, -2).to("cpu", copy=True)
-
-    def _subset_of(self, family: str, key: MatrixKey, inputs: Tensor) -> Subset:
-        """Returns a family's subset. A new family joins the last subset if it is given the very same tensor."""
-        for subset in self.subsets:
-            if family in subset.families:
-                return subset
         is_routed = key.expert is not None or family != key.parameter
-        if inputs is not self.last_inputs or self.subsets[-1].is_routed != is_routed:
-            self.subsets.append(Subset(is_routed))
-        self.subsets[-1].families.add(family)
+        is_new_input = inputs is not self.last_inputs
+        if not any(family in subset.families for subset in self.subsets):
+            if is_new_input or self.subsets[-1].is_routed != is_routed:
+                self.subsets.append(Subset(is_routed))
+            self.subsets[-1].families.add(family)
+        if is_new_input or self.last_copy is None:
+            # Each token reaches several experts, so theirs are the largest tensors of the pass.
+            dtype = torch.bfloat16 if is_routed else inputs.dtype
+            self.last_copy = token_rows(inputs).to("cpu", dtype, copy=True)
         self.last_inputs = inputs
-        return self.subsets[-1]
+        self.inputs[key] = self.last_copy
 
 
 def trace_source(
-    layer: Module, prefix: str, calls: Sequence[LayerCall], families: set[str]
-) -> tuple[list[Subset], list[LayerOutput]]:
-    """Runs the layer on the source's stream. Returns these families' subsets in order, and each batch's output.
+    layer: Module, prefix: str, calls: Sequence[LayerCall], families: set[str], gradients: Sequence[Tensor] | None
+) -> tuple[list[Subset], list[SourceRun]]:
+    """Runs the layer on the source's stream. Returns these families' subsets in order, and each batch's run.
 
-    `prefix` is the layer's name in the model.
+    `prefix` is the layer's name in the model. `gradients` are those at the layer's output, by batch.
     """
     tracer = _SourceTracer(families)
-    outputs = []
-    with watching_inputs(layer, tracer.on_inputs, prefix):
-        for batch_number, call in enumerate(calls):
-            tracer.batch_number = batch_number
-            outputs.append(call.run(layer))
-    return tracer.subsets, outputs
+    runs = []
+    for batch_number, call in enumerate(calls):
+        tracer.inputs = {}
+        with RecordingRoutes() as recording:
+            graph = record_layer(layer, prefix, call, tracer.on_inputs)
+        tracer.last_inputs = None
+        at_matrices: dict[MatrixKey, Tensor] = {}
+        if gradients is not None:
+            for key, _, rows in graph.backward(gradients[batch_number]).matrices:
+                if key in tracer.inputs and key not in at_matrices:
+                    at_matrices[key] = rows.to("cpu", torch.bfloat16)
+        runs.append(SourceRun(graph.output, recording.routes, residual_writes(graph), tracer.inputs, at_matrices))
+        del graph
+    return tracer.subsets, runs
 
 
 def collect_inputs(
-    replay: Replay, prefix: str, pending: Sequence[Subset], calls: Sequence[LayerCall]
+    replay: Replay,
+    prefix: str,
+    pending: Sequence[Subset],
+    calls: Sequence[LayerCall],
+    source_runs: Sequence[SourceRun],
+    round_inputs: OnInputs,
 ) -> list[SharedInputs]:
     """Runs the quantized stream as far as the first of the subsets that are still to do, and returns its inputs.
 
-    The list has one entry or, for experts, one for each matrix that any token reached.
+    The list has one entry or, for experts, one for each matrix that any token reached. `round_inputs` is called for
+    the matrices that are done.
     """
     subset = pending[0]
     pending_families: set[str] = set()
@@ -100,57 +127,47 @@ def collect_inputs(
     inputs_by_key: dict[MatrixKey, dict[int, Tensor]] = defaultdict(dict)
     batch_number = 0
 
-    def on_inputs(key: MatrixKey, inputs: Tensor) -> None:
+    def on_inputs(key: MatrixKey, inputs: Tensor) -> Tensor | None:
         family = in_any_expert(key.parameter)
-        if family in pending_families:
-            replay.stop_caching()
-        if family not in subset.families:
-            return
-        rows = inputs.flatten(0, -2)
-        if not subset.is_routed:
-            inputs_by_key[key][batch_number] = rows
-            raise StopForward  # the rest of the subset takes the same input
-        rows = routed_rows(rows)
-        if len(rows):
-            inputs_by_key[key][batch_number] = rows
+        if family not in pending_families:
+            return round_inputs(key, inputs)
+        replay.stop_caching()
+        if family in subset.families and inputs.numel():
+            inputs_by_key[key].setdefault(batch_number, token_rows(inputs))
+            if not subset.is_routed:
+                raise StopForward  # the rest of the subset takes the same input
+        return None
 
-    with watching_inputs(replay.layer, on_inputs, prefix):
-        for batch_number, call in enumerate(calls):
-            with suppress(StopForward):
-                replay.run(call, batch_number, cache=True)
+    has_source_routes = True
+    for batch_number, (call, source_run) in enumerate(zip(calls, source_runs, strict=True)):
+        # While any expert is to come, a router's choice is never cached, since it may be the source's.
+        routing = FollowingRoutes(source_run.routes if subset.is_routed else {}, replay.stop_caching)
+        with ExitStack() as stack:
+            if any(later.is_routed for later in pending):
+                stack.enter_context(routing)
+            stack.enter_context(watching_inputs(replay.layer, on_inputs, prefix))
+            stack.enter_context(suppress(StopForward))
+            replay.run(call, batch_number, cache=True)
+        has_source_routes &= routing.has_followed
 
-    if subset.is_routed:
-        return [SharedInputs([key], by_batch) for key, by_batch in inputs_by_key.items()]
-    if not inputs_by_key:
-        return []
-    keys = [MatrixKey(family) for family in sorted(subset.families)]
-    return [SharedInputs(keys, next(iter(inputs_by_key.values())))]
-
-
-def residual_writers(layer: Module, prefix: str, call: LayerCall) -> set[str]:
-    """Returns the weights whose outputs are simply added to the residual stream, as the graph of one run shows."""
-    weight_by_node: dict[Any, str] = {}
-
-    def note_output(weight_name: str, _module: Module, _args: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.numel() == call.hidden.numel():
-            weight_by_node[output.grad_fn] = weight_name
-
-    with ExitStack() as stack, torch.enable_grad():
-        for name, module in layer.named_modules(prefix=prefix):
-            if has_matrix(module):
-                stack.enter_context(module.register_forward_hook(partial(note_output, f"{name}.weight")))
-        layer_input = call.hidden.detach().requires_grad_().clone()
-        layer_output = call._replace(hidden=layer_input).run(layer).hidden
-
-    summands = set(_summands(layer_output.grad_fn, weight_by_node))
-    if layer_input.grad_fn not in summands:  # the layer has no plain residual stream
-        return set()
-    return {name for node, name in weight_by_node.items() if node and node in summands}
+    collected = []
+    for key, by_batch in inputs_by_key.items():
+        has_source_tokens = _has_same_shapes(key, by_batch, source_runs)
+        if subset.is_routed:
+            collected.append(SharedInputs([key], by_batch, has_source_tokens and has_source_routes))
+        else:
+            return [SharedInputs([MatrixKey(name) for name in sorted(subset.families)], by_batch, has_source_tokens)]
+    return collected
 
 
-def _summands(node: Any, weight_by_node: dict[Any, str]) -> Iterator[Any]:
-    """Yields a node of the graph, and every node that is only added into it. It stops at a weight's output."""
-    yield node
-    if node is not None and node not in weight_by_node and node.name().startswith(_SUM_NODES):
-        for earlier, _ in node.next_functions:
-            yield from _summands(earlier, weight_by_node)
+def _has_same_shapes(key: MatrixKey, by_batch: Mapping[int, Tensor], source_runs: Sequence[SourceRun]) -> bool:
+    for number, rows in by_batch.items():
+        source_rows = source_runs[number].inputs.get(key)
+        if source_rows is None or source_rows.shape != rows.shape:
+            return False
+    return True
+
+
+def token_rows(tensor: Tensor) -> Tensor:
+    """Returns a tensor with a row for each token, whatever axes its tokens lay along."""
+    return tensor.reshape(-1, tensor.shape[-1])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from qconvert.inference.layered_model import LayeredModel
@@ -12,6 +13,8 @@ from qconvert.models.names import expert_in
 from qconvert.plan.operations import Quantize
 from qconvert.runtime.preparation import Prepared
 from qconvert.weights.weight import Slice, Stack, Weight, geometry_of
+
+_HASHED_ROWS = 256  # at a time
 
 
 @dataclass(frozen=True)
@@ -78,3 +81,30 @@ def _key_in_model(model: LayeredModel, stored_name: str, stored_index: int) -> M
         return MatrixKey(parameter)
     expert = expert_in(stored_name)
     return MatrixKey(parameter, expert.number if expert else stored_index)
+
+
+def output_channels(model: LayeredModel, key: MatrixKey, matrix: Matrix) -> Tensor | None:
+    """Returns which output of the running model's matrix each row of a stored one gives, or None if some give none.
+
+    Loading may have joined, reordered or transposed the stored tensors, so the rows are found by their values.
+    """
+    running: Tensor = model.model.get_parameter(key.parameter)
+    if running.ndim == 3:
+        running = running[key.expert]
+    rows = matrix.values.to(running)
+    orientations = [oriented for oriented in (running, running.T) if oriented.shape[1] == rows.shape[1]]
+    if any(torch.equal(oriented, rows) for oriented in orientations):
+        return torch.arange(len(rows))
+    wanted = _row_hashes(rows)
+    for oriented in orientations:
+        hashes, order = _row_hashes(oriented).sort(stable=True)
+        places = torch.searchsorted(hashes, wanted).clamp(max=len(hashes) - 1)
+        if torch.equal(hashes[places], wanted):
+            return order[places].cpu()
+    return None
+
+
+def _row_hashes(rows: Tensor) -> Tensor:
+    """Returns a number for each row that depends on all of its bits, and on no order of summation."""
+    factors = torch.randint(1 << 31, rows.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows.device)
+    return torch.cat([(band.float().view(torch.int32) * factors).sum(1) for band in rows.split(_HASHED_ROWS)])

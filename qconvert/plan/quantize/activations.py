@@ -8,6 +8,7 @@ from typing import TypeGuard
 from qconvert.engines.fused_sets import scale_set
 from qconvert.errors import InputError
 from qconvert.inputs.calibration_file import Calibration
+from qconvert.layouts.served import usual_input_scheme
 from qconvert.models.model import Model
 from qconvert.plan.expert_kinds import Operations
 from qconvert.plan.operations import InScheme, Operation, Quantize
@@ -106,7 +107,7 @@ def with_input_scales(
         if isinstance(op, InScheme) and _awaits_input_scale(op):
             largest = maxima.get(scale_set(model, op.target.module))
             if largest is not None:
-                op = replace(op, input_scale=_input_scale(largest, op.scheme, rule))
+                op = replace(op, input_scale=input_scale_for(largest, static_input_scheme(op), rule.margin))
             elif not _keeps_input_scale(op):
                 raise _no_input_scale(op.target.module, calibration)
         scaled.append(op)
@@ -133,12 +134,17 @@ def _keeps_input_scale(op: InScheme) -> bool:
     return input_scale_of(weight) is not None and weight.format == op.scheme.element
 
 
-def _input_scale(largest_input: float, scheme: Scheme, rule: ScaleRule) -> float:
-    """Returns the scale under which the largest input, with the rule's margin, is the largest that a scheme holds."""
+def static_input_scheme(op: InScheme) -> Scheme:
+    """Returns the scheme to which an operation's stored input scale belongs."""
+    return usual_input_scheme(op.target._replace(activations="static")) or op.scheme
+
+
+def input_scale_for(largest_input: float, scheme: Scheme, margin: int) -> float:
+    """Returns the scale under which the largest input, times 2^margin, is the largest that a scheme holds."""
     reach = scheme.element.largest
     if scheme.global_scale and scheme.scale_format:
         reach *= scheme.scale_format.largest
-    scale: float = largest_input * 2**rule.margin / reach
+    scale: float = largest_input * 2**margin / reach
     return max(scale, ZERO_BLOCK_SCALE)
 
 

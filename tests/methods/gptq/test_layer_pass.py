@@ -87,7 +87,9 @@ def test_static_activations_come_from_the_same_pass(run, llama, long_text, tmp_p
     qconvert.quantize(llama, scheme, activations="static", calibration=stats, output=tmp_path / "plain")
     ours, theirs = ({k: v.float() for k, v in load(tmp_path / n).items() if ".input_" in k} for n in ("out", "plain"))
     assert ours.keys() == theirs.keys() and any("scale" in name for name in ours)
-    assert all(torch.allclose(ours[name], theirs[name], rtol=0.35) for name in ours)
+    for name in ours:  # the search moves a scale by two octaves at most, and here no outlier calls for clipping
+        reach = theirs[name] / ours[name] if name.endswith("global_scale") else ours[name] / theirs[name]
+        assert 0.65 < reach.min() <= reach.max() < 4 * 1.35
 
 
 @pytest.mark.parametrize(
