@@ -15,9 +15,8 @@ PRIOR_TOKENS = 8
 PRIOR_SHARE = 0.01
 # The damping, as a share of each column's own input. The ratio of columns to tokens is added to it.
 DAMPING = 0.01
-# The correction for earlier layers' error moves a weight by at most the first share of its norm, and changes its gain
-# by at most the second. A larger one is tried again with more damping, and in the end dropped.
-MAX_CORRECTION = 0.15
+# The correction for earlier layers' error changes a weight's gain by at most this share. One that is too large, in
+# that or in its norm, is tried again with more damping, and in the end dropped.
 MAX_GAIN_CHANGE = 0.035
 CORRECTION_ATTEMPTS = 8
 
@@ -58,22 +57,28 @@ class Correlations(NamedTuple):
         return _cholesky(self.matrices, damping).mul_(self.norms[:, :, None]).flip(1, 2)
 
 
+class Bounds(NamedTuple):
+    """What keeps a batch's weights near their source."""
+
+    floor: float  # every column is taken to have this share of the mean input, besides its own
+    correction: float  # the share of its norm by which a weight may move, to make up for earlier error
+
+
 def set_up_problem(
-    weights: Sequence[Tensor], heights: Sequence[int], moments: Sequence[Moments], group_width: int, floor: float
+    weights: Sequence[Tensor], heights: Sequence[int], moments: Sequence[Moments], group_width: int, bounds: Bounds
 ) -> Problem:
     """Returns the problem for a batch. Each of `weights` is a member's matrices, stacked, of `heights` rows each.
 
-    Columns stay in their groups of `group_width`. Every column is taken to have `floor` times the mean input too.
+    Columns stay in their groups of `group_width`.
     """
     tokens = weights[0].new_tensor([max(member.tokens, 1) for member in moments])
-    correlations = correlations_of([member.hessian for member in moments], tokens, group_width, floor)
+    correlations = correlations_of([member.hessian for member in moments], tokens, group_width, bounds.floor)
     order = correlations.order
     damping = DAMPING + order.shape[1] / tokens
 
     target = torch.stack([weight.T.contiguous()[columns] for weight, columns in zip(weights, order, strict=True)])
     if any(member.pull.any() for member in moments):
-        pull = torch.stack([member.pull[columns.flip(0)] for member, columns in zip(moments, order, strict=True)])
-        _correct_target(target, heights, pull.div_(correlations.norms[:, :, None]), correlations, damping, moments)
+        _correct_target(target, heights, moments, correlations, damping, bounds.correction)
 
     # H = UDUᵀ, with U unit upper triangular. This takes no inverse.
     upper = correlations.upper_factor(damping)
@@ -120,16 +125,15 @@ def _channel_order(squares: Tensor, group_width: int) -> Tensor:
 def _correct_target(
     target: Tensor,
     heights: Sequence[int],
-    pull: Tensor,
+    moments: Sequence[Moments],
     correlations: Correlations,
     damping: Tensor,
-    moments: Sequence[Moments],
+    largest_move: float,
 ) -> None:
-    """Moves each member's target in place, to make up for earlier error, if a small enough move can be found.
-
-    `pull` is normalised and ordered as the correlations are.
-    """
+    """Moves each member's target in place, to make up for earlier error, if a small enough move can be found."""
     order, matrices, norms = correlations
+    pull = torch.stack([member.pull[columns.flip(0)] for member, columns in zip(moments, order, strict=True)])
+    pull /= norms[:, :, None]
     pending = torch.arange(len(target), device=target.device)
     ridge = 2 * damping
     for _ in range(CORRECTION_ATTEMPTS):
@@ -138,7 +142,8 @@ def _correct_target(
         for member, reversed_move in zip(pending.tolist(), moves, strict=True):
             move = reversed_move.contiguous().flip(0)
             move *= _trust(move, order[member], moments[member].held_out)
-            is_small = all(map(_is_small_move, target[member].split(list(heights), 1), move.split(list(heights), 1)))
+            pairs = zip(target[member].split(list(heights), 1), move.split(list(heights), 1), strict=True)
+            is_small = all(_is_small_move(weight, part, largest_move) for weight, part in pairs)
             if is_small:
                 target[member] += move
             is_too_large.append(not is_small)
@@ -161,9 +166,9 @@ def _trust(move: Tensor, order: Tensor, held_out: tuple[Tensor, Tensor] | None) 
     return ((change * missing).sum() / change.square().sum()).nan_to_num(1.0).clamp(0, 1).item()
 
 
-def _is_small_move(weight: Tensor, move: Tensor) -> bool:
+def _is_small_move(weight: Tensor, move: Tensor, largest_move: float) -> bool:
     energy = weight.square().sum()
-    if not move.square().sum() <= MAX_CORRECTION**2 * energy:
+    if not move.square().sum() <= largest_move**2 * energy:
         return False
     return bool((weight * move).sum().abs() <= MAX_GAIN_CHANGE * energy)
 

@@ -18,9 +18,9 @@ from qconvert.methods.gptq.token_sums import TokenBatch, add_to_upper_half, mirr
 
 # A token's harm is known from one random gradient, and a few tokens have most of it. So a token counts by this power
 # of its harm, taken as a multiple of the median within these bounds. The gain that it had before makes up the rest.
-HARM_POWER = 0.5
+HARM_POWER = 0.6
 LEAST_HARM = 1e-3
-GREATEST_HARM = 100.0
+GREATEST_HARM = 1e3
 # Rows make up for each other within blocks of at most so many.
 BLOCK_ROWS = 1024
 # The dampings of the metric that held-out tokens choose among. The ratio of rows to tokens is added to each.

@@ -40,6 +40,8 @@ def residual_writes(graph: LayerGraph) -> Writes:
         return Writes(None, {})
     try:
         gradients = graph.backward(signs, stop_at_products=True)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:  # the model's code was not written for gradients
         return Writes(None, {})
     residual = None if gradients.at_input is None else _write_of(gradients.at_input.flatten(0, -2), signs)

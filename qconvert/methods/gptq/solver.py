@@ -15,9 +15,10 @@ from torch import Tensor
 
 from qconvert.methods.gptq.column_rounding import RoundedColumns, round_by_groups, round_under_fixed_scales
 from qconvert.methods.gptq.grid import Rounded, nearest_values, searched_scales, spread_scales
-from qconvert.methods.gptq.least_squares import Moments, Problem, set_up_problem
+from qconvert.methods.gptq.least_squares import Bounds, Moments, Problem, set_up_problem
 from qconvert.methods.gptq.row_feedback import OutputMetric, round_in_waves, select_rows
 from qconvert.rounding.nearest import RoundToNearest
+from qconvert.schemes.formats import INT8
 
 # At first, every column is taken to have this share of the mean input besides its own. Each retry multiplies it.
 FIRST_FLOOR = 1e-4
@@ -27,6 +28,9 @@ MAX_ERROR_GROWTH = 2.4
 MAX_RELATIVE_ERROR = 0.38
 # This many times plain rounding's is allowed even past that share.
 ALLOWED_ERROR_GROWTH = 1.3
+# To make up for earlier error, a weight moves by at most this share of its norm. The gate gives int8 less room.
+MAX_CORRECTION = 0.15
+MAX_INT8_CORRECTION = 0.12
 
 
 class Task(NamedTuple):
@@ -86,11 +90,13 @@ def _error_limit(weight: Tensor, rounder: RoundToNearest, shared: float | None) 
 def _solve(tasks: Sequence[Task], rounder: RoundToNearest, floor: float) -> list[_Solution]:
     """Solves tasks of which all have a metric, or none has."""
     heights = [len(weight) for weight in tasks[0].weights]
-    block_rows, block_columns = rounder.scaling.scheme.block
+    scheme = rounder.scaling.scheme
+    bounds = Bounds(floor, MAX_INT8_CORRECTION if scheme.element == INT8 else MAX_CORRECTION)
+    block_rows, block_columns = scheme.block
     # A scale that covers part of one row can be chosen when its columns' turn comes. Any other is needed at the start.
     group_width = block_columns if block_rows == 1 else None
     stacked = [torch.cat(list(task.weights)) for task in tasks]
-    problem = set_up_problem(stacked, heights, [task.moments for task in tasks], group_width or 1, floor)
+    problem = set_up_problem(stacked, heights, [task.moments for task in tasks], group_width or 1, bounds)
     del stacked
     if group_width:
         result, block_scales = _round_with_group_scales(problem, tasks, rounder, group_width, floor)

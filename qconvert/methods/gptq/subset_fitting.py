@@ -90,7 +90,7 @@ class SubsetFitter:
         groups = []
         for inputs in all_inputs:
             for members in self._grouped_by_rounding(self._members_taking(inputs)):
-                groups.append(self._group(members, inputs, drifts, subset.is_routed))
+                groups.append(self._group(members, inputs, drifts))
             inputs.by_batch.clear()
 
         # What a writer fails to add to the residual stream is left for the layer's later writers to make up for.
@@ -124,11 +124,7 @@ class SubsetFitter:
         return list(groups.values())
 
     def _group(
-        self,
-        members: Sequence[_Member],
-        inputs: SharedInputs,
-        drifts: Sequence[Mapping[MatrixKey, Drift]],
-        is_routed: bool,
+        self, members: Sequence[_Member], inputs: SharedInputs, drifts: Sequence[Mapping[MatrixKey, Drift]]
     ) -> _Group:
         """Returns these matrices with their batches. `drifts` has what each writer is asked for, by batch."""
         key, matrix = members[0]
@@ -138,20 +134,12 @@ class SubsetFitter:
         for number, rows in inputs.by_batch.items():
             rounded = rounder(rows) if rounder else rows
             if inputs.has_source_tokens:
-                batch = self._paired_batch(members, number, rounded, drifts[number].get(key))
+                group.batches[number] = self._paired_batch(members, number, rounded, drifts[number].get(key))
             else:  # the inputs before their rounding are the nearest to the source's that there are
-                batch = TokenBatch(rounded, rows if rounder else None)
+                group.batches[number] = TokenBatch(rounded, rows if rounder else None)
             gradients = self._gradients(members, channels, number) if channels else None
-
-            # Llama 4 gives every expert every token, zeroed if it is not routed there.
-            is_kept = rows.any(1) if is_routed else None
-            if is_kept is not None and not is_kept.all():
-                batch = batch.only(is_kept)
-                gradients = None if gradients is None else gradients[is_kept.cpu()]
-            if len(batch.inputs):
-                group.batches[number] = batch
-                if gradients is not None:
-                    group.gradients[number] = gradients
+            if gradients is not None:
+                group.gradients[number] = gradients
         return group
 
     def _paired_batch(self, members: Sequence[_Member], number: int, inputs: Tensor, drift: Drift | None) -> TokenBatch:

@@ -34,17 +34,6 @@ class TokenBatch(NamedTuple):
     drift: Drift | None = None  # only for a weight whose output is added to the residual stream
     token_gains: Tensor | None = None  # a column: how much each token's error counts
 
-    def only(self, is_kept: Tensor) -> "TokenBatch":
-        """Returns the batch with some of its rows."""
-
-        def kept(rows: Tensor | None) -> Tensor | None:
-            return None if rows is None else rows[is_kept.to(rows.device)]
-
-        drift = self.drift
-        if drift:
-            drift = Drift(drift.lack, drift.tokens[is_kept], drift.factors[is_kept], drift.shares[is_kept])
-        return TokenBatch(self.inputs[is_kept], kept(self.source_inputs), drift, kept(self.token_gains))
-
 
 def missing_outputs(batch: TokenBatch, weight: Tensor, quantized: Tensor | None = None) -> Tensor:
     """Returns the wanted outputs, less those that `quantized` gives in the quantized stream.

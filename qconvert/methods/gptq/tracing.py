@@ -17,7 +17,7 @@ from qconvert.inference.layer_calls import LayerCall, LayerOutput, StopForward
 from qconvert.inference.layer_graph import record_layer
 from qconvert.inference.recording import MatrixKey, OnInputs, watching_inputs
 from qconvert.methods.gptq.replay import Replay
-from qconvert.methods.gptq.residual_writes import Writes, residual_writes
+from qconvert.methods.gptq.residual_writes import Write, Writes, residual_writes
 from qconvert.methods.gptq.routing import FollowingRoutes, RecordingRoutes, Routes
 from qconvert.models.names import in_any_expert
 
@@ -61,9 +61,11 @@ class _SourceTracer:
 
     families: set[str]  # those that are to be quantized
     subsets: list[Subset] = field(default_factory=list)
-    inputs: dict[MatrixKey, Tensor] = field(default_factory=dict)  # of the current batch
+    # These two are for the current batch. A mask says which rows were kept, if not all.
+    inputs: dict[MatrixKey, Tensor] = field(default_factory=dict)
+    masks: dict[MatrixKey, Tensor | None] = field(default_factory=dict)
     last_inputs: Tensor | None = None  # of the matrix that was met last
-    last_copy: Tensor | None = None
+    last_key: MatrixKey | None = None
 
     def on_inputs(self, key: MatrixKey, inputs: Tensor) -> None:
         family = in_any_expert(key.parameter)
@@ -75,12 +77,37 @@ class _SourceTracer:
             if is_new_input or self.subsets[-1].is_routed != is_routed:
                 self.subsets.append(Subset(is_routed))
             self.subsets[-1].families.add(family)
-        if is_new_input or self.last_copy is None:
+        if not is_new_input and self.last_key:
+            self.inputs[key] = self.inputs[self.last_key]
+            self.masks[key] = self.masks[self.last_key]
+        elif is_routed:
+            self.masks[key] = _routed_mask(inputs)
             # Each token reaches several experts, so theirs are the largest tensors of the pass.
-            dtype = torch.bfloat16 if is_routed else inputs.dtype
-            self.last_copy = token_rows(inputs).to("cpu", dtype, copy=True)
+            self.inputs[key] = self.kept(key, token_rows(inputs)).to("cpu", torch.bfloat16, copy=True)
+        else:
+            self.masks[key] = None
+            self.inputs[key] = token_rows(inputs).to("cpu", copy=True)
         self.last_inputs = inputs
-        self.inputs[key] = self.last_copy
+        self.last_key = key
+
+    def start_batch(self) -> None:
+        self.inputs = {}
+        self.masks = {}
+        self.last_inputs = None
+
+    def kept(self, key: MatrixKey, rows: Tensor) -> Tensor:
+        """Returns those rows, of any tensor that has one for each of a matrix's inputs, whose inputs were kept."""
+        return _masked(rows, self.masks.get(key))
+
+
+def _routed_mask(inputs: Tensor) -> Tensor | None:
+    """Returns which of an expert's rows were routed to it, or None if all were. Llama 4 gives it the rest as zeros."""
+    mask = token_rows(inputs).any(1)
+    return None if mask.all() else mask
+
+
+def _masked(rows: Tensor, mask: Tensor | None) -> Tensor:
+    return rows if mask is None else rows[mask]
 
 
 def trace_source(
@@ -93,16 +120,18 @@ def trace_source(
     tracer = _SourceTracer(families)
     runs = []
     for batch_number, call in enumerate(calls):
-        tracer.inputs = {}
+        tracer.start_batch()
         with RecordingRoutes() as recording:
             graph = record_layer(layer, prefix, call, tracer.on_inputs)
-        tracer.last_inputs = None
         at_matrices: dict[MatrixKey, Tensor] = {}
         if gradients is not None:
             for key, _, rows in graph.backward(gradients[batch_number]).matrices:
                 if key in tracer.inputs and key not in at_matrices:
-                    at_matrices[key] = rows.to("cpu", torch.bfloat16)
-        runs.append(SourceRun(graph.output, recording.routes, residual_writes(graph), tracer.inputs, at_matrices))
+                    at_matrices[key] = tracer.kept(key, rows).to("cpu", torch.bfloat16)
+        writes = residual_writes(graph)
+        for key, (tokens, factors) in writes.by_matrix.items():
+            writes.by_matrix[key] = Write(tracer.kept(key, tokens), tracer.kept(key, factors))
+        runs.append(SourceRun(graph.output, recording.routes, writes, tracer.inputs, at_matrices))
         del graph
     return tracer.subsets, runs
 
@@ -132,10 +161,14 @@ def collect_inputs(
         if family not in pending_families:
             return round_inputs(key, inputs)
         replay.stop_caching()
-        if family in subset.families and inputs.numel():
-            inputs_by_key[key].setdefault(batch_number, token_rows(inputs))
-            if not subset.is_routed:
-                raise StopForward  # the rest of the subset takes the same input
+        if family not in subset.families:
+            return None
+        if not subset.is_routed:
+            inputs_by_key[key][batch_number] = token_rows(inputs)
+            raise StopForward  # the rest of the subset takes the same input
+        rows = _masked(token_rows(inputs), _routed_mask(inputs))
+        if len(rows):
+            inputs_by_key[key].setdefault(batch_number, rows)
         return None
 
     has_source_routes = True
@@ -170,4 +203,4 @@ def _has_same_shapes(key: MatrixKey, by_batch: Mapping[int, Tensor], source_runs
 
 def token_rows(tensor: Tensor) -> Tensor:
     """Returns a tensor with a row for each token, whatever axes its tokens lay along."""
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]

@@ -111,3 +111,14 @@ def test_the_kernels_search_for_fixed_scales_is_the_references(monkeypatch):
     expected = grid.searched_scales(weight, rounder, shared, x.square().sum(0))
     monkeypatch.setattr(grid, "KERNEL_SEARCH_VALUES", 0)
     assert all(map(torch.equal, grid.searched_scales(weight, rounder, shared, x.square().sum(0)), expected))
+
+
+def test_a_move_that_only_fits_noise_is_not_made():
+    x, weight, rounder, shared = case("int8-row", tokens=600)
+    noise = 5 * torch.randn(len(x), len(weight), generator=torch.Generator().manual_seed(3))
+    distances = []
+    for held_out in (None, (x[400:], noise[400:])):
+        moments = Moments(x[:400].T @ x[:400], x[:400].T @ noise[:400], 400, held_out)
+        (rounded,) = solver.compensate([weight], moments, rounder, shared)
+        distances.append((x @ (grid.values_of(rounded, rounder, shared) - weight).T).norm())
+    assert distances[1] < 0.7 * distances[0]

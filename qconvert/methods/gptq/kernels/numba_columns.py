@@ -1,5 +1,6 @@
 """The loop over columns on a CPU. Rows are independent, so they fill the vector lanes, and threads share them out."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -38,14 +39,15 @@ def round_columns(columns: Columns, scheme: Scheme) -> Outcome:
         round_strips(0, strips)
         return Outcome(grid, candidate)
     bounds = [strips * thread // threads for thread in range(threads + 1)]
-    pool = _thread_pool(torch.get_num_threads())
+    pool = _thread_pool(torch.get_num_threads(), os.getpid())
     for job in [pool.submit(round_strips, first, stop) for first, stop in pairwise(bounds)]:
         job.result()
     return Outcome(grid, candidate)
 
 
 @cache
-def _thread_pool(threads: int) -> ThreadPoolExecutor:
+def _thread_pool(threads: int, _process: int) -> ThreadPoolExecutor:
+    """Each process has its own, since a fork has none of its parent's threads."""
     return ThreadPoolExecutor(threads, thread_name_prefix="qconvert-gptq")
 
 
