@@ -21,14 +21,14 @@ class Timing(NamedTuple):
     megabytes: float  # peak resident memory
 
 
-def timed(command: list, environment: dict | None = None) -> Timing:
+def timed(command: list, environment: dict | None = None, statuses: tuple = (0,)) -> Timing:
     """Memory is the peak that GNU time reports: a child forked from here would start from this process's own."""
     with tempfile.TemporaryFile() as log, tempfile.NamedTemporaryFile("r") as peak:
         started = time.perf_counter()
         words = ["/usr/bin/time", "-f", "%M", "-o", peak.name, *map(str, command)]
         status = subprocess.call(words, stdout=log, stderr=log, env=os.environ | (environment or {}))
         seconds = time.perf_counter() - started
-        if status:
+        if status not in statuses:
             log.seek(0)
             raise SystemExit(f"{command} exited with {status}:\n{log.read().decode()[-3000:]}")
         return Timing(seconds, int(peak.read()) * 1024 / 1e6)
