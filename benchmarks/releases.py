@@ -112,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("model", help="a folder or a Hub id")
-    parser.add_argument("--tokens", type=int, default=4096, help="how many to judge on")
+    parser.add_argument("--tokens", type=int, default=2048, help="how many to judge on")
     parser.add_argument("--fitted-tokens", type=int, default=8192)
     parser.add_argument("--only", nargs="*", choices=RELEASES, default=SCHEMES, help="default: the main schemes")
     parser.add_argument("--also", nargs="*", type=Path, default=(), help="other tools' checkpoints, to measure")

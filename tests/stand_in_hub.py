@@ -187,10 +187,13 @@ class Hub:
         if request.method == "POST" or action == "auth-check":
             allowed = request.token == TOKEN and name.startswith(f"{USER}/")
             return self._write(request, name, repo, action) if allowed else Reply(403)
-        revision, _, file = rest.partition("/") if action == "resolve" else (rest or "main", "", "")
+        revision, _, file = rest.partition("/") if action in ("resolve", "tree") else (rest or "main", "", "")
+        revision = revision or "main"
         if (commit := repo.refs.get(revision, revision)) not in repo.commits:
             return refusal(404, "RevisionNotFound")
         files = repo.commits[commit]
+        if action == "tree" and file and not any(path.startswith(f"{file}/") for path in files):
+            return refusal(404, "EntryNotFound")
         if action == "tree":
             return as_json([self._row(path, data) for path, data in files.items()])
         if action != "resolve":

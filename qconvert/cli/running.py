@@ -24,6 +24,8 @@ def run_command(command: str, arguments: Json, as_json: bool, quiet: bool, debug
         share_one_heap()
     # Our workers are the threads, and NumPy's idle ones would spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # So would torch's, which on cores that a CI job shares takes many times as long as the work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # What a library prints is never a result, and is of use only to someone who looks for a fault.
     library_output = redirect_stdout(sys.stderr) if debug else silenced(keep_own_log=not quiet)
     with progress_of(command) as progress, library_output:

@@ -1,6 +1,10 @@
-"""Rounding activations, keys and values as an engine's kernels do: in FP32, to the nearest value of a scheme."""
+"""Rounding activations, keys and values to the nearest value of a scheme, as an engine does at run time.
 
-from dataclasses import dataclass
+Plain scales, and the values divided by them, are held in BF16 if the tensor is, as compressed-tensors holds them. A
+kernel that keeps them in FP32 rounds a few values the other way, with much the same error.
+"""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,16 +31,21 @@ class ActivationRounder:
     zero_point: float = 0.0  # signed, beside a fixed scale
     powers_of_two: bool = False  # scales that are taken from the tensor are rounded up to one
     limit: float | None = None  # on the magnitude from which such a scale is taken
+    outlier_threshold: float | None = None  # a channel in which some value reaches it is left as it is
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return tensor
         rows = tensor.reshape(-1, tensor.shape[-1])
+        if self.outlier_threshold:
+            has_outlier = rows.abs().amax(0) >= self.outlier_threshold
+            others = replace(self, outlier_threshold=None)(tensor.masked_fill(has_outlier, 0))
+            return torch.where(has_outlier, tensor, others)
         rounder = self._with_scale_of(rows)
         chunk_rows = max(_CHUNK_VALUES // rows.shape[1], 1) if rows.is_cpu else len(rows)
         rounded = torch.empty_like(rows)
         for chunk, rounded_chunk in zip(rows.split(chunk_rows), rounded.split(chunk_rows), strict=True):
-            rounded_chunk.copy_(rounder._round_rows(chunk.float()))
+            rounded_chunk.copy_(rounder._round_rows(chunk))
         return rounded.view(tensor.shape)
 
     def _with_scale_of(self, rows: Tensor) -> "ActivationRounder":
@@ -59,17 +68,21 @@ class ActivationRounder:
 
     def _round_rows(self, rows: Tensor) -> Tensor:
         scheme = self.scheme
-        if scheme.block == TENSOR:
-            assert self.scale is not None
-            zero_point = rows.new_tensor(self._midpoint + self.zero_point)
-            return to_grid(rows / self.scale, scheme, zero_point).mul_(self.scale)
         columns = rows.shape[1]
         width = scheme.block[1] or columns
         padded = functional.pad(rows, (0, -columns % width)) if columns % width else rows
-        blocks = padded.reshape(-1, width)
-        steps, zero_points = self._block_scales(blocks)
-        # A block whose scale is too small to store is flushed to zero.
-        rounded = to_grid(blocks / steps.clamp(min=F32.smallest), scheme, zero_points).mul_(steps)
+        blocks = padded.reshape(-1, width).float()
+        if scheme.block == TENSOR:
+            steps = blocks.new_tensor(self.scale)
+            zero_points = blocks.new_tensor(self._midpoint + self.zero_point)
+        else:
+            steps, zero_points = self._block_scales(blocks)
+        if scheme.scale_format is None and rows.dtype == torch.bfloat16:
+            steps = steps.bfloat16().float()
+            scaled = (blocks / steps).bfloat16().float()
+        else:  # a block whose scale is too small to store is flushed to zero
+            scaled = blocks / steps.clamp(min=F32.smallest)
+        rounded = to_grid(scaled, scheme, zero_points).mul_(steps)
         return rounded.view(len(rows), -1)[:, :columns]
 
     def _block_scales(self, blocks: Tensor) -> tuple[Tensor, Tensor]:

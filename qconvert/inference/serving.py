@@ -158,7 +158,13 @@ class _CacheRounders:
 
 def _read_rounders(store: Store, rounding: Rounding) -> Rounders:
     """Returns a rounder for each of a rounding's stored scales, or one if it has none."""
-    rounder = partial(ActivationRounder, rounding.scheme, powers_of_two=rounding.powers_of_two, limit=rounding.limit)
+    rounder = partial(
+        ActivationRounder,
+        rounding.scheme,
+        powers_of_two=rounding.powers_of_two,
+        limit=rounding.limit,
+        outlier_threshold=rounding.outlier_threshold,
+    )
     if rounding.scale is None:
         return [rounder(1.0 if rounding.is_static else None)]
     scales = _numbers(store, rounding.scale)

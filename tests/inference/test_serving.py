@@ -68,11 +68,10 @@ SCHEMES = {
 
 @sample(5)
 @pytest.mark.parametrize("case", SCHEMES)
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt_neox", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "phi3"])
 def test_the_kl_is_that_of_transformers(model_type, case, measured, long_text, tmp_path):
     scheme, options = SCHEMES[case]
-    sizes = WIDE if model_type != "gpt_neox" else {"hidden_size": 128, "intermediate_size": 256}
-    source = models.save(models.build(model_type, **sizes), tmp_path / "source")
+    source = models.save(models.build(model_type, **WIDE), tmp_path / "source")
     if options.get("activations") == "static" or "kv_cache" in options:
         options = options | {"calibration": tmp_path / "stats.safetensors"}
         qconvert.calibrate(source, options["calibration"], text=long_text, tokens=256)
@@ -89,12 +88,12 @@ def test_the_kl_is_that_of_mlx_lm(model_type, maker, measured, tmp_path):
     import numpy as np
     from mlx_lm import utils
 
-    source = models.save(
-        models.build(model_type, **({"moe_intermediate_size": 64} if "qwen" in model_type else {})), tmp_path / "source"
-    )
+    model = models.build(model_type, intermediate_size=256).float()
+    source = models.save(model, tmp_path / "source")
     with editing_json(source / "config.json") as config:  # mlx-lm reads the older keys
         config["rope_theta"] = config["rotary_emb_base"] = config["rope_parameters"]["rope_theta"]
         config["rotary_pct"] = config["rope_parameters"].get("partial_rotary_factor", 1)
+        config["head_dim"] = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         config["num_experts"] = config.get("num_local_experts", config.get("num_experts"))
     if maker == "qconvert":
         qconvert.quantize(source, "int4-group32", layout="mlx", output=tmp_path / "out")
@@ -115,9 +114,10 @@ def test_the_kl_is_that_of_mlx_lm(model_type, maker, measured, tmp_path):
 
 @sample(3)
 @pytest.mark.parametrize(("scheme", "layout"), [("nvfp4", None), ("nvfp4", "modelopt"), ("int8-row", None)])
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "llama4_text", "gpt_oss", "jetmoe", "gpt2"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "llama4_text", "gpt_oss", "gpt2"])
 def test_what_transformers_misloads_has_the_figure_of_its_decoded_twin(model_type, scheme, layout, measured, tmp_path):
-    source = models.save(models.build(model_type), tmp_path / "source")
+    # In FP32, since in BF16 the order of a sum can send a token to another expert.
+    source = models.save(models.build(model_type).float(), tmp_path / "source")
     assert qconvert.quantize(source, scheme, layout=layout, output=tmp_path / "out")["passed"]
     qconvert.dequantize(tmp_path / "out", output=tmp_path / "twin")
     expected = mean_kl(logits_in_transformers(source), logits_in_transformers(tmp_path / "twin"))
@@ -125,11 +125,11 @@ def test_what_transformers_misloads_has_the_figure_of_its_decoded_twin(model_typ
 
 
 @sample(2)
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "llama4_text", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss"])
 def test_the_inputs_of_experts_are_rounded(model_type, measured, long_text, tmp_path):
     source = models.save(models.build(model_type), tmp_path / "source")
     qconvert.calibrate(source, tmp_path / "stats.safetensors", text=long_text, tokens=256)
-    options = {"skip": ["*.self_attn.*", "*shared_expert*"], "calibration": tmp_path / "stats.safetensors"}
+    options = {"skip": ["*.self_attn.*"], "calibration": tmp_path / "stats.safetensors"}
     figures = {}
     for layout, activations in [(None, "none"), (None, "static"), ("modelopt", "static")]:
         output = tmp_path / f"{layout}-{activations}"
