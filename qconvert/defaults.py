@@ -7,5 +7,5 @@ TENSOR_PARALLEL = 1
 
 # How many tokens the model runs: for `calibrate`, for `--logits`, and for a `--method` that runs it.
 CALIBRATE_TOKENS = 8192
-LOGITS_TOKENS = 4096
+LOGITS_TOKENS = 8192
 METHOD_TOKENS = 32768

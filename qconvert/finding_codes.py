@@ -109,6 +109,10 @@ class FindingCode(StrEnum):
         "adapter-differs",
         CodeFacts("A merged weight does not hold the adapter's update", affects_loading=False),
     )
+    BAD_TRANSFORM = (
+        "bad-transform",
+        CodeFacts("The file that says how the source was transformed is missing or altered", affects_loading=False),
+    )
     MAX_ERROR = "max-error", CodeFacts("A tensor's relative error is past its limit", affects_loading=False)
     BLOCK_ERROR = (
         "block-error",
@@ -134,6 +138,7 @@ class FindingCode(StrEnum):
     MIN_QUANTIZED = "min-quantized", CodeFacts("A smaller share of the parameters is quantized than `--min-quantized`")
     MAX_SIZE = "max-size", CodeFacts("The shards are larger than `--max-size`")
     MAX_KL = "max-kl", CodeFacts("The KL divergence from the source is past `--max-kl`, or unknown")
+    RUINED = "ruined", CodeFacts("The model was run, and its predictions are far from the source's")
     REGRESSION = "regression", CodeFacts("The release is worse than its baseline")
     NOT_COMPARED = "not-compared", CodeFacts("The release, or one of its figures, cannot be compared with the baseline")
     UNUSED_WAIVER = (

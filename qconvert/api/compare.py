@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from qconvert import defaults, pipeline
@@ -18,8 +19,9 @@ from qconvert.io.json_documents import Json
 from qconvert.options import CompareOptions, adapter_name, as_sources, hints_of, reports_of, thresholds_of
 from qconvert.pipeline.publishing import finish
 from qconvert.pipeline.verifying import verify_together
-from qconvert.plan.source import StoredModel, matching, open_candidate
+from qconvert.plan.source import matching, open_candidate
 from qconvert.plan.steps import StepOptions
+from qconvert.plan.steps.transform.step import transformed_like
 
 
 @reported
@@ -55,21 +57,22 @@ def compare(
         # Each variant gets the record that a plain `verify` would give it.
         settings: Json = {"target": [], "tensor_parallel": defaults.TENSOR_PARALLEL, "run": None}
         records: dict[str, Json] = {}
-        readable: dict[str, list[StoredModel]] = {}
+        readable: dict[str, Verification] = {}
         for name, checkpoint in variants.items():
             try:
-                readable[name] = open_candidate(checkpoint, options.get("revision"), hints_of(options))
+                parts = open_candidate(checkpoint, options.get("revision"), hints_of(options))
+                counterparts, transform = transformed_like(matching(references, parts), parts[0])
+                candidates = matching(parts, references)
+                readable[name] = Verification(candidates, counterparts, settings, thresholds, Tried(), None, transform)
             except BrokenCheckpointError as error:
                 records[name] = unreadable(error.finding, references[0], settings, thresholds)
 
-        first_parts = [parts[0] for parts in readable.values()]
-        predictions = predictions_of(references[0], request, options, first_parts) if logits else None
-        verifications = []
-        for parts in readable.values():
-            candidates = matching(parts, references)
-            counterparts = matching(references, parts)
-            tried = predictions.compare(candidates[0]) if predictions else Tried()
-            verifications.append(Verification(candidates, counterparts, settings, thresholds, tried))
+        verifications = list(readable.values())
+        if logits:
+            models = [verification.candidates[0] for verification in verifications]
+            predictions = predictions_of(references[0], request, options, models)
+            pairs = zip(verifications, models, strict=True)
+            verifications = [replace(verification, tried=predictions.compare(model)) for verification, model in pairs]
 
         run: Json = {}
         records.update(zip(readable, verify_together(verifications, options, run), strict=True))

@@ -1,24 +1,20 @@
 """quantize: from its options to a `Request`, and from that to a plan for the pipeline."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
+from typing import Any, Unpack, cast, get_args
 
 from qconvert import defaults, pipeline
-from qconvert.api.convert import with_steps_recorded
 from qconvert.api.guard import guarded, refuse_unknown
-from qconvert.api.measured_scales import with_scales_checked
+from qconvert.api.quantizer import Quantizer
 from qconvert.api.reporting import reported
-from qconvert.api.spend_budget import within_budget
 from qconvert.api.text_flags import TextFlags
 from qconvert.errors import InputError
-from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inputs.calibration_file import read_calibration
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.json_documents import Json
 from qconvert.methods import METHODS
 from qconvert.methods.method import Method
+from qconvert.methods.transforms import TRANSFORMS
 from qconvert.options import (
     WriteOptions,
     dense_format_of,
@@ -27,21 +23,12 @@ from qconvert.options import (
     one_of,
     targets_of,
 )
-from qconvert.plan.conversion import Conversion, ModelRun, quantization
-from qconvert.plan.quantize.pipeline_parts import encoders_named
 from qconvert.plan.recipe import Recipe, make_recipe, read_recipe
-from qconvert.plan.request import Dataset, KvCache, Request
-from qconvert.plan.source import StoredModel, matching
+from qconvert.plan.request import KvCache, Request
 from qconvert.plan.steps import StepOptions
 from qconvert.schemes.presets import W8A8, preset_named
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import Activations
-
-if TYPE_CHECKING:
-    from qconvert.api.predictions import Predictions
-
-# The scale rule of a request that names none, until the planner has picked the best.
-_PLAIN_RULE = ScaleRule().name
 
 
 @reported
@@ -63,6 +50,7 @@ def quantize(
     activations: str | None = None,
     calibration: Source | None = None,
     method: str = defaults.METHOD,
+    transform: str | None = None,
     text: Source | None = None,
     tokens: int | None = None,
     sequence_length: int | None = None,
@@ -94,14 +82,13 @@ def quantize(
             "margin": margin,
             "activations": activations,
             "calibration": file_name(calibration),
+            "transform": transform,
             "text": file_name(text),
             "trust_remote_code": trust_remote_code,
         }
         resolved_activations = _resolve_activations(whole_recipe, activations, layout)
 
         chosen_method = METHODS[one_of("--method", method, METHODS)]
-        texts = TextFlags(text, tokens, sequence_length, seed, trust_remote_code)
-        dataset, kl_request = texts.divide(fits=chosen_method.traits.runs_model, measures=max_kl is not None)
 
         request = Request(
             recipe=whole_recipe,
@@ -121,75 +108,20 @@ def quantize(
         if like is not None:
             _refuse_flags_beside_like(request, budget)
 
-        settings = _settings(request, budget, kv_cache) | {"as_given": as_given}
-        if kl_request:
-            settings |= {"tokens": tokens, "sequence_length": sequence_length}
-        if dataset:
-            settings |= {"text": file_name(text), "tokens": dataset.tokens, "seed": dataset.seed}
-        quantizer = _Quantizer(
+        quantizer = Quantizer(
             source=source,
             options=options,
             steps=StepOptions(adapter=adapter, dtype=dense_format_of("--dtype", dtype)),
             request=request,
             like=like,
             budget=budget,
-            dataset=dataset,
+            asked_transform=None if transform is None else one_of("--transform", transform, TRANSFORMS),
+            texts=TextFlags(text, tokens, sequence_length, seed, trust_remote_code),
+            has_kl_limit=max_kl is not None,
             input_files=[path for path in (recipe, calibration, text) if path],
-            settings=settings,
+            settings=_settings(request, budget, kv_cache) | {"as_given": as_given},
         )
-        kl_threshold = None
-        if max_kl is not None and kl_request:
-            kl_threshold = pipeline.KlThreshold(max_kl, partial(quantizer.predictions, kl_request))
-        return pipeline.convert(quantizer.plan, options, kl_threshold)
-
-
-@dataclass(frozen=True)
-class _Quantizer:
-    """The checked options of one call of `quantize`. It reads the source only when the pipeline asks for the plan."""
-
-    source: Source
-    options: WriteOptions
-    steps: StepOptions
-    request: Request
-    like: Source | None
-    budget: float | None
-    dataset: Dataset | None  # for a method that runs the model
-    input_files: Sequence[Source]
-    settings: Json
-
-    @cached_property
-    def source_parts(self) -> list[StoredModel]:
-        """The source's parts. They are read once, for both the plan and `--max-kl`."""
-        return pipeline.read(self.source, self.options, self.steps, encoders_named(self.request.recipe))
-
-    def plan(self) -> Conversion:
-        """Reads the source and any `--like` checkpoint, and plans the output."""
-        source_parts = self.source_parts
-        like_parts = [] if self.like is None else pipeline.read(self.like, self.options | {"revision": None})
-        parts = matching(source_parts, like_parts)
-        templates = matching(like_parts, source_parts)
-        parts = with_scales_checked(parts, templates, self.request, is_dry_run=bool(self.options.get("dry_run")))
-
-        spend_budget = None if self.budget is None else partial(within_budget, bits=self.budget, options=self.options)
-        conversion = quantization(parts, self.request, templates, spend_budget)
-
-        planned_settings = {
-            "like": templates[0].checkpoint.origin.name if templates else None,
-            "scale_rule": _planned_scale_rule(conversion),
-        }
-        conversion = replace(
-            conversion,
-            settings=self.settings | planned_settings,
-            input_files=[path_of(path).resolve() for path in self.input_files],
-            model_run=ModelRun(self.request.method.name, parts[0], self.dataset) if self.dataset else None,
-        )
-        return with_steps_recorded(conversion, self.steps)
-
-    def predictions(self, request: LogitsRequest) -> "Predictions":
-        """Returns what compares the output's predictions with the source's. Raises if they cannot be measured."""
-        from qconvert.api.predictions import predictions_of
-
-        return predictions_of(self.source_parts[0], request, self.options)
+        return pipeline.convert(quantizer.plan, options, max_kl, quantizer.judge)
 
 
 def _resolve_activations(recipe: Recipe, flag: str | None, layout: str | None) -> str | None:
@@ -234,16 +166,8 @@ def _scale_rule(recipe: Recipe, method: Method) -> ScaleRule:
     """Returns the scale rule that the user named, or else the method's, or else the plain one."""
     name = recipe.scale_rule
     if name is None:
-        name = method.scale_rule or _PLAIN_RULE
+        name = method.scale_rule or ScaleRule().name
     return ScaleRule(cast(Any, name), recipe.margin or 0)
-
-
-def _planned_scale_rule(conversion: Conversion) -> str:
-    """Returns the rule that the record names: the first that any part uses besides the plain one."""
-    for plan in conversion.plans:
-        if plan.rule.name != _PLAIN_RULE:
-            return plan.rule.name
-    return _PLAIN_RULE
 
 
 def _refuse_flags_beside_like(request: Request, budget: float | None) -> None:

@@ -49,10 +49,11 @@ class TextFlags:
     seed: int | None
     trust_remote_code: bool
 
-    def divide(self, fits: bool, measures: bool) -> tuple[Dataset | None, LogitsRequest | None]:
+    def divide(self, fits: bool, measures: bool, usual_tokens: int) -> tuple[Dataset | None, LogitsRequest | None]:
         """Returns what the model is fitted to, if it `fits`, and what the output is judged on, if it `measures`.
 
-        With both, `tokens` are fitted to. The output is judged on no more than that, and never on the same rows.
+        With both, `tokens` or else `usual_tokens` are fitted to. The output is judged on no more than that, and
+        never on the same rows.
         """
         self._refuse_unused(fits, measures)
         request = logits_request(self.text, self.tokens, self.sequence_length, None, self.trust_remote_code)
@@ -60,7 +61,7 @@ class TextFlags:
         if not fits:
             return None, request if measures else None
 
-        tokens = defaults.METHOD_TOKENS if self.tokens is None else self.tokens
+        tokens = usual_tokens if self.tokens is None else self.tokens
         seed = defaults.SEED if self.seed is None else self.seed
         check_tokens(tokens, seed)
         if not measures:
@@ -75,4 +76,5 @@ class TextFlags:
         is_text_unused = not measures and (self.text, self.tokens) != (None, None)
         if not fits and (is_text_unused or self.seed is not None):
             names = " or ".join(name for name, method in METHODS.items() if method.traits.runs_model)
-            raise InputError(f"--text, --tokens and --seed need --method {names}. The first two also serve --max-kl.")
+            needed = f"--method {names}, or a --transform"
+            raise InputError(f"--text, --tokens and --seed need {needed}. The first two also serve --max-kl.")

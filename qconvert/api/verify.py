@@ -39,6 +39,7 @@ from qconvert.pipeline.verifying import verify_checkpoint
 from qconvert.plan.conversion import dense_conversion
 from qconvert.plan.source import StoredModel, matching, open_candidate
 from qconvert.plan.steps import StepOptions
+from qconvert.plan.steps.transform.step import transformed_like
 
 
 @reported
@@ -121,14 +122,14 @@ def verify(
         }
         try:
             parts = open_candidate(checkpoint, options.get("revision"), hints)
+            references, transform = transformed_like(matching(source_parts, parts), parts[0])
         except BrokenCheckpointError as error:
             return finish(unreadable(error.finding, source, settings, thresholds), {}, started, reports)
         candidates = matching(parts, source_parts)
-        references = matching(source_parts, parts)
 
         # The models run first, so that a missing extra or text is refused before the weights are read.
         tried = _run_models(candidates[0], source, request if logits else None, trial, options)
-        verification = Verification(candidates, references, settings, thresholds, tried, earlier_release)
+        verification = Verification(candidates, references, settings, thresholds, tried, earlier_release, transform)
         run_section: Json = {}
         record = verify_checkpoint(verification, options, run_section)
         return finish(record, run_section | tried.run, started, reports)

@@ -18,6 +18,7 @@ _CONFIG = _any_of(
     r"(?:adapter|generation|guider|scheduler|modular|router|open_clip|sentence_\w+)_config\.json",
     r"\w*(?:tokenizer|processor|extractor)_config\.json",
     r"(?:decision|decision_config|judge_config)\.json",
+    r"qconvert-transform\.json",  # it holds of the model's weights in any layout
 )
 _TOKENIZER = _any_of(
     r"(?:tokenizer|tekken|special_tokens_map|added_tokens|chat_template)\.json",

@@ -16,6 +16,7 @@ from qconvert.checkpoint.unindexed_files import names_a_part
 REPORT_FILE = "qconvert-report.json"
 CARD_FILE = "README.md"
 RECIPE_FILE = "qconvert-recipe.toml"
+TRANSFORM_FILE = "qconvert-transform.json"
 # These describe the source's encoding, so they would be wrong beside any other.
 QUANTIZATION_FILES = (
     REPORT_FILE,

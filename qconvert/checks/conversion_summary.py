@@ -34,6 +34,8 @@ def conversion_summary(conversion: Conversion, rows: list[Json], measured: Json)
     summary |= coverage(chain.from_iterable(map(_amounts, plans)))
     summary["source_bytes"] = sum(plan.source.size for plan in plans)
     summary |= measured
+    if conversion.transform:
+        summary["transform"] = conversion.transform
     if is_mixed(summary):
         summary["formats"] = _layer_formats(conversion)
     for plan in plans:

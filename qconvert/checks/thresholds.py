@@ -1,6 +1,7 @@
 """The limits that the user sets, and the checks of those that concern the whole checkpoint. NaN meets no limit."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,13 @@ from qconvert.errors import Finding, InputError
 from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.methods import moves_weights
+
+# The KL divergence past which a model is ruined. Each is several times the most that a sound one has given.
+RUINED_KL_IN_8_BITS = 0.2
+RUINED_KL = 1.5
+# So is one that keeps less than this share of the source's first choices, though flat predictions keep its KL small.
+RUINED_AGREEMENT = 0.1
+_EIGHT_BITS = re.compile("(?:mx)?(?:int|fp)8")
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,12 @@ def judge_totals(summary: Json, thresholds: Thresholds) -> Iterator[Finding]:
 
 
 def judge_kl(summary: Json, thresholds: Thresholds) -> Iterator[Finding]:
-    """Holds a record's summary to `--max-kl`. A divergence that could not be measured fails too."""
+    """Holds a record's summary to `--max-kl`. A divergence that could not be measured fails too.
+
+    With or without that flag, a model that was measured and is ruined fails.
+    """
+    if problem := _ruin(summary):
+        yield Finding(FindingCode.RUINED, "checkpoint", problem, "It gives other answers", _kl_advice(summary))
     if thresholds.max_kl is None:
         return
     kl = summary.get("logits", {}).get("kl")
@@ -67,6 +80,23 @@ def judge_kl(summary: Json, thresholds: Thresholds) -> Iterator[Finding]:
     problem = f"its KL divergence from the source is {shown}, where the limit is {thresholds.max_kl:g}"
     effect = "It predicts otherwise than the source does"
     yield Finding(FindingCode.MAX_KL, "checkpoint", problem, effect, _kl_advice(summary))
+
+
+def _ruin(summary: Json) -> str | None:
+    """Says how a measured model is ruined. Returns None if it is not, or if it has no predictions to tell by."""
+    logits = summary.get("logits", {})
+    if "cosine" in logits or "kl" not in logits:
+        return None
+    if logits["kl"] is None:
+        return "its predictions are not finite"
+    has_8_bits = all(_EIGHT_BITS.match(scheme) for scheme in summary["schemes"])
+    limit = RUINED_KL_IN_8_BITS if has_8_bits else RUINED_KL
+    if logits["kl"] > limit:
+        return f"its KL divergence from the source is {logits['kl']:.4g}, and past {limit:g} such a model is ruined"
+    is_language_model = logits.get("source_perplexity") is not None
+    if is_language_model and logits["top1_agreement"] < RUINED_AGREEMENT:
+        return f"it keeps only {logits['top1_agreement']:.1%} of the source's first choices"
+    return None
 
 
 def _kl_advice(summary: Json) -> str:

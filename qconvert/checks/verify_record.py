@@ -42,6 +42,7 @@ class Verification:
     thresholds: Thresholds
     tried: Tried  # what came of running it
     baseline: EarlierRelease | None = None
+    transform: Json | None = None  # the summary of what `references` have been through to be like the candidates
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -176,6 +177,8 @@ def _summary(verification: Verification, checkpoint_identity: Json, rows: list[J
     summary = totals(rows, layout, checkpoint_identity["bytes"], checkpoint_identity["files"])
     summary |= errors.summary(rows)
     summary |= verification.tried.summary
+    if verification.transform:
+        summary["transform"] = verification.transform
     summary |= coverage(_amounts(candidates))
     summary |= stored_formats(candidates, summary, verification.references)
     if verification.source:

@@ -75,6 +75,12 @@ def layouts() -> Iterable[str]:
     return [*WRITERS, DENSE]
 
 
+def transforms() -> Iterable[str]:
+    from qconvert.methods.transforms import TRANSFORMS
+
+    return TRANSFORMS
+
+
 def methods() -> Iterable[str]:
     from qconvert.methods import METHODS
 

@@ -104,10 +104,15 @@ def cli(**_: Any) -> None:
     "tune is gptq guided by the model's predictions: more accurate again, and slower.",
 )
 @click.option(
+    "--transform",
+    type=LazyChoice(choices.transforms),
+    help="Smooth or rotate the weights first. Default: auto with gptq, tune or int8 activations, and else none.",
+)
+@click.option(
     "--text",
     type=PATH,
     metavar="FILE",
-    help="For gptq, tune or --max-kl: text, JSON or CSV rows. Default: sampled text.",
+    help="To fit to or judge on: text, JSON or CSV rows. Default: sampled or built-in text.",
 )
 @click.option(
     "--tokens",

@@ -9,7 +9,7 @@ FLAG_SECTIONS = {
     "Common": "scheme output against target method adapter dtype logits stats report dry_run overwrite",
     "Choosing layers": "skip rules recipe like budget",
     "Running the engine": "run engine_python run_timeout max_output_error",
-    "Accuracy and calibration": "scale_rule calibration margin",
+    "Accuracy and calibration": "transform scale_rule calibration margin",
     "Running the model": "text tokens sequence_length reference seed trust_remote_code",
     "Format": "layout activations kv_cache scale_dtype tensor_parallel max_shard_size",
     "Gates": "max_error max_block_error max_kl min_quantized max_size baseline tolerance waive",

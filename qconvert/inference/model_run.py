@@ -17,6 +17,8 @@ from qconvert.inference.sequences import in_batches
 from qconvert.inference.serving import Serving
 from qconvert.inference.stream import streaming, text_runs
 from qconvert.io.system import trim_heap
+from qconvert.plan.steps.transform.stored_transform import stored_transforms
+from qconvert.runtime.tiles.hadamard import rotate_columns
 
 # A layer's outputs are kept for about so many tokens, each folded into so many numbers. Stored runs depend on both.
 SKETCH_TOKENS = 512
@@ -34,14 +36,19 @@ class ModelRun(NamedTuple):
 
 
 def run_decoder(serving: Serving, sequences: Sequence[Tensor], steps: Steps) -> ModelRun:
-    """Runs a decoder as far as its last hidden states."""
+    """Runs a decoder as far as its last hidden states. Its layers are sketched as they were before any rotation."""
     model = serving.model
     stride = max(sum(map(len, sequences)) // SKETCH_TOKENS, 1)
+    transforms = stored_transforms(model.source)
+    rotations = [transform.residual_rotation for transform in transforms if transform.residual_rotation]
     sketches = {}
 
     def keep_sketch(number: int, outputs: Sequence[LayerOutput]) -> None:
         rows = torch.cat([output.hidden.flatten(0, -2)[stride // 2 :: stride] for output in outputs])
-        sketches[model.name_of(model.layers[number])] = _sketch(rows.float())
+        rows = rows.to("cpu", torch.float32)
+        for size in reversed(rotations):  # each is its own inverse
+            rotate_columns(rows.numpy(), size)
+        sketches[model.name_of(model.layers[number])] = _sketch(rows)
 
     runs = text_runs(model, in_batches(sequences), serving.use_cache)
     with stopping_after(backbone_of(model)):
@@ -93,7 +100,7 @@ def _sketch(rows: Tensor) -> Tensor:
     """
     padded = functional.pad(rows, (0, -rows.shape[1] % SKETCH_WIDTH))
     folded = padded.view(len(rows), -1, SKETCH_WIDTH).sum(1)
-    return torch.cat([rows.norm(dim=1, keepdim=True), folded], dim=1).cpu()
+    return torch.cat([rows.norm(dim=1, keepdim=True), folded], dim=1)
 
 
 def sketched_error(source: Tensor, candidate: Tensor) -> float:

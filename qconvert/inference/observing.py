@@ -23,6 +23,7 @@ from qconvert.inference.sequences import token_sequences
 from qconvert.inference.stream import streaming, text_runs
 from qconvert.inference.tokenizing import encode_dataset
 from qconvert.inference.transformers_guard import using_transformers
+from qconvert.inputs.calibration_file import Calibration
 from qconvert.plan.request import Dataset
 from qconvert.plan.source import StoredModel
 
@@ -38,6 +39,17 @@ class Observations(NamedTuple):
     tokens: int
     is_short: bool  # the text ended before the tokens that were asked for
     is_built_in: bool  # it was given no text, and could not sample its own
+
+    def as_calibration(self) -> Calibration:
+        """Returns what `read_calibration` would give from the file of this run."""
+        modules = self.linear.modules
+        return Calibration(
+            label="The run of the transformed model",
+            digest="",
+            squares={module: seen.squares.float().numpy().tobytes() for module, seen in modules.items()},
+            amax={module: seen.maxima.max().item() for module, seen in modules.items()},
+            cache={module: (max(keys), max(values)) for module, (keys, values) in self.cache.items()},
+        )
 
 
 @dataclass

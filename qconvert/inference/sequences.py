@@ -4,20 +4,24 @@
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from qconvert.inference.built_in_text import text_to_fit_to
 from qconvert.inference.layered_model import LayeredModel
-from qconvert.inference.sampling import sample
-from qconvert.inference.tokenizing import EncodedText
+from qconvert.inference.pretrained import has_tokenizer
+from qconvert.inference.sampling import is_small, sample
+from qconvert.inference.tokenizing import EncodedText, encode_dataset
+from qconvert.plan.request import Dataset
 
 # So many tokens of a text make one sequence.
 WINDOW = 512
 # About so many tokens pass through a layer at once.
 BATCH_TOKENS = 2048
+MIN_SEQUENCES = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,25 @@ def token_sequences(
     shortest = len(text.opening) + 2  # a random token, and one that is drawn
     length = min(limits.sample_length, max(tokens, shortest), context or limits.sample_length)
     return sample(model, text.opening, tokens, length, seed, count_sampled)
+
+
+def short_fitting_sequences(model: LayeredModel, dataset: Dataset) -> list[Tensor]:
+    """Returns at least two sequences for a step that needs few tokens, and so is not worth sampling a large model for.
+
+    With no text, such a model gets the built-in one.
+    """
+    checkpoint = model.source.checkpoint
+    if dataset.documents is None and has_tokenizer(checkpoint) and not is_small(model):
+        dataset = replace(dataset, documents=text_to_fit_to(dataset.tokens), held_out_tokens=0)
+    text = encode_dataset(checkpoint, dataset)
+    return token_sequences(model, text, dataset.tokens, dataset.seed, limits_for_several(text, dataset.tokens))
+
+
+def limits_for_several(text: EncodedText, tokens: int, usual: SequenceLimits = USUAL_LIMITS) -> SequenceLimits:
+    """Returns limits under which even a few tokens make several sequences, so that some can be held out."""
+    available = min(len(text.body), tokens) if text.body else tokens
+    longest = max(available // MIN_SEQUENCES, len(text.opening) + 2)
+    return SequenceLimits(min(usual.window, longest), min(usual.sample_length, longest))
 
 
 def _windows(text: EncodedText, tokens: int, length: int) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Turning the rows of `--text` into tokens, with the checkpoint's own tokenizer and chat template."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from itertools import chain
@@ -18,6 +19,7 @@ MIN_TOKENS_TO_FIT = 64
 _HELD_OUT_DIVISOR = 5
 # The date that a chat template is told, so that a file gives the same tokens on any day.
 _TODAY = datetime(2026, 12, 31)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
 class EncodedText(NamedTuple):
@@ -132,6 +134,7 @@ def _rendered(document: Document, tokenizer: Any) -> str:
             raise InputError(f"{problem}. Give `text` instead.")
         return document.plain
     try:
-        return str(tokenizer.apply_chat_template(document.content, tokenize=False, strftime_now=_TODAY.strftime))
+        template = _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
+        return str(tokenizer.apply_chat_template(document.content, chat_template=template, tokenize=False))
     except Exception as error:  # a template raises whatever it likes
         raise InputError(f"The chat template refuses the row at {document.label}: {error}") from None

@@ -27,6 +27,7 @@ class Stamp:
     method: str = ""  # that chose all its codes; blank if some came from another tool, and in the first release
     cast: bool = False  # dense tensors have been rounded to another dtype
     adapters: list[str] = field(default_factory=list)  # the digest of each adapter that is merged into the model
+    transforms: list[str] = field(default_factory=list)  # the digest of each transform that it has been through
 
     def text(self, tensors: int = 0) -> str:
         """Returns the JSON for a header, without its empty fields, and with room for the digests of so many tensors."""
@@ -53,7 +54,7 @@ def read_stamp(metadata: Mapping[str, str], label: str) -> Stamp:
 
 def _has_valid_values(stamp: Stamp) -> bool:
     """Returns whether the contents of a stamp's fields are valid, given that the fields have the right types."""
-    for names in (*stamp.been_through.values(), stamp.adapters):
+    for names in (*stamp.been_through.values(), stamp.adapters, stamp.transforms):
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return False
     return stamp.scale_rule in RULES and 0 <= stamp.margin <= MAX_MARGIN

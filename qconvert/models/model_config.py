@@ -82,6 +82,15 @@ class ModelConfig:
         return self.architecture is not None and Trait.DECODER in self.architecture.traits
 
     @cached_property
+    def is_text_decoder(self) -> bool:
+        """Whether its class is a decoder-only language model, alone or behind other towers."""
+        if self.config.get("is_encoder_decoder"):
+            return False
+        if self.class_name.endswith(("ForCausalLM", "LMHeadModel")):
+            return True
+        return self.class_name.endswith("ForConditionalGeneration") and "vision_config" in self.config
+
+    @cached_property
     def expert_form(self) -> str:
         """`Architecture.experts` of the model, or else of the first model inside it that has experts."""
         return next((submodel.experts for submodel in self._submodels if submodel.experts), "")

@@ -6,6 +6,7 @@ such as a Docker volume, holds the stage itself, and receives its files one by o
 A run may be killed between any two system calls here, so their order matters. The stage can hold:
 
     lock      the file that one run at a time locks
+    measured/ what a run of the model has found for the plan, such as a transform
     layers/   the codes that a method has chosen
     parts/    shards, with a receipt for each that is finished
     new/      the output, once its files have their names
@@ -79,6 +80,10 @@ class Stage:
         return self.folder == self.output / STAGE_SUFFIX
 
     @property
+    def measured(self) -> Path:
+        return self.folder / "measured"
+
+    @property
     def layers(self) -> Path:
         return self.folder / "layers"
 
@@ -130,7 +135,7 @@ class Stage:
         try:
             self._recover()
             finished = {part.stem for part in self.parts.glob("*.part") if receipt_path(part).exists()}
-            has_work_to_keep = bool(finished) or any(self.layers.glob("*/*"))
+            has_work_to_keep = bool(finished) or any(self.layers.glob("*/*")) or any(self.measured.glob("*/*"))
             has_bad_input = isinstance(error, InputError) and not self._passed
             if self._published or has_bad_input or not has_work_to_keep:
                 self._discard()

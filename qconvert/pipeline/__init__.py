@@ -37,13 +37,6 @@ class Judge(Protocol):
     def compare(self, candidate: StoredModel) -> "Tried": ...
 
 
-class KlThreshold(NamedTuple):
-    """The gate of `--max-kl`. `judge` reads no weight, and raises if the model cannot be measured."""
-
-    limit: float
-    judge: Callable[[], Judge]
-
-
 def read(
     source: Source, options: ReadOptions, steps: StepOptions = NO_STEPS, text_encoders: Collection[str] = ()
 ) -> list[StoredModel]:
@@ -60,13 +53,21 @@ def read(
     return apply_steps(parts, steps)
 
 
-def convert(plan: Callable[[], Conversion], options: WriteOptions, kl_threshold: KlThreshold | None = None) -> Json:
-    """Makes a checkpoint and returns the record. `plan` reads the source and plans; only that differs between verbs."""
+def convert(
+    plan: Callable[[], Conversion],
+    options: WriteOptions,
+    max_kl: float | None = None,
+    find_judge: Callable[[], Judge | None] | None = None,
+) -> Json:
+    """Makes a checkpoint and returns the record. `plan` reads the source and plans; only that differs between verbs.
+
+    `find_judge` reads no weight. It raises if the output is to be run, and could not be measured.
+    """
     started = time.monotonic()
-    thresholds = thresholds_of(options, max_kl=kl_threshold.limit if kl_threshold else None)
+    thresholds = thresholds_of(options, max_kl)
     reports = reports_of(options)
     conversion, output = place_output(plan(), options)
-    judge = kl_threshold.judge() if kl_threshold else None
+    judge = find_judge() if find_judge else None
 
     run: Json = {"output": str(output), "dry_run": bool(options.get("dry_run")), "published": False}
     if run["dry_run"]:
@@ -108,6 +109,11 @@ def _run_check_publish(
 
     with workers_for(options.get("ray"), devices.jobs, devices.threads, batches) as workers, stage:
         run |= workers.description
+        if conversion.replan:
+            conversion, _ = place_output(conversion.replan(jobs, stage.measured), options)
+            jobs, checks, refusal = check_jobs(conversion, map(schedule, conversion.plans), thresholds)
+            if refusal:
+                return refusal
         jobs, method_summary = run_method(conversion, jobs, stage, devices, options, run)
         start_progress = partial(progress_counter, options.get("progress"), workers.size)
         measured, run["resumed_files"] = workers.convert(jobs, source, stage, conversion.sides.copies, start_progress)
@@ -123,5 +129,5 @@ def _run_check_publish(
 
 
 def _run_output(assembled: Callable[[], Path], judge: Judge) -> "Tried":
-    """Runs the staged output for `--max-kl`, and returns how far its predictions lie from the source's."""
+    """Runs the staged output, and returns how far its predictions lie from the source's."""
     return judge.compare(read(assembled(), {})[0])

@@ -27,6 +27,7 @@ from qconvert.plan.quantize.pipeline_parts import (
 from qconvert.plan.quantize.planner import plan_quantize
 from qconvert.plan.recipe import Recipe
 from qconvert.plan.request import Dataset, Request
+from qconvert.plan.schedule import Job
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.formats import Format
 from qconvert.schemes.scaling import ScaleRule
@@ -63,6 +64,11 @@ class Conversion:
     documents: Mapping[str, bytes] = field(default_factory=dict)
     sides: SideFiles = field(default_factory=SideFiles)
     model_run: ModelRun | None = None
+    # If the plan depends on a run of the model, this is a first one, for a dry run and for refusing early. The function
+    # takes its jobs and a folder that outlives an interrupted run, and returns the conversion to carry out.
+    replan: Callable[[Sequence[Job], Path], "Conversion"] | None = None
+    # The record's `summary.transform`, if the source is transformed.
+    transform: Json | None = None
 
     @property
     def source(self) -> Checkpoint:

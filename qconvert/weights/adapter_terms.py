@@ -1,4 +1,4 @@
-"""What an adapter does to one weight, as terms that the runtime applies in order to each tile that it reads."""
+"""What an adapter or a transform does to one weight, as terms that are applied in order to each tile that is read."""
 
 from typing import NamedTuple
 
@@ -44,11 +44,34 @@ class Resize(NamedTuple):
     stored_shape: tuple[int, ...]
 
 
-Term = LowRank | TokenRows | Shift | Gain | Resize
+class Rescale(NamedTuple):
+    """A term that multiplies or divides each channel by a factor of its own."""
+
+    axis: int  # of the dense tensor: −1 or −2
+    factors: bytes  # as FP32: one for each place on that axis, or so many for each matrix of a stack in turn
+    divides: bool = False
+    offset: float = 0.0  # what the model adds to the stored values, as to a norm's gain that is stored less 1
+
+
+class Rotate(NamedTuple):
+    """A term that mixes each run of `size` channels by a Hadamard matrix, which is its own inverse."""
+
+    axis: int  # of the dense tensor: −1 or −2
+    size: int  # a power of four
+
+
+class Fill(NamedTuple):
+    """A term that sets every value, as for a norm whose gain has moved into the layers after it."""
+
+    value: float
+
+
+TransformTerm = Rescale | Rotate | Fill
+Term = LowRank | TokenRows | Shift | Gain | Resize | TransformTerm
 
 
 class Update(NamedTuple):
-    """The mark of a source's weight that an adapter replaces or adds to, so that no stored tensor has its values."""
+    """The mark of a source's weight that an adapter or a transform changes, so that no stored tensor has its values."""
 
     dtype: str  # of the base model's tensor, unless that is quantized
     terms: tuple[Term, ...] = ()

@@ -35,7 +35,8 @@ def assemble(source: StoredModel, plan: UnshardedPlan, max_shard_size: int | Non
     if checkpoint.is_file and max_shard_size:
         raise InputError("--max-shard-size needs a folder as the source: a file gives a file.")
     cast = bool(source.cast) or source.reading.stamp.cast
-    stamp = replace(plan.stamp, cast=cast, adapters=source.reading.stamp.adapters)
+    source_stamp = source.reading.stamp
+    stamp = replace(plan.stamp, cast=cast, adapters=source_stamp.adapters, transforms=source_stamp.transforms)
     shards, index_file = _shards(source, replace(plan, stamp=stamp), max_shard_size)
     return Plan(
         source=checkpoint,

@@ -4,8 +4,9 @@ import glob
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from qconvert.errors import InputError
@@ -14,6 +15,7 @@ from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
 from qconvert.layouts.registry import only_writer_of
 from qconvert.models.names import BLOCK, experts_of
 from qconvert.plan.operations import InScheme, Operation, Quantize
+from qconvert.plan.planned_output import UnshardedPlan
 from qconvert.plan.quantize.column_importance import importance_of
 from qconvert.plan.quantize.planner import unsharded_quantize
 from qconvert.plan.quantize.selecting import fused_set
@@ -26,6 +28,8 @@ from qconvert.weights.weight import geometry_of, weights_in
 
 # What a set is lifted to: the first that the layout can hold. Both take any shape, and activations in FP8 cost little.
 FINER = (SCHEMES["fp8-token"], SCHEMES["fp8-tensor"])
+# Closer than FP8, but only tried where inputs are not rounded, since int8 inputs can ruin a model.
+INTEGER_FINER = SCHEMES["int8-row"]
 FINER_BITS = 8
 # A layout with no FP8 gets affine int8, in groups as wide as the coarse scheme's, and at least this wide.
 LEAST_GROUP = 32
@@ -40,12 +44,25 @@ class Noise(NamedTuple):
 
 Sets = Mapping[str, Sequence[InScheme]]
 Survey = Callable[[Sequence[Quantize]], Mapping[str, Noise]]  # reads the weights; by the name of each target
+# Runs the model. Given the same sets in several schemes, it returns for each what every set would add to the KL.
+MeasureHarms = Callable[[Sequence[Sets]], Sequence[Mapping[str, float]]]
 
 
-def spend_budget(source: StoredModel, request: Request, bits: float, survey: Survey) -> Recipe:
+class _Lift(NamedTuple):
+    """One finer scheme, and what the sets become when all are lifted to it."""
+
+    scheme: Scheme
+    sets: Sets
+    engines: frozenset[str]  # those that load a mixture with it
+
+
+def spend_budget(
+    source: StoredModel, request: Request, bits: float, survey: Survey, measure: MeasureHarms | None = None
+) -> Recipe:
     """Returns the request's recipe, with as many fused sets lifted to 8 bits as the budget allows.
 
     `bits` is the average for each quantized weight, scales included. The sets that gain most for their cost go first.
+    With `measure` the gain is measured and the finer scheme chosen by it, and otherwise it is estimated.
     """
     if not 0 < bits < math.inf:
         raise InputError(f"--budget is {bits}. Give an average of bits per weight, such as 5.")
@@ -58,14 +75,34 @@ def spend_budget(source: StoredModel, request: Request, bits: float, survey: Sur
     liftable = _liftable(sets, plan.named_sets)
     if not liftable:
         return request.recipe
-    finer, lifted = _all_lifted(source, replace(request, layout=plan.layout), liftable)
-    costs = {key: stored_bits(source, lifted[key]) - sizes[key] for key in liftable}
-    order = list(liftable)
-    if sum(costs.values()) > room:  # otherwise all fit, and no weight need be read
-        harm = _surveyed_harms(source, request, sets, survey)
-        order.sort(key=lambda key: -harm[key] / max(costs[key], 1))
-    taken = set(fill(order, costs, room))
+    lifts = _possible_lifts(source, replace(request, layout=plan.layout), liftable)
+    first = next(lifts)
+    candidates = [first]
+    if measure:
+        candidates += [lift for lift in lifts if lift.engines >= first.engines]
+        coarse_harm, *finer_harms = measure([liftable, *(lift.sets for lift in candidates)])
+        gains = [{key: coarse_harm[key] - harm[key] for key in liftable} for harm in finer_harms]
+    elif sum(_costs(source, first, sizes).values()) > room:
+        gains = [_surveyed_harms(source, request, sets, survey)]
+    else:  # all fit, and no weight need be read
+        gains = [dict.fromkeys(liftable, 0.0)]
+
+    outcomes = []
+    for lift, gain in zip(candidates, gains, strict=True):
+        taken = _best_sets(gain, _costs(source, lift, sizes), room)
+        outcomes.append((sum(gain[key] for key in taken), lift.scheme, taken))
+    _, finer, taken = max(outcomes, key=itemgetter(0))
     return _lifting(request.recipe, [members for key, members in liftable.items() if key in taken], finer)
+
+
+def _costs(source: StoredModel, lift: _Lift, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the bits that lifting each set adds."""
+    return {key: stored_bits(source, members) - sizes[key] for key, members in lift.sets.items()}
+
+
+def _best_sets(gains: Mapping[str, float], costs: Mapping[str, int], room: float) -> set[str]:
+    order = sorted((key for key in costs if gains[key] >= 0), key=lambda key: -gains[key] / max(costs[key], 1))
+    return set(fill(order, costs, room))
 
 
 def _spare_bits(bits: float, sets: Sets, used_bits: int) -> float:
@@ -100,22 +137,32 @@ def _lifting(recipe: Recipe, sets: Sequence[Sequence[Operation]], scheme: Scheme
     return recipe.then(Recipe(rules=tuple(rules)))
 
 
-def _all_lifted(source: StoredModel, request: Request, liftable: Sets) -> tuple[Scheme, Sets]:
-    """Returns the first finer scheme that the layout can hold, and the operations of each set when all are lifted."""
+def _possible_lifts(source: StoredModel, request: Request, liftable: Sets) -> Iterator[_Lift]:
+    """Yields each finer scheme that the layout holds and the targets load. Raises InputError if there is none."""
     sets = list(liftable.values())
     coarse_width = sets[0][0].scheme.block[1] or 0
     affine = Scheme(INT8, (1, max(coarse_width, LEAST_GROUP)), affine=True)
     refusals = []
-    for scheme in (*FINER, affine):
+    schemes = [*FINER, affine]
+    if request.activations in (None, "none"):
+        schemes.append(INTEGER_FINER)
+    for scheme in schemes:
         try:
             # A layout may hold either scheme and not their mixture.
-            unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
+            mixture = unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets[:1], scheme)))
             plan = unsharded_quantize(source, replace(request, recipe=_lifting(request.recipe, sets, scheme)))
         except InputError as error:
             refusals.append(error)
-        else:
-            return scheme, fused_sets(source, plan.operations)
-    raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusals[0]}")
+            continue
+        lifted = fused_sets(source, plan.operations)
+        engines = frozenset(_loading_engines(mixture) & _loading_engines(plan))
+        yield _Lift(scheme, {key: lifted[key] for key in liftable}, engines)
+    if len(refusals) == len(schemes):
+        raise InputError(f"--budget cannot lift layers to {FINER[0].name} here. {refusals[0]}")
+
+
+def _loading_engines(plan: UnshardedPlan) -> set[str]:
+    return {verdict.engine for verdict in plan.verdicts if verdict.loads}
 
 
 def _surveyed_harms(source: StoredModel, request: Request, sets: Sets, survey: Survey) -> dict[str, float]:

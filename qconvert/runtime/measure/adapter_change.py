@@ -13,7 +13,7 @@ from qconvert.runtime import numpy_decoding, tiles
 from qconvert.runtime.measure.errors_against_source import Measurement
 from qconvert.runtime.passes import map_tiles
 from qconvert.runtime.pool import Pool
-from qconvert.weights.adapter_terms import Gain, Resize
+from qconvert.weights.adapter_terms import Gain, Resize, TransformTerm
 from qconvert.weights.weight import Weight
 
 # A sample of each weight is enough, since its every value has been compared already.
@@ -97,5 +97,5 @@ def _change_sums_of_tile(
 def _untrained(weight: Weight) -> Weight:
     """Returns the weight without the terms that training made."""
     assert weight.update
-    terms = tuple(term for term in weight.update.terms if isinstance(term, Resize | Gain))
+    terms = tuple(term for term in weight.update.terms if isinstance(term, Resize | Gain | TransformTerm))
     return weight._replace(update=weight.update._replace(terms=terms))

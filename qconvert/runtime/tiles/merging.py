@@ -1,4 +1,4 @@
-"""Applying an adapter's terms to a weight's rows, in FP32."""
+"""Applying an adapter's or a transform's terms to a weight's rows, in FP32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from qconvert.io.header import Tensor
 from qconvert.io.store import Store
 from qconvert.runtime import numpy_decoding
 from qconvert.runtime.tiles.cutting import Span
+from qconvert.runtime.tiles.hadamard import rotate_columns, rotate_rows
 from qconvert.runtime.tiles.small_tensors import read_numbers
 from qconvert.schemes.formats import F32
-from qconvert.weights.adapter_terms import Gain, LowRank, Resize, Shift, Term, TokenRows
+from qconvert.weights.adapter_terms import Fill, Gain, LowRank, Rescale, Resize, Rotate, Shift, Term, TokenRows
 from qconvert.weights.weight import Weight
 
 BAND_VALUES = 1 << 19  # merged at a time, so that a product and its sum stay in a core's cache
@@ -22,7 +23,7 @@ RowReader = Callable[[Weight, int, int], Tile]  # reads a weight's stored rows, 
 
 
 def merged_rows(backend: Backend, store: Store, weight: Weight, read: RowReader, span: Span, slot: str) -> Tile:
-    """Returns a span of the weight as FP32 values, with all its adapter's terms applied."""
+    """Returns a span of the weight as FP32 values, with all its terms applied."""
     assert weight.update
     columns = weight.geometry[2]
     size = np.float32().itemsize * (span.stop - span.start) * columns
@@ -60,6 +61,8 @@ class _Merger:
         term = terms[-1]
         if isinstance(term, Resize):
             self._fill_resized(band, start, term)
+        elif isinstance(term, Rotate):
+            self._fill_rotated(band, start, earlier_terms, term)
         elif isinstance(term, LowRank):
             self._fill_with_product(band, start, earlier_terms, term)
             if term.magnitude:
@@ -81,8 +84,45 @@ class _Merger:
         if start < stop and width:
             band[: stop - start, :width] = self._stored_rows(stored, start, stop)[:, :width]
 
-    def _apply_in_place(self, band: Array, start: int, term: TokenRows | Shift | Gain) -> None:
-        if isinstance(term, Gain):
+    def _runs_along_rows(self, axis: int) -> bool:
+        """Whether this axis of the dense tensor is the one that runs along a band's rows."""
+        return (axis == -1) != self.weight.transposed
+
+    def _fill_rotated(self, band: Array, start: int, earlier_terms: tuple[Term, ...], term: Rotate) -> None:
+        if self._runs_along_rows(term.axis):
+            self.fill(band, start, earlier_terms)
+            rotate_columns(band, term.size)
+            return
+        # Each row is mixed from all the rows of its run, which may reach past the band.
+        rows_before = start % term.size
+        rows_after = -(start + len(band)) % term.size
+        whole_runs = np.empty((rows_before + len(band) + rows_after, band.shape[1]), np.float32)
+        self.fill(whole_runs, start - rows_before, earlier_terms)
+        rotate_rows(whole_runs, term.size)
+        band[:] = whole_runs[rows_before : rows_before + len(band)]
+
+    def _rescale(self, band: Array, start: int, term: Rescale) -> None:
+        _, rows, columns = self.weight.geometry
+        is_by_column = self._runs_along_rows(term.axis)
+        by_matrix = np.frombuffer(term.factors, "<f4").reshape(-1, columns if is_by_column else rows)
+        factors = by_matrix[self.matrix % len(by_matrix)]
+        if not is_by_column:
+            factors = factors[start : start + len(band), None]
+        if term.offset:
+            band += np.float32(term.offset)
+        if term.divides:
+            band /= factors
+        else:
+            band *= factors
+        if term.offset:
+            band -= np.float32(term.offset)
+
+    def _apply_in_place(self, band: Array, start: int, term: TokenRows | Shift | Gain | Rescale | Fill) -> None:
+        if isinstance(term, Rescale):
+            self._rescale(band, start, term)
+        elif isinstance(term, Fill):
+            band[:] = term.value
+        elif isinstance(term, Gain):
             band *= np.float32(term.scale)
         elif isinstance(term, Shift):
             band += self._adapter_matrix(term.values).ravel() * np.float32(term.scale)
