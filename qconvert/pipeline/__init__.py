@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from qconvert.checks.conversion_record import StagedOutput, check_dry_run, check_jobs, check_output
 from qconvert.checks.thresholds import Thresholds
