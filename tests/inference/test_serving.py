@@ -53,8 +53,8 @@ def mean_kl(source_logits, logits):
 
 SCHEMES = {
     "int8 weights": ("int8-row", {}),
-    "int8 by token": ("int8-row", {"activations": "dynamic"}),
-    "int8 static": ("int8-row", {"activations": "static"}),
+    "int8 by token": ("int8-row", {"activations": "dynamic", "transform": "none"}),
+    "int8 static": ("int8-row", {"activations": "static", "transform": "none"}),
     "FP8 by token": ("fp8-token", {}),
     "FP8 static": ("fp8-tensor", {"activations": "static"}),
     "FP8 by group": ("fp8-block128", {"layout": "compressed-tensors"}),

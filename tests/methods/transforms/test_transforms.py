@@ -73,8 +73,8 @@ WIRINGS = {
     "olmo2": (4, None),
     "gpt2": (6, ["residual"]),
     "gpt_neox": (6, ["residual"]),
-    "opt": (8, ["residual", "values"]),
-    "cohere": (6, None),
+    "opt": (8, None),
+    "cohere": (6, ["residual", "values"]),
 }
 
 
