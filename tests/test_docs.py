@@ -1,5 +1,6 @@
 """The manual's examples run, in order, in a folder that holds `model/`. Those that need a network are only parsed."""
 
+import json
 import re
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 import qconvert
 from benchmarks.checkpoints import adapter
+from qconvert import defaults
 from qconvert.cli.commands import cli as group
 from tests.checkpoints import TINY_LLAMA
 from tests.sweeps import IS_WHOLE
@@ -28,12 +30,15 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
         save_pipeline("flux", tmp_path / "pipeline")
     if "--adapter run/" in page.read_text():
         adapter(tmp_path / "run", TINY_LLAMA, rank=4)
+    if "chats.jsonl" in page.read_text():
+        (tmp_path / "chats.jsonl").write_text(json.dumps({"text": "A chat would need a chat template. " * 20}) + "\n")
     if "examples/" in page.read_text():
         (tmp_path / "model/examples").mkdir()
         (tmp_path / "model/examples/chat.py").write_text("print('hello')\n")
         (tmp_path / "model/README_zh.md").write_text("# 模型\n", encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qconvert.inference.logits.SAMPLED_TOKENS", FEW_TOKENS)
+    for default in ("CALIBRATE_TOKENS", "LOGITS_TOKENS", "METHOD_TOKENS"):
+        monkeypatch.setattr(defaults, default, FEW_TOKENS)
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(block, {})
@@ -45,7 +50,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
             if REMOTE.search(command) or ("--run" in arguments and not IS_WHOLE):
                 assert group.commands[name].make_context(name, arguments)
             else:
-                few = ["--tokens", FEW_TOKENS] if name == "calibrate" or "gptq" in arguments else []
+                few = ["--tokens", FEW_TOKENS] if name == "calibrate" else []
                 status, _, err = cli(name, *arguments, *few)
                 assert status == 0, (command, err)
 

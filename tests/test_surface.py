@@ -13,19 +13,20 @@ READING = f"{MACHINE} block_size scale_axis scale_divides unscaled scale_order"
 GATING = f"{READING} max_error max_block_error min_quantized max_size waive report ray"
 WRITING = f"{GATING} output overwrite dry_run max_shard_size push_to_hub card exclude include"
 CHOOSING = "skip set recipe like budget layout scale_rule margin scale_dtype activations calibration"
-METHOD = "method text tokens seed trust_remote_code"
+METHOD = "method transform text tokens sequence_length seed trust_remote_code"
 TARGET, MODEL = "target tensor_parallel", "text trust_remote_code"
 ENGINE = "run engine_python run_timeout max_output_error"
+LOGITS = "logits tokens sequence_length reference"
 EARLIER = "adapter baseline tolerance"
 ROUNDING = "scale_dtype scale_rule margin amax"
 # Each name's positional parameters in order, and its keywords.
 COMMANDS = {
     "quantize": ("source scheme", f"{WRITING} {CHOOSING} {METHOD} {TARGET} adapter dtype kv_cache max_kl"),
     "convert": ("source", f"{WRITING} dtype adapter"),
-    "compare": ("checkpoints against", f"{READING} {MODEL} against_revision adapter logits waive report"),
+    "compare": ("checkpoints against", f"{READING} {MODEL} against_revision adapter {LOGITS} waive report"),
     "dequantize": ("source", f"{WRITING} dtype"),
     "inspect": ("path", f"{READING} stats"),
-    "verify": ("checkpoint against", f"{GATING} {TARGET} {MODEL} against_revision logits max_kl {ENGINE} {EARLIER}"),
+    "verify": ("checkpoint against", f"{GATING} {TARGET} {MODEL} against_revision {LOGITS} max_kl {ENGINE} {EARLIER}"),
     "calibrate": ("source output", f"{MACHINE} {MODEL} tokens seed overwrite adapter"),
     "devices": ("", ""),
 }

@@ -22,7 +22,8 @@ from tests.inference import models
 @pytest.fixture
 def run(llama, text, tmp_path):
     def quantize(scheme="nvfp4", source=llama, name="out", **options):
-        record = qconvert.quantize(source, scheme, method="gptq", text=text, output=tmp_path / name, **options)
+        options = {"method": "gptq", "transform": "none"} | options
+        record = qconvert.quantize(source, scheme, text=text, output=tmp_path / name, **options)
         assert record["passed"], record["findings"]
         return load(tmp_path / name)
 

@@ -30,7 +30,7 @@ def long_text(tmp_path_factory):
 @pytest.fixture
 def run(llama, long_text, tmp_path):
     def quantize(scheme="nvfp4", source=llama, name="out", **options):
-        options = {"method": "gptq", "text": long_text, "output": tmp_path / name} | options
+        options = {"method": "gptq", "transform": "none", "text": long_text, "output": tmp_path / name} | options
         return qconvert.quantize(source, scheme, **options)
 
     return quantize
