@@ -2,7 +2,7 @@
 
     python -m benchmarks.beside_mlx WORK [--model ID] [--gigabytes SIZE]
 
-MLX decodes each output, and transformers runs the result, since MLX's CPU build is slow.
+Each output is measured by `verify --logits`, as in releases.py.
 With --gigabytes, only time and memory are measured, on the speed benchmark's checkpoint of that size.
 """
 
@@ -12,11 +12,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import mlx.core as mx
-from mlx_lm import utils
-
 from benchmarks.checkpoints import llama, with_tokenizer
-from benchmarks.gptq import MODELS, Bench
+from benchmarks.predictions import downloaded
+from benchmarks.releases import FITTED_TOKENS, Bench
 from benchmarks.timing import QCONVERT, timed
 
 OURS = [*QCONVERT, "quantize", "-q", "--scheme", "int4-group64", "--target", "mlx"]
@@ -24,7 +22,7 @@ TOOLS = {
     "`mlx_lm.convert -q`": [sys.executable, "-m", "mlx_lm", "convert", "-q", "--mlx-path", "OUT", "--hf-path"],
     "qconvert `--scale-rule max`": [*OURS, "--scale-rule", "max", "-o", "OUT"],
     "qconvert": [*OURS, "-o", "OUT"],
-    "qconvert `--method gptq`": [*OURS, "--method", "gptq", "-o", "OUT"],
+    "qconvert `--method gptq`": [*OURS, "--method", "gptq", "--tokens", FITTED_TOKENS, "-o", "OUT"],
 }
 
 
@@ -35,24 +33,14 @@ def run(command, source, output):
     return timed(["sh", "-c", '"$@" && sync', "sh", *(output if word == "OUT" else word for word in command), source])
 
 
-def decoded(folder, output):
-    """By MLX, in FP32. The architecture must be one whose tensors mlx-lm does not rename."""
-    model, config = utils.load_model(folder)
-    model.set_dtype(mx.float32)
-    utils.save_model(output, utils.dequantize_model(model))
-    utils.save_config(
-        {key: value for key, value in config.items() if "quantization" not in key}, output / "config.json"
-    )
-    return output
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--model", default=MODELS[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--gigabytes", type=float)
     arguments = parser.parse_args()
-    bench = None if arguments.gigabytes else Bench(arguments.model, arguments.work)
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    bench = None if arguments.gigabytes else Bench(downloaded(arguments.model), arguments.work, tokens=2048)
     # mlx-lm converts nothing without a tokenizer.
     source = bench.source if bench else with_tokenizer(llama(arguments.work / "source", arguments.gigabytes))
     output = arguments.work / "output"
@@ -65,7 +53,7 @@ def main():
         cells = [tool, f"{seconds:.1f}", f"{megabytes:,.0f}"]
         cells.append(f"{sum(file.stat().st_size for file in output.glob('*.safetensors')):,}")
         if bench:
-            kl = bench.kl(decoded(output, arguments.work / "decoded"))
+            kl = bench.measure(output)["summary"]["logits"]["kl"]
             theirs = theirs or kl
             cells += f"{kl:.4f}", f"{kl / theirs:.2f}"
         print(f"| {' | '.join(cells)} |", flush=True)

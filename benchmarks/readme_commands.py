@@ -2,7 +2,7 @@
 
     python -m benchmarks.readme_commands HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-Commands that need GPTQ or a diffusers pipeline are left out. transformers runs each output as its config says, with
+Commands that run the model or need a diffusers pipeline are left out. transformers runs each output as its config says, with
 any rounding of activations. It cannot load MLX's layout, so that output is dequantized first.
 The exit status is 1 if an 8-bit result is above the limit.
 """
@@ -22,10 +22,10 @@ KL_LIMIT_IN_8_BITS = 0.03
 
 
 def commands():
-    """The flags of each `qconvert quantize MODEL` in the first table that does not use GPTQ."""
+    """The flags of each `qconvert quantize MODEL` in the first table that does not run the model."""
     table = re.search(r"(^\|.*\n)+", README.read_text(), re.MULTILINE)[0]
     found = re.findall(r"`qconvert quantize MODEL ([^`]*)`", table)
-    return [flags for flags in found if "gptq" not in flags]
+    return [flags for flags in found if "--method" not in flags and "W8A8" not in flags]
 
 
 def convert(source, flags, work):

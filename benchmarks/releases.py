@@ -44,6 +44,7 @@ FITTED_RELEASES = {
 }
 RELEASES = SCHEMES | FITTED_RELEASES
 CALIBRATION_TOKENS = 1024
+FITTED_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,11 @@ class Bench:
     source: Path
     work: Path
     tokens: int  # that are judged on
-    fitted_tokens: int
+    fitted_tokens: int = FITTED_TOKENS
+
+    @property
+    def reference(self):
+        return self.work / f"reference-{self.tokens}.safetensors"
 
     def text(self):
         path = self.work / "language-reference.txt"
@@ -68,7 +73,7 @@ class Bench:
         """Returns `summary` of `verify --logits`, with its peak memory. Another tool's output need not pass."""
         report = self.work / "report.json"
         flags = ["--logits", "--text", self.text(), "--tokens", self.tokens, "--report", report]
-        flags += ["--reference", self.work / f"reference-{self.tokens}.safetensors"]
+        flags += ["--reference", self.reference]
         timing = timed([*QCONVERT, "verify", checkpoint, "--against", self.source, *flags], statuses=(0, 1))
         record = json.loads(report.read_text())
         return {"summary": record["summary"], "findings": record["findings"], "verify_megabytes": timing.megabytes}
@@ -100,6 +105,11 @@ def processor_seconds():
     return usage.ru_utime + usage.ru_stime
 
 
+def print_header():
+    print("| Release | KL | Median | 99th percentile | Maximum | Top-1 | Seconds to make | MB to measure |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+
+
 def print_row(name, figures):
     logits = figures["summary"]["logits"]
     spread = [f"{logits[key]:.3g}" for key in ("kl_median", "kl_p99", "kl_max")]
@@ -113,15 +123,14 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("model", help="a folder or a Hub id")
     parser.add_argument("--tokens", type=int, default=2048, help="how many to judge on")
-    parser.add_argument("--fitted-tokens", type=int, default=8192)
+    parser.add_argument("--fitted-tokens", type=int, default=FITTED_TOKENS)
     parser.add_argument("--only", nargs="*", choices=RELEASES, default=SCHEMES, help="default: the main schemes")
     parser.add_argument("--also", nargs="*", type=Path, default=(), help="other tools' checkpoints, to measure")
     arguments = parser.parse_args()
     work = arguments.work / Path(arguments.model).name
     work.mkdir(parents=True, exist_ok=True)
     bench = Bench(downloaded(arguments.model), work, arguments.tokens, arguments.fitted_tokens)
-    print("| Release | KL | Median | 99th percentile | Maximum | Top-1 | Seconds to make | MB to measure |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print_header()
     for name in arguments.only:
         print_row(name, bench.kept(name, bench.release, RELEASES[name]))
     for folder in arguments.also:
