@@ -2,8 +2,8 @@
 
     python -m benchmarks.readme_commands HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-Commands that run the model or need a diffusers pipeline are left out. transformers runs each output as its config says, with
-any rounding of activations. It cannot load MLX's layout, so that output is dequantized first.
+Commands that run the model or need a diffusers pipeline are left out. transformers runs each output as its config
+says, with any rounding of activations. It cannot load MLX's layout, so that output is dequantized first.
 The exit status is 1 if an 8-bit result is above the limit.
 """
 

@@ -1,6 +1,7 @@
 """Files that a release stored open, whole, in this one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jsonschema
@@ -11,9 +12,16 @@ import qconvert
 from tests.checkpoints import load
 from tests.report.test_reports import SCHEMA
 
-every_version = pytest.mark.parametrize(
-    "stored", sorted((Path(__file__).parent.parent / "fixtures").glob("stored-v*")), ids=lambda path: path.name
-)
+FOLDERS = sorted((Path(__file__).parent.parent / "fixtures").glob("stored-v*"))
+
+
+def every_version_of(name):
+    folders = [folder for folder in FOLDERS if (folder / name).exists()]
+    assert folders
+    return pytest.mark.parametrize("stored", folders, ids=lambda path: path.name)
+
+
+every_version = every_version_of("quantized")
 
 
 def assert_same(first, second):
@@ -64,3 +72,18 @@ def test_the_report_meets_the_schema_and_has_lost_no_field(stored, tmp_path):
 def test_the_report_serves_as_a_baseline(stored):
     record = qconvert.verify(stored / "quantized", stored / "source", baseline=stored / "quantized")
     assert record["passed"] and record["checks"][-1]["name"] == "baseline"
+
+
+@every_version_of("transformed")
+def test_a_transformed_checkpoint_is_held_to_its_source(stored):
+    record = qconvert.verify(stored / "transformed", stored / "source")
+    assert record["passed"]
+    assert record["summary"]["transform"]["rotated"] == ["residual", "values"]
+
+
+@every_version_of("reference.safetensors")
+def test_a_reference_stands_for_the_source_s_run(stored, tmp_path):
+    reference = shutil.copy(stored / "reference.safetensors", tmp_path)
+    record = qconvert.verify(stored / "source", stored / "source", logits=True, reference=reference)
+    assert record["summary"]["logits"]["tokens"] == 63
+    assert record["summary"]["logits"]["kl"] < 1e-4

@@ -2,6 +2,7 @@ import math
 import shutil
 
 import pytest
+import torch
 
 import qconvert
 from qconvert import InputError
@@ -9,6 +10,7 @@ from qconvert.checkpoint.side_files import RECIPE_FILE
 from tests import checkpoints
 from tests.checkpoints import DOWN, K, Q, V
 from tests.inference import models
+from tests.sweeps import sample
 
 
 def bits_of(record):
@@ -93,3 +95,33 @@ def test_of_two_like_layers_the_louder_is_lifted_which_leaves_the_model_closer(l
 def test_a_budget_that_cannot_be_met_is_refused(scheme, budget, cause, llama):
     with pytest.raises(InputError, match=cause):
         qconvert.quantize(llama, scheme, budget=budget, dry_run=True)
+
+
+def test_with_gptq_the_budget_goes_where_the_predictions_are_harmed(tmp_path):
+    """All layers have the same relative error, but only the second one's MLP has much say in the result."""
+    model = models.build("llama", num_hidden_layers=3)
+    with torch.no_grad():
+        for number in (0, 2):
+            model.model.layers[number].mlp.down_proj.weight /= 64
+        model.model.layers[1].mlp.down_proj.weight *= 8
+    source = models.save(model, tmp_path / "model")
+    text = models.write_text(tmp_path / "text.txt", models.token_ids(512))
+    options = {"method": "gptq", "transform": "none", "text": text, "activations": "static"}
+    record = qconvert.quantize(source, "nvfp4", budget=5.4, output=tmp_path / "first", **options)
+    assert record["passed"]
+    assert bits_of(record) <= 5.4
+    assert {name for name in lifted(record) if "down_proj" in name} == {"model.layers.1.mlp.down_proj"}
+
+    qconvert.quantize(source, recipe=tmp_path / "first" / RECIPE_FILE, output=tmp_path / "again", **options)
+    assert checkpoints.shard_bytes(tmp_path / "first") == checkpoints.shard_bytes(tmp_path / "again")
+
+
+@sample(1)
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe", "gpt2"])
+def test_a_measured_budget_keeps_to_what_the_target_loads(model_type, tmp_path):
+    source = models.save(models.build(model_type, hidden_size=128), tmp_path / "model")
+    text = models.write_text(tmp_path / "text.txt", models.token_ids(256))
+    options = {"method": "gptq", "transform": "none", "text": text, "target": "vllm", "output": tmp_path / "out"}
+    record = qconvert.quantize(source, "nvfp4", budget=6.5, **options)
+    assert record["passed"]
+    assert 5 < bits_of(record) <= 6.5
