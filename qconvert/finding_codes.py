@@ -147,7 +147,7 @@ class FindingCode(StrEnum):
     )
 
     # Running the model
-    LOAD = "load", CodeFacts("transformers cannot load the model to measure its predictions")
+    LOAD = "load", CodeFacts("The model does not load whole or does not run, so it cannot be measured")
     RUN_FAILED = "run-failed", CodeFacts("The engine raised an error or crashed")
     RUN_TIMEOUT = "run-timeout", CodeFacts("The engine took longer than `--run-timeout`")
     RUN_MISSING = "run-missing", CodeFacts("The engine found no values for a parameter")

@@ -217,7 +217,7 @@ def _record(
         rows=rows,
         verdicts=doubt_verdicts(predicted_verdicts, checks),
         settings=conversion.settings,
-        notes=[*notes, *conversion.sides.notes, *advice(conversion.plans)],
+        notes=[*notes, *conversion.sides.notes, *([] if conversion.transform else advice(conversion.plans))],
         why_stopped=why_stopped,
         source=identity(conversion.source),
         left_out=list(conversion.sides.left_out),

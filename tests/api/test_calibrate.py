@@ -92,7 +92,7 @@ def test_an_expert_has_its_own_tokens_and_an_idle_one_has_sound_values(tmp_path)
 def test_static_activations_run_in_transformers_and_fused_layers_share_a_scale(
     scheme, most, llama, stats, text, tmp_path
 ):
-    qconvert.quantize(llama, scheme, calibration=stats, activations="static", output=tmp_path / "out")
+    qconvert.quantize(llama, scheme, calibration=stats, activations="static", transform="none", output=tmp_path / "out")
     record = qconvert.verify(tmp_path / "out", llama, logits=True, text=text, max_kl=most)
     assert record["findings"] == []
     written, suffix = checkpoints.load(tmp_path / "out"), ".input_global_scale" if scheme == "nvfp4" else ".input_scale"

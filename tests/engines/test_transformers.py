@@ -31,7 +31,7 @@ CT = "compressed-tensors"
         ("qwen3_moe", "int4-group32", {"set": {"*experts*": "fp8-token"}}, True),
         ("qwen3_moe", "fp8-block128", {"layout": CT}, False),
         ("qwen3_moe", "int8-row", {}, True),
-        ("qwen3_moe", "int8-row", {"activations": "dynamic"}, False),
+        ("qwen3_moe", "int8-row", {"activations": "dynamic", "transform": "none"}, False),
         ("granitemoe", "fp8-token", {"target": "transformers"}, True),
         ("jetmoe", "int4-group128", {"target": "transformers"}, True),
         ("dbrx", "fp8-token", {"skip": ["*.experts"]}, True),

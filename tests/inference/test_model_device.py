@@ -63,5 +63,6 @@ def test_the_record_names_the_device_that_gptq_was_given(two_gpus, llama, text, 
         return choose_codes(self, source, asked, jobs, folder, choose_model_device("cpu", None), start)
 
     monkeypatch.setattr(layer_pass.CompensationPass, "choose_codes", on_the_cpu)
-    record = qconvert.quantize(llama, "int8-row", method="gptq", text=text, device="cuda:1", output=tmp_path / "out")
+    options = {"method": "gptq", "transform": "none", "text": text, "device": "cuda:1", "output": tmp_path / "out"}
+    record = qconvert.quantize(llama, "int8-row", **options)
     assert record["passed"] and given == [record["run"]["device"]] == ["cuda:1"]

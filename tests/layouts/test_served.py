@@ -98,6 +98,7 @@ def test_foreign_inputs_have_the_scheme_and_scale_of_their_config(name):
 def test_our_outputs_have_the_usual_input_scheme(llama, stats, tmp_path, layout, scheme, activations, expected):
     calibration = stats if activations == "static" else None
     options = {"layout": layout, "scheme": scheme, "activations": activations, "calibration": calibration}
+    options["transform"] = "none"
     reading = read(quantize(llama, tmp_path / "out", **options))
     assert reading.weights.quantized
     for weight in reading.weights.quantized:

@@ -62,7 +62,7 @@ def test_a_text_encoder_is_converted_only_if_a_rule_names_it(tmp_path):
     [("fp8-token", None), ("fp8-token", "dynamic"), ("int8-row", "dynamic"), ("int8-group128", None)],
 )
 def test_transformers_runs_it(tmp_path, scheme, activations):
-    options = {"layout": "torchao", "target": "transformers", "activations": activations}
+    options = {"layout": "torchao", "target": "transformers", "activations": activations, "transform": "none"}
     out = quantize(TINY, tmp_path / "out", scheme=scheme, **options)
     models = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (TINY, out))
     wanted, found = (model(torch.arange(12)[None]).logits.detach() for model in models)

@@ -41,7 +41,8 @@ def test_a_new_method_needs_only_its_entry(monkeypatch, tmp_path):
     monkeypatch.setitem(METHODS, "idle", method)
 
     report = tmp_path / "report.md"
-    record = qconvert.quantize(TINY_LLAMA, "fp8-token", method="idle", seed=3, output=tmp_path / "out", report=report)
+    options = {"method": "idle", "transform": "none", "seed": 3, "output": tmp_path / "out", "report": report}
+    record = qconvert.quantize(TINY_LLAMA, "fp8-token", **options)
     assert record["passed"]
     assert [(dataset.tokens, dataset.seed) for dataset in datasets] == [(defaults.METHOD_TOKENS, 3)]
     assert record["run"]["device_reason"] == "its own reason"

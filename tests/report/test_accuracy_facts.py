@@ -156,4 +156,4 @@ def test_the_command_has_the_options_of_a_run_and_no_folder(fp8, comparison):
     record = with_variants(comparison, {"a": logits_of()}) | {"options": options}
     assert provenance.command(record).endswith("--tokens 4096 --sequence-length 2048 --reference source.safetensors")
     assert "--tokens" not in provenance.command(comparison | {"options": options})
-    assert "--transform none" in provenance.command(fp8 | {"options": fp8["options"] | {"transform": "none"}})
+    assert "--transform none" in provenance.command(fp8 | {"options": {"as_given": {"transform": "none"}}})

@@ -59,7 +59,7 @@ def test_a_requantization_says_what_its_figure_is_against(tmp_path, by_way_of_de
     ],
 )
 def test_advice_on_kl_is_of_ways_that_are_still_open(rounding, perplexity, precision, advice):
-    logits = {"kl": 1.0, "source_perplexity": perplexity}
+    logits = {"kl": 1.0, "top1_agreement": 0.6, "source_perplexity": perplexity}
     summary = {"schemes": {"any": 1}, "precisions": [precision], "rounding": rounding, "logits": logits}
     assert [finding.mend for finding in judge_kl(summary, Thresholds(max_kl=0.1))] == [advice]
 
@@ -69,7 +69,8 @@ def test_advice_on_kl_is_of_ways_that_are_still_open(rounding, perplexity, preci
     [("int8-row", {}, True), ("W8A8", {}, False), ("fp8-token", {"*.0.mlp.*": "nvfp4"}, False)],
 )
 def test_the_weights_error_is_called_usual_only_where_it_tells(tmp_path, scheme, rules, is_usual):
-    error = dict(summary_facts(qconvert.quantize(TINY_LLAMA, scheme, set=rules, output=tmp_path / "q")))["error"]
+    record = qconvert.quantize(TINY_LLAMA, scheme, set=rules, transform="none", output=tmp_path / "q")
+    error = dict(summary_facts(record))["error"]
     assert ("usual" in error) == is_usual and ("weights alone" in error) == (scheme == "W8A8")
 
 

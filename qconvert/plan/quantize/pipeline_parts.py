@@ -170,7 +170,7 @@ def result_name(plans: Sequence[Plan], scheme: Scheme | None, layout: str | None
 
 
 def advice(plans: Sequence[Plan]) -> list[str]:
-    """Returns notes on the flags that would give a closer model."""
+    """Returns notes on the flags that would give a closer model, for one that was not transformed."""
     for plan in plans:
         if any(op.target.activations != "none" and op.target.format == INT8 for op in plan.kinds):
             return [_INT8_ACTIVATIONS_NOTE]

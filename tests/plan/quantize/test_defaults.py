@@ -47,7 +47,7 @@ def test_only_fp8_layers_have_their_inputs_rounded_by_default(model, layout):
     ],
 )
 def test_int8_inputs_are_rounded_only_on_request(model, tmp_path, options, wanted):
-    record = qconvert.quantize(model, output=tmp_path / "out", **options)
+    record = qconvert.quantize(model, transform="none", output=tmp_path / "out", **options)
     assert activations_of(tmp_path / "out")[DOWN] == wanted
     assert any("int8" in note for note in record["notes"]) == (wanted == "dynamic")
     groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"]

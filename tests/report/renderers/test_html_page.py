@@ -34,7 +34,7 @@ def test_it_says_how_it_was_made_and_the_command_makes_it_again(cli, tmp_path, m
         "tiny-llama -s nvfp4 --scale-rule max",
         "tiny-llama -s int4-group32 --scale-rule max --layout dense",
         "tiny-llama -s FP8_DYNAMIC --set *.mlp.*=int8-row",
-        "tiny-llama -s W4A16 --set *.mlp.*=W8A8",
+        "tiny-llama -s W4A16 --set *.mlp.*=W8A8 --tokens 128",
         "tiny-llama --recipe recipe.toml --set *.0.mlp.*=fp8-token --margin 0",
         "mx -s fp8-token",
         "mx -s fp8-token --scale-rule max",
