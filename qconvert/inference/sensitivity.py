@@ -95,7 +95,7 @@ def _sweep_forwards(
             require_in_step(model, stream, None)
 
     random = torch.Generator(model.device).manual_seed(seed)
-    gradients = []
+    gradients: list[Tensor] = []
     with model.loaded_outside(head_parameters(model, backbone)), torch.enable_grad():
         for last_output, last_hidden in zip(last_outputs, stream.results, strict=True):
             at_last_hidden = _gradient_from_logits(model, backbone, last_hidden.detach(), random)

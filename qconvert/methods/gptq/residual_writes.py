@@ -47,7 +47,7 @@ def residual_writes(graph: LayerGraph) -> Writes:
     residual = None if gradients.at_input is None else _write_of(gradients.at_input.flatten(0, -2), signs)
     if residual is None:
         return Writes(None, {})
-    by_matrix = {}
+    by_matrix: dict[MatrixKey, Write] = {}
     for key, _, rows in gradients.matrices:
         write = _write_of(rows, signs)
         if write is not None:
