@@ -59,7 +59,7 @@ def test_the_calibration_gives_input_scales(stored, tmp_path):
 def test_the_report_meets_the_schema_and_has_lost_no_field(stored, tmp_path):
     old = json.loads((stored / "quantized/qconvert-report.json").read_text())
     jsonschema.validate(old, SCHEMA)
-    new = qconvert.quantize(stored / "source", "nvfp4", output=tmp_path / "new")
+    new = qconvert.quantize(stored / "source", "nvfp4", budget=6, output=tmp_path / "new")
     pairs = [
         (old, new),
         (old["tensors"][0], new["tensors"][0]),

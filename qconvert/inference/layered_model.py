@@ -324,7 +324,8 @@ def _decoder_layers(model: Any, label: str) -> list[Module]:
     module_lists = [module for module in model.get_decoder().modules() if isinstance(module, ModuleList)]
     if not module_lists:
         raise InputError(f"{label} has no list of decoder layers, so it cannot be run a layer at a time.")
-    return list(max(module_lists, key=_parameter_count))
+    largest = max(module_lists, key=_parameter_count)
+    return list(largest)
 
 
 def _listed_layers(model: Module) -> list[Module]:

@@ -107,4 +107,4 @@ def sketched_error(source: Tensor, candidate: Tensor) -> float:
     """Returns the mean over tokens of the relative error of a layer's outputs, from the two models' sketches."""
     distances = (candidate[:, 1:] - source[:, 1:]).norm(dim=1)
     norms = source[:, 0].clamp(min=torch.finfo(torch.float32).tiny)
-    return (distances / norms).mean().item()
+    return float((distances / norms).mean())

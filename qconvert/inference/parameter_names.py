@@ -15,7 +15,7 @@ def parameter_namer(model: Any) -> Callable[[str], list[str]]:
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    targets_by_pattern = {}
+    targets_by_pattern: dict[str, Any] = {}
     for converter in converters:
         targets_by_pattern |= dict.fromkeys(converter.source_patterns, converter.target_patterns)
     parameters = model.state_dict()

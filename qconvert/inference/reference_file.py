@@ -49,7 +49,7 @@ def source_digest(source: StoredModel, threads: int) -> str:
     checkpoint = source.checkpoint
     origin = checkpoint.origin
     config = {key: value for key, value in checkpoint.config.items() if key not in _INCIDENTAL_CONFIG_KEYS}
-    facts = [config, source.reading.stamp.adapters]
+    facts: list[object] = [config, source.reading.stamp.adapters]
     if origin.is_local:
         code_files = sorted(file for file in origin.files if file.endswith(".py") and "auto_map" in config)
         facts.append([hashlib.sha256(origin.read(file, 0, origin.files[file])).hexdigest() for file in code_files])

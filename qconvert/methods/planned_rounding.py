@@ -33,7 +33,7 @@ class Rounding(NamedTuple):
 def roundings_of(operations: Iterable[Operation], moves_weights: bool) -> dict[str, Rounding]:
     """Returns how each stored weight that the operations quantize will be rounded, by its name."""
     share = FITTED_ERROR_SHARE if moves_weights else 1.0
-    roundings = {}
+    roundings: dict[str, Rounding] = {}
     for operation in operations:
         if isinstance(operation, Quantize):
             rounding = Rounding(operation.scheme, usual_input_scheme(operation.target), share)

@@ -59,7 +59,7 @@ class LayerWeights:
 
     def keys_of(self, family: str) -> dict[int | None, MatrixKey]:
         """Returns each of a family's matrices, by its expert's number."""
-        keys = {}
+        keys: dict[int | None, MatrixKey] = {}
         for placement in self.placements[family]:
             parameter = placement.key.parameter
             is_stacked = self.model.model.get_parameter(parameter).ndim == 3
@@ -98,7 +98,7 @@ def located_layer(model: LayeredModel, number: int) -> Generator[tuple[Store, La
 def _locate_weights(model: LayeredModel, store: Store, weights: Sequence[Weight]) -> LayerWeights:
     """Finds the stored tensors of a layer that is in memory among its parameters, by their values."""
     placements = defaultdict(list)
-    unplaced = set()
+    unplaced: set[str] = set()
     turned = set()
     vectors = {}
     for weight in weights:

@@ -134,7 +134,7 @@ def _layer_terms(weights: LayerWeights, layer: Module, call: LayerCall, size: in
     width = call.hidden.shape[-1]
     wiring = trace_wiring(weights, layer, call)
     terms: Terms = {}
-    fed_by_norms = set()
+    fed_by_norms: set[str] = set()
     for group in wiring.norms:
         fed_by_norms.update(group.consumers)
         gain = weights.model.model.get_parameter(group.gain) + group.offset

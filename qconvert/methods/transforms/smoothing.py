@@ -66,11 +66,11 @@ class Channels:
     @cached_property
     def _weight_sizes(self) -> Tensor:
         """The root mean square of each channel's weights, with every row counting alike."""
-        squares = 0
+        squares = self.inputs.new_zeros(self.inputs.shape[1])
         for matrix, _ in self.consumers:
             rows = matrix[:: max(len(matrix) // (4 * TRIAL_ROWS), 1)]
-            squares = squares + torch.nn.functional.normalize(rows, dim=1).square().mean(0)
-        return self._shared(torch.as_tensor(squares).sqrt())
+            squares += torch.nn.functional.normalize(rows, dim=1).square().mean(0)
+        return self._shared(squares.sqrt())
 
     @cached_property
     def _input_sizes(self) -> list[Tensor]:
@@ -109,7 +109,7 @@ class Channels:
 def _relative_to_each_token(inputs: Tensor) -> Tensor:
     """Returns the odd tokens, each scaled down to a usual one's norm if it is louder."""
     rows = inputs[1::2]
-    norms = rows.norm(dim=1, keepdim=True)
+    norms: Tensor = rows.norm(dim=1, keepdim=True)
     return rows / norms.clamp(min=norms.median()).clamp(min=torch.finfo(torch.float32).tiny)
 
 

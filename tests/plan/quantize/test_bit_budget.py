@@ -113,7 +113,7 @@ def test_with_gptq_the_budget_goes_where_the_predictions_are_harmed(tmp_path):
     assert {name for name in lifted(record) if "down_proj" in name} == {"model.layers.1.mlp.down_proj"}
 
     qconvert.quantize(source, recipe=tmp_path / "first" / RECIPE_FILE, output=tmp_path / "again", **options)
-    assert checkpoints.shard_bytes(tmp_path / "first") == checkpoints.shard_bytes(tmp_path / "again")
+    assert (tmp_path / "first/model.safetensors").read_bytes() == (tmp_path / "again/model.safetensors").read_bytes()
 
 
 @sample(1)
