@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Without cached bytecode, each subprocess that a test starts would compile the package again.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines tables gate granite readme fine-tune
+.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines tables gate granite blackwell readme fine-tune
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -55,6 +55,9 @@ gate: install
 
 granite: install .engines/vllm/libcuda.so.1
 	$(BIN)/python -m benchmarks.granite .engines/vllm/bin/python
+
+blackwell: install .engines/vllm/libcuda.so.1
+	$(BIN)/python -m benchmarks.blackwell .engines/vllm/bin/python .demo/blackwell $(ARGS)
 
 readme: install
 	$(BIN)/python -m benchmarks.readme_commands HuggingFaceTB/SmolLM2-1.7B-Instruct

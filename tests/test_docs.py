@@ -18,7 +18,7 @@ from tests.sweeps import IS_WHOLE
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FEW_TOKENS = 128  # Sampling the default number would take most of a minute.
-REMOTE = re.compile(r"(?<!--card )HuggingFaceTB/|\borg/|--ray|--push-to-hub")
+REMOTE = re.compile(r"(?<!--card )(HuggingFaceTB|ibm-granite)/|\borg/|--ray|--push-to-hub")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -44,7 +44,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
             exec(block, {})
         elif language == "toml":
             Path(block.split()[1]).write_text(block)
-        for command in re.findall(r"^(?: +- (?:run: )?)?qconvert (.*)", block, re.MULTILINE):
+        for command in re.findall(r"^(?: +- (?:run: )?)?qconvert (.*)", block.replace("\\\n", ""), re.MULTILINE):
             name, *arguments = shlex.split(command, comments=True)
             # An engine takes ten seconds to start, and each has a test of its own.
             if REMOTE.search(command) or ("--run" in arguments and not IS_WHOLE):
