@@ -78,7 +78,8 @@ class _Signatures:
         if not isinstance(output, Tensor) or not output.requires_grad:
             return
         values = _token_rows(output).clone()
-        self.norm_runs[gain] = (args, values)
+        # The hook below keeps this object alive, so anything of the graph in it would keep the layer for good.
+        self.norm_runs[gain] = ([arg.detach() if isinstance(arg, Tensor) else arg for arg in args], values)
         output.register_hook(lambda gradient: self.norms[gain].append((_token_rows(gradient) * values).sum(0)))
 
     def add(self, weights: LayerWeights, use: MatrixGradients) -> None:

@@ -3,15 +3,18 @@
 import base64
 import json
 import shutil
+from contextlib import contextmanager
 from unittest.mock import Mock, patch
 
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import qconvert
 from qconvert import InputError
 from qconvert.checkpoint.side_files import TRANSFORM_FILE
+from qconvert.inference.layered_model import LayeredModel
 from qconvert.methods.transforms import choosing
 from tests.checkpoints import DOWN, codes_of, editing, editing_json, load
 from tests.inference import models
@@ -244,3 +247,22 @@ def test_a_run_that_has_measured_a_ruined_model_fails_with_no_limit_given(text, 
     record = qconvert.verify(tmp_path / "plain", source, logits=True, text=text)
     assert not record["passed"]
     assert codes_of(record) == {"ruined"}
+
+
+def test_no_layer_stays_in_memory_once_it_is_passed(source, text, tmp_path, monkeypatch):
+    earlier_storages = []
+    load_layer = LayeredModel.loaded_layer
+
+    @contextmanager
+    def noting_storages(model, number):
+        assert all(storage.expired() for storage in earlier_storages)
+        with load_layer(model, number) as store:
+            matrices = [parameter for parameter in model.layers[number].parameters() if parameter.ndim > 1]
+            earlier_storages.extend(StorageWeakRef(matrix.untyped_storage()) for matrix in matrices)
+            del matrices
+            yield store
+
+    monkeypatch.setattr(LayeredModel, "loaded_layer", noting_storages)
+    options = {"transform": "auto", "text": text, "tokens": 256}
+    assert qconvert.quantize(source, "int8-row", output=tmp_path / "out", **options)["passed"]
+    assert earlier_storages
