@@ -8,7 +8,7 @@ attention, or in a fused matrix, whichever way the architecture has them.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from qconvert.inference.layer_calls import LayerCall
 from qconvert.inference.layer_graph import MatrixGradients, record_layer
 from qconvert.inference.recording import MatrixKey
+from qconvert.io.json_documents import Json
 from qconvert.methods.transforms.layer_weights import LayerWeights, expert_of, family_of
 
 LOSSES = 4
@@ -31,6 +33,7 @@ TOLERANCE = 2e-3
 LEAST_MATCHED_SHARE = 0.9
 # A signature is looked for among so many on each side of it, in the order of their first numbers.
 _NEIGHBOURS = 8
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "relu6")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,23 @@ class _Signatures:
         self.outputs[use.key].append(((use.inputs @ matrix.T + bias) * use.gradients).sum(0))
 
 
+class _MarkingClamps(TorchFunctionMode):
+    """Doubles the gradient that passes back through a clamp, so that the channels on its two sides never match.
+
+    A clamp passes small values as they are, so on a few tokens it looks like a wire. On other text it would cut a
+    rescaled or rotated channel elsewhere than it cuts the source's.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Json | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_clamp = getattr(func, "__name__", "").removesuffix("_") in _CLAMPS
+        if is_clamp and result.requires_grad:
+            result.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
+        return result
+
+
 def trace_wiring(weights: LayerWeights, layer: Module, call: LayerCall) -> LayerWiring:
     """Returns the wiring of a layer that is in memory in FP32, given its arguments for a few tokens."""
     signatures = _signatures(weights, layer, call)
@@ -121,6 +141,7 @@ def _signatures(weights: LayerWeights, layer: Module, call: LayerCall) -> _Signa
         for name, module in layer.named_modules(prefix=prefix):
             if f"{name}.weight" in weights.vectors:
                 stack.enter_context(module.register_forward_hook(partial(signatures.on_norm, f"{name}.weight")))
+        stack.enter_context(_MarkingClamps())
         graph = record_layer(layer, prefix, call._replace(hidden=hidden), signatures.on_inputs)
     for _ in range(LOSSES):
         loss_gradient = torch.randn(graph.output.hidden.shape, generator=random)

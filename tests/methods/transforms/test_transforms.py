@@ -266,3 +266,14 @@ def test_no_layer_stays_in_memory_once_it_is_passed(source, text, tmp_path, monk
     options = {"transform": "auto", "text": text, "tokens": 256}
     assert qconvert.quantize(source, "int8-row", output=tmp_path / "out", **options)["passed"]
     assert earlier_storages
+
+
+def test_channels_that_pass_through_a_clamp_are_left_alone(text, tmp_path, monkeypatch):
+    """The few tokens that prove a change stay below this limit, and other text need not."""
+    monkeypatch.setattr("qconvert.methods.transforms.smoothing.LEAST_GAIN", 1000)
+    source = models.save(models.build("olmoe", clip_qkv=1000.0, num_hidden_layers=1), tmp_path / "source")
+    record = qconvert.quantize(source, "int8-row", output=tmp_path / "out", transform="rotate", text=text, tokens=128)
+    assert record["summary"]["transform"]["rotated"] == ["residual"]
+    (transform,) = json.loads((tmp_path / "out" / TRANSFORM_FILE).read_text())["transforms"]
+    value_terms = transform["weights"]["model.layers.0.self_attn.v_proj.weight"]
+    assert {term["axis"] for term in value_terms} == {-1}
