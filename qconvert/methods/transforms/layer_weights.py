@@ -17,6 +17,7 @@ from qconvert.inference.layered_model import LayeredModel
 from qconvert.inference.recording import MatrixKey
 from qconvert.io.store import Store
 from qconvert.models.names import expert_in, in_any_expert
+from qconvert.models.roles import Role
 from qconvert.plan.source import StoredModel
 from qconvert.runtime import numpy_decoding, tiles
 from qconvert.weights.adapter_terms import TransformTerm
@@ -146,6 +147,8 @@ def _locate(model: LayeredModel, store: Store, weight: Weight, key: MatrixKey) -
 def _output_axis(source: StoredModel, weight: Weight) -> int | None:
     """Returns the axis of a stored weight that runs over its output channels, or None if that is unknown."""
     if len(weight.shape) == 2:
+        if source.model.role(weight.name) is Role.STACKED_EXPERTS:  # they lie end to end, as DBRX's do
+            return None
         return -1 if source.model.is_conv1d(weight.module) else -2
     stacking = source.model.stacking(weight.name)
     if stacking is None:

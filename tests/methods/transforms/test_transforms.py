@@ -277,3 +277,12 @@ def test_channels_that_pass_through_a_clamp_are_left_alone(text, tmp_path, monke
     (transform,) = json.loads((tmp_path / "out" / TRANSFORM_FILE).read_text())["transforms"]
     value_terms = transform["weights"]["model.layers.0.self_attn.v_proj.weight"]
     assert {term["axis"] for term in value_terms} == {-1}
+
+
+def test_experts_that_lie_end_to_end_are_left_alone_and_the_rest_is_smoothed(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("qconvert.methods.transforms.smoothing.LEAST_GAIN", 1000)
+    source = models.save(models.build("dbrx", n_layers=1, d_model=64), tmp_path / "source")
+    record = qconvert.quantize(source, "int8-row", output=tmp_path / "out", transform="auto", text=text, tokens=64)
+    assert record["passed"]
+    (transform,) = json.loads((tmp_path / "out" / TRANSFORM_FILE).read_text())["transforms"]
+    assert {name.split(".")[-2] for name in transform["weights"]} == {"norm_1", "Wqkv"}
