@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Module
 
+from qconvert.checkpoint.components import MODULES_FILE
+from qconvert.checkpoint.contents import Checkpoint, is_weights
+from qconvert.checkpoint.side_files import side_files
 from qconvert.inference.head import backbone_of, head_parameters, logits_of, stopping_after
 from qconvert.inference.layer_calls import LayerCall
 from qconvert.inference.layered_model import LayeredModel
@@ -30,6 +33,7 @@ def residual_rotation(model: LayeredModel, probe: Tensor, may_untie: bool) -> tu
 
     A tied head has to be stored apart, since it takes the last norm's gain and the embedding does not.
     """
+    _refuse_readers_in_other_files(model.source.checkpoint)
     with model.loaded_outside(model.outside_parameters(with_head=False)):
         transform = _outside_rotation(model, may_untie)
     size = transform.residual_rotation
@@ -114,6 +118,17 @@ def _refuse_other_readers(model: LayeredModel, terms: Terms, width: int) -> None
     for name, weight in model.source.reading.weights.items():
         if width in weight.shape and len(weight.shape) > 1 and name not in terms and name not in in_layers:
             raise NotRotatableError(f"{name} may use the residual stream too")
+
+
+def _refuse_readers_in_other_files(checkpoint: Checkpoint) -> None:
+    """Raises if a file that travels with the model may take its hidden states, which a rotation changes.
+
+    Such are a sentence model's list of modules, and the weights of a value head or a projector.
+    """
+    copies, _ = side_files(checkpoint)
+    for file in copies:
+        if file == MODULES_FILE or is_weights(file):
+            raise NotRotatableError(f"what is in {file} may use its hidden states")
 
 
 def _moved_gain(

@@ -11,6 +11,9 @@ import torch
 import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
+
+from safetensors.torch import save_file
+
 import qconvert
 from qconvert import InputError
 from qconvert.checkpoint.side_files import TRANSFORM_FILE
@@ -286,3 +289,14 @@ def test_experts_that_lie_end_to_end_are_left_alone_and_the_rest_is_smoothed(tex
     assert record["passed"]
     (transform,) = json.loads((tmp_path / "out" / TRANSFORM_FILE).read_text())["transforms"]
     assert {name.split(".")[-2] for name in transform["weights"]} == {"norm_1", "Wqkv"}
+
+
+@pytest.mark.parametrize("file", ["modules.json", "value_head.safetensors"])
+def test_a_model_whose_hidden_states_are_used_is_not_rotated(file, source, text, tmp_path):
+    embedder = shutil.copytree(source, tmp_path / "source")
+    if file == "modules.json":
+        (embedder / file).write_text('[{"idx": 0, "path": "", "type": "sentence_transformers.models.Transformer"}]')
+    else:
+        save_file({"v_head.summary.weight": torch.ones(1, 64)}, embedder / file)
+    with pytest.raises(InputError, match="--transform rotate does not apply"):
+        qconvert.quantize(embedder, "int8-row", output=tmp_path / "out", transform="rotate", text=text, tokens=64)
