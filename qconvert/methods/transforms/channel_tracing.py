@@ -20,7 +20,7 @@ from torch.func import functional_call
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from qconvert.inference.layer_calls import LayerCall
+from qconvert.inference.layer_calls import LayerCall, require_finite
 from qconvert.inference.layer_graph import MatrixGradients, record_layer
 from qconvert.inference.recording import MatrixKey
 from qconvert.io.json_documents import Json
@@ -143,6 +143,7 @@ def _signatures(weights: LayerWeights, layer: Module, call: LayerCall) -> _Signa
                 stack.enter_context(module.register_forward_hook(partial(signatures.on_norm, f"{name}.weight")))
         stack.enter_context(_MarkingClamps())
         graph = record_layer(layer, prefix, call._replace(hidden=hidden), signatures.on_inputs)
+    require_finite(prefix, "outputs", [graph.output.hidden])
     for _ in range(LOSSES):
         loss_gradient = torch.randn(graph.output.hidden.shape, generator=random)
         for use in graph.backward(loss_gradient).matrices:

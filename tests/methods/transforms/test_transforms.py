@@ -300,3 +300,10 @@ def test_a_model_whose_hidden_states_are_used_is_not_rotated(file, source, text,
         save_file({"v_head.summary.weight": torch.ones(1, 64)}, embedder / file)
     with pytest.raises(InputError, match="--transform rotate does not apply"):
         qconvert.quantize(embedder, "int8-row", output=tmp_path / "out", transform="rotate", text=text, tokens=64)
+
+
+def test_a_layer_that_is_not_finite_is_named(source, text, tmp_path):
+    with editing(shutil.copytree(source, tmp_path / "source")) as tensors:
+        tensors["model.layers.0.input_layernorm.weight"][3] = torch.inf
+    with pytest.raises(InputError, match=r"model\.layers\.0 are not finite"):
+        qconvert.quantize(tmp_path / "source", "nvfp4", method="gptq", output=tmp_path / "out", text=text, tokens=64)
