@@ -1,6 +1,7 @@
-"""What surrounds every use of transformers: its output is kept off stdout, and its errors become ours."""
+"""What surrounds every use of transformers: its logs are kept off the screen, and its errors become ours."""
 
 import sys
+import warnings
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 
@@ -19,7 +20,10 @@ def using_transformers(checkpoint: Checkpoint, threads: int | None) -> Generator
     """Surrounds all use of transformers on a checkpoint. The process's settings are as they were afterwards."""
     from transformers.utils import logging
 
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        if logging.get_verbosity() == logging.WARNING:  # the default, so nobody has asked to see more
+            logging.set_verbosity_error()
+            stack.callback(logging.set_verbosity_warning)
         if logging.is_progress_bar_enabled():
             logging.disable_progress_bar()
             stack.callback(logging.enable_progress_bar)
