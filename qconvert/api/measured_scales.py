@@ -24,7 +24,7 @@ def with_scales_checked(
         return list(parts)
     if templates:
         for part in parts:
-            _check_template(part, template_for(part, templates), request)
+            check_template(part, template_for(part, templates), request)
     # The planner refuses a calibration file for several denoisers.
     if not request.calibration or len(parts) > 1:
         return list(parts)
@@ -53,7 +53,7 @@ def _check_calibration(source: StoredModel, calibration: Calibration) -> list[st
     return ["The calibration file does not say which weights it measured. Calibrate again to have that checked."]
 
 
-def _check_template(source: StoredModel, template: StoredModel, request: Request) -> None:
+def check_template(source: StoredModel, template: StoredModel, request: Request) -> None:
     """Raises if activation or cache scales would be copied from a template that was made from another model."""
     borrowed = borrowed_scales(template, request)
     if not borrowed:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from qconvert import defaults, pipeline
 from qconvert.api.convert import with_steps_recorded
-from qconvert.api.measured_scales import with_scales_checked
+from qconvert.api.measured_scales import check_template, with_scales_checked
 from qconvert.api.spend_budget import within_budget
 from qconvert.api.text_flags import TextFlags
 from qconvert.checkpoint.side_files import RECIPE_FILE, TRANSFORM_FILE
@@ -19,6 +19,7 @@ from qconvert.io.json_documents import Json
 from qconvert.methods.transforms import AUTO, NONE
 from qconvert.options import WriteOptions, file_name
 from qconvert.plan.conversion import Conversion, ModelRun, quantization
+from qconvert.plan.quantize.like_template import borrowed_scales
 from qconvert.plan.quantize.pipeline_parts import encoders_named
 from qconvert.plan.request import Dataset, Request
 from qconvert.plan.schedule import Job
@@ -68,7 +69,9 @@ class Quantizer:
     def _parts(self) -> list[StoredModel]:
         """The source's parts, once any measured scales are known to be theirs."""
         parts = matching(self._source_parts, self._like_parts)
-        return with_scales_checked(parts, self._templates, self.request, is_dry_run=bool(self.options.get("dry_run")))
+        # With a transform, a template's scales are measured again, and `_replan` checks any that cannot be.
+        lenders = self._templates if self._transform == NONE else []
+        return with_scales_checked(parts, lenders, self.request, is_dry_run=bool(self.options.get("dry_run")))
 
     @cached_property
     def _templates(self) -> list[StoredModel]:
@@ -168,13 +171,27 @@ class Quantizer:
         if transform:
             documents[TRANSFORM_FILE] = file_content([*stored_transforms(source), transform])
             source = transformed(source, transform)
-        if not request.method.gives_input_scales and _needs_calibrating(first, request, transform is not None):
+        if self._needs_calibrating(first, transform is not None):
             if request.calibration:
                 source = replace(source, notes=[*source.notes, _CALIBRATED_AGAIN])
             request = replace(request, calibration=runs.calibration(source))
+        if self._templates:
+            check_template(self._parts[0], self._templates[0], request)
 
         conversion = self._recorded(quantization([source], request, self._templates), source)
         return replace(conversion, documents=documents, transform=transform.summary if transform else None)
+
+    def _needs_calibrating(self, first: Conversion, is_transformed: bool) -> bool:
+        """Whether the model must be run for statistics: there are none, or those that there are no longer hold."""
+        request = self.request
+        if request.calibration and not is_transformed:
+            return False
+        if request.method.gives_input_scales:  # its pass gives every scale but those of a template's KV cache
+            uncalibrated = replace(request, calibration=None)
+            return any(borrowed_scales(template, uncalibrated) for template in self._templates)
+        targets = [operation.target for operation in first.plans[0].kinds]
+        has_cache_scales = any(extra.kind == "other" for target in targets for extra in target.extras)
+        return bool(request.calibration) or has_cache_scales or any(map(input_scale_of, targets))
 
     def _recorded(self, conversion: Conversion, source: StoredModel) -> Conversion:
         """Returns the conversion with its settings, the files that it reads, and any run of its method."""
@@ -196,17 +213,6 @@ class Quantizer:
             model_run=ModelRun(method.name, source, dataset) if dataset and method.runs_model else None,
         )
         return with_steps_recorded(conversion, self.steps)
-
-
-def _needs_calibrating(conversion: Conversion, request: Request, is_transformed: bool) -> bool:
-    """Whether the model must be run for statistics: there are none, or those that there are no longer hold."""
-    if request.calibration:
-        return is_transformed
-    if conversion.template and not is_transformed:
-        return False
-    targets = [operation.target for operation in conversion.plans[0].kinds]
-    has_cache_scales = any(extra.kind == "other" for target in targets for extra in target.extras)
-    return has_cache_scales or any(map(input_scale_of, targets))
 
 
 def _planned_scale_rule(conversion: Conversion) -> str:

@@ -307,3 +307,19 @@ def test_a_layer_that_is_not_finite_is_named(source, text, tmp_path):
         tensors["model.layers.0.input_layernorm.weight"][3] = torch.inf
     with pytest.raises(InputError, match=r"model\.layers\.0 are not finite"):
         qconvert.quantize(tmp_path / "source", "nvfp4", method="gptq", output=tmp_path / "out", text=text, tokens=64)
+
+
+@pytest.mark.parametrize(("method", "earlier_transform"), [("rtn", "smooth"), ("gptq", "none")])
+def test_like_lends_no_scales_to_a_transformed_model(method, earlier_transform, source, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("qconvert.methods.transforms.smoothing.LEAST_GAIN", 1000)
+    options = {"method": method, "text": text, "tokens": 64}
+    form = {"scheme": "fp8-tensor", "activations": "static", "kv_cache": "fp8"}
+    qconvert.quantize(source, **form, output=tmp_path / "earlier", transform=earlier_transform, **options)
+    scale = "model.layers.0.self_attn.v_scale"
+    with editing(tmp_path / "earlier") as tensors:
+        tensors[scale].fill_(100)
+    record = qconvert.quantize(
+        source, like=tmp_path / "earlier", output=tmp_path / "out", transform="smooth", **options
+    )
+    assert record["passed"]
+    assert load(tmp_path / "out")[scale] < 1
