@@ -38,3 +38,14 @@ def _documented_error(error: OSError) -> QconvertError:
     if error.errno in _NO_ROOM:
         message += " Make room and run the same command again: it resumes."
     return ResourceError(message)
+
+
+@contextmanager
+def advising(advice: str) -> Generator[None]:
+    """Adds a sentence, if there is one, to any refusal of the input."""
+    try:
+        yield
+    except InputError as error:
+        if not advice:
+            raise
+        raise InputError(f"{error} {advice}") from None

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qconvert.api.guard import advising
 from qconvert.errors import BrokenCheckpointError, InputError
 from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inference.trial.engine_trial import Tried
@@ -24,10 +25,12 @@ class Predictions:
     """Compares checkpoints' predictions with one source's. `predictions_of` makes it."""
 
     comparer: "Comparer"
+    way_out: str = ""  # how to do without the comparison, for a user who did not ask for it
 
     def run_source(self) -> None:
         """Runs the source now, where otherwise the first comparison would."""
-        self.comparer.reference  # noqa: B018
+        with advising(self.way_out):
+            self.comparer.reference  # noqa: B018
 
     def compare(self, candidate: StoredModel) -> Tried:
         """Runs a checkpoint. That it does not load whole, or does not run, is a finding."""
@@ -44,7 +47,7 @@ def predictions_of(
     """Refuses, before any weight is read, a source, a text or any of the candidates that cannot be measured."""
     from qconvert.inference.architecture import require_extra
 
-    require_extra("--logits")
+    require_extra("Measuring a model")
     from qconvert.inference.logits import comparer_for
     from qconvert.inference.model_device import choose_model_device
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from qconvert import defaults, pipeline
 from qconvert.api.convert import with_steps_recorded
+from qconvert.api.guard import advising
 from qconvert.api.measured_scales import check_template, with_scales_checked
 from qconvert.api.spend_budget import within_budget
 from qconvert.api.text_flags import TextFlags
@@ -126,12 +127,10 @@ class Quantizer:
             return None
         from qconvert.api.predictions import predictions_of
 
-        try:
-            return predictions_of(self._source_parts[0], request, self.options)
-        except InputError as error:
-            if self.has_kl_limit:
-                raise
-            raise InputError(f"{error} {_PLAIN_INT8}") from None
+        way_out = "" if self.has_kl_limit else _PLAIN_INT8
+        with advising(way_out):
+            predictions = predictions_of(self._source_parts[0], request, self.options)
+        return replace(predictions, way_out=way_out)
 
     def plan(self) -> Conversion:
         """Plans the output. If that takes a run of the model, this is a first plan that says how to make the next."""

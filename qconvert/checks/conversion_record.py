@@ -217,8 +217,18 @@ def _record(
         rows=rows,
         verdicts=doubt_verdicts(predicted_verdicts, checks),
         settings=conversion.settings,
-        notes=[*notes, *conversion.sides.notes, *([] if conversion.transform else advice(conversion.plans))],
+        notes=[*notes, *conversion.sides.notes, *_transform_notes(conversion)],
         why_stopped=why_stopped,
         source=identity(conversion.source),
         left_out=list(conversion.sides.left_out),
     )
+
+
+def _transform_notes(conversion: Conversion) -> list[str]:
+    """Says that a transform is still to come, or else what would give a closer model where none was sought."""
+    choice = conversion.settings.get("transform", "none")
+    if choice == "none":
+        return advice(conversion.plans)
+    if conversion.replan:
+        return [f"A full run first runs the model, for --transform {choice}. This plan is from before that."]
+    return []

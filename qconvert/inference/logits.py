@@ -19,7 +19,7 @@ from qconvert.inference import divergence, reference_file
 from qconvert.inference.encoders import gives_logits
 from qconvert.inference.head import backbone_of, head_parameters, logits_of
 from qconvert.inference.judging_text import JudgingText, TextChoice, judging_text
-from qconvert.inference.layered_model import build_layered_model, served_format
+from qconvert.inference.layered_model import LayeredModel, build_layered_model, served_format
 from qconvert.inference.logits_request import LogitsRequest
 from qconvert.inference.model_run import ModelRun, run_decoder, run_probes, sketched_error
 from qconvert.inference.progress import StartProgress, Steps
@@ -206,7 +206,16 @@ def _build(checkpoint: StoredModel, machine: Device, request: LogitsRequest, sou
         raise InputError(f"mlx-lm has rearranged {checkpoint.checkpoint.label}, so only the original can be a source.")
     if model.is_decoder:
         backbone_of(model)
+        _require_head(model)
     return as_served(model)
+
+
+def _require_head(model: LayeredModel) -> None:
+    """Raises if the files lack the output head, which would otherwise show only after both models had run."""
+    head = model.model.get_output_embeddings()
+    parameters = [] if head is None else list(head.state_dict(prefix=f"{model.name_of(head)}."))
+    if parameters and not model.weights_for(parameters):
+        raise misloaded(model.source.checkpoint, parameters, "missing")
 
 
 def _require_same_weights(candidate: Serving, source: Serving) -> None:

@@ -323,3 +323,24 @@ def test_like_lends_no_scales_to_a_transformed_model(method, earlier_transform, 
     )
     assert record["passed"]
     assert load(tmp_path / "out")[scale] < 1
+
+
+def test_a_source_with_no_head_is_refused_before_any_work_and_told_the_way_out(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(choosing.TransformSearch, "find", Mock(side_effect=AssertionError))
+    with editing(shutil.copytree(source, tmp_path / "source")) as tensors:
+        del tensors["lm_head.weight"]
+        for name in list(tensors):
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+    with pytest.raises(InputError, match=r"lm_head\.weight.*add --transform none"):
+        qconvert.quantize(tmp_path / "source", "W8A8", output=tmp_path / "out")
+
+
+def test_a_source_that_fails_as_it_runs_is_told_the_way_out(source, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", Mock(side_effect=RuntimeError))
+    with pytest.raises(InputError, match=r"The source cannot be run.*add --transform none"):
+        qconvert.quantize(source, "W8A8", output=tmp_path / "out", text=text, tokens=64)
+
+
+def test_a_dry_run_tells_of_the_transform_and_does_not_advise_measuring(source, tmp_path):
+    (note,) = qconvert.quantize(source, "W8A8", output=tmp_path / "out", dry_run=True)["notes"]
+    assert "--transform auto" in note
