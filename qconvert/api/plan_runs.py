@@ -24,7 +24,7 @@ from qconvert.io.origin import unchanging
 from qconvert.io.system import write_atomically
 from qconvert.methods import measured_harm
 from qconvert.methods.gptq.saved_state import folder_for_key, resume_key
-from qconvert.methods.planned_rounding import roundings_of
+from qconvert.methods.planned_rounding import roundings_of, weights_with_kept_codes
 from qconvert.methods.transforms.choosing import TransformSearch
 from qconvert.options import ReadOptions, machine_of, progress_counter
 from qconvert.plan.conversion import Conversion
@@ -78,10 +78,11 @@ class PlanRuns:
         """Returns the transform for a value of `--transform`, or None if the model is best as it is."""
         path = self.folder / f"transform-{choice}.json"
         if not path.exists():
-            operations = chain.from_iterable(shard.contents for shard in first.shards)
+            operations = list(chain.from_iterable(shard.contents for shard in first.shards))
             roundings = roundings_of(operations, method.moves_weights)
+            kept = weights_with_kept_codes(operations)
             search = TransformSearch(
-                self.source, roundings, self.dataset, self.machine, self.folder, self._start_progress
+                self.source, roundings, kept, self.dataset, self.machine, self.folder, self._start_progress
             )
             write_atomically(path, file_content([search.find(choice)]))
         (transform,) = parse_transforms(path.read_bytes(), str(path))

@@ -39,3 +39,12 @@ def roundings_of(operations: Iterable[Operation], moves_weights: bool) -> dict[s
             rounding = Rounding(operation.scheme, usual_input_scheme(operation.target), share)
             roundings |= {weight.name: rounding for weight in weights_in(operation.source)}
     return roundings
+
+
+def weights_with_kept_codes(operations: Iterable[Operation]) -> frozenset[str]:
+    """Returns the names of the source's quantized weights that the operations store again with no rounding."""
+    names: set[str] = set()
+    for operation in operations:
+        if operation.target.scheme and not isinstance(operation, Quantize):
+            names.update(weight.name for weight in weights_in(operation.source))
+    return frozenset(names)

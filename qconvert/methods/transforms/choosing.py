@@ -41,6 +41,7 @@ class TransformSearch:
 
     source: StoredModel
     roundings: dict[str, Rounding]
+    kept_weights: frozenset[str]  # quantized already, so that any change would round them a second time
     dataset: Dataset
     machine: Device
     scratch: Path
@@ -61,6 +62,8 @@ class TransformSearch:
         sequences = short_fitting_sequences(model, replace(self.dataset, tokens=min(self.dataset.tokens, TOKENS)))
         if choice == SMOOTH:
             return self._smooth(model, sequences, "never", None).transform
+        if choice == AUTO and self.kept_weights:
+            return self._smooth(model, sequences, "measured", None).transform
         try:
             rotation, rotated_model = self._rotate(model, sequences[0][None, :PROBE_TOKENS], choice == ROTATE)
         except NotRotatableError as error:
@@ -98,4 +101,5 @@ class TransformSearch:
     ) -> SmoothedModel:
         size = self.source.checkpoint.size
         steps = Steps(self.start_progress(size, 0), size, len(model.layers))
-        return SmoothingPass(model, self.roundings, value_rotation).run(in_batches(sequences), scored_batch, steps)
+        smoothing = SmoothingPass(model, self.roundings, self.kept_weights, value_rotation)
+        return smoothing.run(in_batches(sequences), scored_batch, steps)

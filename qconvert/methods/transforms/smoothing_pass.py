@@ -56,6 +56,7 @@ class SmoothingPass:
 
     model: LayeredModel
     roundings: Mapping[str, Rounding]  # by the name of each stored weight that is to be quantized
+    kept_weights: frozenset[str]  # a group that has one of these is left as it is
     value_rotation: ValueRotation
 
     def run(self, batches: Sequence[Tensor], scored_batch: Tensor | None, steps: Steps) -> SmoothedModel:
@@ -96,7 +97,8 @@ class SmoothingPass:
 
             changes = [fitter.smooth_norm(group, inputs[MatrixKey(group.gain)]) for group in wiring.norms]
             changes += [self._change_of(group, fitter, inputs, prover) for group in wiring.matrices]
-            kept = prover.keep_proven([change for change in changes if change])
+            allowed = [change for change in changes if change and self.kept_weights.isdisjoint(change.terms)]
+            kept = prover.keep_proven(allowed)
             if rounded_stream.layer is not None:
                 rounded_stream.advance(_run_rounded(fitter, layer, rounded_stream.calls))
         stream.advance(outputs)

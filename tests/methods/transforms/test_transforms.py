@@ -9,10 +9,8 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 import transformers
-from torch.multiprocessing.reductions import StorageWeakRef
-
-
 from safetensors.torch import save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import qconvert
 from qconvert import InputError
@@ -344,3 +342,16 @@ def test_a_source_that_fails_as_it_runs_is_told_the_way_out(source, text, tmp_pa
 def test_a_dry_run_tells_of_the_transform_and_does_not_advise_measuring(source, tmp_path):
     (note,) = qconvert.quantize(source, "W8A8", output=tmp_path / "out", dry_run=True)["notes"]
     assert "--transform auto" in note
+
+
+def test_layers_that_keep_their_codes_are_not_rounded_again(source, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("qconvert.methods.transforms.smoothing.LEAST_GAIN", 1000)
+    qconvert.quantize(source, "fp8-token", output=tmp_path / "fp8")
+    rules = {"*.self_attn.*": "W8A8", "*.down_proj": "W8A8"}
+    record = qconvert.quantize(tmp_path / "fp8", set=rules, output=tmp_path / "out", text=text, tokens=64)
+    assert record["passed"]
+    assert record["summary"]["transform"]["smoothed"]
+    before, after = load(tmp_path / "fp8"), load(tmp_path / "out")
+    for name in ("model.layers.0.mlp.gate_proj.weight", "model.layers.0.mlp.up_proj.weight"):
+        assert torch.equal(after[name].float(), before[name].float())
+        assert torch.equal(after[f"{name}_scale"].float(), before[f"{name}_scale"].float())
