@@ -26,6 +26,7 @@ from qconvert.inference.progress import StartProgress, Steps
 from qconvert.inference.reference_file import Reference
 from qconvert.inference.sequences import token_sequences
 from qconvert.inference.serving import Serving, as_served
+from qconvert.inference.stream import require_streamable
 from qconvert.inference.transformers_guard import misloaded, using_transformers
 from qconvert.inference.wide_products import WideProducts
 from qconvert.io.json_documents import Json, finite
@@ -207,6 +208,7 @@ def _build(checkpoint: StoredModel, machine: Device, request: LogitsRequest, sou
     if model.is_decoder:
         backbone_of(model)
         _require_head(model)
+        require_streamable(model)
     return as_served(model)
 
 

@@ -12,13 +12,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 from torch.nn import Module
 
+from qconvert.errors import InputError
 from qconvert.inference.attention import keep_nothing
 from qconvert.inference.layer_calls import LayerCall, LayerOutput, StopForward, forward_replaced
 from qconvert.inference.layered_model import LayeredModel
+
+_WRITE_TO_PLACEHOLDER = "written-to tensor refers to a single memory location"  # in torch's error
 
 
 class _Coroutine(greenlet):
@@ -128,6 +132,23 @@ def _pause(number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: An
 def text_runs(model: LayeredModel, batches: Sequence[Tensor], use_cache: bool = False) -> list[Callable[[], Any]]:
     """Returns a function for each batch of token ids that calls a decoder on it, as `streaming` takes them."""
     return [partial(model.model, input_ids=ids.to(model.device), use_cache=use_cache) for ids in batches]
+
+
+def require_streamable(model: LayeredModel) -> None:
+    """Raises if a decoder changes its layers' weights before it calls them, as RWKV does. It reads no weight.
+
+    The model is started with its placeholders, to which torch refuses to write. Any other failure may be due to
+    those, and is left for the real run to show.
+    """
+    try:
+        with streaming(model, text_runs(model, [torch.zeros(1, 2, dtype=torch.long)])):
+            return
+    except Exception as error:
+        if _WRITE_TO_PLACEHOLDER in str(error):
+            label = model.source.checkpoint.label
+            raise InputError(
+                f"{label} rewrites its weights as it starts, so it cannot be run a layer at a time."
+            ) from None
 
 
 @contextmanager

@@ -243,6 +243,10 @@ def test_what_cannot_be_measured_is_refused_before_any_work(llama, tmp_path, dry
     options = {"max_kl": 1, "dry_run": dry_run, "progress": lambda *_: pytest.fail("work was done")}
     with pytest.raises(InputError, match="unheard_of"):
         qconvert.quantize(tmp_path / "new", "fp8-token", **options)
+    rwkv = transformers.RwkvConfig(vocab_size=320, hidden_size=32, num_hidden_layers=2)
+    transformers.RwkvForCausalLM(rwkv).save_pretrained(tmp_path / "rwkv")
+    with pytest.raises(InputError, match="cannot be run a layer at a time"):
+        qconvert.quantize(tmp_path / "rwkv", "fp8-token", output=tmp_path / "out", **options)
     with pytest.raises(InputError, match="takes at most 64 tokens"):
         qconvert.quantize(llama, "fp8-token", sequence_length=65, output=tmp_path / "out", **options)
 
