@@ -19,15 +19,12 @@ class MultiplyingInFp32(TorchFunctionMode):
     On a processor without BF16 instructions, that is many times faster than torch's own BF16 product.
     """
 
-    def inputs(self, x, weight):
-        return x
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is not torch.nn.functional.linear:
             return function(*args, **(kwargs or {}))
         x, weight, *rest = *args, *(kwargs or {}).values()
         bias = [None if each is None else each.float() for each in rest]
-        return function(self.inputs(x.float(), weight), weight.float(), *bias).to(x.dtype)
+        return function(x.float(), weight.float(), *bias).to(x.dtype)
 
 
 def downloaded(model):
@@ -44,7 +41,7 @@ def held_out_tokens(source, count):
     return torch.tensor([tokenizer(text).input_ids[:SEQUENCE_TOKENS] for text in texts])
 
 
-def log_probabilities(folder, tokens, mode=None):
+def log_probabilities(folder, tokens):
     """The next-token distributions of the checkpoint in this folder, as transformers loads and runs it."""
     gc.collect()  # a quantized model has cycles of references, so the last one may still be in memory
     transformers.logging.set_verbosity_error()
@@ -54,7 +51,7 @@ def log_probabilities(folder, tokens, mode=None):
     )
     if found["missing_keys"] or found["unexpected_keys"]:
         raise SystemExit(f"transformers does not load {folder} whole: {found}")
-    with torch.no_grad(), mode or MultiplyingInFp32():
+    with torch.no_grad(), MultiplyingInFp32():
         return model(tokens).logits.float().log_softmax(-1)
 
 
