@@ -73,6 +73,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def few_tokens_to_measure_on():
+    """The default number gives a figure that is fit to publish, and would take a tiny model seconds to sample."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("qconvert.defaults.LOGITS_TOKENS", 2048)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def no_waiting_for_the_disk():
     """Each conversion syncs a dozen times, which no test can see. Commands run in a subprocess still do."""
     with pytest.MonkeyPatch.context() as patch:

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import save_file
 
 import qconvert
-from qconvert.api import quantize as quantize_module
 from qconvert.cli.commands import cli as group
 from tests.checkpoints import TINY_LLAMA
 
@@ -64,7 +63,7 @@ def test_exit_status(model, cli, flags, status):
 
 
 def test_a_traceback_needs_debug(model, cli, monkeypatch):
-    monkeypatch.setattr(quantize_module, "quantization", None)
+    monkeypatch.setattr("qconvert.api.quantizer.quantization", None)
     assert "Traceback" not in cli("quantize", model, "-s", "nvfp4")[2]
     assert "Traceback" in cli("quantize", model, "-s", "nvfp4", "--debug")[2]
 

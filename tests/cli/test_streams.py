@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 
 import qconvert
-from qconvert.api import quantize as quantize_module
 from qconvert.io.console import audible
 from tests.checkpoints import TINY_LLAMA, normal, save_folder
 from tests.stand_in_hub import REPO, Reply, serving
@@ -62,7 +61,7 @@ def test_nor_in_what_a_library_logs_or_raises(model, cli, monkeypatch):
         print(f"Retrying {url}", file=sys.stderr)
         raise RuntimeError(url)
 
-    monkeypatch.setattr(quantize_module, "quantization", failing)
+    monkeypatch.setattr("qconvert.api.quantizer.quantization", failing)
     _, out, err = cli("quantize", model, "-s", "nvfp4", "--debug", "--json")
     assert "Retrying https://storage.invalid/file" in err and "=private" not in out + err
 

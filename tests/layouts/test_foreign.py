@@ -62,7 +62,7 @@ def test_like_gives_the_templates_tensors_and_config(name, tmp_path):
     config = (
         json.loads((FOREIGN / "dense-llama" / "config.json").read_text()) if name in LLAMAS else {"model_type": "x"}
     )
-    output = quantize(save(tmp_path, values, config=config), tmp_path / "like", like=template)
+    output = quantize(save(tmp_path, values, config=config), tmp_path / "like", like=template, transform="none")
     theirs, ours = read(template), read(output)
     assert ours.reader.catalog.quantization == theirs.reader.catalog.quantization
     assert {n: w for n, w in ours.weights.items() if w.scheme} == {n: w for n, w in theirs.weights.items() if w.scheme}
