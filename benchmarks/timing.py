@@ -31,7 +31,7 @@ def timed(command: list, environment: dict | None = None, statuses: tuple = (0,)
         if status not in statuses:
             log.seek(0)
             raise SystemExit(f"{command} exited with {status}:\n{log.read().decode()[-3000:]}")
-        return Timing(seconds, int(peak.read()) * 1024 / 1e6)
+        return Timing(seconds, int(peak.read().split()[-1]) * 1024 / 1e6)  # after any line about the status
 
 
 def compile_bytecode() -> None:
