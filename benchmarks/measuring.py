@@ -1,6 +1,6 @@
 """The time and memory of `verify --logits`, beside plain forward passes of both models in transformers.
 
-    python -m benchmarks.measuring WORK HuggingFaceTB/SmolLM2-1.7B-Instruct --scheme fp8-token
+    python -m benchmarks.measuring WORK HuggingFaceTB/SmolLM2-360M-Instruct --tokens 4096
 
 Each side is a whole process that loads both checkpoints, runs them on the same tokens and takes the KL divergence.
 qconvert's also verifies every weight. Both multiply through FP32, without which transformers would take many times as
