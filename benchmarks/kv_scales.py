@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import qconvert
-from benchmarks.accuracy import HELD_OUT
+from qconvert.inference.built_in_text import text_to_judge_on
 from qconvert.inference.sequences import WINDOW
 
 TOKENS = 2048
@@ -36,8 +36,9 @@ model.save_pretrained(f"{work}/theirs")
 
 def main(source, work, python):
     (work := Path(work)).mkdir(parents=True, exist_ok=True)
-    (text := work / "text.txt").write_text(HELD_OUT)
-    ids = AutoTokenizer.from_pretrained(source)(HELD_OUT, verbose=False).input_ids[:TOKENS]
+    content = text_to_judge_on(TOKENS)[0].content
+    (text := work / "text.txt").write_text(content)
+    ids = AutoTokenizer.from_pretrained(source)(content, verbose=False).input_ids[:TOKENS]
     (work / "tokens.json").write_text(json.dumps([ids[start : start + WINDOW] for start in range(0, TOKENS, WINDOW)]))
     subprocess.run([python, "-P", "-c", PEER, source, work], check=True, stdout=sys.stderr)
     qconvert.calibrate(source, stats := work / "stats.safetensors", text=text, tokens=TOKENS, overwrite=True)
