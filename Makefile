@@ -1,11 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# By default, the versions of the engines that gave the stored results.
+VLLM ?= $(shell awk '/^. versions/ {print $$5}' fixtures/engines/results.tsv)
+SGLANG ?= $(shell awk '/^. versions/ {print $$6}' fixtures/engines/results.tsv)
+VLLM_READY := .engines/vllm/ready-$(VLLM)
+SGLANG_READY := .engines/sglang/ready-$(SGLANG)
 
 # Without cached bytecode, each subprocess that a test starts would compile the package again.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines tables gate granite blackwell readme fine-tune
+.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines other-engines new-model tables gate granite blackwell readme fine-tune
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -36,13 +41,23 @@ mypy: install
 pytest: install
 	$(PYTEST)
 
-engines: install .engines/vllm/libcuda.so.1
-	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance .engines/vllm/bin/python $(ARGS)
+engines: install $(VLLM_READY) $(SGLANG_READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance .engines/vllm/bin/python .engines/sglang/bin/python $(ARGS)
+
+other-engines: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance.others
 	OMP_NUM_THREADS=1 $(BIN)/python -m tools.conformance.mlx_variations
 
-.engines/vllm/libcuda.so.1: tools/conformance/install.sh
-	PYTHON=$(PYTHON) tools/conformance/install.sh .engines/vllm
+new-model: install $(VLLM_READY)
+	$(BIN)/python -m tools.conformance.new_model .engines .demo/new-model
+
+$(VLLM_READY): tools/conformance/install.sh
+	PYTHON=$(PYTHON) tools/conformance/install.sh vllm $(VLLM) .engines/vllm
+	rm -f .engines/vllm/ready-* && touch $@
+
+$(SGLANG_READY): tools/conformance/install.sh
+	PYTHON=$(PYTHON) tools/conformance/install.sh sglang $(SGLANG) .engines/sglang
+	rm -f .engines/sglang/ready-* && touch $@
 
 tables: install
 	$(BIN)/python -m tools.tables.census
@@ -53,10 +68,10 @@ tables: install
 gate: install
 	$(BIN)/python -m tools.gate.__main__ .demo/gate $(RELEASES)
 
-granite: install .engines/vllm/libcuda.so.1
+granite: install $(VLLM_READY)
 	$(BIN)/python -m benchmarks.granite .engines/vllm/bin/python
 
-blackwell: install .engines/vllm/libcuda.so.1
+blackwell: install $(VLLM_READY)
 	$(BIN)/python -m benchmarks.blackwell .engines/vllm/bin/python .demo/blackwell $(ARGS)
 
 readme: install

@@ -44,7 +44,7 @@ def main():
     command = [*QCONVERT, "quantize", downloaded(MODEL), *flags, "-o", release, "--overwrite"]
     if subprocess.call(command, cwd=ROOT) or not qconvert.dequantize(release, output=dense, overwrite=True)["passed"]:
         return 1
-    client = Client(arguments.vllm_python, "100", work / "vllm.log")
+    client = Client(arguments.vllm_python, "vllm", "SM100", work / "vllm.log")
     with client.process:
         problem = problem_in_vllm(client, release, dense)
     answer = answer_of(dense)

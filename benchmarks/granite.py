@@ -16,7 +16,7 @@ import transformers
 
 import qconvert
 from benchmarks.predictions import downloaded
-from qconvert.engines.vllm.evidence import GPUS
+from qconvert.engines.serving.knowledge import GPUS
 from tools.conformance.clients import Client
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -84,7 +84,7 @@ def main():
     print("|---|--:|--:|---|---|")
     with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
         work = Path(scratch).resolve()
-        client = Client(arguments.vllm_python, arguments.gpu.removeprefix("SM"), work / "vllm.log")
+        client = Client(arguments.vllm_python, "vllm", arguments.gpu, work / "vllm.log")
         with client.process:
             passed = [try_scheme(client, source, scheme, work) for scheme in TRIED]
     return 0 if all(passed) else 1

@@ -18,6 +18,7 @@ from tests.sweeps import IS_WHOLE
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FEW_TOKENS = 128  # Sampling the default number would take most of a minute.
+RUN_BY_MAKE = ("new-model.md",)  # which needs a real engine
 REMOTE = re.compile(r"(?<!--card )(HuggingFaceTB|ibm-granite)/|\borg/|--ray|--push-to-hub")
 
 
@@ -47,7 +48,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli):
         for command in re.findall(r"^(?: +- (?:run: )?)?qconvert (.*)", block.replace("\\\n", ""), re.MULTILINE):
             name, *arguments = shlex.split(command, comments=True)
             # An engine takes ten seconds to start, and each has a test of its own.
-            if REMOTE.search(command) or ("--run" in arguments and not IS_WHOLE):
+            if REMOTE.search(command) or page.name in RUN_BY_MAKE or ("--run" in arguments and not IS_WHOLE):
                 assert group.commands[name].make_context(name, arguments)
             else:
                 few = ["--tokens", FEW_TOKENS] if name == "calibrate" else []

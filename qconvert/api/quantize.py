@@ -1,7 +1,8 @@
 """quantize: from its options to a `Request`, and from that to a plan for the pipeline."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Unpack, cast, get_args
+from functools import partial
+from typing import TYPE_CHECKING, Any, Unpack, cast, get_args
 
 from qconvert import defaults, pipeline
 from qconvert.api.guard import guarded, refuse_unknown
@@ -18,6 +19,7 @@ from qconvert.methods.transforms import TRANSFORMS
 from qconvert.options import (
     WriteOptions,
     dense_format_of,
+    device_of,
     file_name,
     max_shard_size_of,
     one_of,
@@ -29,6 +31,9 @@ from qconvert.plan.steps import StepOptions
 from qconvert.schemes.presets import W8A8, preset_named
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.weights.weight import Activations
+
+if TYPE_CHECKING:
+    from qconvert.api.own_engine import OwnEngine
 
 
 @reported
@@ -60,6 +65,9 @@ def quantize(
     dtype: str | None = None,
     kv_cache: str | None = None,
     max_kl: float | None = None,
+    run: str | None = None,
+    engine_python: Source | None = None,
+    run_timeout: float | None = None,
     **options: Unpack[WriteOptions],
 ) -> Json:
     """Quantize a checkpoint, verify the result and publish it. The arguments are the command's flags.
@@ -90,6 +98,8 @@ def quantize(
 
         chosen_method = METHODS[one_of("--method", method, METHODS)]
 
+        targets = targets_of(target, tensor_parallel)
+        engine = _own_engine(run, engine_python, run_timeout, targets, tensor_parallel, trust_remote_code, options)
         request = Request(
             recipe=whole_recipe,
             rule=_scale_rule(whole_recipe, chosen_method),
@@ -98,7 +108,8 @@ def quantize(
             scale_format=dense_format_of("--scale-dtype", scale_dtype),
             activations=_checked_activations(resolved_activations),
             calibration=None if calibration is None else read_calibration(path_of(calibration)),
-            targets=tuple(targets_of(target, tensor_parallel)),
+            targets=tuple(targets),
+            left_to_run=engine.left_to_run if engine else {},
             tensor_parallel=tensor_parallel,
             max_shard_size=max_shard_size_of(options),
             kv_cache=_stores_kv_scales(kv_cache),
@@ -119,9 +130,36 @@ def quantize(
             texts=TextFlags(text, tokens, sequence_length, seed, trust_remote_code),
             has_kl_limit=max_kl is not None,
             input_files=[path for path in (recipe, calibration, text) if path],
-            settings=_settings(request, budget, kv_cache) | {"as_given": as_given},
+            settings=_settings(request, budget, kv_cache) | {"run": run, "as_given": as_given},
         )
-        return pipeline.convert(quantizer.plan, options, max_kl, quantizer.judge)
+        if engine is None:
+            return pipeline.convert(quantizer.plan, options, max_kl, quantizer.judge)
+        with engine.answering_for(quantizer.source_model) as notes:
+            plan = partial(quantizer.plan, notes)
+            return pipeline.convert(plan, options, max_kl, quantizer.judge, engine.runner)
+
+
+def _own_engine(
+    run: str | None,
+    python: Source | None,
+    seconds: float | None,
+    targets: Sequence[str],
+    tensor_parallel: int,
+    trust_remote_code: bool,
+    options: WriteOptions,
+) -> "OwnEngine | None":
+    """Returns the engine that these flags name, if any. Raises InputError for a bad flag or an absent engine."""
+    if run is None and python is None:
+        if seconds is not None:
+            raise InputError("--run-timeout needs --run.")
+        return None
+    from qconvert.api.own_engine import OwnEngine, engine_to_ask  # a plain dry run does without NumPy
+    from qconvert.inference.trial.trial_flags import trial_of
+
+    name = engine_to_ask(run, targets)
+    threads = options.get("threads")
+    trial = trial_of(name, python, seconds, None, trust_remote_code, tensor_parallel, device_of(options), threads)
+    return OwnEngine(trial, loads_output=run is not None) if trial else None
 
 
 def _resolve_activations(recipe: Recipe, flag: str | None, layout: str | None) -> str | None:

@@ -62,6 +62,10 @@ class Quantizer:
     def _source_parts(self) -> list[StoredModel]:
         return pipeline.read(self.source, self.options, self.steps, encoders_named(self.request.recipe))
 
+    @property
+    def source_model(self) -> StoredModel:
+        return self._source_parts[0]
+
     @cached_property
     def _like_parts(self) -> list[StoredModel]:
         return [] if self.like is None else pipeline.read(self.like, self.options | {"revision": None})
@@ -132,14 +136,18 @@ class Quantizer:
             predictions = predictions_of(self._source_parts[0], request, self.options)
         return replace(predictions, way_out=way_out)
 
-    def plan(self) -> Conversion:
-        """Plans the output. If that takes a run of the model, this is a first plan that says how to make the next."""
+    def plan(self, notes: Sequence[str] = ()) -> Conversion:
+        """Plans the output. If that takes a run of the model, this is a first plan that says how to make the next.
+
+        `notes` are for the record, beside the plan's own.
+        """
         dataset, _ = self._texts
         request = self.request
         if self._transform != NONE:  # any scales are measured after the transform
             request = replace(request, method=replace(request.method, gives_input_scales=True))
         spend_budget = None if self.budget is None else partial(within_budget, bits=self.budget, options=self.options)
         conversion = self._recorded(quantization(self._parts, request, self._templates, spend_budget), self._parts[0])
+        conversion = replace(conversion, notes=notes)
         has_measured_budget = self.budget is not None and request.method.runs_model
         if dataset and (has_measured_budget or self._transform != NONE):
             return replace(conversion, replan=partial(self._replan, conversion, request, dataset))
@@ -157,6 +165,7 @@ class Quantizer:
         from qconvert.plan.steps.transform.stored_transform import file_content, stored_transforms
 
         source = self._parts[0]
+        notes = first.notes
         runs = plan_runs(source, dataset, jobs, folder, self.options)
         request = self.request
         documents = dict(first.documents)
@@ -178,7 +187,8 @@ class Quantizer:
             check_template(self._parts[0], self._templates[0], request)
 
         conversion = self._recorded(quantization([source], request, self._templates), source)
-        return replace(conversion, documents=documents, transform=transform.summary if transform else None)
+        summary = transform.summary if transform else None
+        return replace(conversion, documents=documents, transform=summary, notes=notes)
 
     def _needs_calibrating(self, first: Conversion, is_transformed: bool) -> bool:
         """Whether the model must be run for statistics: there are none, or those that there are no longer hold."""

@@ -157,7 +157,7 @@ def _run_models(
         return compared
     with _in_files(source, options) as source_files:
         tried = run_trial(trial, candidate.checkpoint, source_files)
-    return replace(tried, summary=compared.summary | tried.summary, findings=[*compared.findings, *tried.findings])
+    return compared.then(tried)
 
 
 @contextmanager

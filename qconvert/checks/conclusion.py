@@ -1,6 +1,6 @@
 """From what the checks found to the record: the thresholds on totals, the waivers, and the engines' verdicts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qconvert.checks import Checked
 from qconvert.checks.checklist import NAMES, findings_of
@@ -9,6 +9,7 @@ from qconvert.checks.waivers import apply_waivers
 from qconvert.engines import Verdict
 from qconvert.engines.interface import NOT_RUN
 from qconvert.errors import Finding
+from qconvert.finding_codes import FindingCode
 from qconvert.io.json_documents import Json
 from qconvert.report.record import make_record, versions
 
@@ -59,3 +60,13 @@ def doubt_verdicts(verdicts: Iterable[Verdict], checks: Mapping[str, Checked]) -
         return list(verdicts)
     reason = f"Its form suits the engine, but it has the fault {faults[0]}."
     return [Verdict(verdict.engine, None, reason, NOT_RUN) if verdict.loads else verdict for verdict in verdicts]
+
+
+def unmet_targets(engine_verdicts: Sequence[Verdict], targets: Sequence[str]) -> Iterator[Finding]:
+    """Yields a finding for each engine of `--target` that is not known to load the checkpoint."""
+    for verdict in engine_verdicts:
+        engine = verdict.engine
+        if engine in targets and not verdict.loads:
+            problem = verdict.reason.rstrip(".")
+            effect = f"{engine} may not load it"
+            yield Finding(FindingCode.TARGET, engine, problem, effect, f"Quantize with --target {engine}")

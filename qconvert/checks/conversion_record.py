@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from qconvert.checkpoint.contents import SUFFIX
 from qconvert.checks import Checked
 from qconvert.checks.checklist import Checks, add_result, findings_of, run_checklist
-from qconvert.checks.conclusion import conclude, doubt_verdicts
+from qconvert.checks.conclusion import conclude, doubt_verdicts, unmet_targets
 from qconvert.checks.conversion_summary import add_output_errors, conversion_rows, conversion_summary
 from qconvert.checks.evidence import FolderEvidence, ModelEvidence, RunEvidence, SubmodelEvidence, ValueEvidence
 from qconvert.checks.thresholds import Thresholds
@@ -52,6 +52,7 @@ class StagedOutput(NamedTuple):
     assemble: Callable[[], Path]  # puts the output together inside the stage, once, and returns where it is
     workers: "Workers"
     run_model: "Callable[[], Tried] | None"  # compares its predictions with the source's, for --max-kl
+    run_in_engine: "Callable[[], Tried] | None"  # for --run
 
 
 def check_dry_run(conversion: Conversion, thresholds: Thresholds) -> Json:
@@ -104,7 +105,12 @@ def check_output(
     _check_copied_submodels(checks, conversion, output, thresholds)
     run = _run_evidence(checks, output, thresholds)
     run_checklist(checks, run)
-    return _record(conversion, thresholds, rows, checks, measured | run.summary)
+    if output.run_in_engine is None or fails(findings_of(checks), thresholds.waive):
+        return _record(conversion, thresholds, rows, checks, measured | run.summary)
+    tried = output.run_in_engine()
+    checks["engine"] = Checked()
+    record = _record(conversion, thresholds, rows, checks, measured | run.summary | tried.summary, tried=tried)
+    return record | {"run": tried.run}
 
 
 def _prefixed_plans(conversion: Conversion) -> list[tuple[str, Plan]]:
@@ -188,7 +194,9 @@ def _check_copied_submodels(
 
 def _run_evidence(checks: Checks, output: StagedOutput, thresholds: Thresholds) -> RunEvidence:
     """Runs the output, if that is asked for and all else has passed."""
-    not_run = RunEvidence(summary={}, why_no_logits="needs verify --logits", why_no_engine="needs verify --run")
+    not_run = RunEvidence(summary={}, why_no_logits="needs verify --logits", why_no_engine="needs --run")
+    if output.run_in_engine:
+        not_run = replace(not_run, why_no_engine="another check failed")
     if output.run_model is None:
         return not_run
     if fails(findings_of(checks), thresholds.waive):
@@ -204,18 +212,27 @@ def _record(
     checks: Checks,
     measured: Json,
     why_stopped: str = "",
+    tried: "Tried | None" = None,
 ) -> Json:
-    notes = []
+    notes = list(conversion.notes)
     for prefix, plan in _prefixed_plans(conversion):
         notes += [f"{prefix}: {note}" if prefix else note for note in plan.notes]
     predicted_verdicts = joined_verdicts(plan.verdicts for plan in conversion.plans)
+    verdicts = doubt_verdicts(predicted_verdicts, checks)
+    engine_findings = []
+    if tried:
+        verdicts = tried.settle(verdicts)
+        engine_findings = list(tried.findings)
+        if not fails(engine_findings, thresholds.waive):
+            engine_findings += unmet_targets(verdicts, conversion.settings["target"])
     return conclude(
         conversion.command,
         checks,
         thresholds,
         summary=conversion_summary(conversion, rows, measured),
         rows=rows,
-        verdicts=doubt_verdicts(predicted_verdicts, checks),
+        verdicts=verdicts,
+        engine_findings=engine_findings,
         settings=conversion.settings,
         notes=[*notes, *conversion.sides.notes, *_transform_notes(conversion)],
         why_stopped=why_stopped,

@@ -8,7 +8,7 @@ from qconvert.checkpoint.contents import Checkpoint
 from qconvert.checks import Checked
 from qconvert.checks.baseline import check_baseline
 from qconvert.checks.checklist import BASELINE, Checks, run_checklist
-from qconvert.checks.conclusion import conclude, doubt_verdicts
+from qconvert.checks.conclusion import conclude, doubt_verdicts, unmet_targets
 from qconvert.checks.earlier_release import EarlierRelease
 from qconvert.checks.evidence import FolderEvidence, ModelEvidence, RunEvidence, SubmodelEvidence, ValueEvidence
 from qconvert.checks.files.shards_and_index import audit_shards
@@ -19,7 +19,6 @@ from qconvert.checks.values.stored_values import JudgedModel, PlannedPair, judge
 from qconvert.engines import Verdict, verdicts
 from qconvert.engines.deployment import Deployment
 from qconvert.errors import Finding
-from qconvert.finding_codes import FindingCode
 from qconvert.inference.trial.engine_trial import Tried
 from qconvert.io.json_documents import Json
 from qconvert.io.origin import Origin
@@ -129,7 +128,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
     checkpoint_identity = identity(verification.checkpoint)
     summary = _summary(verification, checkpoint_identity, rows, joined_totals(part_prefixes, part_totals))
     predicted_verdicts = _predicted_verdicts(verification)
-    unmet_targets = _unmet_targets(tried.settle(predicted_verdicts), verification.settings["target"])
+    unmet = unmet_targets(tried.settle(predicted_verdicts), verification.settings["target"])
     final_verdicts = tried.settle(doubt_verdicts(predicted_verdicts, checks))
     if verification.baseline:
         config = verification.checkpoint.config
@@ -142,7 +141,7 @@ def check_checkpoint(verification: Verification, measured: Sequence[Measurement]
         rows=rows,
         verdicts=final_verdicts,
         settings=verification.settings,
-        engine_findings=[*unmet_targets, *tried.findings],
+        engine_findings=[*unmet, *tried.findings],
         checkpoint=checkpoint_identity,
         source=identity(verification.source) if verification.source else None,
     )
@@ -203,13 +202,3 @@ def _predicted_verdicts(verification: Verification) -> list[Verdict]:
         deployment = Deployment(part.reading, part.model, tensor_parallel, part.checkpoint.is_file, is_in_pipeline)
         part_verdicts.append(verdicts(deployment))
     return joined_verdicts(part_verdicts)
-
-
-def _unmet_targets(engine_verdicts: Sequence[Verdict], targets: Sequence[str]) -> Iterator[Finding]:
-    """Yields a finding for each engine of `--target` that is not known to load the checkpoint."""
-    for verdict in engine_verdicts:
-        engine = verdict.engine
-        if engine in targets and not verdict.loads:
-            problem = verdict.reason.rstrip(".")
-            effect = f"{engine} may not load it"
-            yield Finding(FindingCode.TARGET, engine, problem, effect, f"Quantize with --target {engine}")

@@ -122,7 +122,11 @@ def cli(**_: Any) -> None:
 )
 @flags.sequence_length_flag
 @click.option("--seed", type=int, metavar="N", help=f"For gptq and tune: of the sampling. Default: {defaults.SEED}.")
-@click.option("--trust-remote-code", is_flag=True, help="For a run of the model: run the checkpoint's own Python code.")
+@click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    help="For a run of the model or an engine: run the checkpoint's own Python code.",
+)
 @click.option(
     "--scale-rule",
     type=LazyChoice(choices.scale_rules),
@@ -144,6 +148,7 @@ def cli(**_: Any) -> None:
     "--kv-cache", type=LazyChoice(choices.kv_cache_formats), help="Store scales for the KV cache, from --calibration."
 )
 @click.option("--max-kl", type=float, metavar="X", help="Run the model too, and fail past this KL divergence.")
+@flags.engine_flags
 @flags.gate_flags
 @flags.bare_pair_flags
 @flags.machine_flags
@@ -160,6 +165,7 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
       qconvert quantize org/model --scheme nvfp4 --method gptq -o best-4-bit
       qconvert quantize model/ --scheme int4-group64 --target mlx
       qconvert quantize model/ -s nvfp4 --set '*.down_proj=fp8-token' --dry-run
+      qconvert quantize new/ -s nvfp4 --target vllm --run vllm --engine-python venv/bin/python
       qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
     """
     schemes: dict[str, str] = {}
@@ -249,15 +255,7 @@ def inspect(**arguments: Any) -> int:
 )
 @flags.target_flags
 @click.option("--max-kl", type=float, metavar="X", help="Fail past this KL divergence, in nats a token.")
-@click.option(
-    "--run",
-    type=LazyChoice(choices.runnable_engines),
-    help="Also load it in this engine, and run a few tokens.",
-)
-@click.option("--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one.")
-@click.option(
-    "--run-timeout", type=float, metavar="SECONDS", help="For each model in the engine. Default: 900, and 40 a GB."
-)
+@flags.engine_flags
 @click.option(
     "--max-output-error",
     type=flags.share,

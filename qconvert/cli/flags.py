@@ -150,7 +150,20 @@ target_flags = together(
         type=LazyChoice(choices.engines),
         help="The engine that must load it. Repeatable.",
     ),
-    click.option("--tensor-parallel", type=int, metavar="N", help="Check vLLM's splits over N GPUs too."),
+    click.option("--tensor-parallel", type=int, metavar="N", help="Check engines' splits over N GPUs too."),
+)
+engine_flags = together(
+    click.option(
+        "--run",
+        type=LazyChoice(choices.runnable_engines),
+        help="Also load it in this engine, and run a few tokens if it finds a device.",
+    ),
+    click.option(
+        "--engine-python", type=PATH, metavar="PATH", help="The Python that has the engine. Default: this one."
+    ),
+    click.option(
+        "--run-timeout", type=float, metavar="SECONDS", help="For each model in the engine. Default: 900, and 40 a GB."
+    ),
 )
 sequence_length_flag = click.option(
     "--sequence-length",

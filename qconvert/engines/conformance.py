@@ -7,7 +7,7 @@
   failed, each with where and why;
 - `signature NUMBER`: a layout, whether layers are skipped, and the storage forms.
 
-A place is a GPU generation for vLLM, and a version for any other engine.
+A place is a GPU generation for vLLM and SGLang, and a version for any other engine.
 """
 
 import json
@@ -22,6 +22,7 @@ from qconvert.engines.interface import SERVED, TORCHAO
 from qconvert.models.layer_table import rows_of
 
 SPLIT = "/2"  # after an architecture's name: its runs at tensor-parallel 2
+CACHE = "+cache"  # likewise: its runs with scales for the KV cache
 STACKED = "stacked-"  # before a family: of experts that are quantized in their stacks
 
 

@@ -3,9 +3,11 @@
 Each function puts one question of `interface.Engine` to every engine, and joins the answers.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from qconvert.engines.deployment import Deployment
+from qconvert.engines.interface import Engine
+from qconvert.engines.layer_lookup import engines_agree, listed_names
 from qconvert.engines.registry import DEFAULT_ENGINES, ENGINES
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import Conv1dForm
@@ -18,6 +20,11 @@ from qconvert.weights.weight import Weight
 def required_layouts(targets: Collection[str]) -> list[str]:
     """Returns the layouts of those targets that load only one."""
     return [engine.layout for engine in ENGINES.values() if engine.layout and engine.name in targets]
+
+
+def can_quantize(model: Model, module: str) -> bool:
+    """Whether some engine is known to take this module as a quantized linear layer."""
+    return any(engine.can_quantize(model, module) for engine in ENGINES.values())
 
 
 def conv1d_form(layout: str, targets: Collection[str]) -> Conv1dForm | None:
@@ -74,12 +81,41 @@ def draft_names(model: Model, module: str) -> list[str]:
     return names
 
 
-def respelled(description: Description, deployment: Deployment) -> Description:
-    """Returns the description with the names added under which engines look its layers up.
+def respelled(
+    description: Description, read_back: Callable[[Description], Deployment]
+) -> tuple[Description, Deployment]:
+    """Returns the description with the names added under which engines look its layers up, and how it reads back.
 
-    `deployment` is the checkpoint as it reads back with this description. With nothing to add, the result is the
-    same object.
+    Each engine matches names in its own way, so one's entries may take layers from another. The earlier then prevails.
+    Entries that would take a quantized layer too are left out as well, and that engine's verdict says what it misses.
     """
-    for engine in ENGINES.values():
-        description = engine.respelled(description, deployment)
-    return description
+    deployment = read_back(description)
+    earlier: list[Engine] = []
+    for name in dict.fromkeys([*DEFAULT_ENGINES, *ENGINES]):
+        for step in (ENGINES[name].reworded, ENGINES[name].respelled):
+            proposal = step(description, deployment)
+            if proposal is description:
+                continue
+            proposed = read_back(proposal)
+            misleads = any(_misbuilt(engine, proposed) - _misbuilt(engine, deployment) for engine in earlier)
+            if not misleads and _wrongly_skipped(proposed) <= _wrongly_skipped(deployment):
+                description, deployment = proposal, proposed
+        earlier.append(ENGINES[name])
+    return description, deployment
+
+
+def _wrongly_skipped(deployment: Deployment) -> set[str]:
+    """Returns the names of the quantized weights that the config skips, under a name that a loader has for them."""
+    reader = deployment.reader
+    skipped = set()
+    for weight, _ in deployment.weights:
+        names = [weight.module, *listed_names(deployment.model, weight.module)] if weight.scheme else []
+        if reader and any(map(reader.is_skipped, names)) and not engines_agree(deployment, weight):
+            skipped.add(weight.name)
+    return skipped
+
+
+def _misbuilt(engine: Engine, deployment: Deployment) -> set[str]:
+    """Returns the names of the weights whose layers an engine would build otherwise than they are stored."""
+    weights = (weight for weight, _ in deployment.weights)
+    return {weight.name for weight in weights if engine.builds_as_stored(deployment, weight) is False}

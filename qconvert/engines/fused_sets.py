@@ -32,8 +32,6 @@ def is_surely_fused(model: Model, module: str) -> bool:
 
 
 def _fused_members(model: Model, module: str) -> Sequence[str] | None:
-    for engine in ENGINES.values():
-        members = engine.fused_members(model, module)
-        if members is not None:
-            return members
-    return None
+    """Where engines differ, the largest set suits them all."""
+    answers = (engine.fused_members(model, module) for engine in ENGINES.values())
+    return max((members for members in answers if members is not None), key=len, default=None)

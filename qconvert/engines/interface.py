@@ -147,6 +147,10 @@ class Engine(ABC):
         """
         return None
 
+    def can_quantize(self, model: Model, module: str) -> bool:
+        """Whether it is known to build this module as a linear layer, and to quantize that if the config says so."""
+        return False
+
     def listed_names(self, model: Model, module: str) -> list[str]:
         """Returns the names under which a config that was written for it may list this module."""
         return []
@@ -188,6 +192,10 @@ class Engine(ABC):
     def draft_names(self, model: Model, module: str) -> list[str]:
         """Returns what it calls a module of a draft layer, where that is not the name in the files."""
         return []
+
+    def reworded(self, description: Description, deployment: Deployment) -> Description:
+        """Returns the description with other words for the entries that it would misread, or else the same object."""
+        return description
 
     def respelled(self, description: Description, deployment: Deployment) -> Description:
         """Returns the description with its own names for the layers that it would miss, or else the same object."""

@@ -1,4 +1,4 @@
-"""Where the conformance run has tried our outputs with `--kv-cache`. A test holds these lists to its results."""
+"""Where the conformance run has tried our outputs with `--kv-cache`. A test holds this list to its results."""
 
 from qconvert.engines.deployment import Deployment
 from qconvert.layouts.stamp import KEY
@@ -12,7 +12,6 @@ _MULTIMODAL = (
 )
 TRIED = {f"{name}ForCausalLM" for name in _DECODERS.split()}
 TRIED |= {f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()}
-NEED_HOPPER = {"Gemma4ForConditionalGeneration", "Llama4ForConditionalGeneration"}  # for their attention in vLLM
 UNTRIED = "It has not been tried on this architecture with scales for the KV cache; use verify --run."
 
 

@@ -7,6 +7,7 @@ from qconvert.engines.deployment import Deployment
 from qconvert.engines.diffusers.engine import Diffusers
 from qconvert.engines.interface import COMFYUI, CT, FP8, MODELOPT, Engine, Verdict
 from qconvert.engines.mlx.engine import MlxLm
+from qconvert.engines.sglang.engine import Sglang
 from qconvert.engines.transformers.engine import Transformers
 from qconvert.engines.vllm.engine import Vllm
 
@@ -17,6 +18,7 @@ _ENGINES = (
     ComfyUi(),
     MlxLm(),
     Diffusers(),
+    Sglang(),
 )
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in _ENGINES}
 RUNNABLE = tuple(engine.name for engine in _ENGINES if engine.runner)  # the values of `verify --run`

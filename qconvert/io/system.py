@@ -110,6 +110,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def user_cache() -> Path:
+    """Returns the folder in which qconvert keeps what it can work out again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qconvert")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Writes a file that appears whole or not at all, and makes any folders above it."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -51,6 +51,10 @@ class Model(ModelConfig):
             known[name] = known[kind]
         return known[name]
 
+    def is_in_draft(self, module: str) -> bool:
+        """Whether a module lies in a draft layer, whatever its role there."""
+        return self._is_numbered_as_draft(module) or bool(roles.DRAFT.search(module))
+
     def is_conv1d(self, module: str) -> bool:
         """Whether a module is one of GPT-2's Conv1D layers, whose weight lies [inputs, outputs]."""
         return self._has_conv1d and bool(roles.CONV1D.search(module))
@@ -70,6 +74,11 @@ class Model(ModelConfig):
         if self.is_diffusers:
             return True
         return not self.type and any(map(roles.DENOISER.search, self._matrices))
+
+    @cached_property
+    def has_draft(self) -> bool:
+        """Whether it holds draft layers, for speculative decoding."""
+        return any(self.role(f"{module}.weight") is Role.DRAFT for module in self._matrices)
 
     @cached_property
     def embeddings(self) -> list[str]:

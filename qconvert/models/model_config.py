@@ -107,7 +107,8 @@ class ModelConfig:
             return []
         return [
             f"The architecture {self.type[:60]!r} is unknown, so only layers with the usual names of projections are "
-            "quantized. Check the choice with --dry-run, and add to it with --set."
+            "quantized, and those that an engine is known to quantize. Check the choice with --dry-run, and add to it "
+            "with --set."
         ]
 
     def has(self, trait: Trait) -> bool:

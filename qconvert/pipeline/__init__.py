@@ -58,10 +58,12 @@ def convert(
     options: WriteOptions,
     max_kl: float | None = None,
     find_judge: Callable[[], Judge | None] | None = None,
+    run_in_engine: "Callable[[StoredModel], Tried] | None" = None,
 ) -> Json:
     """Makes a checkpoint and returns the record. `plan` reads the source and plans; only that differs between verbs.
 
-    `find_judge` reads no weight. It raises if the output is to be run, and could not be measured.
+    `find_judge` reads no weight. It raises if the output is to be run, and could not be measured. `run_in_engine`
+    tries the staged output, once all else has passed.
     """
     started = time.monotonic()
     thresholds = thresholds_of(options, max_kl)
@@ -74,7 +76,7 @@ def convert(
         record = check_dry_run(conversion, thresholds)
         note_occupied_output(conversion, output, options, record)
     else:
-        record = _run_check_publish(conversion, output, thresholds, judge, options, run)
+        record = _run_check_publish(conversion, output, thresholds, judge, run_in_engine, options, run)
 
     if not run["published"]:
         reports = reports_outside(output, reports, record)
@@ -86,6 +88,7 @@ def _run_check_publish(
     output: Path,
     thresholds: Thresholds,
     judge: Judge | None,
+    run_in_engine: "Callable[[StoredModel], Tried] | None",
     options: WriteOptions,
     run: Json,
 ) -> Json:
@@ -120,14 +123,15 @@ def _run_check_publish(
 
         # The output is put together only if it is to be scanned, run or published, and then once.
         assembled = cache(partial(assemble_output, conversion, stage))
-        run_output = partial(_run_output, assembled, judge) if judge else None
-        staged = StagedOutput(assembled, workers, run_output)
+        measure = partial(_run_output, assembled, judge.compare) if judge else None
+        try_in_engine = partial(_run_output, assembled, run_in_engine) if run_in_engine else None
+        staged = StagedOutput(assembled, workers, measure, try_in_engine)
         record = check_output(conversion, jobs, measured, checks, thresholds, method_summary, staged)
+        run |= record.pop("run", {})
         if record["passed"]:
             publish(conversion, record, stage, assembled(), options, run)
     return record
 
 
-def _run_output(assembled: Callable[[], Path], judge: Judge) -> "Tried":
-    """Runs the staged output, and returns how far its predictions lie from the source's."""
-    return judge.compare(read(assembled(), {})[0])
+def _run_output(assembled: Callable[[], Path], run_model: "Callable[[StoredModel], Tried]") -> "Tried":
+    return run_model(read(assembled(), {})[0])

@@ -69,6 +69,8 @@ class Conversion:
     replan: Callable[[Sequence[Job], Path], "Conversion"] | None = None
     # The record's `summary.transform`, if the source is transformed.
     transform: Json | None = None
+    # For the record, beside those of the plans.
+    notes: Sequence[str] = ()
 
     @property
     def source(self) -> Checkpoint:

@@ -1,6 +1,6 @@
 """What the user asks of a quantization."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -54,6 +54,8 @@ class Request:
     calibration: Calibration | None = None
     # The engines that must load the result.
     targets: Sequence[str] = ()
+    # By engine, the verdicts that need not hold up the work, since that engine will be given the output.
+    left_to_run: Mapping[str, Collection[bool | None]] = field(default_factory=dict, compare=False)
     tensor_parallel: int = defaults.TENSOR_PARALLEL
     # In bytes. None follows the source's shards.
     max_shard_size: int | None = None

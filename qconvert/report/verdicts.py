@@ -43,7 +43,8 @@ def _what_was_proven(record: Json) -> str:
     if is_unmeasured:
         words += " on its weights"
     if any(check["name"] == "engine" and check["ran"] for check in record.get("checks", ())):
-        words += f" and ran in {_title(record['summary']['engine']['name'])}"
+        trial = record["summary"]["engine"]
+        words += f" and {'loaded' if trial['finite'] is None else 'ran'} in {_title(trial['name'])}"
     if not record["source"]:
         words += "; it was not compared with a source"
     if is_unmeasured:
@@ -101,7 +102,7 @@ def relevant(loads: list[Json], layout: str, targets: list[str]) -> list[Json]:
     elif is_pipeline:
         expected = ["diffusers"]
     else:
-        expected = ["vllm", "transformers"]
+        expected = ["vllm", "sglang", "transformers"]
     shown = [entry for entry in loads if entry["loads"] or entry["engine"] in expected + targets]
     if is_pipeline:
         return [entry for entry in shown if entry["engine"] != "transformers"]

@@ -116,7 +116,9 @@ def engine_result(trial: Json) -> str:
     """Spells the outcome of running an engine, from a summary's `engine`."""
     outcome = "passed" if trial["passed"] else "failed"
     words = f"ran with version {trial['version']} on {trial['device']}, and {outcome}"
-    if trial["model"]:
+    if trial["model"] and trial["finite"] is None:
+        words += f", as {trial['model']}. With no GPU, only its loader ran, on the tensors' names and shapes"
+    elif trial["model"]:
         outputs = "finite" if trial["finite"] else "not finite"
         words += f", as {trial['model']}; outputs {outputs}"
     if trial["output_error"] is not None:

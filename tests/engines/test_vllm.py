@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 import qconvert
 from qconvert.engines import ENGINES
 from qconvert.engines.fused_sets import scheme_set
-from qconvert.engines.vllm.layers import vllm_layer, vllm_model
-from qconvert.engines.vllm.renames import renamed
+from qconvert.engines.serving.renames import renamed
 from qconvert.layouts.registry import READERS
 from qconvert.models.model import Model
 from tests.checkpoints import codes_of, editing, editing_json, load, normal
 from tools.conformance.headers import file_names, read_outlines, write_hollow
 
+LAYERS = ENGINES["vllm"].known.layers
 OUTLINES = read_outlines()
 MOE, KIMI = "Qwen3MoeForCausalLM", "KimiK3ForConditionalGeneration"
 
@@ -152,7 +152,7 @@ def test_a_class_that_was_never_built_is_unknown(tmp_path):
 
 def test_a_skipped_layer_is_listed_under_the_prefix_that_vllm_gives_it(convert):
     output, config = convert("BertModel", "int8-row", skip=["*.layer.0.*"])
-    rules, entries = vllm_model("BertModel").renames, config["quantization_config"]["ignore"]
+    rules, entries = LAYERS.architecture("BertModel").renames, config["quantization_config"]["ignore"]
     assert "model.encoder.layer.0.attention.output.qkv_proj" in {renamed(rules, entry) for entry in entries}
     assert qconvert.verify(output, target="vllm", device="cpu")["passed"]
     with editing_json(output / "config.json") as config:
@@ -241,4 +241,4 @@ def test_a_broken_checkpoint_is_not_said_to_load(convert):
 @pytest.mark.parametrize("name", ["model.layers.#.self_attn.q_proj", "model.layers.{1}.mlp.up_proj", "layers.0|"])
 def test_a_name_with_marks_of_the_tables_stays_text(name):
     model = Model(OUTLINES["LlamaForCausalLM"]["config"], {})
-    assert (vllm_layer(model, name), model.transformers_name(name)) == (None, None)
+    assert (LAYERS.layer(model, name), model.transformers_name(name)) == (None, None)

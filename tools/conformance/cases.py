@@ -15,12 +15,13 @@ from unittest import mock
 import numpy as np
 
 import qconvert
-from qconvert.engines import demands
+from qconvert.engines import ENGINES, demands
 from qconvert.engines.registry import TARGETED_LAYOUTS
-from qconvert.engines.vllm.layers import vllm_layer, vllm_model
 from qconvert.errors import InputError
 from qconvert.inputs.calibration_file import Calibration, write_calibration
 from qconvert.layouts.registry import WRITERS
+from qconvert.models import roles
+from qconvert.models.names import experts_of
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
 from qconvert.pipeline import read
 from qconvert.plan.quantize.layout_choice import choose_layout
@@ -31,10 +32,13 @@ from qconvert.plan.request import Request
 from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 from tools.conformance.headers import write_hollow
-from tools.conformance.roster import COMMON, HELD_OUT_NAMES, REFERENCES
+from tools.conformance.makers import DRAFT
+from tools.conformance.roster import COMMON, OTHER_SHAPES_NAMES, REFERENCES, is_held_out, is_tried_in
 from tools.conformance.vendors import VENDORS
 
+VLLM_LAYERS = ENGINES["vllm"].known.layers
 CORE = ("fp8-tensor", "fp8-token", "fp8-block128", "int8-row", "int4-group128", "nvfp4")
+TARGETED = ("fp8-token", "fp8-block128", "int4-group128", "nvfp4")
 CT = "layout=compressed-tensors"
 MAIN = (
     *(f"{scheme} {CT}" for scheme in (*CORE, "mxfp4", "mxfp8") if scheme != "int8-row"),
@@ -43,6 +47,9 @@ MAIN = (
     "fp8-tensor layout=modelopt activations=static",
     "nvfp4 layout=modelopt",
 )
+# The forms in which draft models are tried, and those in which every architecture is over two GPUs.
+FEW = (f"fp8-token {CT}", f"int4-group128 {CT}", f"nvfp4 {CT}", "fp8-block128 layout=fp8", "nvfp4 layout=modelopt")
+SPLIT = (f"fp8-token {CT}", f"int4-group128 {CT}", "fp8-block128 layout=fp8", "nvfp4 layout=modelopt")
 MINISTRAL = tuple(f"fp8-tensor layout=fp8 activations={kind}" for kind in ("dynamic", "static"))
 CONV1D = tuple(f"{scheme} {CT} for=transformers" for scheme in ("fp8-token", "int8-row"))
 CONV1D += ("fp8-block128 layout=fp8 for=transformers",)
@@ -57,8 +64,7 @@ OWN_CASES = {
 ERRORS = {"e4m3": 0.045, "int8": 0.045, "e5m2": 0.09, "int4": 0.2, "e2m1": 0.2}
 # GPTQ moves weights further to keep their outputs nearer.
 GPTQ_TOKENS, GPTQ_ROOM = 1024, 2
-GPTQ = (*MAIN, "int4-group32", "int4-group32-asym", f"nvfp4 {CT} activations=static")
-GPTQ_SOURCES = (*REFERENCES.values(), "LlamaForCausalLM", "Gemma3ForConditionalGeneration")
+GPTQ = (f"fp8-token {CT}", "int4-group32-asym", f"nvfp4 {CT} activations=static", "nvfp4 layout=modelopt")
 
 
 @dataclass
@@ -115,7 +121,7 @@ class Subject:
             options["calibration"] = calibration
         options |= {"like": self._template(options["like"])} if "like" in options else {}
         with _favouring(options.pop("for", None)):
-            record = qconvert.quantize(source, output=output, device="cpu", threads=1, **options)
+            record = qconvert.quantize(source, output=output, device="cpu", threads=1, transform="none", **options)
         if not record["passed"]:
             raise InputError(f"{self.name} {case} fails qconvert's own checks: {record['findings'][0]['problem']}.")
         return str(output), limit, static
@@ -158,14 +164,19 @@ def fingerprint(subject, plan, case):
 
 def measuring(subject):
     """The cases that the product's tables are made from."""
-    if subject.name in HELD_OUT_NAMES:
+    if subject.name in OTHER_SHAPES_NAMES:
+        return
+    if subject.name.endswith(DRAFT):
+        for case in (*FEW, "fp8-tensor layout=modelopt activations=static"):
+            yield from (case, _with_draft_quantized(subject, case))
         return
     yield from MAIN
+    if subject.name in COMMON and subject.cache and not subject.opened.model.config.get("is_encoder_decoder"):
+        yield from (f"{case} kv_cache=fp8" for case in (f"fp8-token {CT}", "nvfp4 layout=modelopt"))
     yield from (f"like={vendor}" for vendor, (_, sources) in VENDORS.items() if subject.name in sources)
     yield from OWN_CASES.get(subject.name, ())
-    if vllm_model(subject.opened.model.class_name):
-        few = (case for case in MAIN if not case.startswith(("mx", "int8")) and "static" not in case)
-        yield from (f"{case} ranks=2" for case in (MAIN if subject.name in COMMON else few))
+    if VLLM_LAYERS.architecture(subject.opened.model.class_name):
+        yield from (f"{case} ranks=2" for case in (MAIN if subject.name in COMMON else SPLIT))
     if subject.blocks:
         first, last = subject.blocks[0], subject.blocks[-1]
         yield f"fp8-token {CT} skip={first}"
@@ -184,26 +195,45 @@ def measuring(subject):
             yield from (f"{scheme} layout={layout} activations={kind}" for kind in ("none", "dynamic", "static"))
 
 
-def _quantizable(subject, roles):
+def _with_draft_quantized(subject, case):
+    """Returns the case with the draft layers in its scheme too, but for those that an engine never quantizes."""
     model = subject.opened.model
-    modules = (name.removesuffix(".weight") for name, role in subject.roles.items() if role in roles)
-    built = (module for module in modules if (layer := vllm_layer(model, module)) and layer.prefix is not None)
+    modules = [name.removesuffix(".weight") for name, role in subject.roles.items() if role is Role.DRAFT]
+    patterns = set()
+    for module in modules:
+        in_sglang = ENGINES["sglang"].known.layers.layer(model, module)
+        is_spared = roles.SENSITIVE.search(module) or (in_sglang and in_sglang.prefix is None)
+        if ENGINES["vllm"].can_quantize(model, module) and not is_spared:
+            patterns.add(experts_of(module) or module)
+    scheme = case.split()[0]
+    return f"{case} set={','.join(f'{pattern}:{scheme}' for pattern in sorted(patterns))}"
+
+
+def _quantizable(subject, wanted):
+    model = subject.opened.model
+    modules = (name.removesuffix(".weight") for name, role in subject.roles.items() if role in wanted)
+    built = (module for module in modules if (layer := VLLM_LAYERS.layer(model, module)) and layer.prefix is not None)
     return sorted({re.sub(r"\.\d+\.", ".*.", module) for module in built})
 
 
 def checking(subject):
     """Cases that no table is made from, so that they test what the product infers."""
-    is_common, is_held_out = subject.name in COMMON, subject.name in HELD_OUT_NAMES
+    is_common, has_other_shape = subject.name in COMMON, subject.name in OTHER_SHAPES_NAMES
+    if not (is_common or has_other_shape or is_held_out(subject.name) or is_tried_in("sglang", subject.name)):
+        return
     yield from SCHEMES if subject.name in REFERENCES.values() else CORE
     if is_common:
         yield from (f"{scheme} target=vllm" for scheme in CORE)
-    if is_common and subject.cache and not subject.opened.model.config.get("is_encoder_decoder"):
-        yield from (f"{case} kv_cache=fp8" for case in (f"fp8-token {CT}", "nvfp4 layout=modelopt"))
+    if is_tried_in("sglang", subject.name) and not has_other_shape:
+        for targets in ("sglang", "vllm,sglang"):
+            yield from (f"{scheme} target={targets}" for scheme in TARGETED)
+    if subject.name.endswith(DRAFT):
+        yield from (_with_draft_quantized(subject, scheme) for scheme in ("fp8-tensor", "int8-group128"))
     if subject.name == "GptOssForCausalLM":
         yield "mxfp4"
-    if subject.name in GPTQ_SOURCES:
+    if subject.name in REFERENCES.values():
         yield from (f"{case} method=gptq" for case in GPTQ)
-    if is_held_out:
+    if has_other_shape:
         yield from (f"{case} ranks=2" for case in MAIN)
         yield from (*MAIN, "int4-group32", "int4-group64", "int8-row activations=none", "fp8-block128 layout=modelopt")
         yield "fp8-token skip=*.0.*"  # which names the first layer, and the first expert of every layer

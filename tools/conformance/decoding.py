@@ -1,14 +1,10 @@
-"""The values that a loaded vLLM layer stands for, worked out from its own parameters and with no code of qconvert's."""
+"""The values that an engine's loaded layer stands for, from its own parameters and with no code of qconvert's."""
 
 import torch
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 PAIRS = torch.stack((E2M1[torch.arange(256) & 15], E2M1[torch.arange(256) >> 4]), 1)
 BAND = 32  # rows that are judged together, so that one wrong part of a fused layer shows
-
-
-class NotLoadedError(Exception):
-    """The engine raised nothing, but does not hold the checkpoint's weights."""
 
 
 def _floats(tensor):
@@ -57,11 +53,14 @@ def decode(held, stem, parts, columns):
     def first(*endings):
         return next((held[stem + ending] for ending in endings if stem + ending in held), None)
 
-    codes, bits = _codes(first("_packed", ""), columns)
+    data, scale, zeros = first("_packed", ""), first("_scale", "_scale_inv"), first("_zero_point")
+    if data.ndim == 3 and data.dtype == torch.int32 and scale.shape[-1] == data.shape[-1]:
+        # SGLang holds packed experts with their inputs down the rows.
+        data, scale, zeros = data.mT, scale.mT, zeros if zeros is None else zeros.mT
+    codes, bits = _codes(data, columns)
     parts = [codes.shape[-2] // parts] * parts if isinstance(parts, int) else parts
-    if (zeros := first("_zero_point")) is not None and zeros.dtype == torch.int32:
+    if zeros is not None and zeros.dtype == torch.int32:
         codes = codes - _spread(_fields(zeros.mT, bits).mT[..., : codes.shape[-2], :], codes, parts)
-    scale = first("_scale", "_scale_inv")
     scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
     values = codes * _spread(_floats(scale), codes, parts)
     if (outer := first("_global_scale", "_scale_2")) is not None:
@@ -82,4 +81,4 @@ def error_of(found, expected):
     found, expected, rows = found.float(), expected.float(), found.shape[-2]
     squares = torch.stack(((found - expected).square().sum(-1), expected.square().sum(-1)))
     errors, sizes = torch.nn.functional.pad(squares, (0, -rows % BAND)).unflatten(-1, (-1, BAND)).sum(-1)
-    return (errors / (sizes + 1e-20)).max().sqrt().item()
+    return (errors / (sizes + 1e-20)).max().sqrt().nan_to_num(torch.inf).item()

@@ -6,7 +6,8 @@ import re
 import diffusers
 import torch
 
-from tools.conformance.decoding import NotLoadedError, error_of
+from qconvert.probe.loader import NotLoadedError
+from tools.conformance.decoding import error_of
 from tools.conformance.sources import LARGEST
 
 SMALL = {"num_attention_heads": 2, "num_kv_heads": 2, "num_key_value_heads": 2, "layers_per_block": 1}

@@ -3,7 +3,6 @@
 import json
 
 from qconvert.engines import conformance
-from qconvert.engines.vllm import layers
 from qconvert.layouts.mlx import names
 from qconvert.models import layer_table
 
@@ -17,7 +16,6 @@ def compact(value):
 def forget_tables():
     """Has the product read its generated tables afresh."""
     layer_table.rows_of.cache_clear()
-    layers.vllm_model.cache_clear()
     names.mlx_model.cache_clear()
     conformance.history_of.cache_clear()
     conformance.reference_runs.cache_clear()

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import shutil
 from pathlib import Path
 
 from qconvert.io.header import Tensor
@@ -25,15 +26,22 @@ def file_names(config):
 
 
 def write_hollow(outline, folder):
-    weights, config = file_names(outline["config"])
+    weights, _ = file_names(outline["config"])
     tensors = (Tensor(name, dtype, tuple(shape)) for name, (dtype, shape) in outline["tensors"].items())
     head, size = write_header(weights, tensors, {"format": "pt"})
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / weights).open("wb") as file:
         file.write(head)
         file.truncate(size)
-    (folder / config).write_text(json.dumps(outline["config"]))
+    write_config(outline["config"], folder)
     return folder
+
+
+def write_config(config, folder):
+    """Writes a source's config, and the class that it names if it has code of its own."""
+    (folder / file_names(config)[1]).write_text(json.dumps(config))
+    if "auto_map" in config:
+        shutil.copy(Path(__file__).with_name("configuration_small.py"), folder)
 
 
 def read_outlines():

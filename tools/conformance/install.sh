@@ -1,10 +1,17 @@
 #!/bin/sh
-# install.sh VENV: installs vLLM's own CUDA build, about 9 GB, so that it imports on a machine with no GPU. Needs cc and nm.
+# install.sh ENGINE VERSION VENV: installs vLLM or SGLang, each about 8 GB, for a machine with no GPU.
 set -eu
-venv=$1
+engine=$1 version=$2 venv=$3
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/pip" install -q uv
-"$venv/bin/uv" pip install -q -p "$venv" vllm==0.35.0 accelerate
-# vLLM's extensions link against the driver. In this one, every function reports that there is no device.
-find "$venv"/lib/python*/site-packages/vllm -name '*.so' -exec nm -D -u {} + | grep -oE '\bcu[A-Z]\w+' | sort -u |
-    sed 's/.*/int &(void) { return 100; }/' | cc -x c -shared -fPIC -Wl,-soname,libcuda.so.1 -o "$venv/libcuda.so.1" -
+install="$venv/bin/uv pip install -q -p $venv"
+if [ "$engine" = vllm ]; then
+    $install "vllm==$version" accelerate
+else
+    # Its packages of GPU kernels are left out, since qconvert/probe/ stands in for them.
+    $install --no-deps "sglang==$version"
+    "$venv/bin/python" -c 'from importlib.metadata import requires; print(*requires("sglang"), sep="\n")' |
+        grep -v 'extra ==' |
+        grep -vE '^(sgl|flashinfer|nvidia-(cutlass|mathdx)|cuda|nvshmem|quack|tilelang|humming|tml|torch(_m|codec|audio))' |
+        $install -r -
+fi

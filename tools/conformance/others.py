@@ -37,7 +37,7 @@ from qconvert.models.stacks import Stacking
 from qconvert.pipeline import read
 from qconvert.plan import expert_views
 from tools.conformance.engine_tables import forget_tables, write_histories
-from tools.conformance.roster import HELD_OUT_NAMES, roster
+from tools.conformance.roster import OTHER_SHAPES_NAMES, roster
 from tools.conformance.sources import Source, save_source
 
 PACKAGES = {"mlx": "mlx-lm", "diffusers": "diffusers", "torchao": "torchao"}
@@ -208,7 +208,11 @@ def sources_of(engine):
 
         return {name: name for name in denoiser_classes()}
     sources = [*roster([]), *(map(Source, TEXT_ENCODERS) if engine == "torchao" else ())]
-    return {each.name: each for each in sources if each.name not in (*HELD_OUT_NAMES, "params.json")}
+    return {
+        each.name: each
+        for each in sources
+        if not each.is_derived and each.name not in (*OTHER_SHAPES_NAMES, "params.json")
+    }
 
 
 def measure(engine, work, again, only):

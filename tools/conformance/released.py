@@ -1,4 +1,4 @@
-"""From what transformers saves to the form of the makers' own releases, where the two differ and vLLM needs theirs."""
+"""From what transformers saves to the form of the makers' own releases, where engines need that."""
 
 import re
 
@@ -26,6 +26,21 @@ NAMES = {
         "input_layernorm": "attention_norm",
         "post_attention_layernorm": "ffn_norm",
     },
+}
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128, "beta_fast": 32, "beta_slow": 1}
+# By model type, keys that releases have and SGLang reads, but that transformers does not write.
+KEYS = {
+    **{name: {"moe_layer_freq": 1} for name in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")},
+    **{name: {"full_attention_interval": 2} for name in ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")},
+    **{name: {"deepstack_visual_indexes": []} for name in ("qwen3_5_vision", "qwen3_5_moe_vision")},
+    "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax"},
+    "qwen4_exp_text": {"full_attention_interval": 2},
+    "deepseek_v4": {"compress_ratios": [128, 4, 128, 0], "rope_scaling": YARN},
+    "exaone4": {"sliding_window_pattern": "LG"},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "nemotron_h": {"mamba_n_groups": 1},
+    "qwen2_vl_vision": {"in_chans": 3},
+    "step3p5": {"moe_layers_enum": "1"},
 }
 
 
@@ -96,10 +111,15 @@ REWRITES = {
 }
 
 
+def _with_released_keys(section):
+    inner = {key: _with_released_keys(value) for key, value in section.items() if isinstance(value, dict)}
+    return section | inner | KEYS.get(section.get("model_type"), {})
+
+
 def as_released(name, tensors, config):
     architecture = name.partition("+")[0]
     nested = {r"vision_tower\.(?!vision_model)": "vision_tower.vision_model."}
     for old, new in (NAMES.get(architecture, {}) | (nested if NESTED_TOWERS.search(str(config)) else {})).items():
         tensors = {re.sub(old, new, key): tensor for key, tensor in tensors.items()}
-    config = config | {"architectures": [architecture]}
+    config = _with_released_keys(config) | {"architectures": [architecture]}
     return REWRITES[architecture](tensors, config) if architecture in REWRITES else (tensors, config)

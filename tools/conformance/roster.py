@@ -1,16 +1,19 @@
 """Which models the conformance run covers."""
 
+import hashlib
+
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from tools.architectures import FAMILIES
+from tools.conformance import makers
 from tools.conformance.settings import SHARED_CACHE
 from tools.conformance.sources import Source
 from tools.tiny_models import model_class
 
 # Every scheme, layout and kind of activations is tried on these two. What fails there fails for want of a kernel.
 REFERENCES = {"linear": "Qwen3ForCausalLM", "experts": "Qwen3MoeForCausalLM"}
-# The most used families. They also run with --target vllm, and in every main form at tensor-parallel 2.
+# The most used families. They also run with --target, and in every main form at tensor-parallel 2.
 COMMON = (
     *("LlamaForCausalLM", "Llama4ForConditionalGeneration", "LlavaForConditionalGeneration"),
     *("Qwen2ForCausalLM", "Qwen2MoeForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Qwen3NextForCausalLM"),
@@ -23,6 +26,17 @@ COMMON = (
     *("Glm4vForConditionalGeneration", "Glm4vMoeForConditionalGeneration"),
     *("PhiForCausalLM", "Phi3ForCausalLM", "PhiMoEForCausalLM", "BertModel", "WhisperForConditionalGeneration"),
 )
+# The classes that SGLang is tried on, besides those: the other families that are most served.
+IN_SGLANG = {
+    *(f"{name}ForCausalLM" for name in ("GptOss", "Glm4MoeLite", "MiniMaxM2", "KimiLinear", "MiMo")),
+    *(f"{name}ForCausalLM" for name in ("MiMoV2", "NemotronH", "Granite", "GraniteMoeHybrid", "Cohere2", "Olmo2")),
+    *(f"{name}ForCausalLM" for name in ("Ernie4_5_Moe", "BailingMoeV2", "Exaone4", "HYV3", "Lfm2", "Lfm2Moe")),
+    *(f"{name}ForCausalLM" for name in ("FalconH1", "Apertus", "Afmoe", "InternLM2", "Ministral3", "Gemma4")),
+    *(f"{name}ForConditionalGeneration" for name in ("KimiK25", "KimiK3", "KimiVL", "Qwen4Exp", "MiniMaxM3Sparse")),
+    *("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM", "LlamaForCausalLMEagle3"),
+}
+# One class in so many is held out. Its results are not looked at while rules are written, and are reported apart.
+HELD_OUT_RATIO = 5
 # These have stacked experts, and are in none of transformers' lists of language models.
 STACKED = ("DiffusionGemmaForBlockDiffusion", "Mistral4ForCausalLM")
 KIMI = {"q_lora_rank": 128, "num_experts": 8, "moe_intermediate_size": 512}
@@ -53,7 +67,7 @@ def _sizes(width, heads, shared, inner, **more):
 
 
 # Other shapes and dtypes. No table is made from these, so they test the rules on shapes.
-HELD_OUT = (
+OTHER_SHAPES = (
     Source("LlamaForCausalLM+ragged", _sizes(576, 9, 3, 1536, tie_word_embeddings=True)),
     Source("LlamaForCausalLM+narrow", _sizes(256, 4, 1, 352)),
     Source("LlamaForCausalLM+wide", _sizes(512, 8, 4, 1024)),
@@ -73,7 +87,7 @@ HELD_OUT = (
     Source("FalconH1ForCausalLM+narrow", {"mamba_d_state": 16, "num_hidden_layers": 5}),
     Source("BertModel+narrow", {"hidden_size": 384, "num_attention_heads": 12, "num_hidden_layers": 12}),
 )
-HELD_OUT_NAMES = {source.name for source in HELD_OUT}
+OTHER_SHAPES_NAMES = {source.name for source in OTHER_SHAPES}
 
 
 def roster(vllm_classes):
@@ -85,4 +99,34 @@ def roster(vllm_classes):
     }
     swept = (model_class(name).__name__ for name in types)
     names = {*swept, *STACKED, *set(vllm_classes).intersection(dir(transformers))} - {"PhimoeForCausalLM"}
-    return sorted((*map(Source, names), *OTHER_FORMS, *HELD_OUT), key=lambda source: source.name)
+    return sorted((*map(Source, names), *OTHER_FORMS, *OTHER_SHAPES, *_derived(names)), key=lambda source: source.name)
+
+
+def _derived(built_by_transformers):
+    """Yields the sources whose tensors are worked back from vLLM's model, with and without draft layers."""
+    names = {}
+    for name, config in makers.CONFIGS.items():
+        names[name] = f"{name}+released" if name in built_by_transformers else name
+        yield Source(names[name], config, is_derived=True)
+    for name, changes in makers.DRAFTS.items():
+        yield Source(name + makers.DRAFT, changes, is_derived=True, base=names.get(name, name))
+
+
+def class_of(source_name):
+    return source_name.partition("+")[0]
+
+
+def is_tried_in(engine, source_name):
+    if engine != "sglang":
+        return True
+    return class_of(source_name) in IN_SGLANG or (class_of(source_name) in COMMON and source_name != "params.json")
+
+
+def is_split_on_one_gpu(source_name):
+    """Whether only the newest GPU tries this source over two ranks. An architecture's own code cuts alike on all."""
+    return source_name not in COMMON and source_name not in OTHER_SHAPES_NAMES
+
+
+def is_held_out(source_name):
+    digest = hashlib.sha256(class_of(source_name).encode()).digest()
+    return digest[0] % HELD_OUT_RATIO == 0 and class_of(source_name) not in REFERENCES.values()

@@ -1,4 +1,4 @@
-"""python -m tools.conformance.server transformers|80|90|100: an engine, which answers requests in JSON Lines.
+"""python -m tools.conformance.server ENGINE CAPABILITY: an engine, which answers requests in JSON Lines.
 
 Each request is served in a forked process, so that architectures cannot disturb one another and a crash is a result.
 """
@@ -13,10 +13,12 @@ import signal
 import sys
 import tempfile
 import traceback
-from importlib.metadata import version
+from functools import partial
 
-from tools.conformance.decoding import NotLoadedError
+from qconvert import probe
+from qconvert.probe.loader import NotLoadedError
 
+OF_ONE_MODEL = ("transformers.models.", "transformers_modules", "vllm.model_executor.models.", "vllm.models.")
 SECONDS = 120  # for one load, unless the request says otherwise
 
 
@@ -39,10 +41,10 @@ def _attempt(engine, step, *arguments, seconds=SECONDS):
         return None, describe(error, engine)
 
 
-def _answers(engine, probe, request, outputs):
+def _answers(engine, control_class, request, outputs):
     """The problem of the source, then that of each output."""
     seconds = request.get("seconds", SECONDS)
-    control, problem = _attempt(engine, probe.Control, request["source"], request["ranks"], seconds=seconds)
+    control, problem = _attempt(engine, control_class, request["source"], request["ranks"], seconds=seconds)
     yield problem
     for output in () if problem else outputs:
         yield _attempt(engine, control.check, *output, seconds=seconds)[1]
@@ -54,6 +56,7 @@ def _forked(answers):
     with tempfile.TemporaryFile("w+") as pipe, tempfile.TemporaryFile("w+") as modules:
         if not (child := os.fork()):
             try:
+                gc.disable()  # it is short-lived
                 for answer in answers:
                     print(json.dumps(answer), file=pipe, flush=True)
                 print(*list(sys.modules), file=modules, flush=True)
@@ -62,38 +65,57 @@ def _forked(answers):
         os.waitpid(child, 0)
         pipe.seek(0), modules.seek(0)
         for name in modules.read().split():  # so that the next child starts warm
-            if name not in sys.modules and not name.startswith(("transformers.models.", "vllm.model_executor.models.")):
+            if name not in sys.modules and not name.startswith(OF_ONE_MODEL):
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
         return list(map(json.loads, pipe))
 
 
-def _serve(engine, probe, request):
-    if "survey" in request:
-        from tools.conformance.vllm_survey import survey
-
-        found = _forked(_attempt(engine, survey, folder) for folder in [request["survey"]])
-        return found[0] if found else (None, "it crashes")
+def _try_outputs(engine, control_class, request):
+    """Returns the problem of the source, and that of each output. An output that crashes does not stop the rest."""
     outputs, problems = request["outputs"], []
     while True:
-        control, *found = _forked(_answers(engine, probe, request, outputs[len(problems) :])) or ["it crashes"]
+        control, *found = _forked(_answers(engine, control_class, request, outputs[len(problems) :])) or ["it crashes"]
         problems += found
         if control or len(problems) == len(outputs):
             return control, problems
         problems.append("it crashes or hangs")
 
 
-def main(name):
+def _alone(engine, step, *arguments):
+    """Returns the result of one step in a forked process, and its problem."""
+    found = _forked(_attempt(engine, step, *arguments) for _ in range(1))
+    return found[0] if found else (None, "it crashes")
+
+
+def _serve_transformers(request):
+    from tools.conformance.transformers_probe import Control
+
+    return _try_outputs("transformers", Control, request)
+
+
+def _serve_loader(loader, request):
+    from qconvert.probe.survey import survey
+    from tools.conformance.loader_control import Control, launch_of
+
+    if "classes" in request:
+        return loader.classes()
+    if "derive" in request:
+        from tools.conformance.derived_tensors import derive
+
+        return _alone(loader.name, derive, loader, *request["derive"])
+    with_draft = request.get("with_draft", False)
+    if "survey" in request:
+        return _alone(loader.name, survey, loader, launch_of(request["survey"], 1, with_draft), request["tensors"])
+    return _try_outputs(loader.name, partial(Control, loader, with_draft=with_draft), request)
+
+
+def main(engine, capability):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print
-    engine, facts = "transformers" if name == "transformers" else "vllm", {}
-    if engine == "vllm":
-        importlib.import_module("tools.conformance.pretend_gpu").pretend(int(name))
-        facts = importlib.import_module("tools.conformance.vllm_survey").classes()
-    probe = importlib.import_module(f"tools.conformance.{engine}_probe")
-    print(json.dumps({"version": version(engine), **facts}), file=replies, flush=True)
+    serve = partial(_serve_loader, probe.start(engine, int(capability))) if capability else _serve_transformers
     for line in sys.stdin:
-        print(json.dumps(_serve(engine, probe, json.loads(line))), file=replies, flush=True)
+        print(json.dumps(serve(json.loads(line))), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,11 @@ TOWER_SIZES = SIZES | _spread(
 )
 
 
+def is_tower(key):
+    """Whether this section of a config describes a side part, and not the language model."""
+    return any(word in key for word in ("vision", "visual", "audio", "encoder", "sound", "qformer", "vq", "vit_"))
+
+
 def _each(types, settings):
     return dict.fromkeys(types.split(), settings)
 
@@ -73,7 +78,7 @@ SPECIAL = {
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1, "qk_rope_head_dim": 64},
     "falcon": {"multi_query": False, "ffn_hidden_size": 1024},
     "falcon_h1": {"mamba_d_ssm": 512},
-    "gemma3": {"mm_tokens_per_image": 4},
+    "gemma3": {"mm_tokens_per_image": 4, "vision_config": {"vision_use_head": False}},
     "gemma3n_text": SHARED_CACHE
     | {"intermediate_size": 512, "activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 128},
     "gemma4": {"vision_config": {"model_type": "gemma4_vision"}},
@@ -95,6 +100,7 @@ SPECIAL = {
     "lfm2_vl": {"vision_config": {"vision_use_head": False}},
     "mamba2": {"num_heads": 8},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "mistral3": {"tie_word_embeddings": False},
     "qwen2_vl": {"vision_config": {"hidden_size": 256}},
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "hc_lowrank": 128}
     | {"indexer_budget": 2048, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},

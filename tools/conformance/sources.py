@@ -8,9 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tools.conformance.headers import file_names
+from qconvert.probe.loading import DTYPES
+from tools.conformance.headers import file_names, write_config
 from tools.conformance.released import as_released
-from tools.conformance.settings import SIZES, SPECIAL, TOWER_SIZES
+from tools.conformance.settings import SIZES, SPECIAL, TOWER_SIZES, is_tower
 
 LARGEST = 40_000_000  # parameters; a larger model has a size that the settings do not reach
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "depth")
@@ -21,6 +22,8 @@ class Source:
     name: str  # the class that its config names, then any variant after a "+"
     changes: dict = dataclasses.field(default_factory=dict)
     built_as: str = ""  # transformers' class, if that has another name
+    is_derived: bool = False  # its tensors are worked back from vLLM's model, and `changes` is a config of makers.py
+    base: str = ""  # the source to which it adds draft layers
 
     @property
     def model_class(self):
@@ -50,8 +53,7 @@ def _settings(default, sizes, changes):
         own, inner = dict(settings.get(key, {})), getattr(default, key, None)
         inner = transformers.CONFIG_MAPPING[own.pop("model_type")]() if "model_type" in own else inner
         if isinstance(inner, transformers.PreTrainedConfig):
-            is_tower = any(word in key for word in ("vision", "visual", "audio", "encoder", "sound", "qformer", "vq"))
-            settings[key] = _settings(inner, TOWER_SIZES if is_tower else sizes, own)
+            settings[key] = _settings(inner, TOWER_SIZES if is_tower(key) else sizes, own)
             settings[key] |= {"model_type": inner.model_type} if inner.model_type else {}
     return settings
 
@@ -87,3 +89,16 @@ def save_source(source, folder):
     folder.mkdir()
     save_file(vary(tensors), folder / weights_file, {"format": "pt"})
     (folder / config_file).write_text(json.dumps(config))
+
+
+def save_random(outline, folder):
+    """Saves a source that has this outline, and seeded values."""
+    random = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, (stored, shape) in outline["tensors"].items():
+        dtype = getattr(torch, DTYPES[stored])
+        values = torch.rand(shape, generator=random) + 0.5 if dtype.is_floating_point else torch.zeros(shape)
+        tensors[name] = values.to(dtype)
+    folder.mkdir()
+    save_file(vary(tensors), folder / "model.safetensors", {"format": "pt"})
+    write_config(outline["config"], folder)

@@ -1,4 +1,9 @@
-"""Holds the product's verdicts to the stored results, with no engine at hand: python -m tools.conformance.summary"""
+"""Holds the product's verdicts to the stored results, with no engine at hand.
+
+python -m tools.conformance.summary [--held-out]
+
+The held-out architectures' contradictions are only counted, unless the flag asks to see them.
+"""
 
 import sys
 import tempfile
@@ -7,12 +12,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from qconvert.engines import Verdict, verdicts
+from qconvert.engines import ENGINES, Verdict, verdicts
 from qconvert.schemes.scheme import SCHEMES
 from tools.conformance.cases import Subject, fingerprint
 from tools.conformance.headers import read_outlines, write_hollow
 from tools.conformance.results import COLUMNS, SOURCE, Row, read_results
-from tools.conformance.roster import REFERENCES
+from tools.conformance.roster import REFERENCES, class_of, is_held_out
 
 REFUSED = "refused"  # in place of a fingerprint
 KINDS = {
@@ -53,38 +58,46 @@ def judged(chosen=lambda name: True):
                         yield Judged(row, verdict, is_current)
 
 
+def _group_of(row):
+    if row.use == "table":
+        return "Behind the tables"
+    return "Inferred, on held-out architectures" if is_held_out(row.source) else "Inferred, on the others"
+
+
 def table_of(found):
-    """The counts of docs/engines.md."""
+    """The counts of docs/conformance.md."""
     kinds = list(dict.fromkeys(KINDS.values()))
     lines = [f"| Engine | Outputs | Architectures | Count | {' | '.join(map(str.capitalize, kinds))} |"]
     lines.append("|---|---|" + "--:|" * (len(kinds) + 2))
-    for engine, title in (("vllm", "vLLM"), ("transformers", "transformers")):
-        for use, label in (("table", "Behind the tables"), ("check", "Held out")):
-            own = [each for each in found if (each.verdict.engine, each.row.use) == (engine, use)]
-            counts, classes = Counter(each.kind for each in own), {each.row.source.partition("+")[0] for each in own}
-            numbers = (len(classes), len(own), *(counts[kind] for kind in kinds))
-            lines.append(f"| {title} | {label} | {' | '.join(f'{number:,}' for number in numbers)} |")
+    for engine in ("vllm", "sglang", "transformers"):
+        for group in sorted({_group_of(each.row) for each in found}):
+            own = [each for each in found if (each.verdict.engine, _group_of(each.row)) == (engine, group)]
+            counts = Counter(each.kind for each in own)
+            numbers = (len({class_of(each.row.source) for each in own}), len(own), *(counts[kind] for kind in kinds))
+            lines.append(f"| {ENGINES[engine].title} | {group} | {' | '.join(f'{number:,}' for number in numbers)} |")
     return "\n".join(lines)
 
 
 def schemes_table(rows):
-    """The other table of docs/engines.md: each scheme with no other option, on the two reference architectures."""
+    """The table of docs/engines.md: each scheme with no other option, on the two reference architectures."""
     by_case = {(row.source, row.case): row for row in rows}
-    lines = ["| Scheme | vLLM | vLLM, experts | transformers | transformers, experts |", "|---|---|---|---|---|"]
+    lines = ["| Scheme | vLLM | With experts | SGLang | With experts | transformers | With experts |", "|---" * 7 + "|"]
     for scheme in SCHEMES:
         own = [
-            (by_case[source, scheme], engine) for engine in ("vllm", "transformers") for source in REFERENCES.values()
+            (by_case[source, scheme], engine)
+            for engine in ("vllm", "sglang", "transformers")
+            for source in REFERENCES.values()
         ]
         lines.append(f"| `{scheme}` | {' | '.join('yes' if row.loads(engine) else 'no' for row, engine in own)} |")
     return "\n".join(lines)
 
 
-def report(found):
+def report(found, shows_held_out=False):
     """Prints each verdict that the results contradict, and the totals. Returns the exit status."""
-    for each in found:
+    for each in (each for each in found if shows_held_out or not is_held_out(each.row.source)):
         if ", yet " in each.kind or not each.is_current:
             row, engine = each.row, each.verdict.engine
-            why = getattr(row, f"{engine}_problem") if each.verdict.loads else each.verdict.reason
+            why = row.problem(engine) if each.verdict.loads else each.verdict.reason
             print(
                 f"{engine}: {each.kind if each.is_current else 'stale'}: {row.source} {row.case} [{row.outcomes}] {why}"
             )
@@ -93,4 +106,4 @@ def report(found):
 
 
 if __name__ == "__main__":
-    sys.exit(report(list(judged())))
+    sys.exit(report(list(judged()), "--held-out" in sys.argv))

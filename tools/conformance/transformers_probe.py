@@ -1,4 +1,4 @@
-"""Loads checkpoints with transformers. It runs in any venv that has it, and imports nothing of qconvert's."""
+"""Loads checkpoints with transformers. It runs in any venv that has it."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from tools.conformance.decoding import NotLoadedError, error_of
+from qconvert.probe.loader import NotLoadedError
+from tools.conformance.decoding import error_of
 from tools.tiny_models import inputs_for
 
 warnings.simplefilter("ignore")

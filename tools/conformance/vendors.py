@@ -32,7 +32,9 @@ def minimax_mxfp8(outline):
     def parts(_, rows, columns):
         return {"weight": ("F8_E4M3", [rows, columns]), "weight_scale": ("U8", [rows, columns // 32])}
 
-    return _with_scales(outline, parts, _fp8(outline, quant_method="mxfp8", weight_block_size=[1, 32]))
+    return _with_scales(
+        outline, parts, _fp8(outline, quant_method="mxfp8", activation_scheme="dynamic", weight_block_size=[1, 32])
+    )
 
 
 def mistral(outline):

@@ -15,10 +15,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from qconvert.models.census import BASE_MODEL, TABLE, Architecture, Trait, architectures, plain_name
+from qconvert.models.layer_generalising import generalise
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
 from qconvert.models.roles import LINEAR_TO_LOADERS, OPTIONAL, Role
-from tools.tables.layer_tables import generalise
 from tools.tiny_models import TASKS, model_class, tiny_config
 
 # transformers takes these either way round, so saving does not show how their checkpoints lie.

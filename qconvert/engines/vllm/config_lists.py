@@ -1,16 +1,13 @@
-"""How vLLM finds its layers in a config's lists, and the entries that make those lists reach them.
-
-vLLM first renames each entry, by rules that the architecture brings, and then matches it against its own prefixes.
-"""
+"""How vLLM matches a config's lists against its layers."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from qconvert.engines.vllm.layers import VllmLayer, VllmModel
-from qconvert.engines.vllm.renames import renamed, renamed_pattern
+from qconvert.engines.serving.layers import BuiltLayer
+from qconvert.engines.serving.lists import MODEL_INSIDE, MODEL_OUTSIDE, PATTERN, Lists, PatternLists, member_names
+from qconvert.engines.serving.renames import renamed, renamed_pattern
 from qconvert.layouts.common.config_section import names_setting
 from qconvert.layouts.common.patterns import BY_CLASS, Targets
 from qconvert.layouts.common.reader_and_writer import Reader
@@ -20,76 +17,15 @@ from qconvert.layouts.modelopt import ModelOptReader
 from qconvert.models.names import experts_of, is_routed
 from qconvert.schemes.scheme import Scheme
 
-LayoutReader = TypeVar("LayoutReader", bound=Reader)
-Entries = TypeVar("Entries")
 
-_PATTERN = "re:"  # before a regular expression in a compressed-tensors list
-# The two orders in which multimodal models nest their language model.
-_MODEL_INSIDE = "language_model.model."
-_MODEL_OUTSIDE = "model.language_model."
-
-
-class Lists(ABC, Generic[LayoutReader, Entries]):
-    """One layout's lists of layers, as vLLM reads them for one architecture."""
-
-    def __init__(self, reader: LayoutReader, architecture: VllmModel) -> None:
-        self.reader = reader
-        self.architecture = architecture
-        self._by_rule_count: dict[int, Entries] = {}
-
-    @property
-    def method(self) -> str:
-        """The quantization method, as `VllmModel.exceptions` names it."""
-        return self.reader.name
-
-    @abstractmethod
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        """Whether vLLM builds this layer for weights in this scheme, or for unquantized ones if it is None."""
-
-    def names_of(self, layer: VllmLayer) -> list[str]:
-        """Returns the names under which vLLM looks the layer up."""
-        return [layer.prefix or ""]
-
-    def spelling(self, layer: VllmLayer, name: str, module: str) -> str:
-        """Returns an entry that vLLM renames to `name`, or else that name. `module` is the layer in the checkpoint."""
-        words = name.split(".")
-        tails = [".".join(words[start:]) for start in range(len(words))]
-        guesses = tails + [f"model.{tail}" for tail in tails]
-        guesses.append(f"{module.rpartition('.')[0]}.{words[-1]}")
-        for guess in guesses:
-            if self._renamed([guess], layer.renames) == [name]:
-                return guess
-        return name
-
-    def _entries_for(self, layer: VllmLayer) -> Entries:
-        """Returns the lists that a layer sees. Submodels add rules as they are built, so layers differ in that."""
-        if layer.renames not in self._by_rule_count:
-            self._by_rule_count[layer.renames] = self._read(layer.renames)
-        return self._by_rule_count[layer.renames]
-
-    @abstractmethod
-    def _read(self, rule_count: int) -> Entries:
-        """Returns the lists after so many of the renaming rules."""
-
-    def _renamed(self, entries: Collection[str], rule_count: int) -> list[str]:
-        rules = self.architecture.renames[:rule_count]
-        return [renamed(rules, entry) for entry in entries]
-
-
-def _member_names(name: str, layer: VllmLayer) -> list[str]:
-    """Returns the names under which a config may list the members of a fused layer. Any other has only its own."""
-    leaf = name.rpartition(".")[2]
-    return [name.replace(leaf, alias) for alias in layer.aliases] or [name]
-
-
-def _is_listed(layer: VllmLayer, entries: frozenset[str]) -> bool | None:
+def _is_listed(layer: BuiltLayer, entries: frozenset[str]) -> bool | None:
     """Whether a list of whole names has this layer. None if it has only some of its members, which vLLM refuses."""
     name = layer.prefix or ""
     if name in entries:
         return True
     if "experts" in name and not layer.aliases:
         return any(name in entry for entry in entries)
-    answers = {member in entries for member in _member_names(name, layer)}
+    answers = {member in entries for member in member_names(name, layer.aliases)}
     return answers.pop() if len(answers) == 1 else None
 
 
@@ -98,29 +34,8 @@ class _CompressedTensorsEntries(NamedTuple):
     groups: list[tuple[Targets, Group]]  # each group of the config, with its renamed targets
 
 
-class CompressedTensorsLists(Lists[CompressedTensorsReader, _CompressedTensorsEntries]):
-    """An ignore list, and the targets of each group. Entries are names, patterns or classes."""
-
-    @property
-    def method(self) -> str:
-        return str(self.reader.config.get("format"))
-
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
-        return all(self._fits_under(name, layer, scheme) for name in self.names_of(layer))
-
-    def names_of(self, layer: VllmLayer) -> list[str]:
-        """Of a layer's experts, the first stands for all."""
-        if layer.split == "experts":
-            return [f"{layer.prefix}.0.{member}" for member in layer.members]
-        return super().names_of(layer)
-
-    def spelling(self, layer: VllmLayer, name: str, module: str) -> str:
-        if name:
-            plain = super().spelling(layer, name, module)
-            if self._renamed([plain], layer.renames) == [name]:
-                return plain
-        bracketed = "".join(f"[{character}]" for character in name)  # no rule finds its text in this
-        return f"{_PATTERN}{bracketed}$"
+class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
+    """A name in a list takes the layer of that whole name."""
 
     def _read(self, rule_count: int) -> _CompressedTensorsEntries:
         groups = []
@@ -134,24 +49,24 @@ class CompressedTensorsLists(Lists[CompressedTensorsReader, _CompressedTensorsEn
         patterns = []
         names = []
         for entry in entries:
-            if entry.startswith(_PATTERN):
-                patterns.append(_PATTERN + renamed_pattern(rules, entry.removeprefix(_PATTERN)))
+            if entry.startswith(PATTERN):
+                patterns.append(PATTERN + renamed_pattern(rules, entry.removeprefix(PATTERN)))
             elif "." in entry:
                 names.append(renamed(rules, entry))
             else:  # it may be a class
                 names.append(entry)
         return patterns + names
 
-    def _fits_under(self, name: str, layer: VllmLayer, scheme: Scheme | None) -> bool:
+    def _fits_under(self, name: str, layer: BuiltLayer, scheme: Scheme | None) -> bool:
         ignore = self._entries_for(layer).ignore
-        members = [name] if layer.split == "experts" else _member_names(name, layer)
+        members = [name] if layer.split == "experts" else member_names(name, layer.aliases)
         ignored = [_names(ignore, name) or _names(ignore, member) for member in members]
         if any(ignored):
             return all(ignored) and scheme is None  # it refuses a fused layer that is ignored in part
         group = self._group_of(name, members, layer)
         return group.describes(scheme) if group else scheme is None
 
-    def _group_of(self, name: str, members: list[str], layer: VllmLayer) -> Group | None:
+    def _group_of(self, name: str, members: list[str], layer: BuiltLayer) -> Group | None:
         """Returns the group that takes a layer: by its name, or else by its members', or else by its class's."""
         group = self._group_naming(name, layer)
         if group:
@@ -166,7 +81,7 @@ class CompressedTensorsLists(Lists[CompressedTensorsReader, _CompressedTensorsEn
                 return group
         return None
 
-    def _group_naming(self, name: str, layer: VllmLayer) -> Group | None:
+    def _group_naming(self, name: str, layer: BuiltLayer) -> Group | None:
         groups = self._entries_for(layer).groups
         return next((group for targets, group in groups if _names(targets, name)), None)
 
@@ -179,7 +94,7 @@ def _names(targets: Targets, name: str) -> bool:
 class Fp8Lists(Lists[Fp8Reader, frozenset[str]]):
     """One list of the whole names of the layers that stay unquantized."""
 
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
+    def fits(self, layer: BuiltLayer, scheme: Scheme | None) -> bool:
         is_unquantized = scheme is None
         return _is_listed(layer, self._entries_for(layer)) is is_unquantized
 
@@ -198,7 +113,7 @@ class _ModelOptEntries(NamedTuple):
 class ModelOptLists(Lists[ModelOptReader, _ModelOptEntries]):
     """A list of excluded names and globs and, in a model of mixed schemes, each layer's scheme."""
 
-    def fits(self, layer: VllmLayer, scheme: Scheme | None) -> bool:
+    def fits(self, layer: BuiltLayer, scheme: Scheme | None) -> bool:
         name = layer.prefix or ""
         entries = self._entries_for(layer)
         is_listed = _is_listed(layer, entries.excluded)
@@ -239,23 +154,17 @@ class ModelOptLists(Lists[ModelOptReader, _ModelOptEntries]):
         return schemes
 
 
-def _listed_scheme(name: str, layer: VllmLayer, schemes: dict[str, Scheme]) -> Scheme | None:
+def _listed_scheme(name: str, layer: BuiltLayer, schemes: dict[str, Scheme]) -> Scheme | None:
     """Returns the scheme that is listed for a layer, under any spelling of its name, or else for one of its members."""
-    spellings = [name, name.replace(_MODEL_INSIDE, _MODEL_OUTSIDE, 1), name.replace(_MODEL_OUTSIDE, _MODEL_INSIDE, 1)]
+    spellings = [name, name.replace(MODEL_INSIDE, MODEL_OUTSIDE, 1), name.replace(MODEL_OUTSIDE, MODEL_INSIDE, 1)]
     candidates = list(spellings)
     for spelling in spellings:
-        candidates += _member_names(spelling, layer)
+        candidates += member_names(spelling, layer.aliases)
     return next((schemes[candidate] for candidate in candidates if candidate in schemes), None)
 
 
-def lists_of(reader: Reader | None, architecture: VllmModel | None) -> Lists[Any, Any] | None:
-    """Returns a checkpoint's lists. None if we do not know how vLLM reads this layout's, or this architecture's."""
-    if architecture is None:
-        return None
-    if isinstance(reader, CompressedTensorsReader):
-        return CompressedTensorsLists(reader, architecture)
-    if isinstance(reader, ModelOptReader):
-        return ModelOptLists(reader, architecture)
-    if isinstance(reader, Fp8Reader):
-        return Fp8Lists(reader, architecture)
-    return None
+LIST_CLASSES: dict[type[Reader], type[Lists[Any, Any]]] = {
+    CompressedTensorsReader: CompressedTensorsLists,
+    ModelOptReader: ModelOptLists,
+    Fp8Reader: Fp8Lists,
+}

@@ -39,18 +39,7 @@ def start(job: Json) -> Json:
 
 def control(job: Json) -> None:
     """Runs a small sound model, and so raises if the engine cannot work on this machine."""
-    ranks = job["tensor_parallel"]
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "hidden_size": 128 * ranks,
-        "intermediate_size": 128 * ranks,
-        "num_attention_heads": 2 * ranks,
-        "num_hidden_layers": 1,
-        "vocab_size": 256 * ranks,
-    }
-    Path(job["scratch"], "config.json").write_text(json.dumps(config))
+    Path(job["scratch"], "config.json").write_text(json.dumps(job["sound_config"]))
     engine = _engine(job, job["scratch"], load_format="dummy", skip_tokenizer_init=True, max_model_len=CONTEXT)
     _next_tokens(engine, [{"prompt_token_ids": [1, 2, 3]}])
 

@@ -12,7 +12,9 @@ import signal
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,7 @@ TEXTS = (
 
 
 def main(folder: Path) -> None:
-    """Does the job's task, which is `find`, `control` or `run`."""
+    """Does the job's task, which is `find`, `control` or `run` for a runner, and `survey` or `load` for a loader."""
     job = json.loads((folder / "job.json").read_text())
     result: Json = {}
 
@@ -53,9 +55,14 @@ def main(folder: Path) -> None:
         (folder / "result.part").write_text(json.dumps(result))
         (folder / "result.part").replace(folder / "result.json")
 
+    _lend_probe()
+    if job["task"] in ("survey", "load"):
+        _ask_loader(job, tell)
+        return
     runner = runpy.run_path(job["runner"])
     tell(stage="start", absent=[name for name in runner["NEEDS"] if find_spec(name) is None])
     if job["task"] == "find":
+        tell(version=_installed_version(runner["NEEDS"][0]))
         return
     try:
         tell(stage="load", **runner["start"](job))
@@ -68,6 +75,38 @@ def main(folder: Path) -> None:
         traceback.print_exc()
         tell(error=f"{type(error).__name__}: {error}", blame=_blame(error))
         tell(**runner["explain"](job, (folder / "log").read_text("utf-8", "replace")))
+
+
+def _lend_probe() -> None:
+    """Makes `qconvert.probe` importable in this Python, without running the rest of the package."""
+    package = types.ModuleType("qconvert")
+    package.__path__ = [str(Path(__file__).parents[2])]
+    sys.modules["qconvert"] = package
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _ask_loader(job: Json, tell: Callable[..., None]) -> None:
+    """Does a task in a serving engine's loader, on a pretended GPU."""
+    # What the engine writes, copies of the checkpoint's code among it, goes when the job does.
+    os.environ.update(TMPDIR=job["scratch"], HF_MODULES_CACHE=job["scratch"])
+    tell(stage="start", capability=job["capability"])
+    try:
+        from qconvert import probe
+
+        loader = probe.start(job["engine"], job["capability"])
+        from qconvert.probe.tasks import do
+
+        tell(stage="load", version=metadata.version(job["engine"]), device=f"a pretended SM{job['capability']}")
+        tell(**do(loader, job), stage="done")
+    except Exception as error:
+        traceback.print_exc()
+        tell(error=f"{type(error).__name__}: {error}", blame=_blame(error))
 
 
 def _run(run: Callable[..., Json], job: Json, folder: Path, tell: Callable[..., None]) -> None:
@@ -118,6 +157,8 @@ def _blame(error: BaseException) -> str | None:
     """Returns a word for what is at fault, if that is plainly not the checkpoint."""
     if "trust_remote_code" in str(error):
         return "trust"
+    if "finds no device" in str(error):
+        return "device"
     if str(error).startswith("qconvert cannot"):
         return "inputs"
     if isinstance(error, OSError):

@@ -1,8 +1,8 @@
-"""`verify --run`: load a checkpoint in a real engine, run a few tokens, and judge what comes out."""
+"""`--run`: load a checkpoint in a real engine, run a few tokens, and judge what comes out."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +11,14 @@ from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines import ENGINES, Verdict
 from qconvert.errors import Finding, InputError
 from qconvert.inference.pretrained import pretrained
-from qconvert.inference.trial.jobs import require_working_engine, run_checkpoint
+from qconvert.inference.trial.jobs import has_draft, load_without_values, require_working_engine, run_checkpoint
 from qconvert.inference.trial.process import Attempt
 from qconvert.inference.trial.run_findings import differing_outputs, findings_of
 from qconvert.inference.trial.trial_flags import Trial
 from qconvert.io.json_documents import Json, finite
 
 OUTPUT_ERROR = 0.9  # the default limit of `output_error`; docs/verify.md has the measurements
+LOADED_WITHOUT_VALUES = "its loader took every tensor's name and shape; with no GPU, no token was run"
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,21 @@ class Tried:
     findings: Sequence[Finding] = ()
     run: Json = field(default_factory=dict)
     verdict: Verdict | None = None
+    saw_values: bool = True  # if not, a pass cannot overrule what is known of values that the engine misreads
+
+    def then(self, later: "Tried") -> "Tried":
+        """Returns what this and a later run have found together."""
+        return replace(later, summary=self.summary | later.summary, findings=[*self.findings, *later.findings])
 
     def settle(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
         """Returns these predictions, with what the engine did in place of what was predicted of it."""
-        if self.verdict is None:
-            return list(verdicts)
-        return [self.verdict if verdict.engine == self.verdict.engine else verdict for verdict in verdicts]
+        return [self._settled(verdict) for verdict in verdicts]
+
+    def _settled(self, predicted: Verdict) -> Verdict:
+        if self.verdict is None or predicted.engine != self.verdict.engine:
+            return predicted
+        is_overruled = self.saw_values or not self.verdict.loads or predicted.loads is not False
+        return self.verdict if is_overruled else predicted
 
 
 def run_trial(trial: Trial | None, candidate: Checkpoint, reference: Checkpoint | None) -> Tried:
@@ -42,12 +52,14 @@ def run_trial(trial: Trial | None, candidate: Checkpoint, reference: Checkpoint 
         return Tried()
     pretrained(candidate, trial.trust_remote_code, trial.title)  # so that it is refused before the source is run
     source_run = _run_source(trial, reference) if reference else None
-    sequences = source_run.result["sequences"] if source_run else None
+    sequences = source_run.result.get("sequences") if source_run else None
     run = run_checkpoint(trial, candidate, sequences, settings={})
     if run.unexplained and source_run is None:
         require_working_engine(trial, candidate)
 
     findings = findings_of(trial, run, source_run)
+    if run.done and trial.has_loader and not run.is_of_loader:
+        findings += _draft_findings(trial, candidate)
     faults = [finding for finding in findings if finding.severity == "error"]  # those for which it does not load
     limit = OUTPUT_ERROR if trial.max_output_error is None else trial.max_output_error
     error = _error_against_source(run, source_run)
@@ -65,14 +77,24 @@ def run_trial(trial: Trial | None, candidate: Checkpoint, reference: Checkpoint 
         "passed": all(finding.severity != "error" for finding in findings),
         "finite": run.result.get("finite"),
         "output_error": None if error is None else finite(error),
-        "max_output_error": limit if source_run else None,
+        "max_output_error": limit if source_run and not run.is_of_loader else None,
     }
     return Tried(
         summary={"engine": summary},
         findings=findings,
         run={"engine_log": run.log} if faults else {},
         verdict=_verdict(trial, run, faults),
+        saw_values=not run.is_of_loader,
     )
+
+
+def _draft_findings(trial: Trial, checkpoint: Checkpoint) -> list[Finding]:
+    """Returns what keeps the draft model from loading. A plain run builds none, so the loader is asked."""
+    if not has_draft(checkpoint):
+        return []
+    loading = load_without_values(trial, checkpoint)
+    findings = findings_of(trial, loading, source_run=None) if loading.started else []
+    return [finding for finding in findings if finding.severity == "error"]
 
 
 def _run_source(trial: Trial, reference: Checkpoint) -> Attempt:
@@ -99,7 +121,8 @@ def _error_against_source(run: Attempt, source_run: Attempt | None) -> float | N
 
 
 def _verdict(trial: Trial, run: Attempt, faults: Sequence[Finding]) -> Verdict:
-    outcome = faults[0].problem if faults else "it loaded, and its outputs are finite"
+    success = LOADED_WITHOUT_VALUES if run.is_of_loader else "it loaded, and its outputs are finite"
+    outcome = faults[0].problem if faults else success
     reason = f"{outcome[0].upper()}{outcome[1:]}."
     evidence = f"ran here with {trial.title} {run.result['version']} on {run.result['device']}"
     return Verdict(trial.engine, not faults, reason, evidence)

@@ -7,9 +7,11 @@ from qconvert.checkpoint.contents import Checkpoint
 from qconvert.engines.registry import ENGINES
 from qconvert.errors import InputError, ResourceError
 from qconvert.inference.pretrained import has_tokenizer, pretrained
+from qconvert.inference.trial.loader_jobs import ask_loader, needs_trust, outline_of
 from qconvert.inference.trial.process import Attempt, attempt, brief
 from qconvert.inference.trial.trial_flags import Trial
 from qconvert.io.json_documents import Json
+from qconvert.models.model import Model
 from qconvert.schemes.formats import DENSE
 
 # The default time limit allows for starting and compiling kernels, and then for reading weights from slow storage.
@@ -24,11 +26,24 @@ def run_checkpoint(trial: Trial, checkpoint: Checkpoint, sequences: list[list[in
     """
     job = {"task": "run", "sequences": sequences, "strict": True, **settings}
     run = _attempt(trial, checkpoint, job)
-    if run.result.get("again"):
+    if run.result.get("blame") == "device" and trial.has_loader and not trial.needs_outputs:
+        loading = load_without_values(trial, checkpoint)
+        run = loading if loading.started else run
+    elif run.result.get("again"):
         run = _attempt(trial, checkpoint, job | {"strict": False})
     if not run.done:
         _raise_if_not_its_fault(trial, checkpoint, run)
     return run
+
+
+def load_without_values(trial: Trial, checkpoint: Checkpoint) -> Attempt:
+    """Has the engine's loader take the checkpoint's names and shapes, into its draft model too if it has one."""
+    task = {"task": "load", "has_draft": has_draft(checkpoint)}
+    return ask_loader(trial, checkpoint, checkpoint.config, outline_of(checkpoint), task)
+
+
+def has_draft(checkpoint: Checkpoint) -> bool:
+    return any(map(Model(checkpoint.config, {}).is_in_draft, checkpoint.tensors))
 
 
 def require_working_engine(trial: Trial, checkpoint: Checkpoint) -> None:
@@ -36,9 +51,23 @@ def require_working_engine(trial: Trial, checkpoint: Checkpoint) -> None:
 
     An engine's error is held against a checkpoint only if it can.
     """
-    control = _attempt(trial, checkpoint, {"task": "control"})
+    control = _attempt(trial, checkpoint, {"task": "control", "sound_config": _sound_config(trial.tensor_parallel)})
     if "error" in control.result:
         raise _cannot_start(trial, control.cause)
+
+
+def _sound_config(ranks: int) -> Json:
+    """Returns the config of a small Llama that splits over so many GPUs."""
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": 128 * ranks,
+        "intermediate_size": 128 * ranks,
+        "num_attention_heads": 2 * ranks,
+        "num_hidden_layers": 1,
+        "vocab_size": 256 * ranks,
+    }
 
 
 def _attempt(trial: Trial, checkpoint: Checkpoint, task: Json) -> Attempt:
@@ -86,14 +115,14 @@ def _raise_if_not_its_fault(trial: Trial, checkpoint: Checkpoint, run: Attempt) 
     """Raises the error for a failed run whose cause lies in the machine, the installation or the flags."""
     label = checkpoint.label
     blame = run.result.get("blame")
-    if run.result.get("stage", "start") == "start":
+    if not run.started:
         if run.timed_out:
             raise ResourceError(
                 f"{trial.title} did not start in time ({run.cause}). If it is slow, raise --run-timeout."
             )
         raise _cannot_start(trial, run.cause)
     if blame == "trust" and not trial.trust_remote_code:
-        raise InputError(f"{label} needs its own Python code to run. Read that code, then pass --trust-remote-code.")
+        raise needs_trust(checkpoint)
     if blame == "inputs":
         raise InputError(f"{label} cannot be run: {run.cause.partition(': ')[2]}. Leave out --run.")
     import_error = run.first_raised("ModuleNotFoundError", "ImportError")

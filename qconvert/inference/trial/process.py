@@ -42,13 +42,23 @@ class Attempt:
         return self.result.get("stage") == "done"
 
     @property
+    def started(self) -> bool:
+        """Whether the engine was imported, and found a device."""
+        return self.result.get("stage") not in (None, "start")
+
+    @property
+    def is_of_loader(self) -> bool:
+        """Whether only the engine's loader ran, without a GPU and without the checkpoint's values."""
+        return "capability" in self.result
+
+    @property
     def timed_out(self) -> bool:
         return self.status is None
 
     @property
     def unexplained(self) -> bool:
         """Whether the engine raised an error that might as well be the machine's."""
-        return "error" in self.result and not self.result.get("missing")
+        return "error" in self.result and not self.result.get("missing") and not self.is_of_loader
 
     @property
     def cause(self) -> str:
@@ -80,7 +90,7 @@ def attempt(python: str, job: Json, seconds: float, environment: Mapping[str, st
         folder = Path(name)
         scratch = folder / "scratch"
         scratch.mkdir()
-        (folder / "job.json").write_text(json.dumps(job | {"scratch": str(scratch)}))
+        (folder / "job.json").write_text(json.dumps(job | {"scratch": str(scratch), "log": str(folder / "log")}))
         with _start(python, folder, environment) as process:
             try:
                 status = process.wait(seconds)

@@ -23,7 +23,7 @@ def findings_of(trial: Trial, run: Attempt, source_run: Attempt | None) -> list[
     unused = _unused_tensors(trial, run, source_run)
     if unused:
         findings.append(unused)
-    if not run.result["finite"]:
+    if run.result.get("finite") is False:
         problem = "the engine starts, but its outputs are NaN or infinite"
         effect = f"It gives nonsense in {trial.title}"
         findings.append(Finding(FindingCode.RUN_NON_FINITE, trial.engine, problem, effect, _usual_fix(trial)))

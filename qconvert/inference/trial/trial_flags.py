@@ -1,4 +1,4 @@
-"""The flags of `verify --run`, checked before any work is done."""
+"""The flags of `--run`, checked before any work is done."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from qconvert.backends.select import checked_name
 from qconvert.engines.registry import ENGINES, RUNNABLE
+from qconvert.engines.serving.engine import ServingEngine
 from qconvert.errors import InputError
 from qconvert.inference.trial.process import attempt, brief
 from qconvert.inputs.locate import Source, path_of
@@ -27,6 +28,25 @@ class Trial:
     tensor_parallel: int
     device: str
     threads: int | None
+    version: str | None  # of the engine; None if its package does not say
+
+    @property
+    def has_loader(self) -> bool:
+        """Whether the engine's loader can be asked by itself, with no GPU."""
+        return isinstance(ENGINES[self.engine], ServingEngine)
+
+    @property
+    def has_tabled_version(self) -> bool:
+        """Whether our tables are of this version of a serving engine, as far as that can be told."""
+        engine = ENGINES[self.engine]
+        if self.version is None or not isinstance(engine, ServingEngine):
+            return True
+        return self.version.split(".")[:2] == engine.known.version.split(".")
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether the flags ask for what only a run on a real device gives."""
+        return self.max_output_error is not None or self.device.startswith("cuda")
 
     @property
     def title(self) -> str:
@@ -58,7 +78,7 @@ def trial_of(
     if max_output_error is not None and not 0 <= max_output_error < math.inf:
         raise InputError(f"--max-output-error is {max_output_error}. Give a finite number that is not negative.")
     program = _program(python)
-    _require_engine(engine, program)
+    version = _require_engine(engine, program)
     return Trial(
         engine=engine,
         python=program,
@@ -68,6 +88,7 @@ def trial_of(
         tensor_parallel=tensor_parallel,
         device=checked_name(device, threads).replace("reference", "cpu"),
         threads=threads,
+        version=version,
     )
 
 
@@ -79,8 +100,8 @@ def _program(python: Source | None) -> str:
     return os.path.abspath(program)  # not resolved: a venv's Python is a link to another
 
 
-def _require_engine(engine: str, python: str) -> None:
-    """Raises InputError unless this program is a Python that has the engine's packages."""
+def _require_engine(engine: str, python: str) -> str | None:
+    """Returns the engine's version. Raises InputError unless this program is a Python that has its packages."""
     job = {"runner": str(ENGINES[engine].runner), "task": "find"}
     search = attempt(python, job, FIND_SECONDS, environment={})
     if "absent" not in search.result:
@@ -92,3 +113,5 @@ def _require_engine(engine: str, python: str) -> None:
             f"--run {engine} needs {absent[0]}, which {python} does not have. "
             "Install it there, or name the engine's own Python with --engine-python."
         )
+    version: str | None = search.result.get("version")
+    return version

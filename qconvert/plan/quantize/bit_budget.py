@@ -9,6 +9,7 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
 
+from qconvert.engines.registry import DEFAULT_ENGINES
 from qconvert.errors import InputError
 from qconvert.layouts.common.reader_and_writer import WriterOptions
 from qconvert.layouts.compressed_tensors import CompressedTensorsWriter
@@ -162,7 +163,7 @@ def _possible_lifts(source: StoredModel, request: Request, liftable: Sets) -> It
 
 
 def _loading_engines(plan: UnshardedPlan) -> set[str]:
-    return {verdict.engine for verdict in plan.verdicts if verdict.loads}
+    return {verdict.engine for verdict in plan.verdicts if verdict.loads and verdict.engine in DEFAULT_ENGINES}
 
 
 def _surveyed_harms(source: StoredModel, request: Request, sets: Sets, survey: Survey) -> dict[str, float]:

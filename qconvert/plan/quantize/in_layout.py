@@ -279,12 +279,10 @@ def _original_stacking(model: Model, samples: Sequence[_Sample]) -> str | None:
 
 def _spelled_for_engines(source: StoredModel, plan: UnshardedPlan, ranks: int) -> tuple[UnshardedPlan, Deployment]:
     """Returns the plan with the names that engines would miss added to its config, and how it then reads back."""
-    deployment = read_back(source, plan, ranks)
-    description = demands.respelled(plan.whole, deployment)
-    if description is plan.whole:
-        return plan, deployment
-    plan = replace(plan, whole=description)
-    return plan, read_back(source, plan, ranks)
+    description, deployment = demands.respelled(
+        plan.whole, lambda whole: read_back(source, replace(plan, whole=whole), ranks)
+    )
+    return replace(plan, whole=description), deployment
 
 
 def _quantized_parameters(layers: Sequence[Layer], decisions: Decisions) -> int:

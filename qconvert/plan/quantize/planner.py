@@ -1,8 +1,11 @@
 """Planning a quantization: the steps that hold in any layout."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qconvert.checkpoint.contents import SHARD_NUMBER
+from qconvert.engines import ENGINES, Verdict
+from qconvert.engines.registry import RUNNABLE
 from qconvert.errors import InputError
 from qconvert.layouts.registry import DENSE, WRITERS
 from qconvert.layouts.stamp import Stamp
@@ -73,9 +76,29 @@ def finish(source: StoredModel, request: Request, plan: UnshardedPlan) -> Unshar
 
 
 def _require_targets(plan: UnshardedPlan, request: Request) -> None:
+    """Raises InputError for the targets that do not load the plan, which is the best of all the layouts'."""
+    unmet = []
     for verdict in plan.verdicts:
-        if verdict.engine in request.targets and not verdict.loads:
-            raise InputError(f"--target {verdict.engine} is not met by the {plan.layout} layout. {verdict.reason}")
+        is_left_to_run = verdict.loads in request.left_to_run.get(verdict.engine, ())
+        if verdict.engine in request.targets and not verdict.loads and not is_left_to_run:
+            unmet.append(verdict)
+    if not unmet:
+        return
+    problems = [f"--target {each.engine} is not met by the {plan.layout} layout. {each.reason}" for each in unmet]
+    if len(set(request.targets)) > 1 and not request.layout:
+        problems.append(f"No layout holds this conversion for {' and '.join(dict.fromkeys(request.targets))} at once.")
+    raise InputError(" ".join([*problems, *_ways_to_settle(unmet)]))
+
+
+def _ways_to_settle(unmet: Sequence[Verdict]) -> list[str]:
+    """Returns how to finish, where nothing is known against the conversion."""
+    engine = unmet[0].engine
+    if any(verdict.loads is False for verdict in unmet) or engine not in RUNNABLE:
+        return []
+    return [
+        f"To have your own {ENGINES[engine].title} settle it, add --run {engine} --engine-python VENV/bin/python. "
+        f"Without one, leave out --target {engine}, and check the output where it is served with verify --run {engine}."
+    ]
 
 
 def _is_single_shard(source: StoredModel) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 
-from qconvert.engines import fused_sets
+from qconvert.engines import demands, fused_sets
 from qconvert.errors import InputError
 from qconvert.layouts.common.reader_and_writer import FLOATS
 from qconvert.models.roles import BY_DEFAULT, OPTIONAL, Role
@@ -17,6 +17,9 @@ from qconvert.plan.recipe import Recipe
 from qconvert.plan.source import StoredModel
 from qconvert.schemes.scheme import SCHEMES
 from qconvert.weights.weight import Weight
+
+# A layer of an unknown name that is narrower than this may be a gate, which is small and sensitive.
+_LEAST_PROJECTION = 128
 
 
 def select(source: StoredModel, recipe: Recipe) -> Selection:
@@ -78,6 +81,8 @@ def _marks(
 
 def _layer(source: StoredModel, weight: Weight, module: str, copies: int) -> Layer:
     role = source.model.role(weight.name)
+    if role is Role.UNKNOWN and min(weight.shape) >= _LEAST_PROJECTION and demands.can_quantize(source.model, module):
+        role = Role.LINEAR
     obstacle = None
     if role not in BY_DEFAULT and role not in OPTIONAL:
         obstacle = role.value

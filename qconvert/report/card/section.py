@@ -83,6 +83,11 @@ def how_to_serve_it(record: Json, repository: str | None, class_name: str) -> li
         if record["summary"].get("kv_cache") == "fp8":
             command += " --kv-cache-dtype fp8"
         examples += ["", "```sh", command, "```"]
+    if "sglang" in engines:
+        command = f"python -m sglang.launch_server --model-path {shlex.quote(model)}"
+        if record["summary"].get("kv_cache") == "fp8":
+            command += " --kv-cache-dtype fp8_e4m3"
+        examples += ["", "```sh", command, "```"]
     if "transformers" in engines and class_name.isidentifier():
         loading = f'model = {class_name}.from_pretrained("{model}")'
         examples += ["", "```python", f"from transformers import {class_name}", "", loading, "```"]

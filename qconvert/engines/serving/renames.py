@@ -1,18 +1,25 @@
-"""The rules by which vLLM renames the entries of a config's lists, before it matches them against its layers.
+"""The rules by which an engine renames the entries of a config's lists, before it matches them against its layers.
 
 A rule is its kind, the old text and the new. One of transformers' own, of the kind `renaming`, also has a scope.
+One of SGLang's has all the pairs of its kind as JSON in place of the old text, as only the longest to fit applies.
 """
 
+import json
 import re
 from collections.abc import Sequence
+from functools import cache
 
 RenameRules = Sequence[Sequence[str]]
+
+_LONGEST = "longest "
 
 
 def renamed(rules: RenameRules, name: str) -> str:
     """Returns a module's name after each of the rules in turn."""
     for kind, old, new, *scope in rules:
-        if kind == "regex":
+        if kind.startswith(_LONGEST):
+            name = _renamed_by_longest(name, kind.removeprefix(_LONGEST), old)
+        elif kind == "regex":
             name = re.sub(old, new, name)
         elif kind == "renaming":
             name = _renamed_in_scope(name, old, new, scope[0])
@@ -22,6 +29,20 @@ def renamed(rules: RenameRules, name: str) -> str:
         elif kind == "substr" or name.startswith(old):
             name = name.replace(old, new, 1)
     return name
+
+
+def _renamed_by_longest(name: str, kind: str, pairs: str) -> str:
+    """Applies the longest of these pairs that fits. The result is empty if that drops the name."""
+    for old, new in _longest_first(pairs):
+        fits = {"substr": old in name, "prefix": name.startswith(old), "suffix": name.endswith(old)}[kind]
+        if fits and name:
+            return "" if new is None else renamed([(kind, old, new)], name)
+    return name
+
+
+@cache
+def _longest_first(pairs: str) -> list[tuple[str, str | None]]:
+    return sorted(json.loads(pairs).items(), key=lambda pair: len(pair[0]), reverse=True)
 
 
 def _renamed_in_scope(name: str, old: str, new: str, scope: str) -> str:

@@ -1,7 +1,7 @@
-"""The shapes into which vLLM fuses and splits a layer, held against the blocks of its scheme."""
+"""The shapes into which an engine fuses and splits a layer, held against the blocks of its scheme."""
 
 from qconvert.engines.deployment import LayerShape, WeightGroup
-from qconvert.engines.vllm.layers import VllmLayer, vllm_layer
+from qconvert.engines.serving.layers import BuiltLayer, LayerTable
 from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
@@ -26,14 +26,14 @@ RECURRENT_PARTS = (
 )
 
 
-def _built_layer(model: Model, layer: LayerShape) -> VllmLayer | None:
+def _built_layer(table: LayerTable, model: Model, layer: LayerShape) -> BuiltLayer | None:
     """Returns the table's entry for a layer. An expert gets None too, since all are split alike."""
-    return None if experts_of(layer.name) else vllm_layer(model, layer.name)
+    return None if experts_of(layer.name) else table.layer(model, layer.name)
 
 
-def part_heights(model: Model, layer: LayerShape) -> list[int] | None:
-    """Returns the rows of each matrix that vLLM finds in this one tensor. None if the config does not tell."""
-    built = _built_layer(model, layer)
+def part_heights(table: LayerTable, model: Model, layer: LayerShape) -> list[int] | None:
+    """Returns the rows of each matrix that the engine finds in this one tensor. None if the config does not tell."""
+    built = _built_layer(table, model, layer)
     if built is None or built.parts == 1 or built.members:
         return [layer.rows]
     heads = model.count("num_attention_heads") or model.count("n_head")
@@ -58,37 +58,37 @@ def _recurrent_heights(model: Model) -> list[int]:
     return heights
 
 
-def _precedes_another(model: Model, layer: LayerShape) -> bool:
-    """Whether vLLM puts the rows of another layer after this one's."""
-    built = _built_layer(model, layer)
+def _precedes_another(table: LayerTable, model: Model, layer: LayerShape) -> bool:
+    """Whether the engine puts the rows of another layer after this one's."""
+    built = _built_layer(table, model, layer)
     if built:
         return layer.leaf in built.members[:-1]
     is_member = layer.leaf in FIRST_FUSED or usual_leader(layer.leaf) != layer.leaf
     return is_member and layer.leaf not in LAST_FUSED
 
 
-def ends_inside_block(group: WeightGroup, layer: LayerShape) -> bool:
+def ends_inside_block(table: LayerTable, group: WeightGroup, layer: LayerShape) -> bool:
     """Whether a matrix that others follow in a fused layer ends in a short block."""
-    heights = part_heights(group.model, layer) or [layer.rows]
-    if not _precedes_another(group.model, layer):
+    heights = part_heights(table, group.model, layer) or [layer.rows]
+    if not _precedes_another(table, group.model, layer):
         heights = heights[:-1]
     block_height = group.scheme.block[0] or 1
     return any(rows % block_height for rows in heights)
 
 
-def first_cut(group: WeightGroup) -> str | None:
+def first_cut(table: LayerTable, group: WeightGroup) -> str | None:
     """Returns the first layer in which tensor parallelism would cut through the weights under one scale, if any."""
     if group.deployment.ranks == 1:
         return None
-    return group.first_layer(lambda layer: _is_cut(group, layer))
+    return group.first_layer(lambda layer: _is_cut(table, group, layer))
 
 
-def _is_cut(group: WeightGroup, layer: LayerShape) -> bool:
+def _is_cut(table: LayerTable, group: WeightGroup, layer: LayerShape) -> bool:
     model = group.model
     ranks = group.deployment.ranks
     block_height = group.scheme.block[0] or 1
     block_width = group.scheme.block[1] or 1
-    built = _built_layer(model, layer)
+    built = _built_layer(table, model, layer)
     split = built.split if built else _usual_split(layer.leaf)
     if split == "whole":
         return False
@@ -98,7 +98,7 @@ def _is_cut(group: WeightGroup, layer: LayerShape) -> bool:
     key_value_ways = min(ranks, model.count("num_key_value_heads") or ranks)
     first_ways = key_value_ways if _is_key_or_value(layer, built) else ranks
     later_ways = key_value_ways if split == "heads" else ranks
-    first_rows, *later_rows = part_heights(model, layer) or [layer.rows]
+    first_rows, *later_rows = part_heights(table, model, layer) or [layer.rows]
     if first_rows % (first_ways * block_height):
         return True
     return any(rows % (later_ways * block_height) for rows in later_rows)
@@ -110,7 +110,7 @@ def _usual_split(leaf: str) -> str:
     return "inputs" if leaf in INPUT_SPLIT else "outputs"
 
 
-def _is_key_or_value(layer: LayerShape, built: VllmLayer | None) -> bool:
+def _is_key_or_value(layer: LayerShape, built: BuiltLayer | None) -> bool:
     if built is None:
         return layer.leaf in KEYS_AND_VALUES
     return built.split == "heads" and layer.leaf in built.members[1:]
