@@ -10,7 +10,7 @@ SGLANG_READY := .engines/sglang/ready-$(SGLANG)
 # Without cached bytecode, each subprocess that a test starts would compile the package again.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test sweeps install lint ruff imports mypy pytest engines other-engines new-model tables gate granite blackwell readme fine-tune
+.PHONY: demo quick test sweeps macos arm install lint ruff imports mypy pytest engines other-engines new-model tables gate granite blackwell readme fine-tune
 
 demo: $(VENV)/.demo
 	$(BIN)/qconvert quantize fixtures/tiny-llama --scheme fp8-block128 -o .demo/tiny-llama-fp8 --overwrite
@@ -25,6 +25,12 @@ test: ruff imports
 
 sweeps:
 	QCONVERT_WHOLE_SWEEPS=1 $(MAKE) test
+
+macos: install
+	PYTHONPATH=$(CURDIR)/tests/macos $(PYTEST)
+
+arm: install
+	$(BIN)/python -m tools.processors .demo/arm
 
 lint: ruff imports mypy
 

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from qconvert.errors import InputError, ResourceError
 from qconvert.io import limits
+from qconvert.io.paths import is_litter, lies_in
 from qconvert.io.store import Extent, Place, Store
 from qconvert.io.system import advise, descriptor_limit, read_at
 
@@ -157,7 +158,7 @@ class Folder(Origin):
             visited.add(Path(parent).resolve())
             visible = [name for name in sorted(folders) if not is_skipped_folder(name)]
             folders[:] = [name for name in visible if Path(parent, name).resolve() not in visited]
-            yield parent, sorted(names)
+            yield parent, sorted(name for name in names if not is_litter(name))
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
@@ -170,7 +171,7 @@ class Folder(Origin):
         """Returns whether a file is a link out of the folder, other than the Hub cache's links to its blobs."""
         target = (self.path / file).resolve()
         is_cached_blob = "blobs" in target.parts[-3:-1]
-        return not target.is_relative_to(self.path) and not is_cached_blob
+        return not lies_in(target, self.path) and not is_cached_blob
 
     def stamp(self, file: str) -> str:
         if file in self._stamps:

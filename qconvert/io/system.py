@@ -1,30 +1,22 @@
-"""Every call that depends on the operating system. A port starts, and should end, here."""
+"""Every call that depends on the operating system. Those that differ are in `linux.py` and `macos.py`."""
 
-import ctypes
 import errno
-import math
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-# Constants of Linux and glibc that Python does not export.
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
-_M_ARENA_MAX = -8
-
 _STDERR = 2  # the highest of the standard descriptors
 _POLL_SECONDS = 0.02
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUP = Path("/proc/self/cgroup")
-_MOUNTS = Path("/proc/self/mountinfo")
+_LARGEST_TRANSFER = 1 << 30  # macOS refuses a read or a write of 2 GiB, where Linux does a part of it
+_CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV)
 
 
 def unsupported() -> str | None:
@@ -34,12 +26,20 @@ def unsupported() -> str | None:
     return None
 
 
+@cache
+def _own_calls() -> Any:
+    """Returns the module of this system's own calls."""
+    import fcntl  # Windows lacks it, and must reach `unsupported`
+
+    return import_module("qconvert.io.macos" if hasattr(fcntl, "F_FULLFSYNC") else "qconvert.io.linux")
+
+
 def read_into(descriptor: int, buffer: Any, position: int) -> int:
     """Fills a flat byte buffer from a file, and returns the count, which falls short only where the file ends."""
     view = memoryview(buffer)
     done = 0
     while done < len(view):
-        count = os.preadv(descriptor, [view[done:]], position + done)
+        count = os.preadv(descriptor, [view[done : done + _LARGEST_TRANSFER]], position + done)
         if count == 0:
             break
         done += count
@@ -57,29 +57,25 @@ def write_at(descriptor: int, data: bytes | memoryview, position: int) -> None:
     """Writes all of the data at a position in a file."""
     view = memoryview(data)
     while view:
-        count = os.pwrite(descriptor, view, position)
+        count = os.pwrite(descriptor, view[:_LARGEST_TRANSFER], position)
         view = view[count:]
         position += count
 
 
 def advise(descriptor: int, offset: int, size: int, advice: Literal["WILLNEED", "DONTNEED", "RANDOM"]) -> None:
     """Gives the page cache a hint about a range of a file, where the system takes one."""
-    with suppress(AttributeError, OSError):
-        os.posix_fadvise(descriptor, offset, size, getattr(os, f"POSIX_FADV_{advice}"))
+    with suppress(OSError):
+        _own_calls().advise(descriptor, offset, size, advice)
 
 
 def share_one_heap() -> None:
     """Makes all threads use one heap. glibc gives each its own, which cannot reuse what planning freed in another."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is not None:
-        mallopt(_M_ARENA_MAX, 1)
+    _own_calls().share_one_heap()
 
 
 def trim_heap() -> None:
-    """Gives back the holes that freed blocks have left, which glibc otherwise keeps."""
-    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if malloc_trim is not None:
-        malloc_trim(0)
+    """Gives back the holes that freed blocks have left, which the allocator otherwise keeps."""
+    _own_calls().trim_heap()
 
 
 def hold_standard_descriptors() -> None:
@@ -101,11 +97,21 @@ def descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def start_writing_back(descriptor: int) -> None:
+    """Hands an open file's new bytes to the drive, so that `flush` has less to wait for. A lost write raises."""
+    os.fsync(descriptor)
+
+
+def flush(descriptor: int) -> None:
+    """Puts an open file's bytes on the disk, where they outlast a power cut."""
+    _own_calls().flush(descriptor)
+
+
 def sync(path: Path) -> None:
     """Puts a file's bytes, or a folder's names, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     finally:
         os.close(descriptor)
 
@@ -128,25 +134,16 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swaps two paths in one step, and returns whether the system could. Linux can, on a local filesystem."""
-    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if renameat2 is None:
-        return False
-    if renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV):
-        return False
-    raise OSError(code, os.strerror(code), str(second))
+    """Swaps two paths in one step, and returns whether the filesystem could. Most local ones can."""
+    code = _own_calls().exchange(os.fsencode(first), os.fsencode(second))
+    if code and code not in _CANNOT_EXCHANGE:
+        raise OSError(code, os.strerror(code), str(second))
+    return not code
 
 
 def is_mounted(folder: Path) -> bool:
     """Returns whether a folder is a mount point."""
-    if folder.is_mount():
-        return True
-    # Only the list of mounts shows a bind mount from the same filesystem.
-    escaped_path = os.fsencode(folder).replace(b" ", rb"\040")
-    return _MOUNTS.exists() and b" " + escaped_path + b" " in _MOUNTS.read_bytes()
+    return bool(_own_calls().is_mounted(folder))
 
 
 def memory_bytes() -> int:
@@ -156,38 +153,13 @@ def memory_bytes() -> int:
 
 def usable_cores() -> int:
     """Returns how many cores the process may run on, or fewer under a container's CPU quota."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    return min([cores, *_quotas()])
-
-
-def _quotas() -> Iterator[int]:
-    """Yields each CPU quota that applies to this process, rounded up to whole cores."""
-    cgroup = _process_cgroup()
-    # Under cgroup v2 the process's group and each above it may set one. Version 1 keeps the two numbers in two files.
-    settings = [[group / "cpu.max"] for group in (cgroup, *cgroup.parents)]
-    settings.append([Path("cpu/cpu.cfs_quota_us"), Path("cpu/cpu.cfs_period_us")])
-    for files in settings:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            text = " ".join((_CGROUPS / file).read_text() for file in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                yield math.ceil(quota / period)
-
-
-def _process_cgroup() -> Path:
-    """Returns this process's cgroup, relative to the root. A container sees its own as the root."""
-    with suppress(OSError):
-        match = re.search(r"^0::/(.*)$", _OWN_CGROUP.read_text(), re.MULTILINE)
-        if match:
-            return Path(match[1])
-    return Path()
+    return int(_own_calls().usable_cores())
 
 
 def end_group(leader: "subprocess.Popen[bytes]", grace: float) -> None:
     """Asks a process and its group to end, and kills what is left of them after `grace` seconds."""
-    with suppress(ProcessLookupError):
+    # For a group in which only zombies are left, macOS answers that permission is denied.
+    with suppress(ProcessLookupError, PermissionError):
         try:
             os.killpg(leader.pid, signal.SIGTERM)
             deadline = time.monotonic() + grace

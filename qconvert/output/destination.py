@@ -12,8 +12,9 @@ from qconvert.checkpoint.side_files import REPORT_FILE
 from qconvert.errors import InputError
 from qconvert.inputs.locate import Source, path_of
 from qconvert.io.origin import Folder
+from qconvert.io.paths import is_same, lies_in, names_in
 from qconvert.output.overwrite import added_files
-from qconvert.output.reserved_names import CONFIGS, LOST_AND_FOUND, STAGE_SUFFIX
+from qconvert.output.reserved_names import CONFIGS, STAGE_SUFFIX, VOLUME_FOLDERS
 
 # Bytes 4 to 9 of a safetensors file: the high half of its header's length, and the start of the header.
 _SAFETENSORS_SIGNATURE = b'\0\0\0\0{"'
@@ -96,14 +97,12 @@ def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
 
 def _overlap(output: Path, input_path: Path) -> str | None:
     """Returns in words how the output overlaps an input, or None if it does not."""
-    if output == input_path:
+    if is_same(output, input_path):
         return "the same as"
-    if output.is_relative_to(input_path):
+    if lies_in(output, input_path):
         return "inside"
-    if input_path.is_relative_to(output):
+    if lies_in(input_path, output):
         return "around"
-    if output.exists() and output.samefile(input_path):
-        return "the same as"
     return None
 
 
@@ -114,7 +113,7 @@ def existing_parent(path: Path) -> Path:
 
 def occupants(folder: Path) -> list[str]:
     """Returns the names in a folder, without our own stage and what a fresh volume holds."""
-    return sorted(set(os.listdir(folder)) - {STAGE_SUFFIX, LOST_AND_FOUND, ".gitkeep"})
+    return sorted(set(names_in(folder)) - {STAGE_SUFFIX, *VOLUME_FOLDERS, ".gitkeep"})
 
 
 def refuse_occupied(output: Path, is_file: bool, overwrite: bool, files: Collection[str] = ()) -> None:

@@ -13,9 +13,10 @@ from pathlib import Path
 from qconvert.checkpoint.contents import INDEX_SUFFIX, SUFFIX, has_loader_name
 from qconvert.checkpoint.side_files import QUANTIZATION_FILES, REPORT_FILE
 from qconvert.errors import InputError
+from qconvert.io.paths import is_litter
 from qconvert.io.system import sync
 from qconvert.output.manifest import is_document, read_manifest, sha256_of
-from qconvert.output.reserved_names import CONFIGS, LOST_AND_FOUND, STAGE_SUFFIX
+from qconvert.output.reserved_names import CONFIGS, STAGE_SUFFIX, VOLUME_FOLDERS
 
 CLOCK_SLACK_NS = 2 * 10**9  # files of one copy or download get times this far apart
 _SAME_OWNER = -1  # as `os.chown` spells it
@@ -46,10 +47,10 @@ def added_files(folder: Path, new_files: Collection[str]) -> list[str]:
 
 
 def _list_recursively(folder: Path) -> list[str]:
-    """Returns the relative path of every file, link and empty folder under a folder, but for a stage's."""
+    """Returns the relative path of every file, link and empty folder under a folder that is ours or the user's."""
     entries = []
     for path in sorted(folder.iterdir()):
-        if path.name in (STAGE_SUFFIX, LOST_AND_FOUND):
+        if path.name in (STAGE_SUFFIX, *VOLUME_FOLDERS) or is_litter(path.name):
             continue
         children = _list_recursively(path) if _is_folder(path) else []
         if children:
@@ -162,6 +163,8 @@ def carry_over(old: Path, files: Iterable[str], new: Path) -> None:
         (new / file).parent.mkdir(parents=True, exist_ok=True)
         if _is_folder(old / file):
             (new / file).mkdir(exist_ok=True)
+        elif os.path.lexists(new / file):  # the filesystem ignores case, and the new output has this name in another
+            raise _in_the_way(old / file, "was added to the earlier output, and clashes with the new one")
         else:
             _link_or_copy(old / file, new / file)
     for parent, _, _ in os.walk(new, topdown=False):

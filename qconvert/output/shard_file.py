@@ -15,7 +15,7 @@ from qconvert.errors import ResourceError
 from qconvert.io.header import read_header
 from qconvert.io.store import Place, Store
 from qconvert.io.stored_digests import with_digests
-from qconvert.io.system import advise, read_at, write_at
+from qconvert.io.system import advise, flush, read_at, start_writing_back, write_at
 from qconvert.output.staging import receipt_path
 
 SYNC_BYTES = 32 << 20  # a shard is synced whenever it has grown by this much
@@ -101,7 +101,7 @@ class ShardFile(Store):
         self._unsynced_bytes += size  # with no lock, since a miscount only moves a sync
         if self._unsynced_bytes >= SYNC_BYTES and not self._steps:
             self._unsynced_bytes = 0
-            self._syncer.enqueue(self._steps, partial(os.fsync, self._descriptor))
+            self._syncer.enqueue(self._steps, partial(start_writing_back, self._descriptor))
 
     def release(self, names: Iterable[str]) -> None:
         """Drops a verified batch's pages from the cache, which gives the next warm memory and keeps the source cached.
@@ -126,7 +126,7 @@ class ShardFile(Store):
 
     def _finish(self, then: Step) -> None:
         self._syncer.check()  # the kernel reports a lost write once only, so this sync might pass
-        os.fsync(self._descriptor)
+        flush(self._descriptor)
         advise(self._descriptor, 0, 0, "DONTNEED")
         is_same_file = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         if not is_same_file or self._read_range(0, len(self._head)) != self._head:

@@ -28,6 +28,7 @@ from typing import Self
 
 from qconvert.checkpoint.contents import INDEX_SUFFIX, SUFFIX
 from qconvert.errors import InputError, ResourceError
+from qconvert.io.paths import is_litter, is_same, names_in
 from qconvert.io.system import exchange, is_mounted, sync
 from qconvert.output.destination import occupants, refuse_occupied
 from qconvert.output.overwrite import added_files, carry_over
@@ -210,7 +211,8 @@ class Stage:
     @property
     def assembled(self) -> list[str]:
         """The relative paths of the files that the output has so far."""
-        return [path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file()]
+        files = [path for path in self.new.rglob("*") if path.is_file() and not is_litter(path.name)]
+        return [file.relative_to(self.new).as_posix() for file in files]
 
     def publish(self) -> None:
         """Gives the assembled output its final name, in place of any earlier one."""
@@ -220,7 +222,7 @@ class Stage:
         self._refuse_occupied(files)
         self._inherit_from_earlier_output(files)
         if self.is_file:
-            next(self.new.iterdir()).replace(self.output)
+            (self.new / files[0]).replace(self.output)
         elif self.is_inside_output:
             self._publish_file_by_file()
         elif not self.output.exists():
@@ -243,8 +245,8 @@ class Stage:
     def _publish_file_by_file(self) -> None:
         self._old.mkdir()
         _move_out(self.output, occupants(self.output), self._old)
-        self._moving.write_text(json.dumps(os.listdir(self.new)))
-        _move_in(self.new, os.listdir(self.new), self.output)
+        self._moving.write_text(json.dumps(names_in(self.new)))
+        _move_in(self.new, names_in(self.new), self.output)
 
     def _swap_with_earlier_output(self) -> None:
         # The exchange puts the earlier output here, and in `new/` its shards would be taken back as ours.
@@ -265,7 +267,7 @@ class Stage:
         """Settles a publication that was going file by file."""
         if not self._moving.exists():
             return
-        if os.listdir(self.new):
+        if names_in(self.new):
             new_names = json.loads(self._moving.read_text() or "[]")
             arrived = [name for name in occupants(self.output) if name in new_names]
             _move_out(self.output, arrived, self.new)
@@ -279,7 +281,7 @@ class Stage:
             return
         # While `ready/` is there, the new output has not arrived, whatever folder has the output's name.
         if self.is_inside_output or (self._ready.exists() and self.output.exists()):
-            _move_in(self._old, os.listdir(self._old), self.output)
+            _move_in(self._old, names_in(self._old), self.output)
         elif self.output.exists():
             self._old.rename(self._spent)
         else:
@@ -295,7 +297,7 @@ class Stage:
 
 def _is_fixed(folder: Path) -> bool:
     """Returns whether the folder itself should stay: it is mounted, in use, or in a parent that we cannot write."""
-    return is_mounted(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
+    return is_mounted(folder) or is_same(folder, Path.cwd()) or not os.access(folder.parent, os.W_OK)
 
 
 def _move_in(source: Path, names: list[str], output: Path) -> None:

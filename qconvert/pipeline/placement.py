@@ -7,6 +7,7 @@ from pathlib import Path
 from qconvert.checkpoint.contents import SUFFIX
 from qconvert.errors import InputError
 from qconvert.io.json_documents import Json
+from qconvert.io.paths import lies_in
 from qconvert.options import WriteOptions, as_list, hint_settings, machine_of, reports_of
 from qconvert.output.destination import output_for, refuse_occupied, refuse_overlap
 from qconvert.pipeline.card_writing import plan_card
@@ -75,7 +76,7 @@ def reports_outside(output: Path, reports: Sequence[Path], record: Json) -> list
     """
     outside = []
     for path in reports:
-        if path.resolve().is_relative_to(output.resolve()):
+        if lies_in(path.resolve(), output.resolve()):
             record["notes"].append(f"{path} lies in the output, which was not written, so it is left out.")
         else:
             outside.append(path)

@@ -11,6 +11,7 @@ from qconvert.checkpoint.contents import is_weights
 from qconvert.checkpoint.side_files import REPORT_FILE
 from qconvert.errors import InputError
 from qconvert.io.json_documents import Json
+from qconvert.io.paths import is_same, lies_in
 from qconvert.output.destination import existing_parent
 
 # By extension, the module in `renderers/`. Each is imported only when it is needed.
@@ -41,7 +42,7 @@ def check_reports(paths: Sequence[Path], inputs: Iterable[Path], protected: Iter
 def _check_report(path: Path, protected_files: Sequence[Path], input_folders: Sequence[Path]) -> None:
     if path.suffix.lower() not in RENDERERS:
         raise InputError(f"--report {path}: the extension names the form. Use one of {', '.join(RENDERERS)}.")
-    if any(_is_same_file(path, file) for file in protected_files):
+    if any(is_same(path, file) for file in protected_files):
         raise InputError(f"--report {path} would replace a file that this run reads or writes. Choose another name.")
     if path.is_file() and not _is_report(path) and any(_belongs_to(path, folder) for folder in input_folders):
         raise InputError(f"--report {path} would replace a file in the folder of an input. Choose another name.")
@@ -62,18 +63,11 @@ def _stands_for_its_folder(path: Path) -> bool:
     return path.name.endswith(("config.json", ".index.json", ".bin")) or path.name.startswith("adapter_model.")
 
 
-def _is_same_file(first: Path, second: Path) -> bool:
-    """Whether two paths name one file, even through a symbolic or hard link, or before it has been written."""
-    if os.path.exists(first) and os.path.exists(second):
-        return first.samefile(second)
-    return os.path.realpath(first) == os.path.realpath(second)
-
-
 def _belongs_to(file: Path, folder: Path) -> bool:
     """Whether the file lies in the folder, or is linked with a file that does."""
-    if file.parent.resolve().is_relative_to(folder) or file.resolve().is_relative_to(folder):
+    if lies_in(file.parent.resolve(), folder) or lies_in(file.resolve(), folder):
         return True
-    return any(_is_same_file(file, other) for other in folder.glob("*"))
+    return any(is_same(file, other) for other in folder.glob("*"))
 
 
 def _is_report(path: Path) -> bool:
@@ -97,5 +91,5 @@ def write_refusal(record: Json, paths: Sequence[Path], inputs: Sequence[Path], o
     for path in paths:
         with suppress(InputError, OSError):
             check_reports([path], inputs)
-            if not any(path.resolve().is_relative_to(output.resolve()) for output in outputs):
+            if not any(lies_in(path.resolve(), output.resolve()) for output in outputs):
                 write_reports(record, [path])

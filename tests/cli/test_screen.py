@@ -117,6 +117,7 @@ def test_a_lone_packed_shard_is_named_once(shown, name, words):
 
 
 def test_windows_is_refused_in_one_line():
-    program = "import runpy, sys; sys.platform = 'win32'; sys.modules['resource'] = None; runpy.run_module('qconvert')"
+    program = "import runpy, sys; sys.platform = 'win32'; "
+    program += "sys.modules['resource'] = sys.modules['fcntl'] = None; runpy.run_module('qconvert')"
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stderr.count("\n")) == (3, 1) and "Windows" in ran.stderr

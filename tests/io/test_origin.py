@@ -33,7 +33,7 @@ def test_a_shard_replaced_after_planning_is_exit_3(model, tmp_path, cli, monkeyp
 
 def test_more_shards_than_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    limit = max(map(int, os.listdir("/proc/self/fd"))) + 50
+    limit = max(map(int, os.listdir("/dev/fd"))) + 50
     shards = [{f"model.layers.{n}.mlp.down_proj.weight": normal(4, 16, seed=n)} for n in range(limit + 10)]
     source = save_folder(tmp_path / "source", shards)
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.io import system
+from qconvert.io import linux, system
 
 BOUND_TO_THE_SYSTEM = re.compile(
     r"""\b(fcntl|libc)\b|import resource|CDLL\(None|["']/(proc|sys|dev)/|sys\.platform"""
-    r"|os\.(posix_|sched_|sysconf|pread|pwrite|killpg|fork|statvfs)"
+    r"|os\.(fsync|posix_|sched_|sysconf|pread|pwrite|killpg|fork|statvfs)"
 )
 # Runners run in an engine's Python, without qconvert. Compiled kernels do their own reading and writing.
 EXEMPT = (
-    "io/system.py",
+    *(f"io/{name}.py" for name in ("system", "linux", "macos")),
     "inference/trial/child.py",
     *(f"engines/{name}/runner.py" for name in ("vllm", "mlx", "transformers")),
     "backends/cpu/",
@@ -57,7 +57,7 @@ def test_a_cpu_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
     for name, text in {"own": "0::/jobs/mine\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "_OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(linux, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "_OWN_CGROUP", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert system.usable_cores() == cores
+    assert linux.usable_cores() == cores

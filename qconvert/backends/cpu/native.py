@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding as llvm
 
 from qconvert.backends.cpu.arguments import Kernel
+from qconvert.io.system import user_cache
 
 _FOLDER = Path(__file__).parent
 _KERNEL_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # a call through it lets Python's lock go
@@ -121,8 +122,7 @@ def _cache_folders() -> list[Path]:
     chosen_folder = os.environ.get("NUMBA_CACHE_DIR")
     if chosen_folder:
         return [Path(chosen_folder, "qconvert")]
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [_FOLDER / "__pycache__", Path(user_cache, "qconvert")]
+    return [_FOLDER / "__pycache__", user_cache()]
 
 
 def _cached(symbol: str) -> Iterator[bytes]:
