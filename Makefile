@@ -30,7 +30,7 @@ macos: install
 	PYTHONPATH=$(CURDIR)/tests/macos $(PYTEST)
 
 arm: install
-	$(BIN)/python -m tools.processors .demo/arm
+	$(BIN)/python -m tools.processors .demo/processors $(ARGS)
 
 lint: ruff imports mypy
 

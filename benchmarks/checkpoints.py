@@ -5,6 +5,7 @@ import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -14,6 +15,16 @@ from qconvert.io.header import Tensor
 from qconvert.io.header_writer import write_header
 
 POOL_VALUES = 1 << 24
+TINY_LLAMA = Path(__file__).parent.parent / "fixtures" / "tiny-llama"
+
+
+class Widths(NamedTuple):
+    hidden: int
+    inner: int
+    vocabulary: int
+
+
+LLAMA_3_8B = Widths(4096, 14336, 128256)
 
 
 def write(folder: Path, shapes: dict[str, tuple[int, ...]], config: dict, shard_bytes: float = 5e8) -> Path:
@@ -86,9 +97,14 @@ def llama(folder: Path, gigabytes: float, shard_bytes: float = 5e8, narrow: bool
     mlp = _mlp("mlp", hidden, inner)
     ends, one = (2 * sum(map(math.prod, _decoder(count, hidden, vocabulary, mlp).values())) for count in (0, 1))
     layers = max(round((gigabytes * 1e9 - ends) / (one - ends)), 1)
+    return dense(folder, layers, Widths(hidden, inner, vocabulary), shard_bytes)
+
+
+def dense(folder: Path, layers: int, widths: Widths, shard_bytes: float = 5e8) -> Path:
+    hidden, inner, vocabulary = widths
     return write(
         folder,
-        _decoder(layers, hidden, vocabulary, mlp),
+        _decoder(layers, hidden, vocabulary, _mlp("mlp", hidden, inner)),
         _config("llama", "LlamaForCausalLM", layers, hidden, inner, vocabulary) | {"rms_norm_eps": 1e-5},
         shard_bytes,
     )
@@ -107,7 +123,7 @@ def moe(folder: Path, layers: int, experts: int, hidden: int, inner: int, vocabu
 
 
 def with_tokenizer(folder: Path) -> Path:
-    for file in (Path(__file__).parent.parent / "fixtures" / "tiny-llama").glob("tokenizer*"):
+    for file in TINY_LLAMA.glob("tokenizer*"):
         shutil.copy(file, folder)
     return folder
 

@@ -23,7 +23,7 @@ from qconvert.io.system import user_cache
 _FOLDER = Path(__file__).parent
 _KERNEL_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # a call through it lets Python's lock go
 _LOADING = threading.Lock()
-_CHECKSUM_BYTES = 32
+CHECKSUM_BYTES = 32
 
 
 class Compiled(NamedTuple):
@@ -132,8 +132,8 @@ def _cached(symbol: str) -> Iterator[bytes]:
             content = (folder / f"{symbol}.kernel").read_bytes()
         except OSError:
             continue
-        code = content[_CHECKSUM_BYTES:]
-        if content[:_CHECKSUM_BYTES] == _checksum(symbol, code):
+        code = content[CHECKSUM_BYTES:]
+        if content[:CHECKSUM_BYTES] == _checksum(symbol, code):
             yield code
 
 

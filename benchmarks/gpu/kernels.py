@@ -1,4 +1,4 @@
-"""Kernel bandwidth on device tensors, beside a plain copy and the same job in torch. `benchmarks.gpu` runs it."""
+"""Kernel bandwidth on device tensors, beside a plain copy and the same job in torch."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.gpu_whole import verdict
+from benchmarks.gpu.whole import verdict
 from qconvert.backends.base import FloatTile
 from qconvert.backends.cuda import launch
 from qconvert.rounding import rounder_for
@@ -15,11 +15,19 @@ from qconvert.schemes.scaling import ScaleRule
 from qconvert.schemes.scheme import SCHEMES
 
 CORE = ["int8-row", "fp8-tensor", "fp8-token", "fp8-group128", "fp8-block128", "nvfp4"]
+COMPILED = ["fp8-block128", "nvfp4"]  # torch.compile takes seconds for each
 NVFP4_GOAL = 0.9  # of a copy's bandwidth, in encoding
 
 
-def seconds(work, calls=10, rounds=5):
+def large_shape(device):
+    """Far larger than any L2 cache, and a fortieth of memory at most, since eager torch makes FP32 temporaries."""
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return min(65536, memory // 40 // 16384 // 128 * 128), 8192
+
+
+def seconds(work):
     """Calls are queued back to back, so that the device never waits for Python. The first round compiles."""
+    calls, rounds = (10, 5) if torch.cuda.is_available() else (1, 1)
     times = []
     for _ in range(rounds + 1):
         torch.cuda.synchronize()
@@ -71,7 +79,8 @@ def report(device, shape):
             rate = moved / seconds(ours)
             shares[job, name] = rate / copy
             torch.compiler.reset()  # or its limit on recompilations would leave later rows eager
-            peers = [_rate(moved, peer, arguments) for peer in (theirs, torch.compile(theirs, dynamic=False))]
+            compiled = torch.compile(theirs, dynamic=False)
+            peers = [_rate(moved, theirs, arguments), _rate(moved, compiled, arguments) if name in COMPILED else ""]
             print(f"| {job} {name} | {rate / 1e9:.0f} | {rate / copy:.0%} | {' | '.join(peers)} |")
     share = shares["encode", "nvfp4"]
     print(
@@ -100,7 +109,8 @@ def _rate(moved, function, arguments):
 
 def link_rates(device, size=1 << 28):
     """Bytes a second between pinned memory and the device: up, then down."""
-    host, held = torch.zeros(size, dtype=torch.uint8).pin_memory(), torch.zeros(size, dtype=torch.uint8, device=device)
+    host = torch.zeros(size, dtype=torch.uint8, pin_memory=device != "cpu")
+    held = torch.zeros(size, dtype=torch.uint8, device=device)
     return [
         size / seconds(lambda to=to, of=of: to.copy_(of, non_blocking=True)) for to, of in ((held, host), (host, held))
     ]

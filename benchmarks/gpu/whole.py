@@ -1,4 +1,4 @@
-"""Whole conversions in memory-backed storage: beside its limits, by threads and by device. `benchmarks.gpu` runs it."""
+"""Whole conversions in memory-backed storage: beside its limits, by threads and by device."""
 
 import os
 import statistics
@@ -9,7 +9,6 @@ from functools import partial
 
 import qconvert
 from benchmarks.bare_io import traffic
-from benchmarks.timing import QCONVERT
 from qconvert.backends import select
 from qconvert.schemes.scheme import SCHEMES
 
@@ -44,13 +43,13 @@ def conversion(source, runs, scheme="fp8-block128", **options):
     """In this process, so start-up is left out."""
 
     def work(output):
-        assert qconvert.quantize(source, scheme, scale_rule="max", output=output, **options)["passed"]
+        assert qconvert.quantize(source, scheme, scale_rule="max", transform="none", output=output, **options)["passed"]
 
     return measure(work, source, runs)
 
 
-def whole_process(source, device, *flags):
-    command = [*QCONVERT, "quantize", source, "--device", device, "--quiet", *flags, "-o"]
+def whole_process(program, source, device, flags):
+    command = [*program, "quantize", source, "--device", device, "--quiet", *flags, "-o"]
     return measure(lambda output: subprocess.run([*command, output], check=True), source, 1)[0]
 
 
@@ -92,16 +91,14 @@ def report_threads(source, runs):
     print(f"\nGoal: {SPEED_UP_GOAL}× one thread on {GOAL_CORES} cores, where the file traffic allows. {outcome}.")
 
 
-def report_auto(cases, runs):
-    """Each case is a label, a source and flags. The devices take turns, after one run each that fills their caches."""
-    devices, warmed = ("cpu", GPU, "auto"), set()
+def report_auto(program, small, cases):
+    """Each case is a label, a source and flags. Runs on the small source first fill the caches of kernels."""
+    devices = ("cpu", GPU, "auto")
+    for kernel_flags in {tuple(flag for flag in flags if "threads" not in flag) for _, _, flags in cases}:
+        for device in devices[:2]:
+            whole_process(program, small, device, kernel_flags)
     print("| Job | GB | `cpu` | `cuda` | `auto` | `auto` over the better |\n|---|--:|--:|--:|--:|--:|")
     for label, source, flags in cases:
-        if (kernels := tuple(flag for flag in flags if "threads" not in flag)) not in warmed:
-            warmed.add(kernels)
-            for device in devices[:2]:
-                whole_process(source, device, *kernels)
-        rounds = [[whole_process(source, device, *flags) for device in devices] for _ in range(runs)]
-        cpu, cuda, auto = map(statistics.median, zip(*rounds, strict=True))
+        cpu, cuda, auto = (whole_process(program, source, device, flags) for device in devices)
         times = f"{cpu:.1f} | {cuda:.1f} | {auto:.1f}"
         print(f"| {label} | {shard_bytes(source) / 1e9:.1f} | {times} | {auto / min(cpu, cuda):.2f} |")
