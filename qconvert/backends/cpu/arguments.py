@@ -94,7 +94,7 @@ class SearchArguments(NamedTuple):
     block_rows: int
     block_columns: int
     importance: Address  # if given, FP32, one a column
-    scratch: Address  # room for the values of sixteen blocks, and after those for their weights
+    scratch: Address  # room for the values of sixteen blocks, for their weights, and for three vectors a candidate
     group_bytes: int  # what the values of sixteen blocks take there
     cost_gain: float
     first_block: int  # where `gather_blocks` starts. `search_scales` sets it before each call

@@ -165,7 +165,7 @@ class CpuBackend(Backend):
             block_rows=block_rows,
             block_columns=block_columns,
             importance=importance,
-            scratch=self.buffer("gathered", 2 * group_bytes),
+            scratch=self.buffer("gathered", 2 * group_bytes + 3 * len(candidates.offsets) * VECTOR_BYTES),
             group_bytes=group_bytes,
             cost_gain=candidates.cost_gain,
             first_block=0,

@@ -26,6 +26,7 @@ from qconvert.backends.cpu.operands import (
 Vector = Any
 # This number's last place in FP32 is 1, so adding it rounds to an integer, which the low bits then hold.
 INTEGER_ROUNDER = 1.5 * 2**MANTISSA_BITS
+LARGEST_FLOAT_BITS = 0x7F7FFFFF
 LEAST_E8M0_BITS = 0x400000  # 2^−127, which is subnormal in FP32
 HALF_TO_FLOAT_SHIFT = 3  # with their signs aligned, FP16's exponent ends so many bits before FP32's
 
@@ -83,6 +84,13 @@ def nearest_scale(scale: Vector, grid: Grid) -> Vector:
         # FP16's subnormals are coarse, and rounding far down would clip the block.
         return simd.where(stored < scale * (1 - 2.0**-8), stored + grid.smallest, stored)
     return stored
+
+
+@inlined
+def candidate_scale(initial_scale: Vector, offset: int, scale_grid: Grid) -> Vector:
+    """Returns the stored scale nearest to the one that lies `offset` FP32 bit patterns from the initial one."""
+    moved_bits = simd.minimum(simd.bits_of(initial_scale) + offset, LARGEST_FLOAT_BITS)
+    return nearest_scale(simd.from_bits(moved_bits), scale_grid)
 
 
 @inlined

@@ -9,6 +9,7 @@ from qconvert.schemes.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, For
 
 LANES = 16
 VECTOR_BYTES = 4 * LANES
+SQUARE_BYTES = LANES * VECTOR_BYTES  # of the sixteen vectors that are transposed together
 
 # The fields of an FP32 number, with the masks as signed 32-bit integers.
 MANTISSA_BITS = 23

@@ -2,17 +2,14 @@
 
 import numpy as np
 
-from qconvert.backends.base import Array
-from qconvert.backends.cpu import elements, memory, reductions, simd
+from qconvert.backends.cpu import elements, memory, simd
 from qconvert.backends.cpu.arguments import Kernel, SearchArguments, WeightedSquaresArguments, field_offsets
-from qconvert.backends.cpu.elements import Vector
 from qconvert.backends.cpu.lanes import inlined
-from qconvert.backends.cpu.operands import LANES, VECTOR_BYTES, Grid, TileType, grid_of
-from qconvert.schemes.formats import E4M3, Format
+from qconvert.backends.cpu.operands import LANES, SQUARE_BYTES, VECTOR_BYTES, TileType, grid_of
+from qconvert.backends.cpu.search_estimates import clear_winner
+from qconvert.schemes.formats import E2M1, E4M3, Format
 from qconvert.schemes.scaling import COST_CAP
 
-SQUARE_BYTES = LANES * VECTOR_BYTES  # of the sixteen vectors that are transposed together
-LARGEST_FLOAT_BITS = 0x7F7FFFFF
 FIRST_BLOCK_OFFSET = field_offsets(SearchArguments)["first_block"]
 
 _read_search_arguments = memory.record_reader(SearchArguments)
@@ -42,9 +39,19 @@ def weighted_squares(tile_type: TileType) -> Kernel:
 def gather_blocks(tile_type: TileType, as_magnitudes: bool) -> Kernel:
     """Copies sixteen blocks to the scratch buffer so that each lies in one lane, and no sum has to cross lanes."""
     traits = tile_type.traits
+    is_plain = tile_type == TileType(tile_type.format)
 
     def kernel(arguments: int, tally: int) -> None:
         given = _read_search_arguments(arguments)
+        has_blocks_of_one_vector = given.block_rows == 1 and given.block_columns == LANES
+        if is_plain and has_blocks_of_one_vector and given.first_block + LANES <= given.blocks:
+            # The blocks lie end to end.
+            for lane in range(LANES):
+                x = elements.read(traits, given.tile, 0, (given.first_block + lane) * LANES, given.columns, 0)
+                memory.store(given.scratch + lane * VECTOR_BYTES, simd.absolute(x) if as_magnitudes else x)
+            memory.transpose(given.scratch)
+            return
+
         blocks_across = -(-given.columns // given.block_columns)
         top = given.first_block // blocks_across * given.block_rows
         left = given.first_block % blocks_across * given.block_columns
@@ -88,58 +95,6 @@ def _gather_weights(arguments: int, first_block: int, weights: int) -> None:
         memory.transpose(address)
 
 
-@inlined
-def _candidate_scale(initial_scale: Vector, offset: int, scale_grid: Grid) -> Vector:
-    """Returns the stored scale nearest to the one that lies `offset` FP32 bit patterns from the initial one."""
-    moved_bits = simd.minimum(simd.bits_of(initial_scale) + offset, LARGEST_FLOAT_BITS)
-    return elements.nearest_scale(simd.from_bits(moved_bits), scale_grid)
-
-
-@inlined
-def _estimated_cost(given: SearchArguments, inverse_step: Vector, grid: Grid) -> Vector:
-    """Returns the gathered magnitudes' weighted squared error under one candidate, in its own steps, summed in FP32."""
-    largest_bits = simd.bits_of(simd.floats(grid.largest))
-    cost = simd.floats(0)
-    for square in range(given.scratch, given.scratch + given.group_bytes, SQUARE_BYTES):
-        for term in range(LANES):
-            scaled = memory.load_floats(square + term * VECTOR_BYTES) * inverse_step
-            # Magnitudes keep their order as integers, whose minimum leaves the multipliers free.
-            clamped = simd.from_bits(simd.minimum(simd.bits_of(scaled), largest_bits))
-            error = scaled - elements.round_to(clamped, grid)
-            weight = memory.load_floats(square + given.group_bytes + term * VECTOR_BYTES)
-            cost = simd.multiply_add(error * error, weight, cost)
-    return cost
-
-
-@inlined
-def _clear_winner(
-    given: SearchArguments, initial_scale: Vector, offsets: Array, grid: Grid, scale_grid: Grid
-) -> tuple[Vector, bool]:
-    """Returns each block's cheapest scale by estimated costs, and whether the exact costs must agree in every block.
-
-    An estimate takes about half the time of the exact cost, which is a sum of whole numbers. Truncation takes less than
-    1 from each of its terms, the initial scale is favoured by as much again, and each step of the estimate rounds by
-    2^-24 of it. So a lead of more than all that is safe. It is found in nearly all groups of blocks.
-    """
-    global_scale = memory.float32_at(given.global_scale)
-    inverse_initial = 1.0 / initial_scale
-    best_scale = initial_scale
-    # A block's exact cost is at least its estimate or the cap, whichever is less.
-    least = second_least = simd.floats(COST_CAP)
-    for number in range(len(offsets)):
-        scale = _candidate_scale(initial_scale, offsets[number], scale_grid)
-        step = scale / global_scale if given.global_divides else scale * global_scale
-        ratio = scale * inverse_initial
-        cost = simd.minimum(_estimated_cost(given, 1.0 / step, grid) * (ratio * ratio), COST_CAP)
-        best_scale = simd.where(cost < least, scale, best_scale)
-        second_least = simd.minimum(second_least, simd.maximum(cost, least))
-        least = simd.minimum(cost, least)
-    terms = given.block_rows * given.block_columns
-    doubt = second_least * (terms * 2.0**-21) + 3 * terms
-    is_doubtful = (doubt < second_least - least) + 1  # a comparison gives −1 where it holds
-    return best_scale, reductions.greatest(is_doubtful) == 0
-
-
 def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...], shifts: tuple[float, ...]) -> Kernel:
     """Tries every candidate scale on sixteen blocks at a time, and stores the cheapest for each.
 
@@ -153,9 +108,10 @@ def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...
     is_affine = bool(shifts)
     has_magnitudes = not element.is_integer  # a float's error does not depend on its sign
     penalises_clipping = element.is_integer and not is_affine
-    estimates_first = has_magnitudes and scale_format == E4M3  # NVFP4, for which the search is the default
+    estimates_first = (element, scale_format) == (E2M1, E4M3)  # NVFP4, for which the search is the default
 
     def kernel(arguments: int, tally: int) -> None:
+        memory.align_stack()
         given = _read_search_arguments(arguments)
         terms_per_block = given.block_rows * given.block_columns
         global_scale = memory.float32_at(given.global_scale)
@@ -179,8 +135,8 @@ def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...
                 else:
                     zero_point = simd.floats(grid.sign_bit)
 
-                if estimates_first:
-                    winner, is_certain = _clear_winner(given, initial_scale, scale_offsets, grid, scale_grid)
+                if estimates_first and terms_per_block == LANES:
+                    winner, is_certain = clear_winner(given, initial_scale, scale_offsets, grid, scale_grid)
                     if is_certain:
                         winner_code = elements.code_of(winner, scale_grid, simd.floats(0))
                         elements.store(scale_grid, given.scales_out + offset, winner_code)
@@ -190,7 +146,7 @@ def search_scales(element: Format, scale_format: Format, offsets: tuple[int, ...
                 best_bias = bias = initial_bias
                 least_cost = simd.doubles(0)
                 for number in range(len(scale_offsets)):
-                    scale = _candidate_scale(initial_scale, scale_offsets[number], scale_grid)
+                    scale = elements.candidate_scale(initial_scale, scale_offsets[number], scale_grid)
                     if is_affine:
                         depth = (scale - initial_scale) * bias_shifts[number] - initial_bias
                         bias = elements.bias_below(depth, scale_grid)

@@ -26,7 +26,7 @@ from qconvert.backends.cpu.lanes import (
     int_vector,
     primitive,
 )
-from qconvert.backends.cpu.operands import LANES, MAGNITUDE_MASK
+from qconvert.backends.cpu.operands import LANES, MAGNITUDE_MASK, MANTISSA_BITS
 
 # The processor that Numba compiles for.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -37,6 +37,7 @@ HAS_HALVES = "+f16c" in CPU_FEATURES or TRIPLE.startswith(("aarch64", "arm64"))
 # Modes of AVX-512's VRANGEPS. The low two bits choose an operand, and the high two the result's sign.
 LESSER_MAGNITUDE_WITH_FIRST_SIGN = 0b0010
 GREATER_MAGNITUDE_WITHOUT_SIGN = 0b1011
+ROUND_DOWN = 0b1001  # in one AVX-512 instruction, and with no exception flagged
 
 
 def signed_shift(x: Any, places: Any) -> Any:
@@ -209,6 +210,12 @@ def multiply_add(builder: Builder, x: Value, y: Value, z: Value) -> Value:
 
 
 @primitive(FLOATS, broadcast=FLOATS)
+def multiply_subtract(builder: Builder, x: Value, y: Value, z: Value) -> Value:
+    """Returns x × y − z, rounded as `multiply_add` rounds."""
+    return multiply_add(builder, x, y, builder.fneg(z))
+
+
+@primitive(FLOATS, broadcast=FLOATS)
 def limit(builder: Builder, x: Value, bound: Value) -> Value:
     """Clamps x into [−bound, bound]. A NaN becomes an end of that range."""
     if HAS_AVX512:
@@ -222,3 +229,21 @@ def limit(builder: Builder, x: Value, bound: Value) -> Value:
 def look_up(builder: Builder, table: Value, indices: Value) -> Value:
     """Returns the table's lanes that the indices' low four bits name. It needs AVX-512, and is one instruction."""
     return call_intrinsic(builder, "llvm.x86.avx512.permvar.sf.512", FLOAT_VECTOR, table, indices)
+
+
+@primitive(FLOATS)
+def look_up_among_32(builder: Builder, first_table: Value, second_table: Value, indices: Value) -> Value:
+    """Does what `look_up` does, by the low five bits, in two tables that lie end to end. It needs AVX-512."""
+    name = "llvm.x86.avx512.vpermi2var.ps.512"
+    return call_intrinsic(builder, name, FLOAT_VECTOR, first_table, indices, second_table)
+
+
+@primitive(INTS)
+def floor_of_product(builder: Builder, x: Value, y: Value) -> Value:
+    """Returns the whole part of x × y in the low 23 bits, if it is not negative and fits there. It needs AVX-512.
+
+    It is one instruction, which adds a number whose last place is 1, and rounds down.
+    """
+    addend = ir.Constant(FLOAT_VECTOR, [2.0**MANTISSA_BITS] * LANES)
+    total = call_intrinsic(builder, "llvm.x86.avx512.vfmadd.ps.512", FLOAT_VECTOR, x, y, addend, INT32(ROUND_DOWN))
+    return builder.bitcast(total, int_vector(32))

@@ -27,13 +27,12 @@ def _away_from_zero(step: Vector) -> Vector:
 
 
 @inlined
-def _distance_in_steps(wanted: Vector, stored: Vector, mantissa_bits: int, min_exponent: int) -> Vector:
-    """Returns wanted − stored, in steps of a float grid as it is at the lesser of their magnitudes."""
-    lesser = simd.minimum(elements.magnitude_bits(wanted), elements.magnitude_bits(stored))
-    exponent = simd.maximum(lesser, (EXPONENT_BIAS + min_exponent) << MANTISSA_BITS) & EXPONENT_MASK
+def _in_steps(distance: Vector, place: Vector, mantissa_bits: int, min_exponent: int) -> Vector:
+    """Returns a distance in steps of a float grid, as the grid is at the number whose bits are `place`."""
+    exponent = simd.maximum(place & EXPONENT_MASK, (EXPONENT_BIAS + min_exponent) << MANTISSA_BITS)
     # A step is 2^(exponent − mantissa_bits). Taking a biased exponent from twice the bias inverts its power of two.
     steps_per_unit = simd.from_bits(((2 * EXPONENT_BIAS + mantissa_bits) << MANTISSA_BITS) - exponent)
-    return (wanted - stored) * steps_per_unit
+    return distance * steps_per_unit
 
 
 def transcode(source_type: TileType, target_type: TileType, writes: bool, compares: bool, has_gain: bool) -> Kernel:
@@ -89,7 +88,12 @@ def transcode(source_type: TileType, target_type: TileType, writes: bool, compar
                     beyond_range = simd.absolute(scaled - wanted)
                     row_clipped = reductions.count_greater(row_clipped, beyond_range, simd.floats(0.5))
                 else:
-                    steps = _distance_in_steps(wanted, stored, mantissa_bits, min_exponent)
+                    # Steps are counted at the lesser magnitude. Rounding never crosses a power of two downward, so
+                    # where this kernel has rounded, the wanted value's steps are the same, and known already.
+                    place = elements.magnitude_bits(wanted)
+                    if not writes:
+                        place = simd.minimum(place, elements.magnitude_bits(stored))
+                    steps = _in_steps(wanted - stored, place, mantissa_bits, min_exponent)
                     most_steps = reductions.raise_to_magnitude(most_steps, steps)
                     if traits.quantized:
                         magnitude = simd.absolute(scaled)
