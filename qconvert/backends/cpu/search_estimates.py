@@ -15,15 +15,13 @@ UNITS_IN_RANGE = 8 * UNITS
 
 
 @inlined
-def _nearest_quarters(magnitude: Vector, inverse: Vector, grid: Grid) -> Vector:
-    """Returns the value of E2M1 that is nearest to a magnitude under 8 steps, counted in quarters of a step.
+def _nearest_quarters(first: int, grid: Grid) -> Vector:
+    """Returns what a magnitude rounds to in E2M1, for sixteen counts of its whole quarters from `first` on.
 
-    Every midpoint of that grid is a whole number of quarters, so the whole quarters in a magnitude decide its rounding.
+    Every midpoint of that grid is a whole number of quarters, so the count decides.
     """
-    middles = (simd.to_floats(simd.lane_numbers()) + 0.5) / QUARTERS
-    first_table = elements.round_to(middles, grid) * QUARTERS
-    second_table = elements.round_to(simd.minimum(middles + LANES / QUARTERS, grid.largest), grid) * QUARTERS
-    return simd.look_up_among_32(first_table, second_table, simd.floor_of_product(magnitude, inverse))
+    middles = (simd.to_floats(simd.lane_numbers() + first) + 0.5) / QUARTERS
+    return elements.round_to(simd.minimum(middles, grid.largest), grid) * QUARTERS
 
 
 @inlined
@@ -34,7 +32,9 @@ def _add_term(cost: Vector, address: int, inverse: Vector, grid: Grid) -> Vector
     """
     magnitude = memory.load_floats(address)
     if simd.HAS_AVX512:
-        error = simd.multiply_subtract(magnitude, inverse, _nearest_quarters(magnitude, inverse, grid))
+        whole_quarters = simd.floor_of_product(magnitude, inverse)
+        nearest = simd.look_up_among_32(_nearest_quarters(0, grid), _nearest_quarters(LANES, grid), whole_quarters)
+        error = simd.multiply_subtract(magnitude, inverse, nearest)
     else:
         scaled = magnitude * inverse
         # Magnitudes keep their order as integers, whose minimum leaves the multipliers free.
