@@ -1,8 +1,8 @@
 """Conversions where no disk hides their cost, beside an earlier version and beside bare file traffic.
 
-    python -m benchmarks.in_memory WORK EARLIER_CHECKOUT [--runs 7] [--only NAME]... [--py-spy PROGRAM]
+    python -m benchmarks.in_memory WORK EARLIER_CHECKOUT [--runs 7] [--gigabytes 3.5] [--only NAME]... [--py-spy PROGRAM]
 
-WORK is an empty folder in memory, such as one under /dev/shm, with 12 GB free.
+WORK is an empty folder in memory, such as one under /dev/shm, with 12 GB free at the default size.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from benchmarks.timing import QCONVERT, gigabytes, machine, timed
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = {
-    "large": partial(checkpoints.llama, gigabytes=3.5),
+    "large": checkpoints.llama,
     "small": partial(checkpoints.moe, layers=116, experts=256, hidden=128, inner=128),
     "many": partial(checkpoints.moe, layers=386, experts=256, hidden=128, inner=16),
     "tiny": partial(shutil.copytree, ROOT / "fixtures" / "tiny-llama"),
@@ -38,6 +38,12 @@ JOBS = {
     "300,000 tensors, dry run": ("many", "-s fp8-block128 --dry-run", 0.4),
     "tiny": ("tiny", "-s fp8-block128", 4),
 }
+GOALS = [
+    ("fp8-block128", "fp8-block128, bare traffic", 2),
+    ("nvfp4, max", "nvfp4, max, bare traffic", 2),
+    ("nvfp4, search", "nvfp4, max", 1.5),
+    ("90,000 tensors, a GB", "fp8-block128, a GB", 5),
+]
 
 
 def command(checkout, source, output, flags):
@@ -85,6 +91,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("earlier", type=Path)
     parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--gigabytes", type=float, default=3.5, help="of the source with large tensors")
     parser.add_argument("--only", action="append", choices=JOBS, metavar="NAME")
     parser.add_argument("--py-spy", metavar="PROGRAM", help="also measure the share of time under Python's lock")
     options = parser.parse_args()
@@ -93,15 +100,24 @@ def main():
         compileall.compile_dir(checkout / "qconvert", quiet=1)
     print(f"{machine()}; medians, with ranges\n")
     print("| Job | Seconds | Earlier | × as fast | Bare traffic | Peak MB | Earlier |\n|---|--:|--:|--:|--:|--:|--:|")
+    medians = {}
     for name in options.only or JOBS:
         kind, flags, factor = JOBS[name]
         if not (source := options.work / kind).exists():
-            SOURCES[kind](source)
+            SOURCES[kind](source, *([options.gigabytes] if kind == "large" else []))
         timings, bare = measure(checkouts, source, output, flags, max(round(options.runs * factor), 1))
         old, new = ([run.seconds for run in own] for own in timings)
         peaks = " | ".join(f"{max(run.megabytes for run in own):.0f}" for own in timings[::-1])
         ratio = statistics.median(old) / statistics.median(new)
         print(f"| {name} | {spread(new)} | {spread(old)} | {ratio:.2f} | {spread(bare)} | {peaks} |", flush=True)
+        medians[name] = statistics.median(new)
+        medians[f"{name}, a GB"] = medians[name] / gigabytes(source)
+        if bare:
+            medians[f"{name}, bare traffic"] = statistics.median(bare)
+    print("\n| Time of | Over that of | Ratio | Goal |\n|---|---|--:|--:|")
+    for name, peer, goal in GOALS:
+        if name in medians and peer in medians:
+            print(f"| {name} | {peer} | {medians[name] / medians[peer]:.2f} | {goal} |")
     if options.py_spy:
         old, new = (lock_share(options.py_spy, each, options.work / "large", output) for each in checkouts)
         print(f"\nOne worker holds Python's lock for {new:.1%} of its time, and the earlier version's for {old:.1%}.")

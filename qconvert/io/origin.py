@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -212,11 +212,10 @@ class Folder(Origin):
         budget = READ_AHEAD_BYTES
         for file, file_extents in groupby(extents, attrgetter("file")):
             with open(self._open(file), "rb", buffering=0) as handle:
-                for extent in file_extents:
-                    for start in range(0, min(extent.size, budget), READ_AHEAD_STEP):
-                        count = min(extent.size - start, READ_AHEAD_STEP)
-                        advise(handle.fileno(), extent.offset + start, count, "WILLNEED")
-                    budget -= extent.size
+                for offset, size in _joined_ranges(file_extents):
+                    for start in range(0, min(size, budget), READ_AHEAD_STEP):
+                        advise(handle.fileno(), offset + start, min(size - start, READ_AHEAD_STEP), "WILLNEED")
+                    budget -= size
 
     @contextmanager
     def store(self, extents: Sequence[Extent], scratch: Path | None = None) -> Generator[Store]:
@@ -267,6 +266,17 @@ class Folder(Origin):
             os.close(descriptor)
             raise
         return descriptor
+
+
+def _joined_ranges(extents: Iterable[Extent]) -> Iterator[tuple[int, int]]:
+    """Yields the offset and size of each run of extents that lie end to end in one file."""
+    start = end = 0
+    for extent in sorted(extents, key=attrgetter("offset")):
+        if extent.offset != end:
+            yield start, end - start
+            start = extent.offset
+        end = extent.offset + extent.size
+    yield start, end - start
 
 
 def _name_and_revision(folder: Path) -> tuple[str, str | None]:

@@ -88,9 +88,10 @@ class ShardFile(Store):
         write_at(self._descriptor, self._head, 0)
         shard = read_header(file, label=file, size=size, read=self._read_range)
         self._tensors = shard.tensors
+        ends = (*shard.starts[1:], size)
         return {
-            name: Place(self._descriptor, shard.offsets[name], tensor.nbytes, file)
-            for name, tensor in shard.tensors.items()
+            name: Place(self._descriptor, start, end - start, file)
+            for name, start, end in zip(shard.listed, shard.starts, ends, strict=False)
         }
 
     def _read_range(self, offset: int, count: int) -> bytes:
@@ -122,6 +123,9 @@ class ShardFile(Store):
         tensor_digests = ((tensor, digests[name]) for name, tensor in self._tensors.items())
         self._head = with_digests(self._head, tensor_digests)
         write_at(self._descriptor, self._head, 0)
+        # The next shard begins while this one syncs, and these may describe 100,000 tensors.
+        self._tensors = {}
+        self.places = {}
         self._syncer.enqueue(self._steps, partial(self._finish, then))
 
     def _finish(self, then: Step) -> None:

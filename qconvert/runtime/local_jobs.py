@@ -16,6 +16,7 @@ from qconvert.runtime.convert_batch import convert_batch, read_back
 from qconvert.runtime.measure.adapter_change import check_updates
 from qconvert.runtime.measure.channels import check_channels
 from qconvert.runtime.measure.errors_against_source import Measurement, check_batch
+from qconvert.runtime.measure.packed_measurements import PackedMeasurements
 from qconvert.runtime.measure.source_signs import note_signs
 from qconvert.runtime.pool import Advance, Pool
 from qconvert.runtime.receipts import save_receipt
@@ -42,14 +43,14 @@ def run_jobs(
     device: Device,
     advance: Advance | None = None,
     scratch: Path | None = None,
-) -> list[list[Measurement]]:
+) -> list[PackedMeasurements]:
     """Converts and checks each job, given with its fingerprint, and leaves its shard and its receipt in `folder`.
 
     Returns the measurements of each job's weights. Downloads wait in `scratch`, or else in `folder`.
     """
     with Pool(device, advance) as pool, Syncer(device.threads) as syncer:
 
-        def run_in_turn(queue: Sequence[tuple[Job, str]]) -> list[list[Measurement]]:
+        def run_in_turn(queue: Sequence[tuple[Job, str]]) -> list[PackedMeasurements]:
             extents = [batch.extents for batch in batches_of(job for job, _ in queue)]
             with closing(origin.stream(extents, scratch or folder)) as sources:
                 return [_run_job(pool, syncer, sources, folder, job, fingerprint) for job, fingerprint in queue]
@@ -62,17 +63,17 @@ def run_jobs(
 
 def _run_job(
     pool: Pool, syncer: Syncer, sources: Iterator[Store], folder: Path, job: Job, fingerprint: str
-) -> list[Measurement]:
+) -> PackedMeasurements:
     """Makes one shard. `sources` gives a store for each of its batches."""
     shard = job.shard
-    measurements: list[Measurement] = []
+    measurements = PackedMeasurements()
     digests: dict[str, int] = {}
     output = ShardFile(part_path(folder, shard.file), shard.file, shard.head, shard.size, syncer)
     with closing(output):
         for batch in job.batches:
             syncer.check()
             batch_measurements, batch_digests = _convert_and_check(pool, next(sources), output, batch)
-            measurements += batch_measurements
+            measurements.extend(batch_measurements)
             digests |= batch_digests
         output.seal(digests, partial(save_receipt, folder, job, fingerprint, measurements))
     return measurements

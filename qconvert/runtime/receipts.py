@@ -1,12 +1,12 @@
 """Receipts: proof that a staged shard is whole, synced and checked, by which a later run skips it."""
 
+import base64
 import hashlib
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, replace
 from importlib.metadata import version
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,7 @@ from qconvert.io.origin import Origin
 from qconvert.output.staging import part_path, receipt_path
 from qconvert.plan.schedule import Job
 from qconvert.runtime.measure.errors_against_source import Measurement
-
-_error_fields = attrgetter(*[field.name for field in fields(ErrorSums)])  # `astuple` would copy each, slowly
+from qconvert.runtime.measure.packed_measurements import PackedMeasurements, sums_of
 
 
 def fingerprint(job: Job, origin: Origin) -> str:
@@ -35,23 +34,29 @@ def fingerprint(job: Job, origin: Origin) -> str:
     return digest.hexdigest()
 
 
-def save_receipt(folder: Path, job: Job, fingerprint: str, measurements: Sequence[Measurement]) -> None:
+def save_receipt(folder: Path, job: Job, fingerprint: str, measurements: PackedMeasurements) -> None:
     """Writes the receipt of the job's finished shard in `folder`. It appears whole or not at all."""
     part = part_path(folder, job.shard.file)
-    rows = [_to_row(measurement) for measurement in measurements]
+    receipt = {
+        "fingerprint": fingerprint,
+        "part": _size_and_time(part),
+        "sums": base64.b64encode(measurements.sums).decode(),
+        "others": [(place, _to_row(measurement)) for place, measurement in measurements.others.items()],
+    }
     draft = part.with_suffix(f".{uuid.uuid4().hex}.draft")  # two machines can share a process id
-    draft.write_text(json.dumps({"fingerprint": fingerprint, "part": _size_and_time(part), "measurements": rows}))
+    draft.write_text(json.dumps(receipt))
     draft.replace(receipt_path(part))
 
 
-def load_receipt(folder: Path, job: Job, fingerprint: str) -> list[Measurement] | None:
+def load_receipt(folder: Path, job: Job, fingerprint: str) -> PackedMeasurements | None:
     """Returns the measurements of the job's staged shard, or None if there is none or something has changed since."""
     part = part_path(folder, job.shard.file)
     try:
         receipt = json.loads(receipt_path(part).read_bytes())
         if receipt["fingerprint"] != fingerprint or receipt["part"] != _size_and_time(part):
             return None
-        return [_from_row(row) for row in receipt["measurements"]]
+        others = {place: _from_row(row) for place, row in receipt["others"]}
+        return PackedMeasurements(bytearray(base64.b64decode(receipt["sums"], validate=True)), others)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -62,7 +67,7 @@ def _size_and_time(path: Path) -> list[int]:
 
 
 def _to_row(measurement: Measurement) -> tuple[Any, ...]:
-    errors = _error_fields(measurement.errors) if measurement.errors else None
+    errors = sums_of(measurement.errors) if measurement.errors else None
     findings = [astuple(finding) for finding in measurement.findings]
     return errors, measurement.identical, findings, measurement.shared_scale, measurement.input_scale, measurement.signs
 

@@ -1,9 +1,9 @@
 """Where a run's work is done, on this machine's threads or on a Ray cluster, and what is left to do after a kill."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from qconvert.backends.select import Device, choose, workload
@@ -16,6 +16,7 @@ from qconvert.plan.schedule import Batch, Job
 from qconvert.plan.verification import CheckBatch
 from qconvert.runtime.local_jobs import batches_of, run_checks, run_jobs, total_size
 from qconvert.runtime.measure.errors_against_source import Measurement
+from qconvert.runtime.measure.packed_measurements import PackedMeasurements
 from qconvert.runtime.pool import Advance
 from qconvert.runtime.receipts import fingerprint, load_receipt
 
@@ -87,7 +88,7 @@ class Workers:
         already, and returns the function that counts the rest.
         """
         origin = source.origin
-        finished: dict[str, deque[Measurement]] = {}  # by shard
+        finished: dict[str, PackedMeasurements] = {}  # by shard
         pending: list[tuple[Job, str]] = []
         for job in jobs:
             job_fingerprint = fingerprint(job, origin)
@@ -95,7 +96,7 @@ class Workers:
             if receipt is None:
                 pending.append((job, job_fingerprint))
             else:
-                finished[job.shard.file] = deque(receipt)
+                finished[job.shard.file] = receipt
         pending_jobs = [job for job, _ in pending]
         kept_parts = {part_path(stage.parts, file).stem for file in finished}
         stage.reserve(kept_parts, self._room_needed(jobs, pending_jobs, origin, copies))
@@ -103,8 +104,8 @@ class Workers:
         advance = start(size_done)
         if pending:
             for job, measurements in zip(pending_jobs, self._run(pending, origin, stage, advance), strict=True):
-                finished[job.shard.file] = deque(measurements)
-        return _drain([finished[job.shard.file] for job in jobs]), len(jobs) - len(pending)
+                finished[job.shard.file] = measurements
+        return chain.from_iterable(finished[job.shard.file] for job in jobs), len(jobs) - len(pending)
 
     def _room_needed(self, jobs: Sequence[Job], pending: Sequence[Job], origin: Origin, copies: Collection[str]) -> int:
         """Returns the bytes of disk that the rest of the conversion will take beside the output."""
@@ -117,15 +118,8 @@ class Workers:
 
     def _run(
         self, jobs: Sequence[tuple[Job, str]], origin: Origin, stage: Stage, advance: Advance | None
-    ) -> list[list[Measurement]]:
+    ) -> list[PackedMeasurements]:
         with unchanging(origin):
             if self.cluster:
                 return self.cluster.run_jobs(jobs, origin, stage.parts, advance)
             return run_jobs(jobs, origin, stage.parts, self.device, advance)
-
-
-def _drain(queues: Iterable[deque[Measurement]]) -> Iterator[Measurement]:
-    """Lets each measurement go as it is taken, so that they and the report's rows are never all in memory together."""
-    for queue in queues:
-        while queue:
-            yield queue.popleft()

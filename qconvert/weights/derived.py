@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qconvert.io.header import Tensor
 from qconvert.weights.packing import Part
 from qconvert.weights.weight import Extra, Weight
 
+# Unlike the classes' own constructors, these run no Python code.
+_new_tensor = partial(tuple.__new__, Tensor)
+_new_part = partial(tuple.__new__, Part)
+_new_weight = partial(tuple.__new__, Weight)
 _EXTRAS_INDEX = Weight._fields.index("extras")
 
 
@@ -27,23 +32,27 @@ def renamer(weight: Weight) -> Callable[[str], Weight]:
     The function is called for every expert of a model, so it fills in fields by index, which is faster than `_replace`.
     """
     module_length = len(weight.module)
-    parts = [(index, part) for index, part in enumerate(weight) if isinstance(part, Part)]
+    parts = []
+    for index, part in enumerate(weight):
+        if isinstance(part, Part):
+            old_name, dtype, shape = part.tensor
+            suffix = None if old_name == weight.name else old_name[module_length:]
+            parts.append((index, suffix, dtype, shape, part.packing))
 
     def rename(name: str) -> Weight:
         module = name.removesuffix(".weight")
         fields: list[Any] = list(weight)
         fields[0] = name
-        for index, (tensor, packing) in parts:
-            old_name, dtype, shape = tensor
-            new_name = name if old_name == weight.name else module + old_name[module_length:]
-            fields[index] = Part(Tensor(new_name, dtype, shape), packing)
+        for index, suffix, dtype, shape, packing in parts:
+            tensor = _new_tensor((name if suffix is None else module + suffix, dtype, shape))
+            fields[index] = _new_part((tensor, packing))
         if weight.extras:
             extras = []
-            for tensor, kind, content in weight.extras:
-                renamed = Tensor(module + tensor.name[module_length:], tensor.dtype, tensor.shape)
+            for (old_name, dtype, shape), kind, content in weight.extras:
+                renamed = _new_tensor((module + old_name[module_length:], dtype, shape))
                 extras.append(Extra(renamed, kind, content))
             fields[_EXTRAS_INDEX] = tuple(extras)
-        return Weight._make(fields)
+        return _new_weight(fields)
 
     return rename
 

@@ -105,7 +105,7 @@ class Weight(NamedTuple):
     @property
     def parts(self) -> list[Part]:
         """The parts that decoding reads."""
-        return [part for part in self.places if part]
+        return list(filter(None, self.places))
 
     def decodes_like(self, other: "Weight") -> bool:
         """Returns whether the two differ at most in their extras and activations, which decoding ignores."""

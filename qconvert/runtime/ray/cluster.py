@@ -22,6 +22,7 @@ from qconvert.plan.schedule import Job
 from qconvert.plan.verification import CheckBatch
 from qconvert.runtime.local_jobs import batches_of, total_size
 from qconvert.runtime.measure.errors_against_source import Measurement
+from qconvert.runtime.measure.packed_measurements import PackedMeasurements
 from qconvert.runtime.pool import Advance
 from qconvert.runtime.ray import node
 from qconvert.runtime.ray.node import Expected, TaskSettings
@@ -106,7 +107,7 @@ class Cluster:
 
     def run_jobs(
         self, jobs: Sequence[tuple[Job, str]], origin: Origin, folder: Path, advance: Advance | None
-    ) -> list[list[Measurement]]:
+    ) -> list[PackedMeasurements]:
         """Does what `local_jobs.run_jobs` does, on the nodes. They must all see `folder`, and any local source."""
         marker = folder / f"{uuid.uuid4().hex}.marker"
         marker.touch()
@@ -116,7 +117,7 @@ class Cluster:
         tasks = self._divide(jobs, most_per_task=1)
         sizes = [total_size(batches_of(job for job, _ in task)) for task in tasks]
 
-        def take_shards(task_number: int, results: list[list[Measurement]]) -> None:
+        def take_shards(task_number: int, results: list[PackedMeasurements]) -> None:
             for (job, fingerprint), measurements in zip(tasks[task_number], results, strict=True):
                 _check_shard_arrived(folder, job)
                 # A receipt holds its shard's time, which two machines may see differently. Later runs read it here.

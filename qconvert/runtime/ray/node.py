@@ -17,6 +17,7 @@ from qconvert.plan.schedule import Job
 from qconvert.plan.verification import CheckBatch
 from qconvert.runtime.local_jobs import run_checks, run_jobs
 from qconvert.runtime.measure.errors_against_source import Measurement
+from qconvert.runtime.measure.packed_measurements import PackedMeasurements
 from qconvert.runtime.pool import Advance
 from qconvert.runtime.receipts import load_receipt
 
@@ -76,7 +77,7 @@ def find_problem(expected: Expected) -> str | None:
 
 def convert(
     task_number: int, jobs: Sequence[tuple[Job, str]], settings: TaskSettings, origin: Origin, folder: Path
-) -> list[list[Measurement]]:
+) -> list[PackedMeasurements]:
     """The task that makes some shards, each given as a job and its fingerprint. Returns each job's measurements."""
     device, advance = _begin_task(task_number, settings)
     # An earlier attempt may have sealed shards before it died.
