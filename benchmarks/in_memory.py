@@ -1,6 +1,6 @@
 """Conversions where no disk hides their cost, beside an earlier version and beside bare file traffic.
 
-    python -m benchmarks.in_memory WORK EARLIER_CHECKOUT [--runs 7] [--gigabytes 3.5] [--only NAME]... [--py-spy PROGRAM]
+    python -m benchmarks.in_memory WORK EARLIER_CHECKOUT [--runs 7] [--gigabytes 3.5] [--only NAME]...
 
 WORK is an empty folder in memory, such as one under /dev/shm, with 12 GB free at the default size.
 """

@@ -122,3 +122,14 @@ for name in some(['nvfp4', 'int4-group32-asym'], 1, 0):
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | plain, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nvfp4s_estimated_costs_choose_as_the_exact_ones_do(seed):
+    """Rows span the scales' whole range, subnormal ones too, and half of them lie on a grid, where candidates tie."""
+    rng = np.random.default_rng(seed)
+    values = rng.standard_t(4, (96, 1040))
+    values[::2] = np.round(values[::2] * 2)
+    tile = parity.dense(values * 2.0 ** -rng.integers(0, 22, (96, 1)))
+    importance = (rng.random(1040) ** 4).astype(np.float32)
+    parity.check_round_trip(CPU, tile, parity.scaling_for(SCHEMES["nvfp4"], tile, rule="search"), importance)
