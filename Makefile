@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 # By default, the versions of the engines that gave the stored results.
 VLLM ?= $(shell awk '/^. versions/ {print $$5}' fixtures/engines/results.tsv)
 SGLANG ?= $(shell awk '/^. versions/ {print $$6}' fixtures/engines/results.tsv)
-VLLM_READY := .engines/vllm/ready-$(VLLM)
+OLDER_TRANSFORMERS ?= $(shell awk '/^. versions/ {print $$3}' fixtures/engines/results.tsv)
+VLLM_READY := .engines/vllm/ready-$(VLLM)-$(OLDER_TRANSFORMERS)
 SGLANG_READY := .engines/sglang/ready-$(SGLANG)
 
 # Without cached bytecode, each subprocess that a test starts would compile the package again.
@@ -58,7 +59,7 @@ new-model: install $(VLLM_READY)
 	$(BIN)/python -m tools.conformance.new_model .engines .demo/new-model
 
 $(VLLM_READY): tools/conformance/install.sh
-	PYTHON=$(PYTHON) tools/conformance/install.sh vllm $(VLLM) .engines/vllm
+	PYTHON=$(PYTHON) tools/conformance/install.sh vllm $(VLLM) .engines/vllm transformers==$(OLDER_TRANSFORMERS)
 	rm -f .engines/vllm/ready-* && touch $@
 
 $(SGLANG_READY): tools/conformance/install.sh
