@@ -63,7 +63,9 @@ class Run:
         for row in rows:
             stale = COLUMNS.keys() if again and self._is_chosen(row.source) else changed
             self.rows[row.source, row.case] = row.pending_for(stale)
-        self.known = {row.fingerprint: row for row in self.rows.values()}
+        # Of several cases that give one output, the one with the most results speaks for all.
+        by_results = sorted(self.rows.values(), key=lambda row: -row.outcomes.count(PENDING))
+        self.known = {row.fingerprint: row for row in by_results}
         self.rebuilds_all = "transformers" in changed
         self.deployments = {}
         self.sources = work / "sources" / self.versions[1]
