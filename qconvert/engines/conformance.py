@@ -49,9 +49,13 @@ class Signature(NamedTuple):
         return {(form.part, form.family) for form in self.forms}
 
     @property
+    def mixes_schemes(self) -> bool:
+        return len({form.scheme for form in self.forms}) > 1
+
+    @property
     def is_uneven(self) -> bool:
         """Whether the engine has to tell layers of one kind apart by their names."""
-        return self.skips or len({form.scheme for form in self.forms}) > 1
+        return self.skips or self.mixes_schemes
 
     def includes(self, other: "Signature") -> bool:
         """Whether it has the other's layout and all of its forms."""

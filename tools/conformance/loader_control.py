@@ -2,7 +2,9 @@
 
 import json
 import re
+from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -12,7 +14,12 @@ from qconvert.probe.loader import Launch, NotLoadedError
 from tools.conformance.decoding import cropped, decode, error_of
 
 POISON = 0xFF  # NaN in every float format
+SGLANG_EXPERTS = "sglang.srt.layers.moe.fused_moe_triton.layer"
 INPUT_SCALE = re.compile(r"input(?:_global)?_scale$")
+
+
+class OtherValuesError(NotLoadedError):
+    """A parameter is filled, but not with the source's values."""
 
 
 def launch_of(folder, ranks=1, with_draft=False):
@@ -46,6 +53,11 @@ def _require_filled(loaded, rounds_inputs):
         raise NotLoadedError(f"{'draft ' * loaded.is_draft}{missing[0]} is left unfilled")
 
 
+def _filled_parameters(loaded):
+    filled = (pair for pair in loaded.model.named_parameters() if loaded.flow.reaching(pair[1]))
+    return {name: parameter.data.clone() for name, parameter in filled}
+
+
 class Control:
     """The unquantized source as an engine holds it."""
 
@@ -54,19 +66,37 @@ class Control:
         self.ranks = ranks
         self.with_draft = with_draft
         self.parameters = []  # of each model
-        launch = launch_of(folder, ranks, with_draft)
-        with loader.serving(launch) as server:
-            models = _loaded_models(server, launch)
+        self.launch = launch_of(folder, ranks, with_draft)
+        with loader.serving(self.launch) as server:
+            models = _loaded_models(server, self.launch)
             self.unread = loading.unread_by_all(models)
             self.warned_of = _modules_warned_of(models)
             for loaded in models:
                 _require_filled(loaded, rounds_inputs=False)
-                filled = (pair for pair in loaded.model.named_parameters() if loaded.flow.reaching(pair[1]))
-                self.parameters.append({name: parameter.data.clone() for name, parameter in filled})
+                self.parameters.append(_filled_parameters(loaded))
                 server.finish(loaded.model)
 
+    @cached_property
+    def unpadded_parameters(self):
+        """The source's parameters as SGLang would hold them if it padded no experts."""
+        no_padding = mock.patch(f"{SGLANG_EXPERTS}.round_up", lambda size, multiple: size)
+        with no_padding, self.loader.serving(self.launch) as server:
+            return [_filled_parameters(loaded) for loaded in _loaded_models(server, self.launch)]
+
     def check(self, folder, limit, static):
-        """Raises unless the engine holds the source's weights, to within the relative error `limit`."""
+        """Raises unless the engine holds the source's weights, to within the relative error `limit`.
+
+        Some of SGLang's backends pad experts before they cut them, which gives a rank other rows. The source and the
+        output may have different backends, so either cut is right.
+        """
+        try:
+            self._check(folder, limit, static, self.parameters)
+        except OtherValuesError:
+            if self.loader.name != "sglang":
+                raise
+            self._check(folder, limit, static, self.unpadded_parameters)
+
+    def _check(self, folder, limit, static, parameters):
         launch = launch_of(folder, self.ranks, self.with_draft)
         with self.loader.serving(launch) as server:
             models = _loaded_models(server, launch)
@@ -77,7 +107,7 @@ class Control:
                     raise NotLoadedError(f"{name} is not read")
             for module in sorted(_modules_warned_of(models) - self.warned_of):
                 raise NotLoadedError(f"a tensor of {module} is skipped with a warning")
-            for loaded, expected in zip(models, self.parameters, strict=True):
+            for loaded, expected in zip(models, parameters, strict=True):
                 _require_filled(loaded, static)
                 held = {name: parameter.data for name, parameter in loaded.model.named_parameters()}
                 for name, parameter in expected.items():
@@ -89,7 +119,7 @@ def _compare(model, held, name, expected, limit):
     if f"{name}_scale" in held or f"{name}_scale_inv" in held:
         layer = model.get_submodule(name.rpartition(".")[0])
         if not any(error <= limit for error in _errors_of_decoded(layer, held, name, expected.nan_to_num())):
-            raise NotLoadedError(f"{name} decodes to other values than the source's")
+            raise OtherValuesError(f"{name} decodes to other values than the source's")
     elif name in held and not loading.HAS_DEFAULT.search(name):
         found = held[name]
         if found.shape == expected.shape and torch.equal(_bytes_of(found), _bytes_of(expected)):
@@ -100,7 +130,7 @@ def _compare(model, held, name, expected, limit):
         # Some models decode a layer as they load it.
         is_matrix = found.shape == expected.shape and found.ndim > 1
         if not is_matrix or not any(error_of(each, expected) <= limit for each in orders):
-            raise NotLoadedError(f"{name} holds other values than the source's")
+            raise OtherValuesError(f"{name} holds other values than the source's")
 
 
 def _bytes_of(tensor):

@@ -96,7 +96,7 @@ def missing_kernels(known: Knowledge, deployment: Deployment) -> Iterator[Verdic
     if layout not in SERVED:
         return
     history = known.history(deployment.model.class_name)
-    loaded_forms = _loaded_forms(history, layout) if history else set()
+    loaded_forms = _loaded_forms(history, signature_of(deployment)) if history else set()
     gpus = history.places if history else GPUS
     for group in deployment.groups:
         form = form_as_linear(group)
@@ -115,11 +115,15 @@ def missing_kernels(known: Knowledge, deployment: Deployment) -> Iterator[Verdic
             yield known.ladder.fails_at(reason, failing, gpus)
 
 
-def _loaded_forms(history: History, layout: str) -> set[StorageForm]:
-    """Returns the forms in which an architecture has loaded from this layout, on every GPU."""
+def _loaded_forms(history: History, signature: Signature) -> set[StorageForm]:
+    """Returns the forms in which an architecture has loaded, on every GPU, from checkpoints of this kind.
+
+    An engine may have separate code for a mixed checkpoint, so such a run says nothing of one in a single scheme.
+    """
     forms: set[StorageForm] = set()
     for run in history.runs:
-        if run.signature.layout == layout and not run.fails_at:
+        is_comparable = signature.mixes_schemes or not run.signature.mixes_schemes
+        if is_comparable and run.signature.layout == signature.layout and not run.fails_at:
             forms |= run.signature.forms
     return forms
 

@@ -84,24 +84,55 @@ def first_cut(table: LayerTable, group: WeightGroup) -> str | None:
 
 
 def _is_cut(table: LayerTable, group: WeightGroup, layer: LayerShape) -> bool:
-    model = group.model
-    ranks = group.deployment.ranks
     block_height = group.scheme.block[0] or 1
     block_width = group.scheme.block[1] or 1
-    built = _built_layer(table, model, layer)
-    split = built.split if built else _usual_split(layer.leaf)
+    split = _split_of(table, group.model, layer)
     if split == "whole":
         return False
     if split == "inputs":
-        return layer.columns % (ranks * block_width) != 0
+        return layer.columns % (group.deployment.ranks * block_width) != 0
+    return any(rows % (ways * block_height) for rows, ways in _cuts_of_rows(table, group, layer))
+
+
+def _cuts_of_rows(table: LayerTable, group: WeightGroup, layer: LayerShape) -> list[tuple[int, int]]:
+    """Returns, for a layer whose outputs are split, the rows of each matrix in it and the ways that they are cut."""
+    model = group.model
+    ranks = group.deployment.ranks
+    built = _built_layer(table, model, layer)
     # With fewer key and value heads than ranks, each head is repeated.
     key_value_ways = min(ranks, model.count("num_key_value_heads") or ranks)
     first_ways = key_value_ways if _is_key_or_value(layer, built) else ranks
-    later_ways = key_value_ways if split == "heads" else ranks
+    later_ways = key_value_ways if _split_of(table, model, layer) == "heads" else ranks
     first_rows, *later_rows = part_heights(table, model, layer) or [layer.rows]
-    if first_rows % (first_ways * block_height):
-        return True
-    return any(rows % (later_ways * block_height) for rows in later_rows)
+    return [(first_rows, first_ways), *((rows, later_ways) for rows in later_rows)]
+
+
+def inputs_on_rank(table: LayerTable, group: WeightGroup, layer: LayerShape) -> int:
+    """Returns how many of a layer's columns each rank holds."""
+    is_split = _split_of(table, group.model, layer) == "inputs"
+    return layer.columns // group.deployment.ranks if is_split else layer.columns
+
+
+def outputs_on_rank(table: LayerTable, group: WeightGroup, layer: LayerShape) -> int:
+    """Returns how many rows each rank holds of a layer and of those that the engine fuses with it."""
+    built = _built_layer(table, group.model, layer)
+    members = {layer.leaf: layer}
+    for other in group.layers:
+        if built and other.leaf in built.members and _parent_leaf(other) == _parent_leaf(layer):
+            members.setdefault(other.leaf, other)
+    if _split_of(table, group.model, layer) in ("whole", "inputs"):
+        return sum(member.rows for member in members.values())
+    cuts = [cut for member in members.values() for cut in _cuts_of_rows(table, group, member)]
+    return sum(rows // ways for rows, ways in cuts)
+
+
+def _parent_leaf(layer: LayerShape) -> list[str]:
+    return layer.name.split(".")[-2:-1]
+
+
+def _split_of(table: LayerTable, model: Model, layer: LayerShape) -> str:
+    built = _built_layer(table, model, layer)
+    return built.split if built else _usual_split(layer.leaf)
 
 
 def _usual_split(leaf: str) -> str:

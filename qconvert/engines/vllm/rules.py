@@ -118,6 +118,19 @@ def _has_unaligned_packed_experts(group: WeightGroup) -> bool:
     return hidden_size % KERNEL_TILE != 0
 
 
+@WEIGHT_RULES.fails(
+    SERVED, "It cannot split {layer} in {scheme}, since the ranks share one Mamba group; use fp8-token.", RAN
+)
+def _shares_mamba_group(group: WeightGroup) -> str | None:
+    """It then cuts that layer by code of its own, which takes neither packed codes nor a single scale."""
+    mamba_groups = group.model.count("mamba_n_groups") or group.model.count("n_groups")
+    if group.deployment.ranks == 1 or mamba_groups != 1:
+        return None
+    if not (group.is_packed or group.scheme.block == TENSOR):
+        return None
+    return group.first_layer(lambda layer: layer.leaf == "in_proj")
+
+
 # Objections that a rule cannot state, since they name GPUs.
 
 
