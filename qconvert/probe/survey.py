@@ -71,7 +71,6 @@ class _Watch:
         self.mappers: dict[int, list[Any]] = defaultdict(list)  # that each quantization config has applied
         self._lookups: dict[Module, tuple[str, list[str], list[Any]]] = {}
         self._configs: list[Any] = []  # kept alive, since `mappers` goes by their addresses
-        self._is_inside = False  # a config's method may call its base class's
 
     def patch(self, kind: Any) -> Any:
         """Returns the patch of one class of quantization config."""
@@ -111,6 +110,10 @@ class _Watch:
             if layer in self._lookups:
                 prefix, aliases, mappers = self._lookups[layer]
                 lookups[name] = prefix, aliases, len(self.rules(mappers))
+            elif self.loader.is_quantizable(layer) and _is_quantizing(getattr(layer, "quant_method", None)):
+                # The model's own kind of config has quantized it, without asking the one that is watched.
+                prefix = getattr(layer, "layer_name", None) or getattr(layer, "prefix", name)
+                lookups[name] = prefix, [], len(self.rules(self.mappers_in(model)))
         return lookups
 
 
@@ -119,6 +122,10 @@ def _would_quantize(choose: Any, config: Any, layer: Module, prefix: str) -> boo
         method = choose(config, layer, prefix)
     except Exception:  # it tried to, and found no kernel
         return True
+    return _is_quantizing(method)
+
+
+def _is_quantizing(method: Any) -> bool:
     return method is not None and "Unquantized" not in type(method).__name__
 
 

@@ -2,6 +2,7 @@
 
 from qconvert.engines.deployment import LayerShape, WeightGroup
 from qconvert.engines.serving.layers import BuiltLayer, LayerTable
+from qconvert.layouts.common.shape_arithmetic import WORD_BITS
 from qconvert.models.fusion import usual_leader
 from qconvert.models.model import Model
 from qconvert.models.names import experts_of
@@ -124,6 +125,20 @@ def outputs_on_rank(table: LayerTable, group: WeightGroup, layer: LayerShape) ->
         return sum(member.rows for member in members.values())
     cuts = [cut for member in members.values() for cut in _cuts_of_rows(table, group, member)]
     return sum(rows // ways for rows, ways in cuts)
+
+
+def first_with_cut_zero_points(table: LayerTable, group: WeightGroup) -> str | None:
+    """Returns the first layer in which a rank's rows end inside a word of packed zero points, if any."""
+    if not (group.is_packed and group.scheme.zero_point):
+        return None
+    rows_in_word = WORD_BITS // group.scheme.element.bits
+
+    def ends_inside_word(layer: LayerShape) -> bool:
+        if _split_of(table, group.model, layer) in ("whole", "inputs"):
+            return layer.rows % rows_in_word != 0
+        return any(rows % (ways * rows_in_word) for rows, ways in _cuts_of_rows(table, group, layer))
+
+    return group.first_layer(ends_inside_word)
 
 
 def _parent_leaf(layer: LayerShape) -> list[str]:

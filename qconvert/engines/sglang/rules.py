@@ -1,7 +1,7 @@
 """Why SGLang fails on a checkpoint. Where several rules apply, the first gives the reason."""
 
 from qconvert.engines.deployment import EXPERTS, Deployment, LayerShape, WeightGroup
-from qconvert.engines.interface import CT, FP8, QUANTIZED, SERVED
+from qconvert.engines.interface import CT, FP8, NOT_RUN, QUANTIZED, SERVED
 from qconvert.engines.serving import rules, shapes
 from qconvert.engines.sglang.known import KNOWN
 from qconvert.layouts.compressed_tensors.config_groups import PACKED_FORMAT
@@ -87,6 +87,13 @@ def _mixes_packed_experts(group: WeightGroup) -> bool:
     """For experts, it reads the config's overall format in place of their group's."""
     is_all_packed = group.deployment.quantization_config.get("format") == PACKED_FORMAT
     return group.part == EXPERTS and _is_weight_only_integers(group) and not is_all_packed
+
+
+@WEIGHT_RULES.may_fail(
+    [CT], "The rows of {layer} do not fill its words of zero points; use a symmetric scheme.", NOT_RUN
+)
+def _cut_zero_points(group: WeightGroup) -> str | None:
+    return shapes.first_with_cut_zero_points(KNOWN.layers, group)
 
 
 def _is_weight_only_integers(group: WeightGroup) -> bool:

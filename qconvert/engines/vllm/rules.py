@@ -118,6 +118,11 @@ def _has_unaligned_packed_experts(group: WeightGroup) -> bool:
     return hidden_size % KERNEL_TILE != 0
 
 
+@WEIGHT_RULES.fails([CT], "The rows of {layer} do not fill its words of zero points; use a symmetric scheme.", RAN)
+def _cut_zero_points(group: WeightGroup) -> str | None:
+    return shapes.first_with_cut_zero_points(KNOWN.layers, group)
+
+
 @WEIGHT_RULES.fails(
     SERVED, "It cannot split {layer} in {scheme}, since the ranks share one Mamba group; use fp8-token.", RAN
 )
