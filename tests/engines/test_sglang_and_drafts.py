@@ -64,6 +64,27 @@ def test_where_no_layout_suits_both_the_error_says_why(plan):
         plan("Qwen3MoeForCausalLM", "int8-row", activations="dynamic", transform="none", target=BOTH)
 
 
+@pytest.mark.parametrize(
+    ("engine", "source", "scheme", "options", "reason"),
+    [
+        ("sglang", "LlamaForCausalLM+ragged", "int4-group64", {}, "no tile for the sides"),
+        ("sglang", "LlamaForCausalLM+narrow", "int8-row", {}, "no tile for the sides"),
+        ("sglang", "Qwen3MoeForCausalLM+narrow", "nvfp4", {}, "no tile for the sides"),
+        ("sglang", "Qwen3MoeForCausalLM", "int4-group128", {"set": {"*.o_proj": "fp8-token"}}, "packed integers"),
+        ("vllm", "FalconH1ForCausalLM+narrow", "nvfp4", {"tensor_parallel": 2}, "share one Mamba group"),
+        ("vllm", "BailingMoeV3ForCausalLM+draft", "int4-group128-asym", {}, "words of zero points"),
+    ],
+)
+def test_what_a_kernel_refuses_is_not_said_to_load(plan, engine, source, scheme, options, reason):
+    verdict = verdicts(plan(source, scheme, layout="compressed-tensors", **options))[engine]
+    assert verdict["loads"] is False
+    assert reason in verdict["reason"]
+
+
+def test_experts_that_a_models_own_config_class_quantizes_are_known_to_load(plan):
+    assert verdicts(plan("DeepseekV4ForCausalLM", "fp8-block128", layout="fp8"))["vllm"]["loads"]
+
+
 def test_a_name_for_sglang_that_would_skip_other_layers_is_left_out(convert):
     """It looks Kimi Linear's shared experts up by their last names alone."""
     output = convert("KimiLinearForCausalLM", "fp8-block128", layout="fp8", skip=["model.layers.2"])

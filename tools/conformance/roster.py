@@ -85,7 +85,7 @@ OTHER_SHAPES = (
     Source("Phi3ForCausalLM+narrow", _sizes(256, 4, 1, 320)),
     Source("FalconForCausalLM+narrow", {"multi_query": True}),
     Source("FalconH1ForCausalLM+narrow", {"mamba_d_state": 16, "num_hidden_layers": 5}),
-    Source("NemotronHForCausalLM+groups", {"n_groups": 2}),
+    Source("FalconH1ForCausalLM+groups", {"mamba_n_groups": 2}),
     Source("BertModel+narrow", {"hidden_size": 384, "num_attention_heads": 12, "num_hidden_layers": 12}),
 )
 OTHER_SHAPES_NAMES = {source.name for source in OTHER_SHAPES}
