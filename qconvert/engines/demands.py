@@ -87,7 +87,7 @@ def respelled(
     """Returns the description with the names added under which engines look its layers up, and how it reads back.
 
     Each engine matches names in its own way, so one's entries may take layers from another. The earlier then prevails.
-    Entries that would take a quantized layer too are left out as well, and that engine's verdict says what it misses.
+    Entries that would misdescribe another layer are left out as well, and that engine's verdict says what it misses.
     """
     deployment = read_back(description)
     earlier: list[Engine] = []
@@ -98,10 +98,20 @@ def respelled(
                 continue
             proposed = read_back(proposal)
             misleads = any(_misbuilt(engine, proposed) - _misbuilt(engine, deployment) for engine in earlier)
-            if not misleads and _wrongly_skipped(proposed) <= _wrongly_skipped(deployment):
+            if not misleads and _describes_as_well(proposed, deployment):
                 description, deployment = proposal, proposed
         earlier.append(ENGINES[name])
     return description, deployment
+
+
+def _describes_as_well(proposed: Deployment, present: Deployment) -> bool:
+    """Whether a config with more entries still gives every weight its scheme, and skips no further one."""
+    reads_alike = _schemes_by_name(proposed) == _schemes_by_name(present)
+    return reads_alike and _wrongly_skipped(proposed) <= _wrongly_skipped(present)
+
+
+def _schemes_by_name(deployment: Deployment) -> dict[str, Scheme | None]:
+    return {weight.name: weight.scheme for weight, _ in deployment.weights}
 
 
 def _wrongly_skipped(deployment: Deployment) -> set[str]:

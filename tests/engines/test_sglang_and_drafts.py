@@ -92,6 +92,12 @@ def test_a_name_for_sglang_that_would_skip_other_layers_is_left_out(convert):
     assert verdicts(qconvert.verify(output))["sglang"]["loads"] is False
 
 
+def test_a_name_for_sglang_that_would_give_experts_another_scheme_is_left_out(convert):
+    """It looks GLM's shared experts up as routed ones."""
+    output = convert("Glm4MoeLiteForCausalLM", "fp8-token", set={"*.up_proj": "int8-group128"})
+    assert qconvert.verify(output)["passed"]
+
+
 def test_a_kept_draft_layer_is_listed_under_each_engines_name(convert):
     output = convert(DEEPSEEK, "fp8-token", target=BOTH)
     found = verdicts(qconvert.verify(output))
