@@ -49,7 +49,8 @@ def quantization_of(folder):
 def test_the_summary_and_the_card_speak_of_sglang(convert, cli):
     output = convert("LlamaForCausalLM", "fp8-token", target="sglang", card="org/model")
     assert "python -m sglang.launch_server --model-path" in (output / "README.md").read_text()
-    assert "SGLang 1.0" in cli("verify", output).output
+    _, printed, _ = cli("verify", output)
+    assert "SGLang 1.0" in printed
 
 
 @pytest.mark.parametrize(("scheme", "layout"), [("fp8-block128", "fp8"), ("nvfp4", "modelopt")])
@@ -124,7 +125,7 @@ def test_a_draft_layer_that_the_config_forgets_is_no_silent_loss(convert):
 
 def test_draft_layers_in_a_file_of_their_own_are_listed_alike(convert, tmp_path):
     source = tmp_path / "source"
-    expected = quantization_of(convert("Qwen3NextForCausalLM+draft", "fp8-token"))
+    expected = quantization_of(convert("Qwen3_5ForCausalLM+draft", "fp8-token"))
     tensors = load_file(source / "model.safetensors")
     draft = {name: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.")}
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
