@@ -165,7 +165,7 @@ def quantize(rules: tuple[tuple[str, str], ...], **arguments: Any) -> int:
       qconvert quantize org/model --scheme nvfp4 --method gptq -o best-4-bit
       qconvert quantize model/ --scheme int4-group64 --target mlx
       qconvert quantize model/ -s nvfp4 --set '*.down_proj=fp8-token' --dry-run
-      qconvert quantize new/ -s nvfp4 --target vllm --run vllm --engine-python venv/bin/python
+      qconvert quantize new-architecture/ -s nvfp4 --target vllm --run vllm
       qconvert quantize fine-tune/ --like vendor-fp8/ -o fine-tune-fp8
     """
     schemes: dict[str, str] = {}

@@ -34,7 +34,7 @@ def test_it_names_what_got_worse():
     assert "from fp8-token to nvfp4" in found["model.layers.1.mlp.down_proj.weight"]
     assert worse("fp8-token", skip=["*.down_proj"]).keys() == {"size"}
     assert not worse("fp8-token", tolerance=0.5, skip=["*.down_proj"])
-    assert worse("fp8-token", layout="modelopt", tolerance=0.1).keys() == {"transformers", "vllm"}
+    assert worse("fp8-token", layout="modelopt", tolerance=0.1).keys() == {"transformers", "vllm", "sglang"}
 
 
 def test_kl_is_compared_only_on_the_same_text():

@@ -62,13 +62,13 @@ def test_the_first_line_says_what_was_proven(shown):
     assert shown("verify a").startswith("Passed: a is consistent; it was not compared with a source")
     unloaded = shown("quantize MODEL -s mxfp4 --layout modelopt -o b")
     assert unloaded.startswith("Verified, but no engine is known to load it: b")
-    assert unloaded.count("will not load") == 2 and "ran with" not in unloaded
+    assert unloaded.count("will not load") == 3 and "ran with" not in unloaded
 
 
 def test_the_summary_has_the_fields_name_what_was_left_and_what_is_usual(shown):
     out = shown("quantize MODEL -s nvfp4 --skip *.0.mlp -o a")
     assert "W4A16 (nvfp4)" in out and "76.9% of the linear layers" in out and "skipped by *.0.mlp (3 tensors" in out
-    assert "as usual for this scheme" in out and out.count("should load") == 2
+    assert "as usual for this scheme" in out and out.count("should load") == 3
     assert "ABOVE the usual" in shown("quantize MODEL -s nvfp4 --margin 8 -o b --max-error 1") + shown(
         "quantize MODEL -s int8-row --margin 2 -o c"
     )

@@ -86,6 +86,15 @@ def test_experts_that_a_models_own_config_class_quantizes_are_known_to_load(plan
     assert verdicts(plan("DeepseekV4ForCausalLM", "fp8-block128", layout="fp8"))["vllm"]["loads"]
 
 
+@pytest.mark.parametrize(
+    ("source", "head"),
+    [("Mistral3ForConditionalGeneration", "language_model.lm_head"), ("NemotronForDecision", "diffusion_head")],
+)
+def test_a_quantized_head_is_not_skipped_under_a_loaders_name_for_it(convert, source, head):
+    output = convert(source, "fp8-token", set={head: "fp8-token"})
+    assert "lm_head" not in quantization_of(output)["ignore"]
+
+
 def test_a_name_for_sglang_that_would_skip_other_layers_is_left_out(convert):
     """It looks Kimi Linear's shared experts up by their last names alone."""
     output = convert("KimiLinearForCausalLM", "fp8-block128", layout="fp8", skip=["model.layers.2"])

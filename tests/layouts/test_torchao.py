@@ -15,6 +15,10 @@ from tools.tiny_pipelines import save_pipeline
 TINY = FOREIGN.parent / "tiny-llama"
 
 
+def reason_of_diffusers(record):
+    return next(each["reason"] for each in record["loads"] if each["engine"] == "diffusers")
+
+
 def picture(folder, **options):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options)
     return pipeline, pipeline(**call_for(pipeline) | {"num_inference_steps": 3})[0]
@@ -37,7 +41,7 @@ def test_a_pipeline_runs_with_every_denoiser_converted_and_the_rest_as_it_was(tm
     assert all(is_quantized(each) == key.startswith(("transformer", "unet")) for key, each in modules.items())
     assert contents(out / "text_encoder") == contents(source / "text_encoder")
     record = qconvert.verify(out, source, target="diffusers")
-    assert record["passed"] and "dtype=torch.float32" in record["loads"][-1]["reason"]
+    assert record["passed"] and "dtype=torch.float32" in reason_of_diffusers(record)
 
 
 def test_a_text_encoder_is_converted_only_if_a_rule_names_it(tmp_path):
@@ -72,4 +76,4 @@ def test_transformers_runs_it(tmp_path, scheme, activations):
 
 def test_another_layout_of_a_pipeline_says_what_diffusers_takes(tmp_path):
     record = qconvert.quantize(save_pipeline("sd3", tmp_path / "sd3"), "fp8-token", dry_run=True)
-    assert not any(each["loads"] for each in record["loads"]) and "--target diffusers" in record["loads"][-1]["reason"]
+    assert not any(each["loads"] for each in record["loads"]) and "--target diffusers" in reason_of_diffusers(record)

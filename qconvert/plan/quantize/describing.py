@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from qconvert.engines import demands
+from qconvert.engines.layer_lookup import listed_names
 from qconvert.io.json_documents import Json
 from qconvert.layouts.common.conv1d import CONFIG_KEY, Conv1dForm, has_conv1d
 from qconvert.layouts.common.reader_and_writer import Description, Writer
@@ -31,7 +32,7 @@ class Describer:
             return Description(metadata=self.metadata)
         quantizing = operations.where(lambda op: op.target.scheme)
         quantized = ((name.removesuffix(".weight"), op.target) for name, op in quantizing)
-        unquantized = self._unquantized_modules(operations) + self.model.absent_heads
+        unquantized = self._unquantized_modules(operations) + self._heads_without_weights(kinds)
         description = self.writer.describe(kinds, quantized, unquantized)
         settings = self._further_settings(kinds)
         if description.quantization and settings:
@@ -39,6 +40,14 @@ class Describer:
         if self.metadata:
             description = replace(description, metadata={**description.metadata, **self.metadata})
         return description
+
+    def _heads_without_weights(self, quantized: list[Weight]) -> list[str]:
+        """Returns the model's absent heads, but for those that a loader fills from a quantized one of another name."""
+        filled: set[str | None] = set()
+        for weight in quantized:
+            if self.model.role(weight.name) in (Role.HEAD, Role.TIED_HEAD):
+                filled |= {self.model.transformers_name(weight.module), *listed_names(self.model, weight.module)}
+        return [head for head in self.model.absent_heads if head not in filled]
 
     def _further_settings(self, weights: list[Weight]) -> Json:
         """Returns what the config must also say where these quantized weights include Conv1D layers or stacks."""

@@ -174,7 +174,7 @@ def test_a_bad_python_is_refused(model, tmp_path, content):
     ("flags", "words"),
     [
         ({"engine_python": sys.executable}, "needs --run"),
-        ({"run": "sglang"}, "Choose from"),
+        ({"run": "comfyui"}, "Choose from"),
         ({"run": "vllm", "run_timeout": 0}, "positive"),
         ({"run": "vllm", "max_output_error": 0.1}, "needs --against"),
     ],

@@ -147,7 +147,9 @@ def test_a_local_ray_that_cannot_start_says_why(source, monkeypatch):
 
 def test_only_the_public_part_of_ray_is_used():
     for file in Path(qconvert.__file__).parent.rglob("*.py"):
-        assert not re.search(r"\bray\._|unittest", file.read_text()), file
+        # The probe runs in an engine's process, where it patches that engine and never meets Ray.
+        forbidden = r"\bray\b" if file.parent.name == "probe" else r"\bray\._|unittest"
+        assert not re.search(forbidden, file.read_text()), file
 
 
 class TestTwoNodes:
