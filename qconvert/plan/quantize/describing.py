@@ -43,11 +43,13 @@ class Describer:
 
     def _heads_without_weights(self, quantized: list[Weight]) -> list[str]:
         """Returns the model's absent heads, but for those that a loader fills from a quantized one of another name."""
-        filled: set[str | None] = set()
-        for weight in quantized:
-            if self.model.role(weight.name) in (Role.HEAD, Role.TIED_HEAD):
-                filled |= {self.model.transformers_name(weight.module), *listed_names(self.model, weight.module)}
-        return [head for head in self.model.absent_heads if head not in filled]
+        model = self.model
+        stored = (weight for weight in quantized if weight.name in model.shapes)  # experts may have new names
+        heads = [weight.module for weight in stored if model.role(weight.name) in (Role.HEAD, Role.TIED_HEAD)]
+        filled: set[str] = set()
+        for head in heads:
+            filled |= {head.rpartition(".")[2], *listed_names(model, head)}
+        return [head for head in model.absent_heads if head not in filled]
 
     def _further_settings(self, weights: list[Weight]) -> Json:
         """Returns what the config must also say where these quantized weights include Conv1D layers or stacks."""
