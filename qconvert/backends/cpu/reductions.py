@@ -26,6 +26,8 @@ from qconvert.backends.cpu.operands import LANES
 # Without AVX-512's 32 registers, running results have half as many lanes. Whole ones would leave none to work in.
 RUNNING_LANES = LANES if simd.HAS_AVX512 else LANES // 2
 SUMS = Lanes(types.float32, RUNNING_LANES)
+# Counting is one instruction: a masked addition of floats in AVX-512, and elsewhere taking away a comparison's −1.
+COUNTS = Lanes(types.float32 if simd.HAS_AVX512 else types.int32, RUNNING_LANES)
 MAXIMA = Lanes(types.int32, RUNNING_LANES)  # the bit patterns of FP32 magnitudes
 WIDE_SUMS = Lanes(types.int64, LANES // 2)
 
@@ -45,7 +47,7 @@ def _scalar_type(lanes: Lanes) -> Any:
     return lanes.scalar
 
 
-# Sums and counts, in FP32.
+# Sums and counts.
 
 
 @primitive(SUMS)
@@ -61,19 +63,24 @@ def add_products(builder: Builder, sums: Value, x: Value, y: Value) -> Value:
     return sums
 
 
-def _count(builder: Builder, counts: Value, test: Emitter, x: Value, y: Value) -> Value:
-    """Adds 1 for each lane in which `test(x, y)` holds.
+@primitive(COUNTS)
+def zero_counts(builder: Builder) -> Value:
+    return ir.Constant(ir.VectorType(ir.FloatType() if simd.HAS_AVX512 else INT32, RUNNING_LANES), None)
 
-    Counting in floats makes that one masked addition. Each piece is tested by itself, or LLVM packs the mask.
-    """
-    ones = ir.Constant(counts.type, [1.0] * RUNNING_LANES)
+
+def _count(builder: Builder, counts: Value, test: Emitter, x: Value, y: Value) -> Value:
+    """Adds 1 for each lane in which `test(x, y)` holds. Each piece is tested by itself, or LLVM packs the mask."""
     for x_piece, y_piece in zip(_pieces(builder, x), _pieces(builder, y), strict=True):
         holds = test(x_piece, y_piece)
-        counts = builder.select(holds, builder.fadd(counts, ones), counts)
+        if simd.HAS_AVX512:
+            ones = ir.Constant(counts.type, [1.0] * RUNNING_LANES)
+            counts = builder.select(holds, builder.fadd(counts, ones), counts)
+        else:
+            counts = builder.sub(counts, builder.sext(holds, counts.type))
     return counts
 
 
-@primitive(SUMS)
+@primitive(COUNTS)
 def count_greater(builder: Builder, counts: Value, x: Value, y: Value) -> Value:
     """Adds 1 for each lane in which x is greater than y."""
 
@@ -83,7 +90,7 @@ def count_greater(builder: Builder, counts: Value, x: Value, y: Value) -> Value:
     return _count(builder, counts, is_greater, x, y)
 
 
-@primitive(SUMS)
+@primitive(COUNTS)
 def count_zeroed(builder: Builder, counts: Value, before: Value, after: Value) -> Value:
     """Adds 1 for each lane that was not zero before, and is zero after."""
 
@@ -98,11 +105,12 @@ def count_zeroed(builder: Builder, counts: Value, before: Value, after: Value) -
 
 @primitive(_scalar_type)
 def total(builder: Builder, sums: Value) -> Value:
-    """Adds the lanes of running sums together, in pairs, in an order that is fixed."""
+    """Adds the lanes of running sums or counts together, in pairs, in an order that is fixed."""
+    add = builder.add if sums.type.element == INT32 else builder.fadd
     distance = RUNNING_LANES // 2
     while distance:
         partners = constant_vector(lane ^ distance for lane in range(RUNNING_LANES))
-        sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
+        sums = add(sums, builder.shuffle_vector(sums, sums, partners))
         distance //= 2
     return builder.extract_element(sums, INT32(0))
 

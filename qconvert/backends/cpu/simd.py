@@ -26,7 +26,7 @@ from qconvert.backends.cpu.lanes import (
     int_vector,
     primitive,
 )
-from qconvert.backends.cpu.operands import LANES, MAGNITUDE_MASK, MANTISSA_BITS
+from qconvert.backends.cpu.operands import LANES, MAGNITUDE_MASK, MANTISSA_BITS, SIGN_MASK
 
 # The processor that Numba compiles for.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -220,9 +220,11 @@ def limit(builder: Builder, x: Value, bound: Value) -> Value:
     """Clamps x into [−bound, bound]. A NaN becomes an end of that range."""
     if HAS_AVX512:
         return emit_range(builder, x, bound, LESSER_MAGNITUDE_WITH_FIRST_SIGN)
-    lower_bound = builder.fneg(bound)
-    raised = builder.select(builder.fcmp_ordered(">", x, lower_bound), x, lower_bound)
-    return builder.select(builder.fcmp_ordered("<", raised, bound), raised, bound)
+    # Callers want the magnitude and the sign too, so this shares its instructions with them.
+    magnitude = builder.bitcast(emit_magnitude_bits(builder, x), FLOAT_VECTOR)
+    limited = builder.select(builder.fcmp_ordered("<", magnitude, bound), magnitude, bound)
+    sign = builder.and_(builder.bitcast(x, int_vector(32)), constant_vector([SIGN_MASK] * LANES))
+    return builder.bitcast(builder.or_(builder.bitcast(limited, int_vector(32)), sign), FLOAT_VECTOR)
 
 
 @primitive(FLOATS)

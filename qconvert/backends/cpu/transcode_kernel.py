@@ -57,7 +57,8 @@ def transcode(source_type: TileType, target_type: TileType, writes: bool, compar
         for row in range(rows):
             source_row_block = elements.first_block(source_traits, source, row)
             row_block = elements.first_block(traits, target, row)
-            row_xx = row_xe = row_ee = row_clipped = row_flushed = reductions.zero_sums()
+            row_xx = row_xe = row_ee = reductions.zero_sums()
+            row_clipped = row_flushed = reductions.zero_counts()
             for column in range(0, columns, LANES):
                 # Read the source, and scale it as the target's block is scaled.
                 remaining = columns - column
