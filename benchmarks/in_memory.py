@@ -35,6 +35,7 @@ JOBS = {
     "nvfp4, max": ("large", "-s nvfp4 --scale-rule max", 1),
     "nvfp4, search": ("large", "-s nvfp4 --scale-rule search", 1),
     "90,000 tensors": ("small", "-s fp8-block128", 0.4),
+    "90,000 tensors, nvfp4": ("small", "-s nvfp4", 0.4),
     "300,000 tensors, dry run": ("many", "-s fp8-block128 --dry-run", 0.4),
     "tiny": ("tiny", "-s fp8-block128", 4),
 }

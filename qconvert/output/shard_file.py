@@ -15,13 +15,14 @@ from qconvert.errors import ResourceError
 from qconvert.io.header import read_header
 from qconvert.io.store import Place, Store
 from qconvert.io.stored_digests import with_digests
-from qconvert.io.system import advise, flush, read_at, start_writing_back, write_at
+from qconvert.io.system import advise, flush, read_at, start_writing_back, trim_heap, write_at
 from qconvert.output.staging import receipt_path
 
 SYNC_BYTES = 32 << 20  # a shard is synced whenever it has grown by this much
 LARGE_TENSOR_BYTES = 1 << 18  # the pages of a smaller tensor stay in the cache
 BATCHES_IN_WRITE_BACK = 8  # the pages of this many verified batches may still be on their way to the disk
 Step = Callable[[], None]
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Syncer(ThreadPoolExecutor):
@@ -135,8 +136,12 @@ class ShardFile(Store):
         is_same_file = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         if not is_same_file or self._read_range(0, len(self._head)) != self._head:
             raise ResourceError(f"{self._path} changed while it was being written. Run the command again.")
-        with safe_open(self._path, "numpy"):
-            then()
+        # A header of 100,000 tensors takes much memory to parse, which each thread's heap would then keep.
+        with _ONE_AT_A_TIME:
+            with safe_open(self._path, "numpy"):
+                pass  # it raises if the library cannot read the file
+            trim_heap()
+        then()
 
     def close(self) -> None:
         """Closes the file once the steps that are queued for it have run."""

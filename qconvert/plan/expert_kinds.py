@@ -7,7 +7,7 @@ expert and are stored in the same way are of one kind, and one operation stands 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from itertools import compress
 from typing import TypeVar, cast
@@ -17,7 +17,7 @@ from qconvert.models.names import Member, expert_in
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.plan.source import StoredModel
 from qconvert.weights.derived import oriented, renamer
-from qconvert.weights.weight import View, Weight, dense, weights_in
+from qconvert.weights.weight import Slice, View, Weight, dense, weights_in
 
 T = TypeVar("T")
 
@@ -86,9 +86,30 @@ def scale_set_of(name: str, kind: Quantize) -> str:
     """Returns the name of the set whose scale the weight `name` shares, given the operation that stands for it."""
     if name == kind.target.name:
         return kind.scale_set
-    expert = name.rsplit(".", 2)[0]
     fused_layer = kind.scale_set.rpartition(".")[2]
-    return f"{expert}.{fused_layer}"
+    return f"{_holder_of(name)}.{fused_layer}"
+
+
+def feeders_of(name: str, source: View | Tensor, kind: Quantize) -> tuple[View, ...]:
+    """Returns the layers that feed the weight `name`, given its source and the operation that stands for it."""
+    feeders = kind.importance.feeders if kind.importance else ()
+    if name == kind.target.name:
+        return feeders
+    return tuple(_in_expert_of(source, feeder) for feeder in feeders)
+
+
+def _in_expert_of(source: View | Tensor, feeder: View) -> View:
+    """Returns the layer of the source's own expert that corresponds to a feeder in another."""
+    if isinstance(source, Slice) and isinstance(feeder, Slice):
+        return replace(feeder, index=source.index)
+    assert isinstance(source, Weight | Tensor) and isinstance(feeder, Weight)  # `by_whole_experts` sees to that
+    inner_name = feeder.name.removeprefix(_holder_of(feeder.name))
+    return renamer(feeder)(_holder_of(source.name) + inner_name)
+
+
+def _holder_of(name: str) -> str:
+    """Returns the module in which a weight's layer lies, such as one expert."""
+    return name.rsplit(".", 2)[0]
 
 
 def _operation_maker(kind: Operation) -> Callable[[str, View | Tensor], Operation]:
@@ -105,6 +126,8 @@ def _operation_maker(kind: Operation) -> Callable[[str, View | Tensor], Operatio
         operation = type(kind)(view, target, **shared)
         if isinstance(operation, Quantize) and isinstance(kind, Quantize):
             operation.scale_set = sys.intern(scale_set_of(name, kind))
+            if kind.importance and kind.importance.feeders:
+                operation.importance = kind.importance._replace(feeders=feeders_of(name, source, kind))
         return operation
 
     return make
@@ -167,6 +190,12 @@ class Operations:
                 makers[id(kind)] = _operation_maker(kind)
             yield makers[id(kind)](name, source)
 
+    def targets(self) -> Iterator[Weight]:
+        """Yields each operation's target, without making the rest of it."""
+        renamers = {id(kind): renamer(kind.target) for kind in self.kinds}
+        for name, kind in zip(self.names, self.like, strict=True):
+            yield kind.target if name == kind.target.name else renamers[id(kind)](name)
+
     @cached_property
     def kinds(self) -> list[Operation]:
         """The operations that stand for all of these, each once, in order."""
@@ -179,6 +208,40 @@ class Operations:
         sources = [self.sources[place] for place in places]
         like = [self.like[place] for place in places]
         return Operations(names, sources, like)
+
+    def with_kinds(self, kinds: Sequence[Operation]) -> "Operations":
+        """Returns these operations with another in the place of each of `self.kinds`."""
+        replacements = dict(zip(map(id, self.kinds), kinds, strict=True))
+        return Operations(self.names, self.sources, [replacements[id(kind)] for kind in self.like])
+
+    def by_whole_experts(self) -> "Operations":
+        """Returns these operations so that one expert's stand for all of another's, or for none of them.
+
+        Then what feeds a layer follows from what feeds its stand-in.
+        """
+        places_by_holder = defaultdict(list)
+        for place, name in enumerate(self.names):
+            places_by_holder[_holder_of(name)].append(place)
+        like = list(self.like)
+        for places in places_by_holder.values():
+            stand_in = _holder_of(self.like[places[0]].target.name)
+            if not self._mirrors(places, places_by_holder.get(stand_in, [])):
+                for place, operation in zip(places, self.at(places), strict=True):
+                    like[place] = operation
+        return Operations(self.names, self.sources, like)
+
+    def _mirrors(self, places: list[int], originals: list[int]) -> bool:
+        """Whether the operations at `originals` stand for those at `places`, one for one, and differ only in names."""
+        if len(places) != len(originals):
+            return False
+        for place, original in zip(places, originals, strict=True):
+            kind = self.like[place]
+            if kind is not self.like[original] or kind.target.name != self.names[original]:
+                return False
+            has_own_update = any(weight.update for weight in weights_in(kind.source))
+            if has_own_update or type(kind.source) is not type(self.like[places[0]].source):
+                return False
+        return True
 
     def each(self, function: Callable[[Operation], T]) -> Iterator[T]:
         """Yields the function's result for every operation in order, but calls it only once for each kind."""

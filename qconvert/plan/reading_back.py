@@ -12,31 +12,31 @@ from qconvert.layouts.reading import Reading, merged_metadata, read_catalog
 from qconvert.layouts.stamp import KEY
 from qconvert.models.model import Model
 from qconvert.models.names import is_later_expert
-from qconvert.plan.operations import Operation
 from qconvert.plan.planned_output import UnshardedPlan
 from qconvert.plan.source import StoredModel
+from qconvert.weights.weight import Weight
 
 
 def reading_of(
-    operations: Sequence[Operation],
+    targets: Sequence[Weight],
     config: Json,
     documents: Mapping[str, Json],
     shard_metadata: Sequence[Mapping[str, str]],
     hints: Hints,
 ) -> Reading:
-    """Passes the operations' planned tensors and config through the layouts' readers, as if they were on disk."""
+    """Passes planned weights' tensors and config through the layouts' readers, as if they were on disk."""
     tensors = {}
     constants = {}
-    for operation in operations:
-        for tensor in operation.target.tensors:
+    for target in targets:
+        for tensor in target.tensors:
             tensors[tensor.name] = tensor
-        for extra in operation.target.extras:
+        for extra in target.extras:
             constants[extra.tensor.name] = extra.content or b""
     quantization = quantization_of(config)
     metadata = merged_metadata(shard_metadata)
     read_constant = constants.__getitem__
     catalog = Catalog(tensors, quantization, config, metadata, documents.get, read_constant, hints, shard_metadata)
-    planned = {operation.target.name: operation.target for operation in operations}
+    planned = {target.name: target for target in targets}
     return read_catalog(catalog, planned)
 
 
@@ -48,7 +48,8 @@ def read_back(source: StoredModel, plan: UnshardedPlan, ranks: int = 1, one_file
         operations = kinds  # the source is a shard that holds only later experts, or the output is unquantized
     config = plan.described_config
     metadata = {**plan.whole.metadata, KEY: plan.stamp.text(), "format": source.file_format}
-    reading = reading_of(operations, config, plan.whole.documents, [metadata], plan.hints)
+    targets = [operation.target for operation in operations]
+    reading = reading_of(targets, config, plan.whole.documents, [metadata], plan.hints)
     model = Model(config if source.checkpoint.config else {}, reading.weights.shapes)
     is_pipeline_part = bool(source.checkpoint.root)
     return Deployment(reading, model, ranks, one_file, is_pipeline_part)

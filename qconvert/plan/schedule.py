@@ -3,10 +3,10 @@
 Verification then decodes each weight as its layout's reader finds it, not as the writer meant it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 
 from qconvert.errors import InputError
@@ -58,34 +58,40 @@ def schedule(plan: Plan) -> tuple[list[Job], Reading]:
 
     Jobs hold their operations by kind, so they take little memory until they run.
     """
-    by_shard = [list(shard.contents) for shard in plan.shards]
-    all_operations = list(chain.from_iterable(by_shard))
+    # What outlives this function is made first. Made among the targets, it would keep their memory from being freed.
+    cuts_by_shard = [_cuts(plan, shard) for shard in plan.shards]
+    targets = [target for shard in plan.shards for target in shard.contents.targets()]
     metadata = [shard.metadata for shard in plan.shards]
-    written = reading_of(all_operations, plan.config, plan.side_configs, metadata, plan.hints).whole()
+    written = reading_of(targets, plan.config, plan.side_configs, metadata, plan.hints).whole()
+    remaining = iter(targets)
     jobs = []
-    for shard, operations in zip(plan.shards, by_shard, strict=True):
-        jobs.append(_job(plan, shard, operations, written))
+    for shard, cuts in zip(plan.shards, cuts_by_shard, strict=True):
+        job_batches = []
+        for operations, extents in cuts:
+            as_read = _read_otherwise(islice(remaining, len(operations)), written)
+            job_batches.append(Batch(operations, as_read, extents))
+        jobs.append(Job(shard, job_batches))
     return jobs, written
 
 
-def _job(plan: Plan, shard: PlannedShard, operations: Sequence[Operation], written: Reading) -> Job:
-    """Cuts a shard's operations into batches, and keeps each unit whole."""
-    job_batches = []
+def _cuts(plan: Plan, shard: PlannedShard) -> list[tuple[Operations, list[Extent]]]:
+    """Cuts a shard's operations into batches, with each unit whole, and returns each with what it reads."""
+    cuts = []
     start = 0
-    for units in batches(_units(shard, operations), _cost, BATCH_BYTES):
+    for units in batches(_units(shard), _cost, BATCH_BYTES):
         batched = list(chain.from_iterable(units))
         inputs = chain.from_iterable(operation.inputs for operation in batched)
         extents = extents_of(plan.source, inputs)
         stop = start + len(batched)
         contents = shard.contents.at(range(start, stop))
-        job_batches.append(Batch(contents, _read_otherwise(batched, written), extents))
+        cuts.append((contents, extents))
         start = stop
-    return Job(shard, job_batches)
+    return cuts
 
 
-def _units(shard: PlannedShard, operations: Sequence[Operation]) -> Iterator[list[Operation]]:
+def _units(shard: PlannedShard) -> Iterator[list[Operation]]:
     """Yields the runs of operations that must go into one batch."""
-    keyed = zip(shard.unit_keys, operations, strict=True)
+    keyed = zip(shard.unit_keys, shard.contents, strict=True)
     for _, run in groupby(keyed, key=itemgetter(0)):
         yield [operation for _, operation in run]
 
@@ -96,11 +102,10 @@ def _cost(unit: list[Operation]) -> int:
     return max(source_size(unit), least)
 
 
-def _read_otherwise(operations: Sequence[Operation], written: Reading) -> dict[str, Weight]:
+def _read_otherwise(targets: Iterable[Weight], written: Reading) -> dict[str, Weight]:
     """Returns the targets that the layout's reader finds otherwise than they were planned, as it finds them."""
     differing = {}
-    for operation in operations:
-        target = operation.target
+    for target in targets:
         if target.name not in written.weights:
             raise InputError(f"Loaders would take {target.name} for a part of a quantized layer. --skip that layer.")
         as_read = oriented(written.weights[target.name], target.transposed)

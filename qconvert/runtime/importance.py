@@ -33,8 +33,21 @@ class _Feeder:
 
 def importances(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:
     """Returns, for each operation, a weight of at most 1 for each column, or None if all columns count alike."""
-    pairs = zip(operations, input_squares(pool, store, operations), strict=True)
-    return [None if squares is None else _relative_to_block(operation, squares) for operation, squares in pairs]
+    keys = [_sharing_key(operation) for operation in operations]
+    distinct = dict(zip(keys, operations, strict=True))
+    all_squares = input_squares(pool, store, list(distinct.values()))
+    results = {}
+    for (key, operation), squares in zip(distinct.items(), all_squares, strict=True):
+        results[key] = None if squares is None else _relative_to_block(operation, squares)
+    return [results[key] for key in keys]
+
+
+def _sharing_key(operation: Operation) -> object:
+    """Returns a key that is equal for operations whose columns weigh the same, as experts' do after one norm."""
+    importance = operation.importance if isinstance(operation, Quantize) else None
+    if importance is None or importance.own_columns:
+        return id(operation) if importance else None
+    return id(importance), operation.scheme, geometry_of(operation.source)[2]
 
 
 def input_squares(pool: Pool, store: Store, operations: Sequence[Operation]) -> list[Array | None]:

@@ -44,6 +44,7 @@ def mixture(folder, chance, experts=12, flaws=0.03):
     tensors = [Tensor("model.embed_tokens.weight", "BF16", (64, 128))]
     for layer in ("model.layers.0", "model.layers.1"):
         tensors += [Tensor(f"{layer}.self_attn.{name}_proj.weight", "BF16", (128, 128)) for name in "qkvo"]
+        tensors += [Tensor(f"{layer}.{name}_layernorm.weight", "BF16", (128,)) for name in ("input", "post_attention")]
         for module in (
             f"{layer}.mlp.experts.{n}.{name}_proj" for n in range(experts) for name in ("gate", "up", "down")
         ):
@@ -65,7 +66,8 @@ def any_request(chance):
     }
     recipe = make_recipe(chance.choice(SCHEMES), chance.sample(PATTERNS, chance.choice([0, 0, 1])), rules)
     layout = chance.choice([None, None, None, "modelopt", "comfyui", "dense"])
-    return Request(recipe, ScaleRule(), layout, max_shard_size=chance.choice([None, None, 200_000]))
+    rule = ScaleRule(chance.choice(["max", "search"]))  # a search weighs a layer's columns by the layers that feed it
+    return Request(recipe, rule, layout, max_shard_size=chance.choice([None, None, 200_000]))
 
 
 def outcome(planner):
@@ -104,9 +106,10 @@ def test_a_plan_is_the_same_if_no_expert_stands_for_another(seed, tmp_path, monk
             same_either_way(lambda: dequantize.plan_dequantize(output, BF16, None))
 
 
+@pytest.mark.parametrize("rule", ["max", "search"])
 @pytest.mark.parametrize("skip", [(), ("*.experts.7",)])
-def test_more_experts_make_no_more_kinds(skip, tmp_path):
-    request = Request(make_recipe("nvfp4", skip), ScaleRule())
+def test_more_experts_make_no_more_kinds(skip, rule, tmp_path):
+    request = Request(make_recipe("nvfp4", skip), ScaleRule(rule))
     few, many = (plan_quantize(mixture(tmp_path / str(n), random.Random(0), n, flaws=0), request) for n in (12, 200))
     assert len(planned_rows(many)) == len(planned_rows(few)) + 2 * 3 * 188
     assert len({id(op) for op in many.kinds}) == len({id(op) for op in few.kinds})
@@ -117,3 +120,21 @@ def test_rows_of_one_kind_share_nothing_that_can_change(tmp_path):
     rows = planned_rows(plan_quantize(source, Request(make_recipe("nvfp4"), ScaleRule())))
     assert {type(row) for row in rows} == {dict}
     assert len({id(row["shape"]) for row in rows}) == len(rows)
+
+
+def test_each_expert_of_a_stack_is_fed_by_its_own_layers(tmp_path):
+    layer = "model.layers.0"
+    tensors = [
+        Tensor(f"{layer}.post_attention_layernorm.weight", "BF16", (128,)),
+        Tensor(f"{layer}.mlp.experts.gate_up_proj", "BF16", (4, 128, 128)),
+        Tensor(f"{layer}.mlp.experts.down_proj", "BF16", (4, 128, 64)),
+    ]
+    config = CONFIG | {"moe_intermediate_size": 64, "num_experts": 4}
+    source = hollow(tmp_path / "model", {"model.safetensors": write_header("model", tensors, {})}, config)
+    plan = plan_quantize(source, Request(make_recipe("nvfp4", (), {}), ScaleRule("search"), None))
+    operations = {op.target.name: op for shard in plan.shards for op in shard.contents}
+    for number in range(4):
+        gate, up, down = (
+            operations[f"{layer}.mlp.experts.{number}.{name}_proj.weight"] for name in ("gate", "up", "down")
+        )
+        assert down.importance.feeders == (gate.source, up.source)

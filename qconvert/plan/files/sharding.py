@@ -16,7 +16,7 @@ from qconvert.checkpoint.contents import (
 )
 from qconvert.checkpoint.unindexed_files import names_a_part
 from qconvert.io.store import Extent
-from qconvert.plan.expert_kinds import Operations, held_in, scale_set_of
+from qconvert.plan.expert_kinds import Operations, feeders_of, held_in, scale_set_of
 from qconvert.plan.operations import Copy, Operation, Quantize
 from qconvert.weights.weight import Slice, Stack, Weight, weights_in
 
@@ -76,9 +76,8 @@ def _tied_keys(operations: Operations, place: int) -> list[str]:
     keys = [weight.name for weight in held_in(operations.sources[place])[1:]]
     if not isinstance(kind, Quantize):
         return keys
-    if kind.importance:
-        for feeder in kind.importance.feeders:
-            keys += [weight.name for weight in weights_in(feeder)]
+    for feeder in feeders_of(operations.names[place], operations.sources[place], kind):
+        keys += [weight.name for weight in weights_in(feeder)]
     if kind.scheme.shares_scale:
         scale_set = scale_set_of(operations.names[place], kind)
         keys.append(f"\0{scale_set}")  # the prefix keeps it apart from weights' names

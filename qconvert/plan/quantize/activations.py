@@ -29,15 +29,17 @@ def with_activations(operations: Operations, source: StoredModel, request: Reque
     calibration = request.calibration
     if request.method.gives_input_scales:  # the search still serves the layers that its run never reaches
         return Operations.of(_with_importance(list(operations), source, request)), []
-    if not calibration and rule.name != "search":  # nothing tells one expert from another
-        with_input_scales(operations.kinds, source.model, rule, None)  # refuses static inputs that have no scale
-        return operations, []
-    informed = _with_importance(list(operations), source, request)
+    if calibration:
+        operations = Operations.of(list(operations))  # it has measured each expert
+    elif rule.name == "search":
+        operations = operations.by_whole_experts()
+    informed = _with_importance(operations.kinds, source, request)
     informed = with_input_scales(informed, source.model, rule, calibration)
-    notes = _search_notes(informed) if rule.name == "search" else []
+    operations = operations.with_kinds(informed)
+    notes = _search_notes(operations) if rule.name == "search" else []
     if calibration and not request.kv_cache and not any(map(_knows_its_inputs, informed)):
         notes.append(_UNUSED_CALIBRATION)
-    return Operations.of(informed), notes
+    return operations, notes
 
 
 def _with_importance(operations: list[Operation], source: StoredModel, request: Request) -> list[Operation]:
@@ -61,20 +63,22 @@ def _knows_its_inputs(op: Operation) -> bool:
     return isinstance(op, InScheme) and bool(op.input_scale)
 
 
-def _search_notes(operations: Sequence[Operation]) -> list[str]:
+def _search_notes(operations: Operations) -> list[str]:
     """Returns notes on how the search weighs columns, and on the schemes in which it has nothing to do."""
     notes = []
-    weighings = Counter(_weighing(op) for op in operations if _searches(op))
+    weighings = Counter(filter(None, operations.each(_weighing)))
     if weighings:
         counts = ", ".join(f"{weighing} in {count} layers" for weighing, count in weighings.most_common())
         notes.append(f"The search weighed columns {counts}.")
-    unsearched = {op.scheme.name for op in operations if isinstance(op, Quantize) and not op.scheme.block[0]}
+    unsearched = {op.scheme.name for op in operations.kinds if isinstance(op, Quantize) and not op.scheme.block[0]}
     for name in sorted(unsearched):
         notes.append(f"{name} has one scale a tensor, so there is nothing to search: it is as max.")
     return notes
 
 
-def _weighing(op: Quantize) -> str:
+def _weighing(op: Operation) -> str | None:
+    if not _searches(op):
+        return None
     if op.importance is None:
         return "equally"
     return "by the calibration" if op.importance.squares else "by the checkpoint's norms"
