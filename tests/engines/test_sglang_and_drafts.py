@@ -18,14 +18,6 @@ DEEPSEEK = "DeepseekV3ForCausalLM+draft"
 
 
 @pytest.fixture
-def plan(tmp_path):
-    def dry_run(source, scheme, **options):
-        return qconvert.quantize(write_hollow(OUTLINES[source], tmp_path / "hollow"), scheme, dry_run=True, **options)
-
-    return dry_run
-
-
-@pytest.fixture
 def convert(tmp_path):
     """Quantizes random weights in a source's shapes, and gives the output's folder."""
 

@@ -23,14 +23,6 @@ MOE, KIMI = "Qwen3MoeForCausalLM", "KimiK3ForConditionalGeneration"
 
 
 @pytest.fixture
-def plan(tmp_path):
-    def dry_run(source, scheme, **options):
-        return qconvert.quantize(write_hollow(OUTLINES[source], tmp_path / "hollow"), scheme, dry_run=True, **options)
-
-    return dry_run
-
-
-@pytest.fixture
 def convert(tmp_path):
     """Quantizes random weights in a source's shapes, and gives the output's folder and config."""
 
