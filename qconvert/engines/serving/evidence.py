@@ -113,6 +113,9 @@ def missing_kernels(known: Knowledge, deployment: Deployment) -> Iterator[Verdic
         if failing:
             reason = f"It cannot load {weights} in this form{{where}}; {_least_change(known, layout, form)}."
             yield known.ladder.fails_at(reason, failing, gpus)
+            # The runs of such a form are not recorded by architecture, so they show nothing more of the other GPUs.
+            if deployment.model.has_draft or signature_of(deployment).mixes_schemes:
+                yield known.ladder.untried()
 
 
 def _loaded_forms(history: History, signature: Signature) -> set[StorageForm]:
