@@ -136,7 +136,7 @@ class ShardFile(Store):
         is_same_file = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         if not is_same_file or self._read_range(0, len(self._head)) != self._head:
             raise ResourceError(f"{self._path} changed while it was being written. Run the command again.")
-        # A header of 100,000 tensors takes much memory to parse, which each thread's heap would then keep.
+        # A header of 100,000 tensors takes much memory to parse, which the allocator would then keep.
         with _ONE_AT_A_TIME:
             with safe_open(self._path, "numpy"):
                 pass  # it raises if the library cannot read the file

@@ -192,9 +192,14 @@ class Operations:
 
     def targets(self) -> Iterator[Weight]:
         """Yields each operation's target, without making the rest of it."""
-        renamers = {id(kind): renamer(kind.target) for kind in self.kinds}
+        renamers = {}
         for name, kind in zip(self.names, self.like, strict=True):
-            yield kind.target if name == kind.target.name else renamers[id(kind)](name)
+            if name == kind.target.name:
+                yield kind.target
+                continue
+            if id(kind) not in renamers:
+                renamers[id(kind)] = renamer(kind.target)
+            yield renamers[id(kind)](name)
 
     @cached_property
     def kinds(self) -> list[Operation]:

@@ -1,15 +1,20 @@
 """What an engine's loader provides to the probe."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.nn import Module
 
 Rule = Sequence[str]  # a renaming of a config's entries: its kind, the old text and the new
+
+# Both engines' names for the layouts that we write.
+QUANTIZATION_METHODS = ("compressed-tensors", "fp8", "modelopt_fp4")
 
 
 class NotLoadedError(Exception):
@@ -24,6 +29,12 @@ class Launch:
     ranks: int = 1  # of tensor parallelism. The probe takes the place of the last, whose slices start furthest in.
     with_draft: bool = False  # whether it also builds the draft model, for speculative decoding
     trust_remote_code: bool = False
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The folder's config.json. It is empty for Mistral's own format, which has none."""
+        file = Path(self.folder, "config.json")
+        return json.loads(file.read_text()) if file.exists() else {}
 
 
 class Server(ABC):
@@ -83,6 +94,12 @@ class Loader(ABC):
     @abstractmethod
     def rules_of(self, mapper: Any) -> list[Rule]:
         """Returns the renamings of one of its weight mappers, in the order in which they apply."""
+
+
+def draft_block_size(config: dict[str, Any]) -> int | None:
+    """Returns how many tokens a model's draft layers predict at once, if they are of DSpark's kind."""
+    size: int | None = config.get("text_config", config).get("dspark_block_size")
+    return size
 
 
 def split_by_class(layer: Module, linear: Any) -> str:

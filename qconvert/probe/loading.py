@@ -1,10 +1,8 @@
 """Loads a checkpoint in an engine's loader, and holds the result to what a server needs: all filled, and all read."""
 
-import json
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +36,7 @@ _MOST_REAL_VALUES = 1 << 20
 HAS_DEFAULT = re.compile(r"\.(?:q|k|v|prob)_(?:scale|zero_point)$|input_scale_ub$|g_idx\w*$|weight_shape$")
 _NEEDS_VALUES = re.compile(r"\bmeta\b|set_data|data-dependent", re.IGNORECASE)
 _CACHE_SCALE = re.compile(r"\.[kv]_scale$")
-_INPUT_SCALE = re.compile(r"input(?:_global)?_scale$")
+INPUT_SCALE = re.compile(r"input(?:_global)?_scale$")
 _OF_QUANTIZATION = re.compile(r"(?:weight|input)\w*_(?:scale|packed|zero_point)|\.[kv]_scale$")
 # A draft model takes these from its target where the checkpoint has none for it.
 _SHARED_WITH_TARGET = re.compile(r"embed|lm_head|shared_head\.head|(?:^|\.)head\.")
@@ -63,8 +61,7 @@ def hollow_tensors(outline: Outline) -> dict[str, Tensor]:
 
 def is_eagle_head(launch: Launch) -> bool:
     """Whether the checkpoint is a draft model and nothing else."""
-    config_file = Path(launch.folder, "config.json")
-    return config_file.exists() and eagle_method(json.loads(config_file.read_text())) is not None
+    return eagle_method(launch.config) is not None
 
 
 class _Weightless(TorchFunctionMode):
@@ -120,7 +117,7 @@ def unfilled(loaded: Loaded, rounds_inputs: bool) -> list[str]:
             continue
         if _CACHE_SCALE.search(name):
             is_needed = has_cache_scales  # a layer that gets none uses 1.0
-        elif _INPUT_SCALE.search(name):
+        elif INPUT_SCALE.search(name):
             is_needed = rounds_inputs
         elif HAS_DEFAULT.search(name) or (loaded.is_draft and _SHARED_WITH_TARGET.search(name)):
             is_needed = False
@@ -143,7 +140,7 @@ def load_hollow(loader: Loader, launch: Launch, outline: Outline) -> dict[str, A
         models = []
         for model, is_draft in built_models(server, launch, is_hollow=True):
             models.append(load(server, model, hollow_tensors(outline), is_draft))
-        rounds_inputs = any(map(_INPUT_SCALE.search, outline))
+        rounds_inputs = any(map(INPUT_SCALE.search, outline))
         unread = unread_by_all(models)
         result = {
             "model": " and ".join(type(loaded.model).__name__ for loaded in models),

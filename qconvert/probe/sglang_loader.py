@@ -39,12 +39,19 @@ from torch.nn import Module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from qconvert.probe.eagle_target import eagle_method, write_target
-from qconvert.probe.loader import FusedTables, Launch, Loader, Rule, Server, split_by_class
+from qconvert.probe.loader import (
+    QUANTIZATION_METHODS,
+    FusedTables,
+    Launch,
+    Loader,
+    Rule,
+    Server,
+    draft_block_size,
+    split_by_class,
+)
 from qconvert.probe.pretended_gpu import CudaOnCpu, until_gpu_is_needed
 from qconvert.probe.sglang_warnings import skipped_in
 
-_METHODS = ("compressed-tensors", "fp8", "modelopt_fp4")
-_DSPARK_BLOCK = "dspark_block_size"
 _CPU = torch.device("cpu")
 
 
@@ -135,7 +142,7 @@ class _Sglang(Loader):
             yield _SglangServer(configs, launch.ranks)
 
     def config_classes(self) -> list[Any]:
-        return [get_quantization_config(method) for method in _METHODS]
+        return [get_quantization_config(method) for method in QUANTIZATION_METHODS]
 
     def is_quantizable(self, layer: Module) -> bool:
         return isinstance(layer, linear.LinearBase | FusedMoE | ParallelLMHead)
@@ -163,10 +170,10 @@ def _models_of(launch: Launch, scratch: Path) -> dict[str, Any]:
     """Returns the arguments that name the model and any draft model."""
     if not launch.with_draft:
         return {"model_path": launch.folder}
-    config = json.loads(Path(launch.folder, "config.json").read_text())
+    config = launch.config
     method = eagle_method(config)
     speculation: dict[str, Any] = {"speculative_draft_model_path": launch.folder}
-    if config.get("text_config", config).get(_DSPARK_BLOCK):
+    if draft_block_size(config):
         return speculation | {"model_path": launch.folder, "speculative_algorithm": "DSPARK"}
     return speculation | {
         "model_path": write_target(config, scratch) if method else launch.folder,

@@ -1,6 +1,5 @@
 """vLLM's own loader."""
 
-import json
 import tempfile
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
@@ -30,11 +29,17 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from qconvert.probe.eagle_target import eagle_method, write_target
-from qconvert.probe.loader import FusedTables, Launch, Loader, Rule, Server, split_by_class
+from qconvert.probe.loader import (
+    QUANTIZATION_METHODS,
+    FusedTables,
+    Launch,
+    Loader,
+    Rule,
+    Server,
+    draft_block_size,
+    split_by_class,
+)
 from qconvert.probe.pretended_gpu import CudaOnCpu, until_gpu_is_needed
-
-_METHODS = ("compressed-tensors", "fp8", "modelopt_fp4")
-_DSPARK_BLOCK = "dspark_block_size"  # in the config of a model whose draft layers predict a block of tokens at once
 
 
 class _VllmServer(Server):
@@ -108,7 +113,7 @@ class _Vllm(Loader):
                 yield _VllmServer(config)
 
     def config_classes(self) -> list[Any]:
-        return [get_quantization_config(method) for method in _METHODS]
+        return [get_quantization_config(method) for method in QUANTIZATION_METHODS]
 
     def is_quantizable(self, layer: Module) -> bool:
         return isinstance(layer, linear.LinearBase | RoutedExperts | ParallelLMHead)
@@ -138,12 +143,12 @@ def _models_of(launch: Launch, scratch: Path) -> dict[str, Any]:
     """Returns the arguments that name the model and any draft model."""
     if not launch.with_draft:
         return {"model": launch.folder}
-    config = json.loads(Path(launch.folder, "config.json").read_text())
+    config = launch.config
     method = eagle_method(config)
     if method:
         speculation = {"method": method, "model": launch.folder, "num_speculative_tokens": 1}
         return {"model": write_target(config, scratch), "speculative_config": speculation}
-    block_size = config.get("text_config", config).get(_DSPARK_BLOCK)
+    block_size = draft_block_size(config)
     speculation = {"method": "dspark" if block_size else "mtp", "num_speculative_tokens": block_size or 1}
     return {"model": launch.folder, "speculative_config": speculation}
 

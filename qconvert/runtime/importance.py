@@ -45,8 +45,10 @@ def importances(pool: Pool, store: Store, operations: Sequence[Operation]) -> li
 def _sharing_key(operation: Operation) -> object:
     """Returns a key that is equal for operations whose columns weigh the same, as experts' do after one norm."""
     importance = operation.importance if isinstance(operation, Quantize) else None
-    if importance is None or importance.own_columns:
-        return id(operation) if importance else None
+    if importance is None:
+        return None
+    if importance.own_columns:
+        return id(operation)
     return id(importance), operation.scheme, geometry_of(operation.source)[2]
 
 

@@ -31,6 +31,7 @@ from tools.conformance.results import (
     LOADS,
     NOT_TRIED,
     PENDING,
+    SERVING,
     SOURCE,
     Row,
     read_results,
@@ -41,7 +42,6 @@ from tools.conformance.sources import save_random, save_source
 from tools.conformance.summary import REFUSED, judged, report
 
 AHEAD = 4  # sources whose outputs wait for the engines
-SERVING = ("vllm", "sglang")
 
 
 def digest_of(outline):

@@ -212,7 +212,7 @@ def _with_draft_quantized(subject, case):
 def _quantizable(subject, wanted):
     model = subject.opened.model
     modules = (name.removesuffix(".weight") for name, role in subject.roles.items() if role in wanted)
-    built = (module for module in modules if (layer := VLLM_LAYERS.layer(model, module)) and layer.prefix is not None)
+    built = (module for module in modules if ENGINES["vllm"].can_quantize(model, module))
     return sorted({re.sub(r"\.\d+\.", ".*.", module) for module in built})
 
 

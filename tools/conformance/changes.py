@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from qconvert.engines import ENGINES
 from qconvert.models.layer_table import rows_of
-from tools.conformance.results import read_results
-
-SERVING = ("vllm", "sglang")
+from tools.conformance.results import SERVING, read_results
 
 
 class Snapshot(NamedTuple):

@@ -1,7 +1,5 @@
 """Loads checkpoints with a serving engine's own loader, and holds what it then has to the unquantized source."""
 
-import json
-import re
 from functools import cached_property
 from pathlib import Path
 from unittest import mock
@@ -15,7 +13,6 @@ from tools.conformance.decoding import cropped, decode, error_of
 
 POISON = 0xFF  # NaN in every float format
 SGLANG_EXPERTS = "sglang.srt.layers.moe.fused_moe_triton.layer"
-INPUT_SCALE = re.compile(r"input(?:_global)?_scale$")
 
 
 class OtherValuesError(NotLoadedError):
@@ -24,8 +21,7 @@ class OtherValuesError(NotLoadedError):
 
 def launch_of(folder, ranks=1, with_draft=False):
     """A small source's only code is the config class that the conformance run gave it."""
-    config_file = Path(folder, "config.json")
-    has_code = config_file.exists() and "auto_map" in json.loads(config_file.read_text())
+    has_code = "auto_map" in Launch(str(folder)).config
     return Launch(str(folder), ranks, with_draft, trust_remote_code=has_code)
 
 
@@ -63,8 +59,6 @@ class Control:
 
     def __init__(self, loader, folder, ranks, with_draft=False):
         self.loader = loader
-        self.ranks = ranks
-        self.with_draft = with_draft
         self.parameters = []  # of each model
         self.launch = launch_of(folder, ranks, with_draft)
         with loader.serving(self.launch) as server:
@@ -97,12 +91,12 @@ class Control:
             self._check(folder, limit, static, self.unpadded_parameters)
 
     def _check(self, folder, limit, static, parameters):
-        launch = launch_of(folder, self.ranks, self.with_draft)
+        launch = launch_of(folder, self.launch.ranks, self.launch.with_draft)
         with self.loader.serving(launch) as server:
             models = _loaded_models(server, launch)
             unbuilt = {name.removesuffix(".weight") for name in self.unread}
             for name in sorted(loading.unread_by_all(models) - self.unread):
-                is_optional = name.endswith("weight_shape") or (INPUT_SCALE.search(name) and not static)
+                is_optional = name.endswith("weight_shape") or (loading.INPUT_SCALE.search(name) and not static)
                 if name.rpartition(".")[0] not in unbuilt and not is_optional:
                     raise NotLoadedError(f"{name} is not read")
             for module in sorted(_modules_warned_of(models) - self.warned_of):

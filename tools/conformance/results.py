@@ -10,6 +10,7 @@ PENDING = "?"  # it is still to be tried, as after an engine's version has chang
 # Where in a row's outcomes each engine's lie: two transformers, the older first, and the others on each GPU.
 COLUMNS = {"transformers": slice(0, 2), "vllm": slice(2, 5), "sglang": slice(5, 8)}
 ENGINE_OF_COLUMN = [engine for engine, columns in COLUMNS.items() for _ in range(columns.start, columns.stop)]
+SERVING = ("vllm", "sglang")
 LONGEST_PROBLEM = 100
 
 
@@ -49,14 +50,10 @@ class Row(NamedTuple):
         return self._replace(outcomes="".join(PENDING if engine in engines else each for each, engine in pairs))
 
 
-def parse_results(text):
-    """Returns the versions, of the two transformers and of each other engine, and the rows."""
-    _, versions, _, *lines = text.splitlines()
-    return versions.split("\t")[1:], [Row(*line.split("\t")) for line in lines]
-
-
 def read_results():
-    return parse_results(TABLE.read_text())
+    """Returns the versions, of the two transformers and of each other engine, and the rows."""
+    _, versions, _, *lines = TABLE.read_text().splitlines()
+    return versions.split("\t")[1:], [Row(*line.split("\t")) for line in lines]
 
 
 def write_results(versions, rows):

@@ -96,7 +96,8 @@ def missing_kernels(known: Knowledge, deployment: Deployment) -> Iterator[Verdic
     if layout not in SERVED:
         return
     history = known.history(deployment.model.class_name)
-    loaded_forms = _loaded_forms(history, signature_of(deployment)) if history else set()
+    signature = signature_of(deployment)
+    loaded_forms = _loaded_forms(history, signature) if history else set()
     gpus = history.places if history else GPUS
     for group in deployment.groups:
         form = form_as_linear(group)
@@ -114,7 +115,7 @@ def missing_kernels(known: Knowledge, deployment: Deployment) -> Iterator[Verdic
             reason = f"It cannot load {weights} in this form{{where}}; {_least_change(known, layout, form)}."
             yield known.ladder.fails_at(reason, failing, gpus)
             # The runs of such a form are not recorded by architecture, so they show nothing more of the other GPUs.
-            if deployment.model.has_draft or signature_of(deployment).mixes_schemes:
+            if deployment.model.has_draft or signature.mixes_schemes:
                 yield known.ladder.untried()
 
 

@@ -10,12 +10,14 @@ from typing import Generic, TypeVar
 
 from qconvert.engines.serving.layers import ANY_NUMBER, BuiltArchitecture, BuiltLayer
 from qconvert.engines.serving.renames import renamed
+from qconvert.layouts.common.patterns import BY_CLASS, Targets
 from qconvert.layouts.common.reader_and_writer import Reader
-from qconvert.layouts.compressed_tensors import CompressedTensorsReader
+from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.schemes.scheme import Scheme
 
 LayoutReader = TypeVar("LayoutReader", bound=Reader)
 Entries = TypeVar("Entries")
+Groups = list[tuple[Targets, Group]]  # each group of a compressed-tensors config, with its renamed targets
 
 PATTERN = "re:"  # before a regular expression in a compressed-tensors list
 # The two orders in which multimodal models nest their language model.
@@ -51,10 +53,9 @@ class Lists(ABC, Generic[LayoutReader, Entries]):
         """
         if ANY_NUMBER in name:
             return None
-        words = name.split(".")
-        tails = [".".join(words[start:]) for start in range(len(words))]
+        tails = tails_of(name)
         guesses = tails + [f"model.{tail}" for tail in tails]
-        guesses.append(f"{module.rpartition('.')[0]}.{words[-1]}")
+        guesses.append(f"{module.rpartition('.')[0]}.{tails[-1]}")
         for guess in guesses:
             if self._renamed([guess], layer.renames) == [name]:
                 return guess
@@ -98,9 +99,42 @@ class PatternLists(Lists[CompressedTensorsReader, Entries]):
         bracketed = "".join(f"[{character}]" for character in name)  # no rule finds its text in this
         return PATTERN + re.sub(rf"\[{ANY_NUMBER}\]", r"\\d+", bracketed) + "$"
 
+    def _groups(self, rule_count: int) -> Groups:
+        """Returns the config's groups after so many of the renaming rules."""
+        return [(Targets(self._renamed(group.targets.names, rule_count)), group) for group in self.reader.groups]
+
     @abstractmethod
     def _fits_under(self, name: str, layer: BuiltLayer, scheme: Scheme | None) -> bool:
         """Returns `fits` for one of the layer's names."""
+
+
+def group_of_class(groups: Groups, layer: BuiltLayer) -> Group | None:
+    """Returns the first group whose targets take a layer by its class. Experts count as linear layers."""
+    class_name = f"{layer.kind} Linear" if layer.split == "experts" else layer.kind
+    for targets, group in groups:
+        by_pattern = any(pattern.match(layer.kind) for pattern in targets.patterns)
+        if by_pattern or any(entry.lower() in class_name.lower() for entry in targets.classes):
+            return group
+    return None
+
+
+def group_naming(groups: Groups, names: Collection[str]) -> Group | None:
+    """Returns the first group whose targets have one of these names."""
+    for targets, group in groups:
+        if any(is_named_in(targets, name) for name in names):
+            return group
+    return None
+
+
+def is_named_in(targets: Targets, name: str) -> bool:
+    """Whether a list has this name or a pattern for it, and not merely its class."""
+    return targets.rank(name) > BY_CLASS
+
+
+def tails_of(name: str) -> list[str]:
+    """Returns a name, and then each ending of it that begins after a dot."""
+    words = name.split(".")
+    return [".".join(words[start:]) for start in range(len(words))]
 
 
 def member_names(name: str, aliases: Collection[str]) -> list[str]:

@@ -96,14 +96,17 @@ def _is_cut(table: LayerTable, group: WeightGroup, layer: LayerShape) -> bool:
 
 
 def _cuts_of_rows(table: LayerTable, group: WeightGroup, layer: LayerShape) -> list[tuple[int, int]]:
-    """Returns, for a layer whose outputs are split, the rows of each matrix in it and the ways that they are cut."""
+    """Returns the rows of each matrix in a layer, and the ways that they are cut. An uncut layer counts as one."""
     model = group.model
+    split = _split_of(table, model, layer)
+    if split in ("whole", "inputs"):
+        return [(layer.rows, 1)]
     ranks = group.deployment.ranks
     built = _built_layer(table, model, layer)
     # With fewer key and value heads than ranks, each head is repeated.
     key_value_ways = min(ranks, model.count("num_key_value_heads") or ranks)
     first_ways = key_value_ways if _is_key_or_value(layer, built) else ranks
-    later_ways = key_value_ways if _split_of(table, model, layer) == "heads" else ranks
+    later_ways = key_value_ways if split == "heads" else ranks
     first_rows, *later_rows = part_heights(table, model, layer) or [layer.rows]
     return [(first_rows, first_ways), *((rows, later_ways) for rows in later_rows)]
 
@@ -121,8 +124,6 @@ def outputs_on_rank(table: LayerTable, group: WeightGroup, layer: LayerShape) ->
     for other in group.layers:
         if built and other.leaf in built.members and _parent_leaf(other) == _parent_leaf(layer):
             members.setdefault(other.leaf, other)
-    if _split_of(table, group.model, layer) in ("whole", "inputs"):
-        return sum(member.rows for member in members.values())
     cuts = [cut for member in members.values() for cut in _cuts_of_rows(table, group, member)]
     return sum(rows // ways for rows, ways in cuts)
 
@@ -134,8 +135,6 @@ def first_with_cut_zero_points(table: LayerTable, group: WeightGroup) -> str | N
     rows_in_word = WORD_BITS // group.scheme.element.bits
 
     def ends_inside_word(layer: LayerShape) -> bool:
-        if _split_of(table, group.model, layer) in ("whole", "inputs"):
-            return layer.rows % rows_in_word != 0
         return any(rows % (ways * rows_in_word) for rows, ways in _cuts_of_rows(table, group, layer))
 
     return group.first_layer(ends_inside_word)

@@ -4,9 +4,20 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from qconvert.engines.serving.layers import BuiltLayer
-from qconvert.engines.serving.lists import MODEL_INSIDE, MODEL_OUTSIDE, PATTERN, Lists, PatternLists, member_names
-from qconvert.layouts.common.config_section import names_setting
-from qconvert.layouts.common.patterns import BY_CLASS, Targets
+from qconvert.engines.serving.lists import (
+    MODEL_INSIDE,
+    MODEL_OUTSIDE,
+    PATTERN,
+    Groups,
+    Lists,
+    PatternLists,
+    group_naming,
+    group_of_class,
+    is_named_in,
+    member_names,
+    tails_of,
+)
+from qconvert.layouts.common.patterns import Targets
 from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.layouts.fp8 import Fp8Reader
@@ -31,22 +42,17 @@ def _runs_of_words(name: str) -> set[str]:
     return {".".join(words[start:end]) for end in ends for start in range(end)} | {name}
 
 
-def _tails(name: str) -> set[str]:
-    words = name.split(".")
-    return {".".join(words[start:]) for start in range(len(words))}
-
-
 class _CompressedTensorsEntries(NamedTuple):
     ignored_names: frozenset[str]
     ignored_patterns: Targets
-    groups: list[tuple[Targets, Group]]  # each group of the config, with its renamed targets
+    groups: Groups
 
 
 class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
     """A name in the ignore list takes every layer whose name ends in it."""
 
     def _read(self, rule_count: int) -> _CompressedTensorsEntries:
-        groups = [(Targets(self._renamed(group.targets.names, rule_count)), group) for group in self.reader.groups]
+        groups = self._groups(rule_count)
         ignored = self._renamed(self.reader.ignore.names, rule_count)
         patterns = [entry for entry in ignored if entry.startswith(PATTERN)]
         return _CompressedTensorsEntries(frozenset(ignored) - set(patterns), Targets(patterns), groups)
@@ -56,7 +62,7 @@ class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
         if is_ignored is not False:
             return bool(is_ignored) and scheme is None
         if layer.kind.endswith("LMHead"):  # it is quantized only where a target names it
-            group = self._group_naming(_tails(name), layer)
+            group = group_naming(self._entries_for(layer).groups, tails_of(name))
             return group.describes(scheme) if group else scheme is None
         group = self._group_of(name, layer)
         return group is not None and group.describes(scheme)  # it refuses a layer that no group takes
@@ -66,10 +72,10 @@ class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
         entries = self._entries_for(layer)
 
         def is_named(each: str) -> bool:
-            return not entries.ignored_names.isdisjoint(_tails(each))
+            return not entries.ignored_names.isdisjoint(tails_of(each))
 
         def is_listed(each: str) -> bool:
-            return is_named(each) or entries.ignored_patterns.rank(each) > BY_CLASS
+            return is_named(each) or is_named_in(entries.ignored_patterns, each)
 
         if is_named(name) or (is_listed(name) and not layer.aliases):
             return True
@@ -79,22 +85,12 @@ class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
 
     def _group_of(self, name: str, layer: BuiltLayer) -> Group | None:
         """Returns the group that takes a layer: by its name, or else by its class's, or else by its members'."""
-        group = self._group_naming({name}, layer)
+        groups = self._entries_for(layer).groups
+        group = group_naming(groups, [name]) or group_of_class(groups, layer)
         if group:
             return group
-        class_name = f"{layer.kind} Linear" if layer.split == "experts" else layer.kind
-        for targets, group in self._entries_for(layer).groups:
-            by_pattern = any(pattern.match(layer.kind) for pattern in targets.patterns)
-            if by_pattern or any(entry.lower() in class_name.lower() for entry in targets.classes):
-                return group
-        member_groups = [self._group_naming({member}, layer) for member in member_names(name, layer.aliases)]
+        member_groups = [group_naming(groups, [member]) for member in member_names(name, layer.aliases)]
         return member_groups[0] if all(group is member_groups[0] for group in member_groups) else None
-
-    def _group_naming(self, names: set[str], layer: BuiltLayer) -> Group | None:
-        for targets, group in self._entries_for(layer).groups:
-            if any(targets.rank(name) > BY_CLASS for name in names):
-                return group
-        return None
 
 
 def _is_skipped(layer: BuiltLayer, entries: frozenset[str]) -> bool | None:
@@ -117,9 +113,7 @@ class Fp8Lists(Lists[Fp8Reader, frozenset[str]]):
         return _is_skipped(layer, self._entries_for(layer)) is is_unquantized
 
     def _read(self, rule_count: int) -> frozenset[str]:
-        config = self.reader.catalog.quantization
-        entries = names_setting(config, "ignored_layers") or names_setting(config, "modules_to_not_convert")
-        bare = [entry.removeprefix("model.") for entry in entries]
+        bare = [entry.removeprefix("model.") for entry in self.reader.skipped_in_vllm.names]
         spellings = [*bare, *(f"model.{entry}" for entry in bare)]
         return frozenset(entry.rstrip(".") for entry in self._renamed(spellings, rule_count))
 

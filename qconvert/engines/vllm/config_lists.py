@@ -6,10 +6,20 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from qconvert.engines.serving.layers import BuiltLayer
-from qconvert.engines.serving.lists import MODEL_INSIDE, MODEL_OUTSIDE, PATTERN, Lists, PatternLists, member_names
+from qconvert.engines.serving.lists import (
+    MODEL_INSIDE,
+    MODEL_OUTSIDE,
+    PATTERN,
+    Groups,
+    Lists,
+    PatternLists,
+    group_naming,
+    group_of_class,
+    is_named_in,
+    member_names,
+)
 from qconvert.engines.serving.renames import renamed, renamed_pattern
-from qconvert.layouts.common.config_section import names_setting
-from qconvert.layouts.common.patterns import BY_CLASS, Targets
+from qconvert.layouts.common.patterns import Targets
 from qconvert.layouts.common.reader_and_writer import Reader
 from qconvert.layouts.compressed_tensors import CompressedTensorsReader, Group
 from qconvert.layouts.fp8 import Fp8Reader
@@ -31,18 +41,15 @@ def _is_listed(layer: BuiltLayer, entries: frozenset[str]) -> bool | None:
 
 class _CompressedTensorsEntries(NamedTuple):
     ignore: Targets
-    groups: list[tuple[Targets, Group]]  # each group of the config, with its renamed targets
+    groups: Groups
 
 
 class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
     """A name in a list takes the layer of that whole name."""
 
     def _read(self, rule_count: int) -> _CompressedTensorsEntries:
-        groups = []
-        for group in self.reader.groups:
-            groups.append((Targets(self._renamed(group.targets.names, rule_count)), group))
         ignore = Targets(self._renamed(self.reader.ignore.names, rule_count))
-        return _CompressedTensorsEntries(ignore, groups)
+        return _CompressedTensorsEntries(ignore, self._groups(rule_count))
 
     def _renamed(self, entries: Collection[str], rule_count: int) -> list[str]:
         rules = self.architecture.renames[:rule_count]
@@ -60,7 +67,7 @@ class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
     def _fits_under(self, name: str, layer: BuiltLayer, scheme: Scheme | None) -> bool:
         ignore = self._entries_for(layer).ignore
         members = [name] if layer.split == "experts" else member_names(name, layer.aliases)
-        ignored = [_names(ignore, name) or _names(ignore, member) for member in members]
+        ignored = [is_named_in(ignore, name) or is_named_in(ignore, member) for member in members]
         if any(ignored):
             return all(ignored) and scheme is None  # it refuses a fused layer that is ignored in part
         group = self._group_of(name, members, layer)
@@ -68,27 +75,12 @@ class CompressedTensorsLists(PatternLists[_CompressedTensorsEntries]):
 
     def _group_of(self, name: str, members: list[str], layer: BuiltLayer) -> Group | None:
         """Returns the group that takes a layer: by its name, or else by its members', or else by its class's."""
-        group = self._group_naming(name, layer)
+        groups = self._entries_for(layer).groups
+        group = group_naming(groups, [name])
         if group:
             return group
-        member_groups = [self._group_naming(member, layer) for member in members]
-        if all(member_groups):
-            return member_groups[0]
-        class_name = f"{layer.kind} Linear" if layer.split == "experts" else layer.kind
-        for targets, group in self._entries_for(layer).groups:
-            by_pattern = any(pattern.match(layer.kind) for pattern in targets.patterns)
-            if by_pattern or any(entry.lower() in class_name.lower() for entry in targets.classes):
-                return group
-        return None
-
-    def _group_naming(self, name: str, layer: BuiltLayer) -> Group | None:
-        groups = self._entries_for(layer).groups
-        return next((group for targets, group in groups if _names(targets, name)), None)
-
-
-def _names(targets: Targets, name: str) -> bool:
-    """Whether a list has this name or a pattern for it, and not merely its class."""
-    return targets.rank(name) > BY_CLASS
+        member_groups = [group_naming(groups, [member]) for member in members]
+        return member_groups[0] if all(member_groups) else group_of_class(groups, layer)
 
 
 class Fp8Lists(Lists[Fp8Reader, frozenset[str]]):
@@ -99,9 +91,7 @@ class Fp8Lists(Lists[Fp8Reader, frozenset[str]]):
         return _is_listed(layer, self._entries_for(layer)) is is_unquantized
 
     def _read(self, rule_count: int) -> frozenset[str]:
-        config = self.reader.catalog.quantization
-        entries = names_setting(config, "ignored_layers") or names_setting(config, "modules_to_not_convert")
-        return frozenset(self._renamed(entries, rule_count))
+        return frozenset(self._renamed(self.reader.skipped_in_vllm.names, rule_count))
 
 
 class _ModelOptEntries(NamedTuple):
